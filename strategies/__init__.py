@@ -1,0 +1,12 @@
+"""Flower strategies for clients behind edge servers, and the rules that they aggregate by.
+
+The names in ``__all__`` are the public interface. This package needs Flower and NumPy only,
+and imports itself by relative names, so that it can be loaded under another name.
+"""
+
+from .errors import RoundError
+from .hierarchical import HierarchicalStrategy
+from .rules.means import Mean, WeightedMean
+from .rules.trimmed import Median, TrimmedMean
+
+__all__ = ["HierarchicalStrategy", "Mean", "Median", "RoundError", "TrimmedMean", "WeightedMean"]

@@ -1,0 +1,243 @@
+"""What the strategies share: the loop over cloud rounds, the roster and client evaluation."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
+from numbers import Integral
+from typing import get_args
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from .errors import BadReplyError, RoundError
+from .exchange import Exchange
+from .layout import Arrays, from_record, to_record
+from .replies import mean_metrics, read_metrics
+from .roster import Party, Roster, draw, stream, wait_for_nodes
+from .rounds import MAX_LOST_ROUNDS, Answer, Drop, Place, RoundReport, RoundState
+from .rules import Rule, min_updates
+from .tier import TooFew
+
+log = logging.getLogger("flwr")  # where a Flower user already looks
+
+WINDOW_BYTES, SMALLEST_WINDOW = 2**28, 8
+START_SECONDS = 30.0
+
+
+class RoundStrategy(Strategy):
+    """A strategy whose unit is one cloud round: state in, state out."""
+
+    def __init__(
+        self,
+        *,
+        fraction_train: float,
+        fraction_evaluate: float,
+        min_available_nodes: int | None,
+        too_few: TooFew,
+        buffers: Collection[str],
+        window: int | None,
+        seed: int,
+    ) -> None:
+        if not 0 < fraction_train <= 1:
+            raise ValueError(f"fraction_train must be above 0 and at most 1, not {fraction_train}")
+        if not 0 <= fraction_evaluate <= 1:
+            raise ValueError(f"fraction_evaluate must be from 0 to 1, not {fraction_evaluate}")
+        if too_few not in get_args(TooFew):
+            raise ValueError(f"too_few must be one of {get_args(TooFew)}, not {too_few!r}")
+        require_whole("seed", seed, least=0)
+        for name, value in (("window", window), ("min_available_nodes", min_available_nodes)):
+            if value is not None:
+                require_whole(name, value)
+        self.fraction_train, self.fraction_evaluate = fraction_train, fraction_evaluate
+        self.min_available_nodes, self.too_few = min_available_nodes, too_few
+        self.buffers, self.window, self.seed = frozenset(buffers), window, seed
+        self._roster = Roster([])
+        self._memory: Arrays = {}
+        self._report = RoundReport()
+        self._evaluation = RoundReport()
+
+    @abstractmethod
+    def _enrol(self, grid: Grid, timeout: float) -> None:
+        """Bring the roster up to date, before each cloud round."""
+
+    @abstractmethod
+    def _open_round(self, arrays: ArrayRecord) -> int:
+        """Begin a cloud round from this model, and return how many exchanges it has."""
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """Run ``num_rounds`` cloud rounds. The arguments and the result are Flower's.
+
+        Raises
+        ------
+        RoundError
+            After three cloud rounds in a row were lost to faults, or when a rule fails. Its
+            ``result`` holds the last good model.
+        """
+        self.summary()
+        self._roster = Roster([])
+        state = RoundState(0, from_record(initial_arrays))
+        result = Result(arrays=to_record(state.arrays))
+
+        def evaluate_centrally() -> None:
+            if evaluate_fn and (metrics := evaluate_fn(state.round, result.arrays)) is not None:
+                result.evaluate_metrics_serverapp[state.round] = metrics
+
+        evaluate_centrally()
+        try:
+            while state.round < num_rounds:
+                log.info("[CLOUD ROUND %d/%d]", state.round + 1, num_rounds)
+                state, report = self.train_round(grid, state, train_config, timeout)
+                result.arrays = to_record(state.arrays)
+                _keep(result.train_metrics_clientapp, state.round, report)
+                stop_if_lost(state, report)
+                report = self.evaluate_round(grid, state, evaluate_config, timeout)
+                _keep(result.evaluate_metrics_clientapp, state.round, report)
+                evaluate_centrally()
+        except RoundError as error:
+            error.result = result
+            raise
+        return result
+
+    def train_round(
+        self, grid: Grid, state: RoundState, config: ConfigRecord | None, timeout: float
+    ) -> tuple[RoundState, RoundReport]:
+        """Run the cloud round after ``state``, which is left as it was."""
+        self._enrol(grid, timeout)
+        self._memory = dict(state.memory)
+        number, arrays = state.round + 1, to_record(state.arrays)
+        for _ in range(self._open_round(arrays)):
+            messages = self.configure_train(number, arrays, ConfigRecord(dict(config or {})), grid)
+            replies = self._exchange(grid, messages, arrays, timeout)
+            trained, self._report.metrics = self.aggregate_train(number, replies)
+            arrays = arrays if trained is None else trained
+        lost = state.lost + 1 if self._report.lost else 0
+        return RoundState(number, from_record(arrays), self._memory, lost), self._report
+
+    def evaluate_round(
+        self, grid: Grid, state: RoundState, config: ConfigRecord | None, timeout: float
+    ) -> RoundReport:
+        """Have clients score the model of ``state`` on their own data."""
+        self._evaluation = report = RoundReport()
+        arrays, config = to_record(state.arrays), ConfigRecord(dict(config or {}))
+        messages = self.configure_evaluate(state.round, arrays, config, grid)
+        replies = self._exchange(grid, messages, arrays, timeout)
+        report.metrics = self.aggregate_evaluate(state.round, replies)
+        return report
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Send the cloud's model to a share ``fraction_evaluate`` of all clients."""
+        if not self.fraction_evaluate:
+            return []
+        self._enrol(grid, START_SECONDS)
+        rng = stream(self.seed, "evaluate", server_round)
+        extra = {"server-round": server_round}
+        return [
+            address(party, MessageType.EVALUATE, arrays, config, extra)
+            for party in draw(self._roster.parties, self.fraction_evaluate, rng)
+        ]
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        """Average the clients' metrics by sample count, leaving out bad replies."""
+        self._evaluation.answers = answers = []
+        place = Place("evaluation")
+        for party, reply in self._in_order(replies):
+            try:
+                answers.append(Answer(place, party.name, *read_metrics(reply)))
+            except BadReplyError as fault:
+                self._evaluation.dropped.append(Drop(place, party.name, str(fault)))
+        return mean_metrics((answer.examples, answer.metrics) for answer in answers)
+
+    def _exchange(
+        self, grid: Grid, messages: Iterable[Message], arrays: ArrayRecord, timeout: float
+    ) -> Exchange:
+        window = self.window or max(SMALLEST_WINDOW, WINDOW_BYTES // max(arrays.count_bytes(), 1))
+        ordered = sorted(messages, key=lambda message: self._position(message.metadata.dst_node_id))
+        return Exchange(grid, ordered, window=window, timeout=timeout)
+
+    def _position(self, node_id: int) -> int:
+        """Return a node's place in the order in which replies are combined."""
+        return self._roster.position.get(node_id, -1)
+
+    def _in_order(self, replies: Iterable[Message]) -> Iterator[tuple[Party, Message]]:
+        """Pair each party with its reply. An ``Exchange`` is in order already, and stays lazy."""
+        if not isinstance(replies, Exchange):
+            replies = sorted(replies, key=lambda reply: self._position(reply.metadata.src_node_id))
+        seen = set()
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            if node in self._roster.by_node and node not in seen:
+                seen.add(node)
+                yield self._roster.by_node[node], reply
+            else:
+                log.warning("Ignored a reply from node %d, which was not asked for one", node)
+
+    def _connected(self, grid: Grid, least: int, timeout: float) -> set[int]:
+        """Wait for ``min_available_nodes``, or else for at least ``least`` and no new arrival."""
+        wanted = max(least, self.min_available_nodes or 0)
+        previous: set[int] = set()
+
+        def enough(nodes: set[int]) -> bool:
+            nonlocal previous
+            settled, previous = nodes == previous, nodes
+            return len(nodes) >= wanted and (settled or self.min_available_nodes is not None)
+
+        seconds = timeout if self.min_available_nodes else min(timeout, START_SECONDS)
+        nodes = wait_for_nodes(grid, enough, seconds)
+        if len(nodes) < wanted:
+            raise RoundError(f"{len(nodes)} nodes connected in {seconds:g} s; {wanted} are needed")
+        return nodes
+
+    def _require_enough(self, name: str, rule: Rule, updates: int, source: str) -> None:
+        """Refuse a rule that could never run, unless the user chose a fallback."""
+        if updates < min_updates(rule) and self.too_few != "mean":
+            raise ValueError(
+                f"{name} {rule!r} needs {min_updates(rule)} updates, but {source} {updates}"
+            )
+
+
+def address(
+    party: Party, kind: str, arrays: ArrayRecord, config: ConfigRecord, extra: dict[str, int]
+) -> Message:
+    """Return a party's message, under the record names that Flower's own strategies use."""
+    own = ConfigRecord({**config, **extra, "party-id": party.id})
+    return Message(RecordDict({"arrays": arrays, "config": own}), party.node_id, kind)
+
+
+def stop_if_lost(state: RoundState, report: RoundReport, limit: int = MAX_LOST_ROUNDS) -> None:
+    """End a run whose last ``limit`` cloud rounds were all lost to faults."""
+    if state.lost >= limit:
+        rounds = f"{state.lost} cloud rounds in a row were" if state.lost > 1 else "the round was"
+        raise RoundError(f"{rounds} lost to faults, such as: {report.warnings()[0]}")
+
+
+def require_whole(name: str, value: object, least: int = 1) -> None:
+    """Refuse an argument that is not a whole number of at least ``least``."""
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
+
+
+def require_rule(name: str, rule: object) -> None:
+    """Refuse an argument that cannot be called on updates."""
+    if isinstance(rule, type) or not callable(rule):
+        raise TypeError(f"{name} must be a callable (updates, counts) like Median(), not {rule!r}")
+
+
+def _keep(history: dict[int, MetricRecord], number: int, report: RoundReport) -> None:
+    for warning in report.warnings():
+        log.warning("Round %d, %s", number, warning)
+    if report.metrics is not None:
+        history[number] = report.metrics

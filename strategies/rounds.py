@@ -1,0 +1,79 @@
+"""What goes into a cloud round, and what comes out."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flwr.app import MetricRecord
+
+from .layout import Arrays
+from .replies import Metrics
+
+MAX_LOST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class RoundState:
+    """All that one cloud round hands to the next, so a checkpoint is this value.
+
+    ``memory`` holds the strategy's own arrays, such as momentum. ``lost`` counts the rounds
+    in a row, up to this one, that were lost to faults.
+    """
+
+    round: int
+    arrays: Arrays
+    memory: Arrays = field(default_factory=dict)
+    lost: int = 0
+
+
+class Place(NamedTuple):
+    """One step of one tier. The cloud's step has no edge round."""
+
+    tier: str
+    edge_round: int | None = None
+
+    def __str__(self) -> str:
+        return self.tier + (f", edge round {self.edge_round}" if self.edge_round else "")
+
+
+class Answer(NamedTuple):
+    """A sound reply. A count of 0 is an abstention."""
+
+    place: Place
+    party: str
+    examples: float
+    metrics: Metrics
+
+
+class Drop(NamedTuple):
+    """A party whose reply was not used, and why."""
+
+    place: Place
+    party: str
+    reason: str
+
+
+class Aggregation(NamedTuple):
+    """A step that combined updates; ``trimmed`` were cut from each end, if the rule trims."""
+
+    place: Place
+    updates: int
+    trimmed: int | None
+
+
+@dataclass
+class RoundReport:
+    """What happened in one cloud round. ``traffic`` is payload bytes by link and direction."""
+
+    answers: list[Answer] = field(default_factory=list)
+    dropped: list[Drop] = field(default_factory=list)
+    aggregations: list[Aggregation] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    traffic: Counter[str] = field(default_factory=Counter)
+    metrics: MetricRecord | None = None
+    lost: bool = False
+
+    def warnings(self) -> list[str]:
+        """Return a sentence for each drop and each note."""
+        drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in self.dropped]
+        return drops + self.notes

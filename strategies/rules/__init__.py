@@ -1,0 +1,38 @@
+"""Rules: functions that combine updates into one.
+
+A rule is any callable ``(updates, counts) -> array``, given equal 1-D float arrays and their
+sample counts. It knows nothing of messages or tiers. One that cannot work on fewer than some
+number of updates says so in an attribute ``min_updates``.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.floating[Any]]
+Rule = Callable[[Sequence[Vector], Sequence[float]], Vector]
+
+
+def min_updates(rule: Rule) -> int:
+    """Return the fewest updates that the rule works on."""
+    return int(getattr(rule, "min_updates", 1))
+
+
+def as_vectors(updates: Sequence[Vector]) -> tuple[list[Vector], np.dtype[Any]]:
+    """Check that the updates are 1-D and equally long; return them and the result's dtype."""
+    vectors = [np.asarray(update) for update in updates]
+    shapes = {vector.shape for vector in vectors}
+    if not vectors:
+        raise ValueError("a rule needs at least one update")
+    if len(shapes) > 1 or vectors[0].ndim != 1:
+        raise ValueError(f"updates must be 1-D and equally long, not of shapes {sorted(shapes)}")
+    dtype = np.result_type(*{vector.dtype for vector in vectors})
+    return vectors, dtype if dtype.kind == "f" else np.dtype(np.float64)
+
+
+def require_finite(values: Vector) -> None:
+    """Refuse NaN and infinity, which have no place in an order or a sum."""
+    if not np.isfinite(values).all():
+        raise ValueError("updates must be finite, and one holds NaN or infinity")
