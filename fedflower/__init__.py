@@ -1,0 +1,27 @@
+"""Hierarchical semi-supervised federated learning on Flower.
+
+The names in ``__all__`` and in ``fedflower.strategies`` are the public interface. They load
+on first use, so that ``fedflower.learning`` and ``fedflower.data`` import without Flower.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from fedflower.errors import FedflowerError, InputError, RunError
+
+if TYPE_CHECKING:
+    from fedflower.api import resume, run
+    from fedflower.runs.result import Run
+
+__version__ = "0.1.0"
+__all__ = ["FedflowerError", "InputError", "Run", "RunError", "resume", "run"]
+
+_HOMES = {"run": "api", "resume": "api", "Run": "runs.result"}
+
+
+def __getattr__(name: str) -> object:
+    if name == "strategies":
+        return importlib.import_module("fedflower.strategies")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"fedflower.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fedflower' has no attribute {name!r}")

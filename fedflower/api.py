@@ -1,0 +1,75 @@
+"""Starting and resuming a run from Python. The commands are thin layers over these."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedflower import privacy
+from fedflower.errors import wrong
+from fedflower.runs.result import Run, saved_settings
+from fedflower.settings import Settings
+from fedflower.sources import normalise, resolve
+
+if TYPE_CHECKING:
+    from fedflower.runner import Engine, Runner
+
+# What a resume may change: how long the run is and where it runs, but not what it learns.
+RESUMABLE = ("rounds", "engine", "workers", "threads", "device", "data-dir", "deadline")
+
+
+def run(
+    *,
+    config: str | Path | None = None,
+    verbose: bool = False,
+    quiet: bool = False,
+    **settings: object,
+) -> Run:
+    """Train a model, and return the finished run.
+
+    Parameters
+    ----------
+    config
+        A TOML file of settings.
+    verbose
+        Show Flower's and Ray's own messages.
+    quiet
+        Print warnings only.
+    **settings
+        Any setting in snake case, and ``preset``. Later wins: defaults, the preset, the
+        file, these.
+
+    Raises
+    ------
+    InputError
+        A setting or a file is wrong. Nothing has been written.
+    RunError
+        Training could not go on. The run folder keeps its last good checkpoint.
+    """
+    runner, engine = _prepare(resolve(settings, config), verbose, quiet)
+    return runner.start(engine)
+
+
+def resume(
+    path: str | Path, *, verbose: bool = False, quiet: bool = False, **changes: object
+) -> Run:
+    """Continue the run in a folder from its latest checkpoint, and return it finished.
+
+    ``changes`` may set ``rounds``, ``engine``, ``workers``, ``threads``, ``device``,
+    ``data_dir`` and ``deadline``. The other arguments and the errors are those of ``run``.
+    """
+    folder = Path(path).expanduser().absolute()
+    for key, value in normalise(changes).items():
+        if key not in RESUMABLE:
+            raise wrong(key, value, f"a resume can change only {', '.join(RESUMABLE)}.")
+    runner, engine = _prepare(resolve(changes, saved_settings(folder)), verbose, quiet)
+    return runner.resume(engine, folder)
+
+
+def _prepare(settings: Settings, verbose: bool, quiet: bool) -> tuple["Runner", "Engine"]:
+    privacy.switch_off_reporting()
+    # Imported late, so that a wrong key is refused at once: Flower and torch take seconds.
+    from fedflower.display import Display
+    from fedflower.engines.launch import launch
+    from fedflower.runner import Runner
+
+    runner = Runner(settings, Display(engine=settings.engine, quiet=quiet))
+    return runner, launch(settings, runner.experiment.device, verbose=verbose)

@@ -1,0 +1,1 @@
+"""The ``fedflower`` command, one file for each subcommand."""

@@ -1,0 +1,37 @@
+"""The command's entry point, and its exit codes."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+import click
+
+from fedflower import __version__
+from fedflower.cli.resume import resume
+from fedflower.cli.run import run
+from fedflower.errors import FedflowerError, InputError
+
+FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
+
+
+@click.group(commands=[run, resume], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def command() -> None:
+    """Hierarchical semi-supervised federated learning on Flower."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. An expected failure ends in one message and no traceback."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as on Ctrl-C
+    try:
+        command.main(arguments, prog_name="fedflower", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except FedflowerError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(WRONG_INPUT if isinstance(error, InputError) else FAILED)
+    except click.Abort:
+        sys.exit(INTERRUPTED)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

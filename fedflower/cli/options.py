@@ -1,0 +1,61 @@
+"""Flags made from the definition of the settings."""
+
+import typing
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import click
+
+from fedflower.errors import InputError
+from fedflower.settings import FIELDS
+
+F = TypeVar("F", bound=Callable[..., object])
+
+# Unknown flags reach the settings, whose message offers the nearest key.
+PASS_UNKNOWN = {"ignore_unknown_options": True, "allow_extra_args": True}
+
+
+def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F], F]:
+    """Add a flag for each setting. Values stay text: the settings read and check them."""
+
+    def decorate(command: F) -> F:
+        for key in reversed(list(keys)):
+            field = FIELDS[key]
+            text = field.description or ""
+            if defaults and field.default is not None:
+                text += f"  [default: {field.default}]"
+            command = click.option(f"--{key}", metavar=_metavar(field.annotation), help=text)(
+                command
+            )
+        return command
+
+    return decorate
+
+
+def output_flags(command: F) -> F:
+    """Add ``--verbose`` and ``--quiet``."""
+    verbose = click.option("--verbose", is_flag=True, help="Show Flower's and Ray's messages.")
+    return verbose(click.option("--quiet", is_flag=True, help="Print warnings only.")(command))
+
+
+def with_unknown(flags: dict[str, str | None], words: list[str]) -> dict[str, typing.Any]:
+    """Return the flags that were given, together with those that click did not know."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    words = list(words)
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--"):
+            raise InputError(f"unexpected {word!r}: write each setting as --key value.")
+        key, equals, value = word[2:].partition("=")
+        if not equals and words and not words[0].startswith("--"):
+            value = words.pop(0)
+        given[key] = value
+    return given
+
+
+def _metavar(annotation: object) -> str:
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Literal:
+        return "|".join(arguments)
+    kind = arguments[0] if arguments else annotation
+    return "N" if kind is int else "X" if kind is float else "TEXT" if kind is str else "PATH"

@@ -1,0 +1,23 @@
+"""``fedflower run``."""
+
+import click
+
+from fedflower import api
+from fedflower.cli.options import PASS_UNKNOWN, output_flags, setting_flags, with_unknown
+from fedflower.settings import FIELDS
+from fedflower.sources import preset_names
+
+
+@click.command(context_settings=PASS_UNKNOWN)
+@click.option("--preset", metavar="NAME", help=f"An experiment: {', '.join(preset_names())}.")
+@click.option("--config", metavar="FILE", help="A TOML file of settings.")
+@output_flags
+@setting_flags(FIELDS)
+@click.pass_context
+def run(context: click.Context, /, verbose: bool, quiet: bool, **flags: str | None) -> None:
+    """Train a model. With no flags, run the digits demo.
+
+    Later wins: defaults, --preset, --config, flags. A rule, model, method or partition is
+    written NAME[,key=value...], as in trimmed-mean,count=2.
+    """
+    api.run(**with_unknown(flags, context.args) | {"verbose": verbose, "quiet": quiet})

@@ -1,0 +1,53 @@
+"""Flower's entry point for a client."""
+
+import functools
+
+from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedflower import privacy
+from fedflower.client import Clients
+from fedflower.experiment import Experiment
+from fedflower.learning.devices import Weights
+from fedflower.settings import Value
+from fedflower.sources import resolve
+
+privacy.prepare_app_process()
+
+app = ClientApp()
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    """Train the received model on this client's partition."""
+    clients, weights, party = _unpack(message, context)
+    config = message.content.config_records["config"]
+    position = (int(str(config.get(key, 1))) for key in ("server-round", "edge-round"))
+    trained, metrics = clients.train(weights, party, *position)
+    content = RecordDict({"metrics": MetricRecord({**metrics})})
+    if metrics["num-examples"]:
+        content["arrays"] = ArrayRecord({name: Array(array) for name, array in trained.items()})
+    return Message(content, reply_to=message)
+
+
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    """Score the received model on this client's share of the test split."""
+    clients, weights, party = _unpack(message, context)
+    metrics = MetricRecord({**clients.evaluate(weights, party)})
+    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+
+def _unpack(message: Message, context: Context) -> tuple[Clients, Weights, int]:
+    clients = _clients(context.run_id, tuple(context.run_config.items()))
+    arrays = message.content.array_records["arrays"]
+    # Our strategies say which party a simulated node plays; Flower's own leave it to the node.
+    config = message.content.config_records["config"]
+    party = config["party-id"] if "party-id" in config else context.node_config["partition-id"]
+    return clients, {name: array.numpy() for name, array in arrays.items()}, int(str(party))
+
+
+@functools.lru_cache(maxsize=1)
+def _clients(_run_id: int, run_config: tuple[tuple[str, Value], ...]) -> Clients:
+    """Load the data once for each run in a worker, which serves many clients."""
+    return Clients(Experiment(resolve(dict(run_config))))

@@ -1,0 +1,1 @@
+"""Where nodes run. An engine is a context manager that yields a Flower ``Grid``."""

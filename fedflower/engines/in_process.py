@@ -1,0 +1,95 @@
+"""A Grid that runs one client after another in this process."""
+
+import copy
+import itertools
+import logging
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from flwr.app import Context, Error, Message, RecordDict, UserConfigValue
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+from flwr.supercore.task_identity import TaskIdentity  # private; a test notices if it moves
+
+SERVER_NODE_ID = 1
+CLIENT_APP_RAISED = 2  # Flower's error code
+
+
+class InProcessGrid(Grid):
+    """Answers each message as it is pushed, so a debugger can step from server to client.
+
+    Nodes have Flower's ``partition-id`` and ``num-partitions``. No deadline applies, since
+    nothing could interrupt a client.
+    """
+
+    def __init__(
+        self, app: ClientApp, nodes: int, run_config: Mapping[str, UserConfigValue] | None = None
+    ) -> None:
+        run_id = secrets.randbits(63)
+        # Flower refuses to build a Message in a process that has no identity.
+        TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = run_id, 1, SERVER_NODE_ID
+        self._app = app
+        self._run: Any = None
+        self._ids = itertools.count(1)
+        self._replies: dict[str, Message] = {}
+        shared = dict(run_config or {})
+        self._contexts = {
+            node: Context(
+                run_id, node, {"partition-id": k, "num-partitions": nodes}, RecordDict(), shared
+            )
+            for k, node in enumerate(range(SERVER_NODE_ID + 1, SERVER_NODE_ID + 1 + nodes))
+        }
+
+    def set_run(self, run: Any) -> None:
+        """Remember Flower's description of the run."""
+        self._run = run
+
+    @property
+    def run(self) -> Any:
+        """What ``set_run`` was given."""
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        """Return a new message, as ``Message(...)`` does."""
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        """Return the ids of all nodes."""
+        return list(self._contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Run the ClientApp on each message, and return the ids of those that had a node."""
+        ids = []
+        for message in messages:
+            if message.metadata.dst_node_id in self._contexts:
+                ids.append(str(next(self._ids)))
+                message.metadata.__dict__["_message_id"] = ids[-1]  # as Flower's own Grids do
+                self._replies[ids[-1]] = self._answer(message)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Hand over the replies to these messages, once."""
+        return [self._replies.pop(each) for each in message_ids if each in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Return the replies to all the messages."""
+        return self.pull_messages(self.push_messages(messages))
+
+    def _answer(self, message: Message) -> Message:
+        try:
+            # Messages share records, which a client may change. The copy shares only bytes.
+            return self._app(copy.deepcopy(message), self._contexts[message.metadata.dst_node_id])
+        except Exception as error:
+            logging.getLogger("flwr").exception("The ClientApp raised an exception")
+            reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            return Message(Error(CLIENT_APP_RAISED, reason), reply_to=message)

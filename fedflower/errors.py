@@ -1,0 +1,33 @@
+"""The errors that fedflower raises on purpose, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FedflowerError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class InputError(FedflowerError, ValueError):
+    """A setting or a file is wrong. The command exits with 2."""
+
+
+class RunError(FedflowerError, RuntimeError):
+    """A run that had started could not go on. The command exits with 1."""
+
+
+def wrong(key: str, value: object, advice: str) -> InputError:
+    """Return the error for one setting: its key, its value and what would do."""
+    return InputError(f"{key} = {value!r}: {advice}")
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the known name closest to a typo, or nothing."""
+    close = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def choose_from(name: str, known: Iterable[str]) -> str:
+    """Return advice that lists the names that would do."""
+    names = list(known)
+    return f"choose from {', '.join(names)}.{nearest(name, names)}"

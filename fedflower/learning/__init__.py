@@ -1,0 +1,1 @@
+"""Models, augmentation, training methods and evaluation. Nothing here imports Flower."""

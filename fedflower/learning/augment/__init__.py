@@ -1,0 +1,1 @@
+"""Random views of whole batches, computed on the batch's device."""

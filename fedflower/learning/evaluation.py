@@ -1,0 +1,47 @@
+"""Scoring a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedflower.data.dataset import Indices
+
+BATCH = 256
+
+
+@dataclass(frozen=True)
+class Score:
+    """The mean cross-entropy, and counts by true class (row) and predicted class (column)."""
+
+    loss: float
+    confusion: Indices
+
+    @property
+    def accuracy(self) -> float:
+        """The share of samples that were classified correctly."""
+        return float(self.confusion.trace() / self.confusion.sum())
+
+    @property
+    def per_class(self) -> list[float | None]:
+        """The accuracy within each class, or ``None`` for one without samples."""
+        pairs = zip(self.confusion.diagonal(), self.confusion.sum(axis=1), strict=True)
+        return [float(right / size) if size else None for right, size in pairs]
+
+
+@torch.no_grad()
+def logits_of(model: nn.Module, images: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+    """Run the model in evaluation mode over a view of any number of images."""
+    model.eval()
+    return torch.cat([model(view(images[i : i + BATCH])) for i in range(0, len(images), BATCH)])
+
+
+def score(logits: Tensor, labels: Tensor) -> Score:
+    """Compare a model's outputs with the true labels."""
+    classes = logits.shape[1]
+    cells = (labels * classes + logits.argmax(dim=1)).cpu().numpy()
+    confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+    return Score(functional.cross_entropy(logits, labels).item(), confusion)

@@ -1,0 +1,82 @@
+"""The one spelling of a rule, model, method or partition: ``NAME[,key=value...]``.
+
+A part is a function or class in a catalogue. Its keyword-only parameters are its options,
+their annotations say how to read them, and it refuses a value by raising ``ValueError``.
+"""
+
+import inspect
+import math
+import typing
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from fedflower.errors import InputError, choose_from, wrong
+
+T = TypeVar("T")
+Catalogue = Mapping[str, Callable[..., T]]
+
+
+def name_of(spelling: str) -> str:
+    """Return a part's name without its options."""
+    return spelling.split(",")[0].strip()
+
+
+def build(key: str, spelling: str, catalogue: Catalogue[T], *args: object) -> T:
+    """Call the part that the setting ``key`` spells, with ``args`` and its options."""
+    name = name_of(spelling)
+    if name not in catalogue:
+        raise wrong(key, spelling, choose_from(name, catalogue))
+    part = catalogue[name]
+    try:
+        return part(*args, **_options(name, part, spelling.split(",")[1:]))
+    except InputError:
+        raise
+    except ValueError as error:
+        raise wrong(key, spelling, str(error)) from None
+
+
+def _options(name: str, part: Callable[..., object], pairs: list[str]) -> dict[str, object]:
+    known = {
+        parameter.name.replace("_", "-"): parameter
+        for parameter in inspect.signature(part).parameters.values()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
+    options: dict[str, object] = {}
+    for pair in filter(str.strip, pairs):
+        option, equals, text = (piece.strip() for piece in pair.partition("="))
+        option = option.lower().replace("_", "-")
+        if not known:
+            raise ValueError(f"{name} takes no options.")
+        if not equals:
+            raise ValueError(f"write each option as key=value; {name} has {', '.join(known)}.")
+        if option not in known:
+            raise ValueError(f"{name} has no option {option!r}; {choose_from(option, known)}")
+        if known[option].name in options:
+            raise ValueError(f"give {option} once.")
+        options[known[option].name] = _read(option, text, known[option].annotation)
+    for option, parameter in known.items():
+        if parameter.default is parameter.empty and parameter.name not in options:
+            raise ValueError(f"{name} needs the option {option}: write {name},{option}=...")
+    return options
+
+
+def _read(option: str, text: str, annotation: object) -> object:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        if text not in arguments:
+            raise ValueError(f"for {option}, {choose_from(text, arguments)}")
+        return text
+    if origin is tuple:  # commas already separate options, so a list is written 1/2/3
+        return tuple(_read(option, item, arguments[0]) for item in text.split("/"))
+    if arguments:  # X | None
+        return _read(option, text, arguments[0])
+    if annotation is str:
+        return text
+    try:
+        number = int(text) if annotation is int else float(text)
+    except ValueError:
+        number = math.nan
+    if isinstance(number, float) and not math.isfinite(number):
+        kind = "a whole number" if annotation is int else "a number"
+        raise ValueError(f"{option} must be {kind}, not {text!r}.")
+    return number

@@ -1,0 +1,95 @@
+"""Keeping Flower and Ray from calling outside this machine."""
+
+import atexit
+import contextlib
+import functools
+import os
+import shutil
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+SWITCHES = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name this works on Linux too. Without it, Ray finds its own address by
+    # routing to a public one, and listens there.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+# Two switches are read on import, which the user's program may have done already.
+READ_ON_IMPORT = {
+    "FLWR_TELEMETRY_ENABLED": ("flwr.supercore.telemetry", "FLWR_TELEMETRY_ENABLED", "0"),
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": (
+        "ray._private.ray_constants",
+        "ENABLE_RAY_CLUSTER",
+        False,
+    ),
+}
+REAL_HOME = "FEDFLOWER_REAL_HOME"
+
+
+def switch_off_reporting() -> None:
+    """Set each switch that the user has not set."""
+    for switch in SWITCHES.keys() - os.environ.keys():
+        os.environ[switch] = SWITCHES[switch]
+        if switch in READ_ON_IMPORT:
+            module, name, value = READ_ON_IMPORT[switch]
+            if module in sys.modules:
+                setattr(sys.modules[module], name, value)
+
+
+@contextlib.contextmanager
+def environment(**values: str) -> Iterator[None]:
+    """Set environment variables for a while."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@functools.cache
+def scratch_home() -> Path:
+    """Return a stand-in for the home folder, which lasts as long as this process."""
+    home = Path(tempfile.mkdtemp(prefix="fedflower-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
+
+
+@contextlib.contextmanager
+def home_for_ray() -> Iterator[None]:
+    """Give the Ray processes that start within this block a scratch home.
+
+    Even with usage statistics off, Ray probes cloud metadata addresses unless it finds
+    ``~/ray_bootstrap_config.yaml``. That file does not belong in the user's real home.
+    """
+    with environment(
+        **{REAL_HOME: str(Path.home())},
+        PYTHONUSERBASE=site.getuserbase(),
+        HOME=str(scratch_home()),
+    ):
+        yield
+
+
+def prepare_app_process() -> None:
+    """Do what is needed in the processes that Flower loads the ClientApp into.
+
+    Under ``flwr run``, Flower's own process is about to start Ray. In a Ray worker, ``~``
+    must mean the user's home again.
+    """
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ.pop(REAL_HOME)
+    elif Path(sys.argv[0]).stem == "flwr-simulation":
+        switch_off_reporting()
+        import ray
+
+        ray.init = home_for_ray()(ray.init)

@@ -1,0 +1,96 @@
+"""Checkpoints: one safetensors file for each cloud round, with a checksum."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from fedflower.errors import InputError
+from fedflower.runs import files
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The model and the strategy's memory after a round; ``data`` is the data's fingerprint."""
+
+    round: int
+    model: Arrays
+    memory: Arrays
+    data: str
+
+
+class Checkpoints:
+    """The ``checkpoints/`` folder of a run."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def rounds(self) -> list[int]:
+        """Return the rounds that have a checkpoint, oldest first."""
+        names = (re.fullmatch(r"round-(\d+)\.safetensors", f.name) for f in self._path.glob("*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save(self, checkpoint: Checkpoint, *, keep: int) -> None:
+        """Write a checkpoint, and only then delete all but the last ``keep`` up to it."""
+        arrays = {f"model/{name}": array for name, array in checkpoint.model.items()}
+        arrays |= {f"memory/{name}": array for name, array in checkpoint.memory.items()}
+        about = {
+            "round": str(checkpoint.round),
+            "data": checkpoint.data,
+            "sha256": _checksum(arrays),
+        }
+        self._path.mkdir(exist_ok=True)
+        files.replace(self._file(checkpoint.round), safetensors.numpy.save(arrays, about))
+        for number in [each for each in self.rounds() if each <= checkpoint.round][:-keep]:
+            self._file(number).unlink()
+
+    def load(self, number: int) -> Checkpoint:
+        """Return one round's checkpoint, or raise ``InputError`` that names the file."""
+        path = self._file(number)
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                about = file.metadata() or {}
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"{path} is truncated or damaged ({error})") from None
+        if about.get("sha256") != _checksum(arrays) or about.get("round") != str(number):
+            raise InputError(f"{path} is damaged (its checksum or round does not match)")
+        model, memory = (
+            {name.removeprefix(kind): a for name, a in arrays.items() if name.startswith(kind)}
+            for kind in ("model/", "memory/")
+        )
+        return Checkpoint(number, model, memory, about.get("data", ""))
+
+    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """Return the newest sound checkpoint, or ``None`` if none was ever written."""
+        numbers = self.rounds()
+        for number in reversed(numbers):
+            try:
+                return self.load(number)
+            except InputError as error:
+                warn(f"{error}; trying the one before it.")
+        if numbers:
+            raise InputError(
+                f"{self._path} has no sound checkpoint. To repeat the run from its start: "
+                f"fedflower run --config {self._path.parent / 'config.toml'}"
+            )
+        return None
+
+    def _file(self, number: int) -> Path:
+        return self._path / f"round-{number:06d}.safetensors"
+
+
+def _checksum(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(f"{name}{arrays[name].shape}{arrays[name].dtype}".encode())
+        digest.update(arrays[name].tobytes())
+    return digest.hexdigest()

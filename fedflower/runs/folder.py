@@ -1,0 +1,116 @@
+"""Writing a run folder, one process at a time."""
+
+import contextlib
+import io
+import itertools
+import re
+import time
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import numpy as np
+import safetensors.numpy
+import tomli_w
+
+from fedflower.errors import InputError, wrong
+from fedflower.runs import files
+from fedflower.runs.checkpoints import Arrays, Checkpoints
+from fedflower.runs.result import CONFIG, METRICS, SUMMARY
+from fedflower.settings import Settings
+
+LOCK, MODEL, PARTITION = ".lock", "model.safetensors", "partition.npz"
+
+
+class RunFolder:
+    """A run folder that this process has to itself."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    @classmethod
+    @contextlib.contextmanager
+    def create(cls, settings: Settings) -> Iterator["RunFolder"]:
+        """Make the folder for a new run. One that holds anything is refused."""
+        try:
+            path = Path(settings.out) if settings.out else _fresh_path(settings.dataset)
+            path.mkdir(parents=True, exist_ok=True)
+            _require_empty(path)
+        except OSError as error:
+            advice = f"cannot make this folder ({error.strerror}); choose another."
+            raise wrong("out", settings.out or "runs", advice) from None
+        with cls.open(path) as folder:
+            _require_empty(path)  # again, now that nobody else can start here
+            yield folder
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, path: Path) -> Iterator["RunFolder"]:
+        """Take the folder's lock, which the system frees if this process dies."""
+        lock = filelock.FileLock(path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"{path} is in use by another fedflower process.") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {path} ({error.strerror}).") from None
+        try:
+            yield cls(path)
+        finally:
+            lock.release()
+
+    def begin(self, settings: Settings, partition: Arrays, done: int) -> None:
+        """Record the settings and the partition, and forget rounds after round ``done``."""
+        files.replace(self.path / CONFIG, tomli_w.dumps(settings.as_config()).encode())
+        archive = io.BytesIO()
+        np.savez_compressed(archive, **partition)  # type: ignore[arg-type]
+        files.replace(self.path / PARTITION, archive.getvalue())
+        kept = [line for line in self.metrics() if line["round"] <= done]
+        files.replace(self.path / METRICS, b"".join(map(files.to_json, kept)))
+
+    def has_partition(self, partition: Arrays) -> bool:
+        """Tell whether the saved partition is this one. A lost file contradicts nothing."""
+        try:
+            with np.load(self.path / PARTITION) as saved:
+                return saved.keys() == partition.keys() and all(
+                    np.array_equal(saved[name], partition[name]) for name in partition
+                )
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile):
+            return True
+
+    def metrics(self) -> list[files.Record]:
+        """Return the lines written so far."""
+        return files.read_lines(self.path / METRICS)
+
+    def append_metrics(self, line: files.Record) -> None:
+        """Add a round's line. It goes before the round's checkpoint, so none is ever missing."""
+        files.append(self.path / METRICS, files.to_json(line))
+
+    def write_model(self, model: Arrays) -> None:
+        """Replace ``model.safetensors``."""
+        files.replace(self.path / MODEL, safetensors.numpy.save(model))
+
+    def write_summary(self, summary: files.Record) -> None:
+        """Replace ``summary.json``."""
+        files.replace(self.path / SUMMARY, files.to_json(summary, indent=2))
+
+
+def _require_empty(path: Path) -> None:
+    if (path / CONFIG).exists():
+        advice = f"it holds a run already. Choose another, or go on with: fedflower resume {path}"
+        raise wrong("out", str(path), advice)
+    if any(not entry.name.startswith(".") for entry in path.iterdir()):
+        raise wrong("out", str(path), "this folder is not empty; choose a new or an empty one.")
+
+
+def _fresh_path(dataset: str) -> Path:
+    name = re.sub(r"[^\w-]+", "-", Path(dataset).stem) + time.strftime("-%Y%m%d-%H%M%S")
+    for attempt in itertools.count(1):
+        path = Path("runs", name if attempt == 1 else f"{name}-{attempt}").absolute()
+        path.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path

@@ -1,0 +1,63 @@
+"""Reading a run folder."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedflower.errors import InputError
+from fedflower.runs.files import Record, read_lines
+
+FORMAT = 1
+CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder as it was when read.
+
+    Attributes
+    ----------
+    path
+        The folder.
+    accuracy
+        The last round's accuracy, from 0 to 1, or ``None`` before the first round has ended.
+    summary
+        The content of ``summary.json``.
+    metrics
+        The lines of ``metrics.jsonl``, one for each cloud round.
+    """
+
+    path: Path
+    accuracy: float | None
+    summary: Record = field(repr=False)
+    metrics: list[Record] = field(repr=False)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Run":
+        """Read the run in a folder, finished or not."""
+        folder = Path(path).expanduser().absolute()
+        saved_settings(folder)
+        metrics = read_lines(folder / METRICS)
+        accuracy = metrics[-1]["accuracy"] if metrics else None
+        return cls(folder, accuracy, _summary(folder), metrics)
+
+
+def saved_settings(folder: Path) -> Path:
+    """Return a run's settings file, after checking that this version can open the run."""
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {CONFIG}.")
+    written = _summary(folder).get("format", FORMAT)
+    if written != FORMAT:
+        raise InputError(
+            f"{folder} has format {written}, and this fedflower reads format {FORMAT}. Upgrade it."
+        )
+    return folder / CONFIG
+
+
+def _summary(folder: Path) -> Record:
+    """Return the summary, or nothing where it is absent or damaged: a resume writes it anew."""
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) else {}

@@ -1,0 +1,40 @@
+"""Flower's entry point for the server, which ``flwr run`` starts."""
+
+import contextlib
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedflower.display import Display
+from fedflower.errors import FedflowerError, InputError
+from fedflower.runner import Runner
+from fedflower.sources import resolve
+from fedflower.strategies import roster
+
+NODE_SECONDS = 5.0  # simulated SuperNodes all register at once
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    """Run the experiment that the run-config describes, on the federation's nodes."""
+    display = Display(engine="flwr run")
+    try:
+        settings = resolve(context.run_config)
+        runner = Runner(settings, display)
+        if runner.needs_clients:
+            _require_nodes(grid, settings.clients)
+        runner.start(contextlib.nullcontext(grid))
+    except FedflowerError as error:
+        display.error(str(error))  # Flower would bury it under a traceback
+        raise
+
+
+def _require_nodes(grid: Grid, clients: int) -> None:
+    nodes = len(roster.wait_for_nodes(grid, lambda nodes: len(nodes) >= clients, NODE_SECONDS))
+    if nodes < clients:
+        raise InputError(
+            f"clients = {clients}, but the federation has {nodes} SuperNodes. Add to flwr run: "
+            f'--federation-config "num-supernodes={clients} client-resources-num-cpus=1"'
+        )

@@ -1,0 +1,41 @@
+"""The ``strategies`` package, under a name that a user's own files cannot shadow.
+
+Many Flower projects have a ``strategies.py``. Where one would be found first, ours is loaded
+from its place beside this package instead, and ``import strategies`` stays the user's.
+"""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from strategies import *  # noqa: F403
+
+    # Not public: the modules that fedflower's own runner uses.
+    from strategies import base as base
+    from strategies import layout as layout
+    from strategies import roster as roster
+    from strategies import rounds as rounds
+    from strategies import rules as rules
+
+
+def _load() -> ModuleType:
+    ours = Path(__file__).resolve().parent.parent / "strategies" / "__init__.py"
+    try:
+        found = importlib.util.find_spec("strategies")
+    except ValueError:  # a module of that name was made by hand
+        found = None
+    if found and found.origin and Path(found.origin).resolve() == ours:
+        return importlib.import_module("strategies")
+    spec = importlib.util.spec_from_file_location(__name__, ours)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{ours} is missing; install fedflower again")
+    sys.modules[__name__] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package
+
+
+sys.modules[__name__] = _load()
