@@ -1,4 +1,4 @@
-"""The loop over cloud rounds: the strategy's round, the server's training, a score, a checkpoint."""
+"""The loop over cloud rounds: the strategy's round, server training, a score, a checkpoint."""
 
 import contextlib
 import dataclasses

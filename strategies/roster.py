@@ -40,7 +40,7 @@ class Roster:
 
     @classmethod
     def of_edges(cls, edges: Mapping[str, Iterable[int]]) -> "Roster":
-        """Number the given nodes in the order of their ids."""
+        """Return the given nodes as parties, numbered in the order of their ids."""
         nodes = {str(edge): [int(node) for node in members] for edge, members in edges.items()}
         if not nodes or not all(nodes.values()):
             raise ValueError(f"edges needs at least one edge, and a node on each, not {nodes}")

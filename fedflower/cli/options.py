@@ -38,7 +38,7 @@ def output_flags(command: F) -> F:
     return verbose(click.option("--quiet", is_flag=True, help="Print warnings only.")(command))
 
 
-def with_unknown(flags: dict[str, str | None], words: list[str]) -> dict[str, typing.Any]:
+def with_unknown(flags: dict[str, typing.Any], words: list[str]) -> dict[str, typing.Any]:
     """Return the flags that were given, together with those that click did not know."""
     given = {name: value for name, value in flags.items() if value is not None}
     words = list(words)

@@ -11,8 +11,6 @@ from fedflower.cli.options import PASS_UNKNOWN, output_flags, setting_flags, wit
 @output_flags
 @setting_flags(api.RESUMABLE, defaults=False)
 @click.pass_context
-def resume(
-    context: click.Context, /, folder: str, verbose: bool, quiet: bool, **flags: str | None
-) -> None:
+def resume(context: click.Context, /, folder: str, **flags: object) -> None:
     """Continue a run from its latest checkpoint."""
-    api.resume(folder, **with_unknown(flags, context.args) | {"verbose": verbose, "quiet": quiet})
+    api.resume(folder, **with_unknown(flags, context.args))

@@ -14,10 +14,10 @@ from fedflower.sources import preset_names
 @output_flags
 @setting_flags(FIELDS)
 @click.pass_context
-def run(context: click.Context, /, verbose: bool, quiet: bool, **flags: str | None) -> None:
+def run(context: click.Context, /, **flags: object) -> None:
     """Train a model. With no flags, run the digits demo.
 
     Later wins: defaults, --preset, --config, flags. A rule, model, method or partition is
     written NAME[,key=value...], as in trimmed-mean,count=2.
     """
-    api.run(**with_unknown(flags, context.args) | {"verbose": verbose, "quiet": quiet})
+    api.run(**with_unknown(flags, context.args))

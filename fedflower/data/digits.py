@@ -19,7 +19,7 @@ def digits(_data_dir: Path) -> Dataset:
     stored = load_digits()
     small = np.round(stored.images * (255 / 16)).astype(np.uint8)
     large = [Image.fromarray(x).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for x in small]
-    everything = Split(np.stack(large)[:, None], stored.target.astype(np.int64))
+    everything = Split(np.array(large)[:, None], stored.target.astype(np.int64))
     train, test = hold_out(everything.labels, TEST_SHARE, stream(0, "test split"))
     return Dataset(
         train=everything.take(train),

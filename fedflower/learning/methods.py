@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedflower import parts
 from fedflower.learning.augment.views import Views
-from fedflower.learning.objectives import CrossEntropy, FixedPseudoLabels
+from fedflower.learning.objectives import CrossEntropy, FixedPseudoLabels, MixedPseudoLabels
 from fedflower.learning.training import Objective
 
 
@@ -54,15 +54,20 @@ class Alternate(Method):
     """SemiFL: clients learn the received model's confident guesses, then the server fine-tunes."""
 
     threshold: float = 0.95
+    mix: float = 0.0  # the alpha of SemiFL's Mixup loss, 0.75 in the paper; 0 leaves it out
 
     def __post_init__(self) -> None:
         if not 0 <= self.threshold <= 1:
             raise ValueError("threshold must be from 0 to 1.")
+        if self.mix < 0:
+            raise ValueError("mix must be 0 (off) or more; SemiFL uses 0.75.")
 
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
         """Label the client's images with the received model, and keep the confident ones."""
+        if self.mix:
+            return MixedPseudoLabels(model, data.unlabelled, views, self.threshold, rng, self.mix)
         return FixedPseudoLabels(model, data.unlabelled, views, self.threshold, rng)
 
 

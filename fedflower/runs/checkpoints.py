@@ -1,6 +1,7 @@
 """Checkpoints: one safetensors file for each cloud round, with a checksum."""
 
 import hashlib
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Checkpoints:
         about = {
             "round": str(checkpoint.round),
             "data": checkpoint.data,
+            "order": json.dumps(list(arrays)),  # safetensors sorts, and memory follows the model
             "sha256": _checksum(arrays),
         }
         self._path.mkdir(exist_ok=True)
@@ -58,8 +60,9 @@ class Checkpoints:
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 about = file.metadata() or {}
-                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (OSError, safetensors.SafetensorError) as error:
+                order = json.loads(about.get("order", "[]"))
+                arrays = {name: file.get_tensor(name) for name in order}
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(f"{path} is truncated or damaged ({error})") from None
         if about.get("sha256") != _checksum(arrays) or about.get("round") != str(number):
             raise InputError(f"{path} is damaged (its checksum or round does not match)")
@@ -90,7 +93,7 @@ class Checkpoints:
 
 def _checksum(arrays: Arrays) -> str:
     digest = hashlib.sha256()
-    for name in sorted(arrays):
+    for name in arrays:
         digest.update(f"{name}{arrays[name].shape}{arrays[name].dtype}".encode())
         digest.update(arrays[name].tobytes())
     return digest.hexdigest()

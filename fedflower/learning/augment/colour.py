@@ -65,5 +65,5 @@ def solarize(images: Tensor, threshold: Tensor) -> Tensor:
 def _grey(images: Tensor) -> Tensor:
     if images.shape[1] != 3:
         return images.mean(dim=1, keepdim=True)
-    red, green, blue = images.split(1, dim=1)  # type: ignore[no-untyped-call]
+    red, green, blue = images.chunk(3, dim=1)
     return 0.299 * red + 0.587 * green + 0.114 * blue

@@ -70,7 +70,7 @@ class Views:
         return self.weak(images, rng)
 
     def _normalise(self, images: Tensor) -> Tensor:
-        mean, std = images.new_tensor([self.mean, self.std]).view(2, -1, 1, 1)
+        mean, std = images.new_tensor([self.mean, self.std]).view(2, -1, 1, 1).unbind()
         return ((images - mean) / std).contiguous(memory_format=torch.channels_last)
 
 

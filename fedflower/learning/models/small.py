@@ -9,7 +9,7 @@ Shape = tuple[int, int, int]
 
 
 def cnn(shape: Shape, classes: int, *, width: int = 16, depth: int = 2) -> nn.Module:
-    """Build ``depth`` convolutions with GroupNorm, doubling from ``width``, and two dense layers."""
+    """Build ``depth`` GroupNorm convolutions, doubling from ``width``, and two dense layers."""
     if width < 1 or depth < 1:
         raise ValueError("width and depth must be 1 or more.")
     channels, rows, columns = shape

@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import fedflower
+from fedflower.cli.main import main
+from fedflower.settings import FIELDS
+from tests.helpers import TINY, flags
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--edges 5 --clients 3", ["edges = 5", "at most 3"]),
+        ("--clients 8 --edge-rule trimmed-mean,count=2", ["edge-rule = ", "count=2", "count=1"]),
+        ("--edge-rule trimmed-mean,count=1 --fraction-train 0.4", ["of 2 updates", "count=0"]),
+        ("--cloud-rule trimmed-mean,count=1", ["cloud-rule = ", "at least 3", "raise edges"]),
+        ("--edge-rule trimmed-mean,fraction=0.5", ["edge-rule = ", "below 0.5"]),
+        ("--edge-rule trimmed-mean,cuont=1", ["'cuont'", "Did you mean 'count'"]),
+        ("--edge-rule trimmed-mean,count=1.5", ["whole number, not '1.5'"]),
+        ("--edge-rule trimmed-mean,2", ["key=value", "count, fraction"]),
+        ("--edge-rule meadian", ["edge-rule = 'meadian'", "Did you mean 'median'"]),
+        ("--num-labels 5000 --clients 8", ["num-labels = 5000", "at most 1339"]),
+        ("--num-labels 3", ["num-labels = 3", "at least 10"]),
+        ("--num-labels 0", ["num-labels = 0"]),
+        ("--clients 5000 --num-labels 48", ["clients = 5000", "at most 1299"]),
+        ("--device cuda", ["device = 'cuda'", "cpu or auto"]),
+        ("--edge-round 3", ["edge-round = '3'", "Did you mean 'edge-rounds'"]),
+        ("--rounds many", ["rounds = 'many'", "integer"]),
+        ("--lr nan", ["lr = 'nan'", "finite"]),
+        ("--fraction-train 30", ["fraction-train = '30'", "less than or equal to 1"]),
+        ("--engine ray", ["engine = 'ray'", "simulation, in-process"]),
+        ("--partition skew,r=2", ["partition = 'skew,r=2'", "from 0"]),
+        ("--dataset minst", ["dataset = 'minst'", "Did you mean 'mnist'"]),
+        ("--model cnn,depth=9", ["model = 'cnn,depth=9'", "16x16"]),
+        ("--preset nope", ["preset = 'nope'", "mnist"]),
+        ("--local-steps 1 --local-epochs 1", ["local-epochs = '1'", "not both"]),
+        ("--config absent.toml", ["config = 'absent.toml'", "cannot read"]),
+        ("rounds=3", ["'rounds=3'", "--key value"]),
+    ],
+)
+def test_a_wrong_setting_gets_one_message_and_exit_2(arguments, words, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit) as stopped:
+        main(["run", *arguments.split()])
+    assert stopped.value.code == 2
+    shown = capsys.readouterr()
+    [message] = shown.err.splitlines()
+    assert [word for word in words if word not in message] == []
+    assert not shown.out
+    assert not Path("runs").exists()
+
+
+def test_a_failed_run_exits_1(capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(["run", *flags(**TINY, engine="in-process", lr=1e30, clip_norm=0)])
+    assert stopped.value.code == 1
+    assert "Error: the server's training diverged" in capsys.readouterr().err
+
+
+def test_run_and_resume_show_the_topology_the_progress_and_the_result(capsys):
+    folder = "[bold]r:smile:"
+    main(["run", *flags(**TINY, engine="in-process", out=folder, edge_rule="median")])
+    main(["resume", folder, "--rounds", "5"])
+    shown, run = capsys.readouterr(), fedflower.Run.load(folder)
+    for words in ("edge-0: 3 clients", "round 3/4: accuracy", " left", folder):
+        assert words in shown.out
+    assert f"Test accuracy {run.accuracy:.2%} after 5 rounds" in shown.out
+    assert "trims none of 2 updates" in shown.err
+
+
+def test_help_lists_every_setting(capsys):
+    main(["run", "--help"])
+    shown = capsys.readouterr().out
+    assert [key for key in FIELDS if f"--{key} " not in shown] == []

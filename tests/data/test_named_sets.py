@@ -1,0 +1,92 @@
+import gzip
+
+import numpy as np
+import pytest
+
+from fedflower import InputError
+from fedflower.data.catalogue import load_dataset
+from tests.helpers import write_idx, write_mnist
+
+NAMES = {
+    "plain": lambda file: file,
+    "gzipped": lambda file: f"{file}.gz",
+    "dotted": lambda file: file.replace("-idx", ".idx"),
+    "in a folder of its name": lambda file: f"{file}/{file}",
+}
+
+
+def test_digits_have_a_fixed_test_split_apart_from_training():
+    digits = load_dataset("digits")
+    assert (len(digits.train), len(digits.test), digits.shape) == (1347, 450, (1, 16, 16))
+    assert not {x.tobytes() for x in digits.train.images} & {
+        x.tobytes() for x in digits.test.images
+    }
+    assert digits.fingerprint() == load_dataset("digits").fingerprint()
+    assert not digits.mirror
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("dataset", "folder"),
+    [
+        ("mnist", "."),
+        ("mnist", "MNIST/raw"),
+        ("mnist", "mnist"),
+        ("fashion-mnist", "FashionMNIST/raw"),
+    ],
+)
+def test_idx_files_are_found_as_people_save_them(tmp_path, dataset, folder, name):
+    images = write_mnist(tmp_path / folder, NAMES[name])
+    loaded = load_dataset(dataset, str(tmp_path))
+    np.testing.assert_array_equal(loaded.train.images[:, 0], images)
+    assert loaded.test.labels.tolist() == list(range(10)) * 2
+    assert loaded.mirror == (dataset == "fashion-mnist")
+
+
+def test_gzip_is_recognised_by_content(tmp_path):
+    images = write_mnist(tmp_path)
+    file = tmp_path / "train-images-idx3-ubyte"
+    file.write_bytes(gzip.compress(file.read_bytes()))
+    (tmp_path / "train-labels-idx1-ubyte").rename(tmp_path / "train-labels-idx1-ubyte.gz")
+    np.testing.assert_array_equal(load_dataset("mnist", str(tmp_path)).train.images[:, 0], images)
+
+
+def test_a_sets_own_folder_goes_before_flat_files_of_the_same_names(tmp_path):
+    write_mnist(tmp_path)
+    clothes = write_mnist(tmp_path / "FashionMNIST/raw", seed=1)
+    loaded = load_dataset("fashion-mnist", str(tmp_path))
+    np.testing.assert_array_equal(loaded.train.images[:, 0], clothes)
+
+
+def test_torchvision_downloads_what_is_absent(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "torchvision.datasets.MNIST", lambda root, download: write_mnist(root / "MNIST/raw")
+    )
+    assert len(load_dataset("mnist").train) == 60
+    assert (tmp_path / ".cache/fedflower/MNIST/raw").is_dir()
+
+
+def test_a_failed_download_names_the_file_and_where_it_goes(tmp_path):
+    with pytest.raises(InputError, match=r"train-images-idx3-ubyte\.gz.*download failed") as raised:
+        load_dataset("mnist", str(tmp_path))
+    assert str(tmp_path) in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda file: file.write_text("<!DOCTYPE html><title>403</title>"), "web page"),
+        (lambda file: file.write_bytes(file.read_bytes()[:999]), "cannot be read"),
+        (lambda file: file.write_bytes(b""), "not an IDX file"),
+        (lambda file: file.write_bytes(bytes([0, 0, 8, 3]) + b"\xff" * 12), "limit"),
+        (lambda file: write_idx(file, np.zeros((7, 28, 28))), "7 images"),
+        (lambda file: file.unlink(), "lacks"),
+    ],
+)
+def test_a_spoilt_file_is_named(tmp_path, spoil, words):
+    write_mnist(tmp_path, NAMES["gzipped"])
+    spoil(tmp_path / "train-images-idx3-ubyte.gz")
+    with pytest.raises(InputError, match=words) as raised:
+        load_dataset("mnist", str(tmp_path))
+    assert "train-images-idx3-ubyte" in str(raised.value)
+    assert str(tmp_path) in str(raised.value)

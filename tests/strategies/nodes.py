@@ -1,0 +1,67 @@
+"""Ordinary Flower clients for the strategy tests. Client k is node k + 2."""
+
+import random
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedflower.engines.in_process import InProcessGrid
+
+
+def record(**arrays):
+    return ArrayRecord({name: Array(np.asarray(value)) for name, value in arrays.items()})
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def edges_of(**members):
+    return {edge: [k + 2 for k in clients] for edge, clients in members.items()}
+
+
+def grid_of(clients, train, grid=InProcessGrid):
+    """``train(k, arrays, config)`` returns (arrays, count), or a reply's whole content."""
+    app = ClientApp()
+
+    @app.train()
+    def _train(message, context):
+        arrays = {name: array.numpy() for name, array in message.content["arrays"].items()}
+        content = train(context.node_config["partition-id"], arrays, message.content["config"])
+        if not isinstance(content, RecordDict):
+            metrics = MetricRecord({"num-examples": content[1]})
+            content = RecordDict({"arrays": record(**content[0]), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    @app.evaluate()
+    def _evaluate(message, context):
+        k = context.node_config["partition-id"]
+        metrics = MetricRecord({"num-examples": k + 1, "score": float(k)})
+        return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    return grid(app, clients)
+
+
+def fixed(*replies, grid=InProcessGrid):
+    """Clients that always reply with the same (values of ``w``, count)."""
+    return grid_of(len(replies), lambda k, *_: ({"w": f32(*replies[k][0])}, replies[k][1]), grid)
+
+
+def final(strategy, grid, start, rounds=1, **options):
+    return strategy.start(grid, record(w=start), rounds, **options).arrays["w"].numpy()
+
+
+class Disorderly(InProcessGrid):
+    """Hands over one random reply at a time, and notes how many were ever outstanding."""
+
+    order = random.Random(0)
+    peak = 0
+
+    def pull_messages(self, message_ids):
+        return super().pull_messages([self.order.choice(sorted(message_ids))])
+
+    def push_messages(self, messages):
+        ids = super().push_messages(messages)
+        self.peak = max(self.peak, len(self._replies))
+        return ids
