@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
     # Not public: the modules that fedflower's own runner uses.
     from strategies import base as base
+    from strategies import compression as compression
+    from strategies import errors as errors
     from strategies import layout as layout
+    from strategies import observer as observer
     from strategies import roster as roster
     from strategies import rounds as rounds
     from strategies import rules as rules

@@ -4,9 +4,22 @@ The names in ``__all__`` are the public interface. This package needs Flower and
 and imports itself by relative names, so that it can be loaded under another name.
 """
 
+from .compression import Sparsify, StochasticRounding, compression_mod
 from .errors import RoundError
+from .grouped import GroupedStrategy
 from .hierarchical import HierarchicalStrategy
 from .rules.means import Mean, WeightedMean
 from .rules.trimmed import Median, TrimmedMean
 
-__all__ = ["HierarchicalStrategy", "Mean", "Median", "RoundError", "TrimmedMean", "WeightedMean"]
+__all__ = [
+    "GroupedStrategy",
+    "HierarchicalStrategy",
+    "Mean",
+    "Median",
+    "RoundError",
+    "Sparsify",
+    "StochasticRounding",
+    "TrimmedMean",
+    "WeightedMean",
+    "compression_mod",
+]

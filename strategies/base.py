@@ -3,21 +3,24 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import get_args
+from typing import Any, get_args
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from .compression import Compressor
 from .errors import BadReplyError, RoundError
 from .exchange import Exchange
-from .layout import Arrays, from_record, to_record
+from .layout import Arrays, Layout, from_record, payload_bytes, to_record
+from .observer import Observer
 from .replies import mean_metrics, read_metrics
 from .roster import Party, Roster, draw, stream, wait_for_nodes
-from .rounds import MAX_LOST_ROUNDS, Answer, Drop, Place, RoundReport, RoundState
+from .rounds import Answer, Drop, Place, RoundReport, RoundState, stop_if_lost
 from .rules import Rule, min_updates
-from .tier import TooFew
+from .tier import Tier, TooFew
 
 log = logging.getLogger("flwr")  # where a Flower user already looks
 
@@ -25,14 +28,32 @@ WINDOW_BYTES, SMALLEST_WINDOW = 2**28, 8
 START_SECONDS = 30.0
 
 
+@dataclass
+class OpenRound:
+    """A cloud round in progress. An edge is in ``models`` once it has combined an update."""
+
+    start: Arrays
+    layout: Layout
+    edge_round: int = 1
+    models: dict[str, ArrayRecord] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    abstaining: set[str] = field(default_factory=set)
+
+
 class RoundStrategy(Strategy):
-    """A strategy whose unit is one cloud round: state in, state out."""
+    """A strategy whose unit is one cloud round: state in, state out.
+
+    A round has ``exchanges`` calls of ``configure_train`` and ``aggregate_train``. Methods
+    beyond Flower's serve fedflower's runner, and are not part of the public interface.
+    """
 
     def __init__(
         self,
         *,
+        exchanges: int,
         fraction_train: float,
         fraction_evaluate: float,
+        client_compression: Compressor | None,
         min_available_nodes: int | None,
         too_few: TooFew,
         buffers: Collection[str],
@@ -45,25 +66,28 @@ class RoundStrategy(Strategy):
             raise ValueError(f"fraction_evaluate must be from 0 to 1, not {fraction_evaluate}")
         if too_few not in get_args(TooFew):
             raise ValueError(f"too_few must be one of {get_args(TooFew)}, not {too_few!r}")
-        require_whole("seed", seed, least=0)
         for name, value in (("window", window), ("min_available_nodes", min_available_nodes)):
             if value is not None:
                 require_whole(name, value)
         self.fraction_train, self.fraction_evaluate = fraction_train, fraction_evaluate
+        self.client_compression = client_compression
         self.min_available_nodes, self.too_few = min_available_nodes, too_few
-        self.buffers, self.window, self.seed = frozenset(buffers), window, seed
-        self._roster = Roster([])
+        self.buffers, self.window = frozenset(buffers), window
+        self.seed = require_whole("seed", seed, least=0)
+        self._exchanges = exchanges
+        self._roster, self._roster_is_fixed = Roster([]), False
         self._memory: Arrays = {}
-        self._report = RoundReport()
-        self._evaluation = RoundReport()
+        self._round: OpenRound | None = None
+        self._report, self._evaluation = RoundReport(), RoundReport()
+        self._observer = Observer()
 
     @abstractmethod
     def _enrol(self, grid: Grid, timeout: float) -> None:
         """Bring the roster up to date, before each cloud round."""
 
-    @abstractmethod
-    def _open_round(self, arrays: ArrayRecord) -> int:
-        """Begin a cloud round from this model, and return how many exchanges it has."""
+    def use_roster(self, roster: Roster) -> None:
+        """Work with these parties and no others."""
+        self._roster, self._roster_is_fixed = roster, True
 
     def start(
         self,
@@ -84,7 +108,8 @@ class RoundStrategy(Strategy):
             ``result`` holds the last good model.
         """
         self.summary()
-        self._roster = Roster([])
+        if not self._roster_is_fixed:
+            self._roster = Roster([])
         state = RoundState(0, from_record(initial_arrays))
         result = Result(arrays=to_record(state.arrays))
 
@@ -109,13 +134,19 @@ class RoundStrategy(Strategy):
         return result
 
     def train_round(
-        self, grid: Grid, state: RoundState, config: ConfigRecord | None, timeout: float
+        self,
+        grid: Grid,
+        state: RoundState,
+        config: ConfigRecord | None,
+        timeout: float,
+        observer: Observer | None = None,
     ) -> tuple[RoundState, RoundReport]:
         """Run the cloud round after ``state``, which is left as it was."""
         self._enrol(grid, timeout)
-        self._memory = dict(state.memory)
+        self._memory, self._observer = dict(state.memory), observer or Observer()
         number, arrays = state.round + 1, to_record(state.arrays)
-        for _ in range(self._open_round(arrays)):
+        self._open_round(arrays)
+        for _ in range(self._exchanges):
             messages = self.configure_train(number, arrays, ConfigRecord(dict(config or {})), grid)
             replies = self._exchange(grid, messages, arrays, timeout)
             trained, self._report.metrics = self.aggregate_train(number, replies)
@@ -142,9 +173,8 @@ class RoundStrategy(Strategy):
             return []
         self._enrol(grid, START_SECONDS)
         rng = stream(self.seed, "evaluate", server_round)
-        extra = {"server-round": server_round}
         return [
-            address(party, MessageType.EVALUATE, arrays, config, extra)
+            _address(party, MessageType.EVALUATE, arrays, {**config, "server-round": server_round})
             for party in draw(self._roster.parties, self.fraction_evaluate, rng)
         ]
 
@@ -160,6 +190,45 @@ class RoundStrategy(Strategy):
             except BadReplyError as fault:
                 self._evaluation.dropped.append(Drop(place, party.name, str(fault)))
         return mean_metrics((answer.examples, answer.metrics) for answer in answers)
+
+    def _open_round(self, arrays: ArrayRecord) -> None:
+        start = from_record(arrays)
+        self._round, self._report = OpenRound(start, Layout(start, self.buffers)), RoundReport()
+
+    def _ensure_round(self, arrays: ArrayRecord, grid: Grid) -> OpenRound:
+        if self._round is None:  # another loop than ours is calling the hooks
+            self._enrol(grid, START_SECONDS)
+            self._open_round(arrays)
+        return self._current()
+
+    def _current(self) -> OpenRound:
+        if self._round is None:
+            raise RuntimeError("call configure_train before aggregate_train")
+        return self._round
+
+    def _end_exchange(self) -> MetricRecord | None:
+        """Move on to the next exchange, and return the clients' mean metrics so far."""
+        current = self._current()
+        current.edge_round += 1
+        if current.edge_round > self._exchanges:
+            self._round = None
+        of_clients = (a for a in self._report.answers if a.place.edge_round is not None)
+        return mean_metrics((answer.examples, answer.metrics) for answer in of_clients)
+
+    def _train_message(
+        self, party: Party, number: int, model: ArrayRecord, config: ConfigRecord
+    ) -> Message:
+        current = self._current()
+        entries = {**config, "server-round": number, "edge-round": current.edge_round}
+        if self.client_compression:
+            rng = stream(self.seed, "client compression", number, current.edge_round, party.id)
+            entries |= self.client_compression.request(current.layout, rng)
+        self._report.traffic["edge_to_client"] += payload_bytes(model)
+        return _address(party, MessageType.TRAIN, model, entries)
+
+    def _tier(self, place: Place, base: Arrays, rule: Rule) -> Tier:
+        layout = self._current().layout
+        return Tier(place, base, layout, rule, self.too_few, self._report, self._observer)
 
     def _exchange(
         self, grid: Grid, messages: Iterable[Message], arrays: ArrayRecord, timeout: float
@@ -185,6 +254,10 @@ class RoundStrategy(Strategy):
             else:
                 log.warning("Ignored a reply from node %d, which was not asked for one", node)
 
+    def _admit_newcomers(self, grid: Grid) -> None:
+        if not self._roster_is_fixed:
+            self._roster = self._roster.with_newcomers(grid.get_node_ids())
+
     def _connected(self, grid: Grid, least: int, timeout: float) -> set[int]:
         """Wait for ``min_available_nodes``, or else for at least ``least`` and no new arrival."""
         wanted = max(least, self.min_available_nodes or 0)
@@ -209,31 +282,24 @@ class RoundStrategy(Strategy):
             )
 
 
-def address(
-    party: Party, kind: str, arrays: ArrayRecord, config: ConfigRecord, extra: dict[str, int]
-) -> Message:
-    """Return a party's message, under the record names that Flower's own strategies use."""
-    own = ConfigRecord({**config, **extra, "party-id": party.id})
-    return Message(RecordDict({"arrays": arrays, "config": own}), party.node_id, kind)
-
-
-def stop_if_lost(state: RoundState, report: RoundReport, limit: int = MAX_LOST_ROUNDS) -> None:
-    """End a run whose last ``limit`` cloud rounds were all lost to faults."""
-    if state.lost >= limit:
-        rounds = f"{state.lost} cloud rounds in a row were" if state.lost > 1 else "the round was"
-        raise RoundError(f"{rounds} lost to faults, such as: {report.warnings()[0]}")
-
-
-def require_whole(name: str, value: object, least: int = 1) -> None:
-    """Refuse an argument that is not a whole number of at least ``least``."""
+def require_whole(name: str, value: object, least: int = 1) -> int:
+    """Return an argument that must be a whole number of at least ``least``."""
     if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
+    return int(value)
 
 
-def require_rule(name: str, rule: object) -> None:
-    """Refuse an argument that cannot be called on updates."""
-    if isinstance(rule, type) or not callable(rule):
+def rule_or(name: str, rule: Rule | None, default: Rule) -> Rule:
+    """Return an argument that must be a rule, or the default where there is none."""
+    if isinstance(rule, type) or not (rule is None or callable(rule)):
         raise TypeError(f"{name} must be a callable (updates, counts) like Median(), not {rule!r}")
+    return default if rule is None else rule
+
+
+def _address(party: Party, kind: str, arrays: ArrayRecord, config: dict[str, Any]) -> Message:
+    """Return a party's message, under the record names that Flower's own strategies use."""
+    own = ConfigRecord(config | {"party-id": party.id})
+    return Message(RecordDict({"arrays": arrays, "config": own}), party.node_id, kind)
 
 
 def _keep(history: dict[int, MetricRecord], number: int, report: RoundReport) -> None:

@@ -1,33 +1,22 @@
 """Client-edge-cloud training: HierFAVG (Liu et al. 2020, arXiv 1905.06641) with any rules."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from .base import START_SECONDS, RoundStrategy, address, log, require_rule, require_whole
-from .layout import Arrays, Layout, from_record, payload_bytes, to_record
-from .replies import mean_metrics
+from .base import START_SECONDS, RoundStrategy, log, require_whole, rule_or
+from .compression import Compressor
+from .errors import BadReplyError
+from .layout import Layout, from_record, payload_bytes, to_record
+from .replies import Metrics
 from .roster import Party, Roster, draw, number_drawn, stream, wait_for_nodes
-from .rounds import Answer, Place, RoundReport
+from .rounds import Answer, Place
 from .rules import Rule, Vector
 from .rules.means import WeightedMean
 from .tier import Tier, TooFew
-
-
-@dataclass
-class _OpenRound:
-    """A cloud round in progress. An edge is in ``models`` once it has combined an update."""
-
-    start: Arrays
-    layout: Layout
-    edge_round: int = 1
-    models: dict[str, ArrayRecord] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)
-    abstaining: set[str] = field(default_factory=set)
 
 
 class HierarchicalStrategy(RoundStrategy):
@@ -53,6 +42,9 @@ class HierarchicalStrategy(RoundStrategy):
         The share of all clients that scores the model after each cloud round.
     cloud_momentum
         Momentum on the cloud's update: v = momentum * v + update, and the model moves by v.
+    client_compression, edge_compression
+        ``Sparsify(...)`` or ``StochasticRounding(...)`` on the uplink from clients, or from
+        edges. A ClientApp compresses if it has ``compression_mod``, and may also decline.
     min_available_nodes
         With a number of edges: how many nodes to wait for. By default the strategy starts
         once each edge has one and no more are arriving. Later nodes join the smallest edge.
@@ -69,7 +61,7 @@ class HierarchicalStrategy(RoundStrategy):
 
     def __init__(
         self,
-        edges: int | Mapping[str, Iterable[int]] | Roster = 2,
+        edges: int | Mapping[str, Iterable[int]] = 2,
         edge_rounds: int = 1,
         *,
         edge_rule: Rule | None = None,
@@ -77,6 +69,8 @@ class HierarchicalStrategy(RoundStrategy):
         fraction_train: float = 1.0,
         fraction_evaluate: float = 1.0,
         cloud_momentum: float = 0.0,
+        client_compression: Compressor | None = None,
+        edge_compression: Compressor | None = None,
         min_available_nodes: int | None = None,
         too_few: TooFew = "skip",
         buffers: Collection[str] = (),
@@ -84,31 +78,30 @@ class HierarchicalStrategy(RoundStrategy):
         seed: int = 0,
     ) -> None:
         super().__init__(
+            exchanges=require_whole("edge_rounds", edge_rounds),
             fraction_train=fraction_train,
             fraction_evaluate=fraction_evaluate,
+            client_compression=client_compression,
             min_available_nodes=min_available_nodes,
             too_few=too_few,
             buffers=buffers,
             window=window,
             seed=seed,
         )
-        self._edges = Roster.of_edges(edges) if isinstance(edges, Mapping) else edges
-        if not isinstance(self._edges, Roster):
-            require_whole("edges", edges)
-        require_whole("edge_rounds", edge_rounds)
+        if isinstance(edges, Mapping):
+            self.use_roster(Roster.of_edges(edges))
+        self._edges = len(edges) if isinstance(edges, Mapping) else require_whole("edges", edges)
         if not 0 <= cloud_momentum < 1:
             raise ValueError(f"cloud_momentum must be at least 0 and below 1, not {cloud_momentum}")
         self.edge_rounds, self.cloud_momentum = edge_rounds, cloud_momentum
-        self.edge_rule = WeightedMean() if edge_rule is None else edge_rule
-        self.cloud_rule = WeightedMean() if cloud_rule is None else cloud_rule
-        require_rule("edge_rule", self.edge_rule)
-        require_rule("cloud_rule", self.cloud_rule)
-        self._round: _OpenRound | None = None
+        self.edge_rule = rule_or("edge_rule", edge_rule, WeightedMean())
+        self.cloud_rule = rule_or("cloud_rule", cloud_rule, WeightedMean())
+        self.edge_compression = edge_compression
+        self._waited = False
 
     def summary(self) -> None:
         """Log the strategy's settings."""
-        edges = len(self._edges.edges) if isinstance(self._edges, Roster) else self._edges
-        log.info("%s: %d edges, %d edge rounds", type(self).__name__, edges, self.edge_rounds)
+        log.info("%s: %d edges, %d edge rounds", type(self).__name__, self._edges, self.edge_rounds)
         log.info("\tEdges: %r on a share %g of clients", self.edge_rule, self.fraction_train)
         log.info("\tCloud: %r with momentum %g", self.cloud_rule, self.cloud_momentum)
 
@@ -119,18 +112,13 @@ class HierarchicalStrategy(RoundStrategy):
 
         Their config gains ``server-round`` (the cloud round), ``edge-round`` and ``party-id``.
         """
-        if self._round is None:  # another loop than ours is calling the hooks
-            self._enrol(grid, START_SECONDS)
-            self._open_round(arrays)
-        current = self._current()
-        extra = {"server-round": server_round, "edge-round": current.edge_round}
+        current = self._ensure_round(arrays, grid)
         messages = []
         for edge, members in self._roster.edges.items():
             model = current.models.get(edge, arrays)
             rng = stream(self.seed, "train", server_round, current.edge_round, members[0].id)
-            drawn = draw(members, self.fraction_train, rng)
-            messages += [address(party, MessageType.TRAIN, model, config, extra) for party in drawn]
-            self._report.traffic["edge_to_client"] += len(drawn) * payload_bytes(model)
+            for party in draw(members, self.fraction_train, rng):
+                messages.append(self._train_message(party, server_round, model, config))
         return messages
 
     def aggregate_train(
@@ -141,77 +129,55 @@ class HierarchicalStrategy(RoundStrategy):
         The arrays are the cloud's new model, or ``None`` while it has not changed. The metrics
         are the clients' mean over the cloud round so far.
         """
-        current = self._current()
+        last = self._current().edge_round == self.edge_rounds
         for edge, pairs in groupby(self._in_order(replies), key=lambda pair: pair[0].edge):
-            self._edge_step(current, edge, pairs)
-        metrics = mean_metrics((a.examples, a.metrics) for a in self._report.answers)
-        if current.edge_round < self.edge_rounds:
-            current.edge_round += 1
-            return None, metrics
-        self._round = None
-        return self._cloud_step(current), metrics
+            self._edge_step(edge, pairs)
+        return self._cloud_step(server_round) if last else None, self._end_exchange()
 
     def _enrol(self, grid: Grid, timeout: float) -> None:
-        if isinstance(self._edges, Roster):
-            if not self._roster.parties:
-                listed = set(self._edges.by_node)
-                wait_for_nodes(grid, listed.issubset, min(timeout, START_SECONDS))
-            self._roster = self._edges
-        elif self._roster.parties:
-            self._roster = self._roster.with_newcomers(grid.get_node_ids())
+        if self._roster_is_fixed and not self._waited:
+            # A node that is still absent after this is dropped by name in each round.
+            wait_for_nodes(grid, set(self._roster.by_node).issubset, min(timeout, START_SECONDS))
+            self._waited = True
+        if self._roster.parties:
+            self._admit_newcomers(grid)
         else:
-            nodes = self._connected(grid, self._edges, timeout)
-            self._roster = Roster.in_blocks(nodes, self._edges)
+            self._roster = Roster.in_blocks(
+                self._connected(grid, self._edges, timeout), self._edges
+            )
         self._require_enough("cloud_rule", self.cloud_rule, len(self._roster.edges), "edges are")
         for edge, members in self._roster.edges.items():
             drawn = number_drawn(len(members), self.fraction_train)
             self._require_enough("edge_rule", self.edge_rule, drawn, f"{edge} draws")
 
-    def _open_round(self, arrays: ArrayRecord) -> int:
-        start = from_record(arrays)
-        self._round = _OpenRound(start, Layout(start, self.buffers))
-        self._report = RoundReport()
+    def _open_round(self, arrays: ArrayRecord) -> None:
+        super()._open_round(arrays)
         self._report.traffic["cloud_to_edge"] = len(self._roster.edges) * payload_bytes(arrays)
         counts = np.zeros(self._roster.parties[-1].id + 1)
         known = self._memory.get("counts", counts)
         counts[: len(known)] = known
         self._memory["counts"] = counts
-        return self.edge_rounds
 
-    def _current(self) -> _OpenRound:
-        if self._round is None:
-            raise RuntimeError("call configure_train before aggregate_train")
-        return self._round
-
-    def _tier(self, current: _OpenRound, place: Place, base: Arrays, rule: Rule) -> Tier:
-        return Tier(
-            place, base, layout=current.layout, rule=rule, too_few=self.too_few, report=self._report
-        )
-
-    def _edge_step(
-        self, current: _OpenRound, edge: str, replies: Iterable[tuple[Party, Message]]
-    ) -> None:
+    def _edge_step(self, edge: str, replies: Iterable[tuple[Party, Message]]) -> None:
+        current = self._current()
         base = from_record(current.models[edge]) if edge in current.models else current.start
-        tier = self._tier(current, Place(edge, current.edge_round), base, self.edge_rule)
+        tier = self._tier(Place(edge, current.edge_round), base, self.edge_rule)
         for party, reply in replies:
-            if answer := tier.receive(party.name, reply):
+            if answer := tier.receive(party.name, reply, base, self.client_compression):
                 self._memory["counts"][party.id] = answer.examples
-        self._report.traffic["client_to_edge"] += tier.received_bytes
         if combined := tier.finish():
-            current.models[edge] = to_record(combined.model(current.layout))
-            current.weights[edge] = combined.weight
+            model = combined.model(current.layout)
+            self._observer.tier(tier.place, base, model)
+            current.models[edge], current.weights[edge] = to_record(model), combined.weight
         elif not tier.lost:
             current.abstaining.add(edge)
 
-    def _cloud_step(self, current: _OpenRound) -> ArrayRecord | None:
-        tier = self._tier(current, Place("cloud"), current.start, self.cloud_rule)
-        for edge, members in self._roster.edges.items():
+    def _cloud_step(self, number: int) -> ArrayRecord | None:
+        current = self._current()
+        tier = self._tier(Place("cloud"), current.start, self.cloud_rule)
+        for edge in self._roster.edges:
             if edge in current.models:
-                # Members who abstained last would otherwise void an earlier edge round's work.
-                weight = self._weight(members) or current.weights[edge]
-                tier.add(from_record(current.models[edge]), weight)
-                self._report.answers.append(Answer(tier.place, edge, weight, {}))
-                self._report.traffic["edge_to_cloud"] += payload_bytes(current.models[edge])
+                self._send_up(edge, number, tier)
             elif edge in current.abstaining:
                 tier.abstain()
             else:
@@ -220,13 +186,32 @@ class HierarchicalStrategy(RoundStrategy):
         self._report.lost = tier.lost
         if combined is None:
             return None
-        step = self._with_momentum(combined.update, current.layout)
-        return to_record(combined.model(current.layout, step))
+        model = combined.model(current.layout, self._with_momentum(combined.update, current.layout))
+        self._observer.tier(tier.place, current.start, model)
+        return to_record(model)
 
-    def _weight(self, members: list[Party]) -> float:
-        """Return the samples of all an edge's members, whether or not they were drawn."""
+    def _send_up(self, edge: str, number: int, cloud: Tier) -> None:
+        """Give the cloud an edge's model, in the form in which a client would send its own."""
+        current, members = self._current(), self._roster.edges[edge]
+        record = current.models[edge]
+        metrics: Metrics = {}
+        if self.edge_compression:
+            rng = stream(self.seed, "edge compression", number, members[0].id)
+            record, metrics["compression-error"] = self.edge_compression.pack(
+                current.start, from_record(record), current.layout, rng
+            )
+        # An edge weighs all its members, drawn or not. Where they all abstained last, that
+        # would void the work of an earlier edge round.
         counts = self._memory["counts"]
-        return sum(float(counts[p.id]) if p.size is None else p.size for p in members)
+        weight = sum(float(counts[p.id]) if p.size is None else p.size for p in members)
+        weight = weight or current.weights[edge]
+        try:
+            cloud.add(cloud.read(record, current.start, self.edge_compression), weight)
+        except BadReplyError as fault:
+            cloud.drop(edge, str(fault))
+        else:
+            self._report.answers.append(Answer(cloud.place, edge, weight, metrics))
+            self._report.traffic["edge_to_cloud"] += payload_bytes(record)
 
     def _with_momentum(self, update: Vector, layout: Layout) -> Vector:
         if not self.cloud_momentum:

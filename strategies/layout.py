@@ -69,17 +69,22 @@ class Layout:
                 self.integers.append(name)
             else:
                 raise ValueError(f"array {name!r} is {array.dtype}; use floats or integers")
+        self.trainable = [n for n in self.spans if n not in self.buffers and arrays[n].size]
         self.dtype = np.result_type(np.float32, *{self.dtypes[name] for name in self.spans})
 
     def read(self, record: ArrayRecord) -> Arrays:
         """Return a reply's arrays in the model's dtypes, or raise ``BadReplyError``."""
-        if missing := [name for name in self.shapes if name not in record]:
-            raise BadReplyError(f"array {missing[0]!r} is missing")
-        if extra := [name for name in record if name not in self.shapes]:
-            raise BadReplyError(f"array {extra[0]!r} is not in the model")
-        return {name: self.conform(name, decode(name, record[name])) for name in self.shapes}
+        return self.check({name: decode(name, array) for name, array in record.items()})
 
-    def conform(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+    def check(self, arrays: Arrays) -> Arrays:
+        """Return arrays in the model's order and dtypes, or raise ``BadReplyError``."""
+        if missing := [name for name in self.shapes if name not in arrays]:
+            raise BadReplyError(f"array {missing[0]!r} is missing")
+        if extra := [name for name in arrays if name not in self.shapes]:
+            raise BadReplyError(f"array {extra[0][:80]!r} is not in the model")
+        return {name: self._conform(name, arrays[name]) for name in self.shapes}
+
+    def _conform(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
         """Check one array against the model. Another width of the same kind is converted."""
         dtype = self.dtypes[name]
         if array.shape != self.shapes[name]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from flwr.app import ArrayRecord, Message, MetricRecord
+from flwr.app import Message, MetricRecord
 
 from .errors import BadReplyError
 
@@ -31,14 +31,14 @@ def read_metrics(reply: Message) -> tuple[float, Metrics]:
     return count, {key: value for key, value in found.items() if _finite(value)}
 
 
-def array_record(reply: Message) -> ArrayRecord:
-    """Return the record that holds the reply's model."""
-    records = reply.content.array_records
-    if "arrays" in records:
-        return records["arrays"]
-    if len(records) != 1:
-        raise BadReplyError(f"the reply has {len(records)} array records, not one")
-    return next(iter(records.values()))
+def model_record_name(reply: Message) -> str:
+    """Return the name of the record that holds the reply's model."""
+    names = list(reply.content.array_records) if reply.has_content() else []
+    if "arrays" in names:
+        return "arrays"
+    if len(names) != 1:
+        raise BadReplyError(f"the reply has {len(names)} array records, not one")
+    return names[0]
 
 
 def mean_metrics(reported: Iterable[tuple[float, Metrics]]) -> MetricRecord | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from flwr.app import MetricRecord
 
+from .errors import RoundError
 from .layout import Arrays
 from .replies import Metrics
 
@@ -77,3 +78,10 @@ class RoundReport:
         """Return a sentence for each drop and each note."""
         drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in self.dropped]
         return drops + self.notes
+
+
+def stop_if_lost(state: RoundState, report: RoundReport, limit: int = MAX_LOST_ROUNDS) -> None:
+    """End a run whose last ``limit`` cloud rounds were all lost to faults."""
+    if state.lost >= limit:
+        rounds = f"{state.lost} cloud rounds in a row were" if state.lost > 1 else "the round was"
+        raise RoundError(f"{rounds} lost to faults, such as: {report.warnings()[0]}")

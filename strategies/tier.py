@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 
 from .aggregators import aggregator_for
+from .compression import KEY, Compressor
 from .errors import BadReplyError, RoundError
 from .layout import Arrays, Layout, payload_bytes
-from .replies import array_record, read_metrics
+from .observer import Observer
+from .replies import model_record_name, read_metrics
 from .rounds import Aggregation, Answer, Drop, Place, RoundReport
 from .rules import Rule, Vector, min_updates
 from .rules.means import Mean
@@ -24,6 +26,7 @@ class Combined:
     base: Vector
     update: Vector
     integers: Arrays
+    updates: int
     weight: float
 
     def model(self, layout: Layout, step: Vector | None = None) -> Arrays:
@@ -39,16 +42,16 @@ class Tier:
         self,
         place: Place,
         base: Arrays,
-        *,
         layout: Layout,
         rule: Rule,
         too_few: TooFew,
         report: RoundReport,
+        observer: Observer,
     ) -> None:
         self.place = place
-        self.received_bytes = 0
         self.lost = False
         self._layout, self._rule, self._too_few, self._report = layout, rule, too_few, report
+        self._observer = observer
         self._base = layout.flatten(base)
         self._aggregator = aggregator_for(rule)
         self._aggregator.begin(self._base)
@@ -60,14 +63,18 @@ class Tier:
         self._weight = 0.0
         self._abstentions = 0
 
-    def receive(self, party: str, reply: Message) -> Answer | None:
-        """Check a reply and add it, or drop it by name and return ``None``."""
+    def receive(
+        self, party: str, reply: Message, sent: Arrays, compressor: Compressor | None
+    ) -> Answer | None:
+        """Check a client's reply to the model ``sent`` and add it, or drop it by name."""
         try:
             count, metrics = read_metrics(reply)
             if count:
-                record = array_record(reply)
-                self.add(self._layout.read(record), count)
-                self.received_bytes += payload_bytes(record)
+                record = reply.content.array_records[model_record_name(reply)]
+                arrays = self.read(record, sent, compressor)
+                self.add(arrays, count)
+                self._report.traffic["client_to_edge"] += payload_bytes(record)
+                self._observer.client(self.place, party, sent, arrays, reply)
             else:
                 self.abstain()
         except BadReplyError as fault:
@@ -75,6 +82,12 @@ class Tier:
             return None
         self._report.answers.append(Answer(self.place, party, count, metrics))
         return self._report.answers[-1]
+
+    def read(self, record: ArrayRecord, sent: Arrays, compressor: Compressor | None) -> Arrays:
+        """Return the checked model in a record, which may be compressed if that was asked for."""
+        if compressor and KEY in record:
+            return compressor.unpack(sent, record, self._layout)
+        return self._layout.read(record)
 
     def add(self, arrays: Arrays, count: float) -> None:
         """Add a model that is known to fit the layout."""
@@ -117,7 +130,7 @@ class Tier:
             return None
         cut = trimmed(updates) if trimmed else None
         self._report.aggregations.append(Aggregation(self.place, updates, cut))
-        return Combined(self._base, update, self._lower_medians(), self._weight)
+        return Combined(self._base, update, self._lower_medians(), updates, self._weight)
 
     def _shortage(self, updates: int, needed: int) -> str:
         why = f"too few updates for the rule ({updates} of {needed})" if updates else "no update"

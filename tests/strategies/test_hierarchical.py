@@ -144,7 +144,9 @@ def test_an_edge_weighs_all_its_members_whether_drawn_or_not():
     sizes = [("a", 10), ("a", 20), ("b", 10)]
     roster = Roster(Party(k, k + 2, f"c{k}", edge, size) for k, (edge, size) in enumerate(sizes))
     grid = fixed(([4], 1), ([4], 1), ([8], 1))
-    assert final(HierarchicalStrategy(roster, fraction_train=0.5), grid, ZERO) == (120 + 80) / 40
+    strategy = HierarchicalStrategy(fraction_train=0.5)
+    strategy.use_roster(roster)
+    assert final(strategy, grid, ZERO) == (120 + 80) / 40
 
 
 def test_the_window_bounds_messages_in_flight_and_changes_nothing():
