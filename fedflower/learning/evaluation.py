@@ -11,6 +11,7 @@ from torch.nn import functional
 from fedflower.data.dataset import Indices
 
 BATCH = 256
+NEARLY_ALL = 0.98
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ class Score:
         """The accuracy within each class, or ``None`` for one without samples."""
         pairs = zip(self.confusion.diagonal(), self.confusion.sum(axis=1), strict=True)
         return [float(right / size) if size else None for right, size in pairs]
+
+    @property
+    def only_prediction(self) -> int | None:
+        """The class that the model gives to nearly every sample, if it has fallen that far."""
+        predicted = self.confusion.sum(axis=0) / self.confusion.sum()
+        true = self.confusion.sum(axis=1) / self.confusion.sum()
+        favourite = int(predicted.argmax())
+        return favourite if predicted[favourite] >= NEARLY_ALL > true[favourite] else None
 
 
 @torch.no_grad()

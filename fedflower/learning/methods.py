@@ -1,4 +1,4 @@
-"""Training methods: what a client holds, and which loss it minimises."""
+"""Training methods: which loss a client minimises on what it holds."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,8 +7,8 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower import parts
+from fedflower.learning import objectives
 from fedflower.learning.augment.views import Views
-from fedflower.learning.objectives import CrossEntropy, FixedPseudoLabels, MixedPseudoLabels
 from fedflower.learning.training import Objective
 
 
@@ -25,14 +25,23 @@ class LocalData:
 class Method:
     """A way for clients to train. The base class learns from whatever labels they hold."""
 
-    clients_train: ClassVar[bool] = True
+    uses_unlabelled: ClassVar[bool] = False
     clients_have_all_labels: ClassVar[bool] = False
 
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
         """Return the loss of a client that has just received ``model``."""
-        return CrossEntropy(data.labelled, data.labels, views.weak)
+        labelled = objectives.CrossEntropy(data.labelled, data.labels, views.weak)
+        if not (self.uses_unlabelled and len(data.unlabelled)):
+            return labelled
+        unlabelled = self._unlabelled(model, data.unlabelled, views, rng)
+        return objectives.WithLabels(unlabelled, labelled) if labelled.size else unlabelled
+
+    def _unlabelled(
+        self, model: nn.Module, images: Tensor, views: Views, rng: Generator
+    ) -> Objective:
+        raise NotImplementedError(f"{type(self).__name__} has no loss for unlabelled images")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,35 +53,66 @@ class Supervised(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class LabelsOnly(Method):
-    """The baseline: the server takes the same steps on the same views, without clients."""
-
-    clients_train = False
+    """The baseline: the same steps on the same views of the labels, and no unlabelled image."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Alternate(Method):
-    """SemiFL: clients learn the received model's confident guesses, then the server fine-tunes."""
+class _PseudoLabelling(Method):
+    uses_unlabelled = True
 
     threshold: float = 0.95
-    mix: float = 0.0  # the alpha of SemiFL's Mixup loss, 0.75 in the paper; 0 leaves it out
 
     def __post_init__(self) -> None:
         if not 0 <= self.threshold <= 1:
             raise ValueError("threshold must be from 0 to 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alternate(_PseudoLabelling):
+    """SemiFL: clients learn the received model's confident guesses, made once for a message."""
+
+    mix: float = 0.0  # the alpha of SemiFL's Mixup loss, 0.75 in the paper; 0 leaves it out
+    balance: float = 1.0  # 1 draws each pseudo-class equally often; the paper has 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.mix < 0:
             raise ValueError("mix must be 0 (off) or more; SemiFL uses 0.75.")
+        if not 0 <= self.balance <= 1:
+            raise ValueError("balance must be from 0 (off) to 1.")
 
-    def objective(
-        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
+    def _unlabelled(
+        self, model: nn.Module, images: Tensor, views: Views, rng: Generator
     ) -> Objective:
-        """Label the client's images with the received model, and keep the confident ones."""
-        if self.mix:
-            return MixedPseudoLabels(model, data.unlabelled, views, self.threshold, rng, self.mix)
-        return FixedPseudoLabels(model, data.unlabelled, views, self.threshold, rng)
+        return objectives.FixedPseudoLabels(
+            model, images, views, rng, threshold=self.threshold, mix=self.mix, balance=self.balance
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Consistency(_PseudoLabelling):
+    """SSFL: in each step, the local model's guess on a weak view teaches a strong view."""
+
+    def _unlabelled(
+        self, model: nn.Module, images: Tensor, views: Views, rng: Generator
+    ) -> Objective:
+        return objectives.Consistency(images, views, self.threshold)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfTraining(_PseudoLabelling):
+    """SSFL's simpler baseline: the guess teaches the weak view that it was made on."""
+
+    def _unlabelled(
+        self, model: nn.Module, images: Tensor, views: Views, rng: Generator
+    ) -> Objective:
+        return objectives.SelfTraining(images, views, self.threshold)
 
 
 METHODS: parts.Catalogue[Method] = {
     "alternate": Alternate,
+    "consistency": Consistency,
+    "self-training": SelfTraining,
     "supervised": Supervised,
     "labels-only": LabelsOnly,
 }

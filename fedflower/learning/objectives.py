@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedflower.data.dataset import Indices
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import to_device
 from fedflower.learning.evaluation import logits_of
@@ -35,28 +38,14 @@ class FixedPseudoLabels(CrossEntropy):
 
     The model labels a weak view of every image once, before training. The images whose
     confidence reaches the threshold are then learnt from strong views.
-    """
 
-    def __init__(
-        self, model: nn.Module, images: Tensor, views: Views, threshold: float, rng: Generator
-    ) -> None:
-        logits = logits_of(model, images, lambda batch: views.weak(batch, rng))
-        confidence, guesses = logits.softmax(dim=1).max(dim=1)
-        accepted = confidence >= threshold
-        super().__init__(images[accepted], guesses[accepted], views.strong)
-        self._offered, self._guesses = images, guesses
+    With ``mix``, each is also paired with a random image, confident or not. For one weight
+    drawn from Beta(mix, mix) for the batch, the blend of their weak views must predict the
+    same blend of their pseudo-labels.
 
-    def metrics(self) -> dict[str, float]:
-        """Report the share of pseudo-labels that were accepted."""
-        return {"accepted": len(self.images) / len(self._offered)}
-
-
-class MixedPseudoLabels(FixedPseudoLabels):
-    """SemiFL's whole client loss: the loss above, plus Mixup with any of the client's images.
-
-    Each accepted image is paired with a random one, confident or not. With one weight
-    λ ~ Beta(alpha, alpha) for the batch, the blend of their weak views must predict the same
-    blend of their pseudo-labels.
+    With ``balance``, which is not in the paper, an image is drawn in proportion to the size of
+    its pseudo-class to the power of -balance. Otherwise a class that the model favours gets
+    more of the steps, and so is favoured more.
     """
 
     def __init__(
@@ -64,30 +53,127 @@ class MixedPseudoLabels(FixedPseudoLabels):
         model: nn.Module,
         images: Tensor,
         views: Views,
-        threshold: float,
         rng: Generator,
-        alpha: float,
+        *,
+        threshold: float,
+        mix: float,
+        balance: float,
     ) -> None:
-        super().__init__(model, images, views, threshold, rng)
-        self._weak, self._alpha = views.weak, alpha
+        logits = logits_of(model, images, lambda batch: views.weak(batch, rng))
+        confidence, guesses = logits.softmax(dim=1).max(dim=1)
+        accepted = confidence >= threshold
+        super().__init__(images[accepted], guesses[accepted], views.strong)
+        self._offered, self._guesses = images, guesses
+        self._weak, self._mix, self._balance = views.weak, mix, balance
+
+    def order(self, length: int, rng: Generator) -> Indices:
+        """Return the next samples, evening out the pseudo-classes if asked to."""
+        if not self._balance:
+            return super().order(length, rng)
+        labels = self.labels.cpu().numpy()
+        weights = np.bincount(labels)[labels] ** -float(self._balance)
+        return rng.choice(len(labels), length, p=weights / weights.sum())
 
     def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
-        """Return strong views and labels, then weak views, then the partners' and their labels."""
-        partners = to_device(rng.integers(len(self._offered), size=len(index)), index.device)
-        return (
-            *super().inputs(index, rng),
-            self._weak(self.images[index], rng),
-            self._weak(self._offered[partners], rng),
-            self._guesses[partners],
-        )
+        """Return strong views and labels; to mix, also weak views, partners and their labels."""
+        fixed = super().inputs(index, rng)
+        if not self._mix:
+            return fixed
+        drawn = to_device(rng.integers(len(self._offered), size=len(index)), index.device)
+        weak, partners = self._weak(self.images[index], rng), self._weak(self._offered[drawn], rng)
+        return *fixed, weak, partners, self._guesses[drawn]
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
-        """Return the sum of the two losses, from separate forward passes."""
+        """Return the loss on strong views, plus that on blends from a separate forward pass."""
+        loss = super().loss(model, batch, rng)
+        if not self._mix:
+            return loss
         _, labels, weak, partners, partner_labels = batch
-        share = float(rng.beta(self._alpha, self._alpha))
+        share = float(rng.beta(self._mix, self._mix))
         logits = model(share * weak + (1 - share) * partners)
-        return (
-            super().loss(model, batch, rng)
-            + share * functional.cross_entropy(logits, labels)
-            + (1 - share) * functional.cross_entropy(logits, partner_labels)
-        )
+        own, other = (functional.cross_entropy(logits, each) for each in (labels, partner_labels))
+        return loss + share * own + (1 - share) * other
+
+    def metrics(self) -> dict[str, float]:
+        """Report the share of pseudo-labels that were accepted."""
+        return {"accepted": len(self.images) / len(self._offered)}
+
+
+class Consistency(Objective):
+    """SSFL's consistency loss (Zhang et al. 2021, arXiv 2008.11364).
+
+    In each step the model guesses on a weak view, and where it is confident it must give the
+    same answer on a strong one. The sum is divided by the batch size, not by the number kept.
+    """
+
+    def __init__(self, images: Tensor, views: Views, threshold: float) -> None:
+        self.images, self._views, self._threshold = images, views, threshold
+        self._accepted, self._seen = torch.zeros((), device=images.device), 0
+
+    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
+        """Return a weak view and an independent strong one."""
+        images = self.images[index]
+        return self._views.weak(images, rng), self._views.strong(images, rng)
+
+    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
+        """Return the loss, from one forward pass over both views."""
+        return self._against_guesses(*model(torch.cat(batch)).chunk(2))
+
+    def metrics(self) -> dict[str, float]:
+        """Report the share of pseudo-labels that were accepted."""
+        return {"accepted": self._accepted.item() / self._seen} if self._seen else {}
+
+    def _against_guesses(self, guessing: Tensor, learning: Tensor) -> Tensor:
+        confidence, guesses = guessing.detach().softmax(dim=1).max(dim=1)
+        accepted = confidence >= self._threshold
+        self._accepted += accepted.sum()
+        self._seen += len(accepted)
+        return (functional.cross_entropy(learning, guesses, reduction="none") * accepted).mean()
+
+
+class SelfTraining(Consistency):
+    """The same loss with one weak view on both sides. The guess is made in evaluation mode."""
+
+    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
+        """Return one weak view."""
+        return (self._views.weak(self.images[index], rng),)
+
+    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
+        """Return the loss of the model in training mode against its guesses."""
+        with torch.no_grad():
+            guessing = model.eval()(batch[0])
+        return self._against_guesses(guessing, model.train()(batch[0]))
+
+
+class WithLabels(Objective):
+    """The loss of a client with some labels: each step adds a labelled batch, with weight 1."""
+
+    def __init__(self, unlabelled: Objective, labelled: CrossEntropy) -> None:
+        self._unlabelled, self._labelled = unlabelled, labelled
+        self._both = len(unlabelled.images) > 0
+        self.images = unlabelled.images if self._both else labelled.images
+
+    @property
+    def size(self) -> int:
+        """The samples of both kinds."""
+        return self._unlabelled.size + self._labelled.size
+
+    def order(self, length: int, rng: Generator) -> Indices:
+        """Return the next unlabelled samples, or labelled ones if none was accepted."""
+        return (self._unlabelled if self._both else self._labelled).order(length, rng)
+
+    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
+        """Return labelled inputs, followed by the unlabelled ones."""
+        if not self._both:
+            return self._labelled.inputs(index, rng)
+        drawn = to_device(self._labelled.order(len(index), rng), index.device)
+        return *self._labelled.inputs(drawn, rng), *self._unlabelled.inputs(index, rng)
+
+    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
+        """Return the sum of the two losses."""
+        loss = self._labelled.loss(model, batch[:2], rng)
+        return loss + self._unlabelled.loss(model, batch[2:], rng) if self._both else loss
+
+    def metrics(self) -> dict[str, float]:
+        """Report what the unlabelled loss does."""
+        return self._unlabelled.metrics()

@@ -2,7 +2,7 @@
 
 A schedule maps a position in the run to a factor on ``lr``. Positions are in cloud rounds,
 from 0, with a fraction for the steps within one, so no schedule depends on how a round is
-cut into edge rounds and local steps.
+cut into edge rounds and local steps. Each is built from the rounds where decay begins and ends.
 """
 
 import math
@@ -13,14 +13,50 @@ from fedflower import parts
 Schedule = Callable[[float], float]
 
 
-def constant(_rounds: int) -> Schedule:
+def constant(_begin: float, _end: float) -> Schedule:
     """Keep the rate."""
     return lambda _: 1.0
 
 
-def cosine(rounds: int) -> Schedule:
+def cosine(begin: float, end: float) -> Schedule:
     """Fall from 1 to 0 along half a cosine wave (SemiFL)."""
-    return lambda position: (1 + math.cos(math.pi * position / rounds)) / 2
+    return lambda position: (1 + math.cos(math.pi * (position - begin) / (end - begin))) / 2
 
 
-SCHEDULES: parts.Catalogue[Schedule] = {"constant": constant, "cosine": cosine}
+def ssfl_cosine(begin: float, end: float, *, c: float = 7 / 16, floor: float = 1e-4) -> Schedule:
+    """Follow max(floor, cos(pi * c * progress)), as SSFL does. Past c = 1.5 it climbs back."""
+    if c <= 0 or not 0 <= floor <= 1:
+        raise ValueError("c must be above 0, and floor from 0 to 1.")
+    return lambda position: max(floor, math.cos(math.pi * c * (position - begin) / (end - begin)))
+
+
+def exponential(begin: float, _end: float, *, factor: float = 0.995) -> Schedule:
+    """Multiply by ``factor`` after each cloud round (HierFAVG)."""
+    _require_decay(factor)
+    return lambda position: factor ** math.floor(position - begin)
+
+
+def step(_begin: float, _end: float, *, at: tuple[float, ...], factor: float = 0.2) -> Schedule:
+    """Multiply by ``factor`` once each of the rounds ``at`` has passed."""
+    _require_decay(factor)
+    return lambda position: factor ** sum(position >= milestone for milestone in at)
+
+
+def _require_decay(factor: float) -> None:
+    if not 0 < factor <= 1:
+        raise ValueError("factor must be above 0 and at most 1.")
+
+
+SCHEDULES: parts.Catalogue[Schedule] = {
+    "constant": constant,
+    "cosine": cosine,
+    "ssfl-cosine": ssfl_cosine,
+    "exponential": exponential,
+    "step": step,
+}
+
+
+def build_schedule(spelling: str, warmup: float, rounds: int) -> Schedule:
+    """Return the named schedule, after a straight climb from 0 over ``warmup`` rounds."""
+    decay = parts.build("lr-schedule", spelling, SCHEDULES, warmup, rounds)
+    return lambda position: position / warmup if position < warmup else decay(position)

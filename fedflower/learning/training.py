@@ -11,7 +11,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.data.dataset import Indices
-from fedflower.learning.devices import to_device
+from fedflower.learning.devices import Weights, to_device
 
 # Views are made for many steps at once, since each operation has a fixed cost for a call.
 PIXELS_AT_ONCE = 2**19
@@ -21,6 +21,17 @@ class Objective(ABC):
     """A loss over ``images``, the set that a party trains on. It may be empty."""
 
     images: Tensor
+
+    @property
+    def size(self) -> int:
+        """The number of samples that the party reports."""
+        return len(self.images)
+
+    def order(self, length: int, rng: Generator) -> Indices:
+        """Return the next ``length`` samples: whole passes, each in a fresh random order."""
+        samples = len(self.images)
+        passes = [rng.permutation(samples) for _ in range(math.ceil(length / samples))]
+        return np.concatenate(passes)[:length]
 
     @abstractmethod
     def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
@@ -93,20 +104,28 @@ def train(
     return {"steps": steps, "loss": total.item() / steps} | objective.metrics()
 
 
+def gradient(model: nn.Module, objective: Objective, size: int, rng: Generator) -> Weights:
+    """Return the sum of the batch gradients over one pass, without taking a step."""
+    torch.manual_seed(int(rng.integers(2**63)))
+    model.train().zero_grad()
+    steps = math.ceil(len(objective.images) / size)
+    for batch in batches(objective, steps, size, rng) if steps else ():
+        torch.autograd.backward(objective.loss(model, batch, rng))
+    return {
+        name: np.array((torch.zeros_like(p) if p.grad is None else p.grad).cpu().numpy(), order="C")
+        for name, p in model.named_parameters()
+    }
+
+
 def batches(
     objective: Objective, steps: int, size: int, rng: Generator
 ) -> Iterator[tuple[Tensor, ...]]:
     """Yield full batches of inputs, shuffling again and going on when the data runs out."""
     images = objective.images
-    order = _shuffled(len(images), steps * size, rng)
+    order = objective.order(steps * size, rng)
     at_once = size * max(1, PIXELS_AT_ONCE // (size * images[0].numel()))
     for start in range(0, len(order), at_once):
         index = to_device(order[start : start + at_once], images.device)
         inputs = objective.inputs(index, rng)
         for first in range(0, len(index), size):
             yield tuple(tensor[first : first + size] for tensor in inputs)
-
-
-def _shuffled(samples: int, length: int, rng: Generator) -> Indices:
-    passes = [rng.permutation(samples) for _ in range(math.ceil(length / samples))]
-    return np.concatenate(passes)[:length]

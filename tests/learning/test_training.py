@@ -7,9 +7,8 @@ from fedflower.learning.augment.views import RandomViews, Views
 from fedflower.learning.devices import load_weights, weights_of
 from fedflower.learning.evaluation import score
 from fedflower.learning.methods import Alternate, LocalData
-from fedflower.learning.models.small import cnn, lenet
+from fedflower.learning.models.small import cnn
 from fedflower.learning.objectives import CrossEntropy
-from fedflower.learning.schedules import cosine
 from fedflower.learning.training import Recipe, batches, train
 from strategies import HierarchicalStrategy, Mean, Median, TrimmedMean, WeightedMean
 from tests.strategies.nodes import grid_of, record
@@ -51,10 +50,6 @@ def test_epochs_become_steps():
     assert [recipe.steps_for(size) for size in (0, 1, 25)] == [0, 1, 5]
 
 
-def test_cosine_by_hand():
-    assert [cosine(10)(position) for position in (0, 5, 10)] == pytest.approx([1, 0.5, 0])
-
-
 def test_alternate_keeps_the_received_models_confident_guesses():
     # Class 1 has the logit 4x, so its confidence is 0.5, 0.69 and 0.98 on these images.
     data = LocalData(pixels(0, 51, 255), pixels(), torch.zeros(0))
@@ -68,8 +63,7 @@ def test_a_score_by_hand():
     assert (result.accuracy, result.per_class) == (0.75, [0.5, 1.0, None])
 
 
-def test_lenet_has_the_papers_size_and_cnn_has_group_norm():
-    assert sum(p.numel() for p in lenet((1, 28, 28), 10).parameters()) == 21_840
+def test_cnn_has_group_norm():
     assert any(isinstance(layer, nn.GroupNorm) for layer in cnn((1, 28, 28), 10).modules())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -80,11 +81,13 @@ class RandomViews(Views):
 
     Every image has its own draws. ``operations`` are drawn with replacement, and each is
     applied with probability ``chance``. ``cutout`` is the square's share of the side.
+    ``flip`` overrules what the data set says about mirroring.
     """
 
     operations: int = 2
     chance: float = 0.5
     cutout: float = 0.5
+    flip: Literal["auto", "yes", "no"] = "auto"
 
     def __post_init__(self) -> None:
         if self.operations < 0:
@@ -116,7 +119,8 @@ class RandomViews(Views):
     def _shift(self, images: Tensor, rng: Generator) -> Tensor:
         count, _, height, width = images.shape
         down, right = (rng.integers(-(n // 8), n // 8 + 1, count) for n in (height, width))
-        return geometry.shift(images, down, right, (rng.random(count) < 0.5) & self.mirror)
+        allowed = self.mirror if self.flip == "auto" else self.flip == "yes"
+        return geometry.shift(images, down, right, (rng.random(count) < 0.5) & allowed)
 
 
 AUGMENTATIONS: parts.Catalogue[Views] = {"standard": RandomViews, "none": Views}

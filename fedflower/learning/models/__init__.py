@@ -1,8 +1,27 @@
 """The models that have a name. Each is built from an image shape and a number of classes."""
 
+import torch
 from torch import nn
 
 from fedflower import parts
-from fedflower.learning.models.small import cnn, lenet
+from fedflower.data.dataset import Shape
+from fedflower.learning.models import residual, small
 
-MODELS: parts.Catalogue[nn.Module] = {"cnn": cnn, "lenet": lenet}
+MODELS: parts.Catalogue[nn.Module] = {
+    "cnn": small.cnn,
+    "lenet": small.lenet,
+    "logistic": small.logistic,
+    "mlp": small.mlp,
+    "emnist-cnn": small.emnist_cnn,
+    "cifar-cnn": small.cifar_cnn,
+    "resnet9": residual.resnet9,
+    "resnet18": residual.resnet18,
+    "wrn28": residual.wrn28,
+}
+
+
+def build_model(spelling: str, shape: Shape, classes: int, device: torch.device) -> nn.Module:
+    """Build a model on the CPU, so that every device starts from the same weights, and move it."""
+    model = parts.build("model", spelling, MODELS, shape, classes)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model

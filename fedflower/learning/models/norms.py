@@ -1,0 +1,86 @@
+"""The normalisation layers that a model can be built with."""
+
+import math
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Norm = Literal["batch", "static-batch", "group", "filter-response"]
+
+
+class StaticBatchNorm(nn.BatchNorm2d):
+    """BatchNorm that tracks nothing in training (SemiFL); ``calibrate`` sets its statistics."""
+
+    calibrating = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalise by the batch in training, and by the stored statistics otherwise."""
+        if self.training and not self.calibrating:
+            return functional.batch_norm(x, None, None, self.weight, self.bias, True, eps=self.eps)
+        return super().forward(x)
+
+
+class FilterResponseNorm(nn.Module):
+    """max(weight * x / sqrt(mean(x²) + 1e-6) + bias, threshold), for each image and channel."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.threshold = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalise, and apply the learnt threshold."""
+        x = x * torch.rsqrt(x.square().mean(dim=(2, 3), keepdim=True) + 1e-6)
+        x = x * self.weight.view(-1, 1, 1) + self.bias.view(-1, 1, 1)
+        return torch.maximum(x, self.threshold.view(-1, 1, 1))
+
+
+def norm_layer(norm: Norm, channels: int, groups: int = 32) -> nn.Module:
+    """Return a normalisation layer. GroupNorm has ``groups``, or fewer if they must divide."""
+    if norm == "group":
+        return nn.GroupNorm(math.gcd(groups, channels), channels)
+    if norm == "filter-response":
+        return FilterResponseNorm(channels)
+    if norm == "static-batch":
+        return StaticBatchNorm(channels, momentum=None)  # the plain average over batches
+    return nn.BatchNorm2d(channels)
+
+
+def activation(norm: Norm) -> nn.Module:
+    """Return the ReLU that follows a norm, unless the norm's own threshold replaces it."""
+    return nn.Identity() if norm == "filter-response" else nn.ReLU()
+
+
+def static_layers(model: nn.Module) -> list[StaticBatchNorm]:
+    """Return the layers that need ``calibrate``."""
+    return [layer for layer in model.modules() if isinstance(layer, StaticBatchNorm)]
+
+
+@torch.no_grad()
+def calibrate(model: nn.Module, batches: Iterable[Tensor]) -> None:
+    """Set each static layer's mean and variance to their average over these batches."""
+    if not (layers := static_layers(model)):
+        return
+    model.eval()
+    for layer in layers:
+        layer.reset_running_stats()
+        layer.training = layer.calibrating = True
+    for batch in batches:
+        model(batch)
+    for layer in layers:
+        layer.training = layer.calibrating = False
+
+
+def layer_kinds(model: nn.Module) -> dict[str, str]:
+    """Tell of each parameter whether it is in a norm, a linear layer or another: by type."""
+    norms = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, FilterResponseNorm)
+    kinds = {}
+    for name, _ in model.named_parameters():
+        layer = model.get_submodule(name.rpartition(".")[0])
+        linear = "linear" if isinstance(layer, nn.Linear) else "other"
+        kinds[name] = "norm" if isinstance(layer, norms) else linear
+    return kinds
