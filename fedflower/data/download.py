@@ -1,6 +1,8 @@
-"""Fetching a named data set with torchvision."""
+"""Fetching a named data set with torchvision, and naming a copy that is no good."""
 
+import contextlib
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 from fedflower.errors import InputError
@@ -27,3 +29,20 @@ def download(torchvision_name: str, data_dir: Path, missing: str, **options: str
         ) from error
     finally:
         socket.setdefaulttimeout(previous)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong with a data set's file into advice that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each format's reader has its own errors
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if file.read(64).lstrip().startswith(b"<"):
+                cause = "it is a web page, as a failed download leaves"
+        raise InputError(
+            f"{path} cannot be read: {cause.rstrip('.:')}. Put a good copy in {path.parent}."
+        ) from None

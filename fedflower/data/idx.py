@@ -1,15 +1,16 @@
 """Reading IDX files, the format of MNIST and its relatives."""
 
+import contextlib
 import gzip
 import math
 import struct
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflower.data.download import reading
 from fedflower.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -25,13 +26,12 @@ def find(folder: Path, name: str) -> list[Path]:
 
 def read(copies: Iterable[Path], dimensions: int) -> NDArray[np.uint8]:
     """Return the array in the first sound copy; gzip is recognised by content, not by name."""
-    faults = []
-    for path in copies:
-        try:
+    *earlier, last = copies
+    for path in earlier:
+        with contextlib.suppress(InputError), reading(path):
             return _read(path, dimensions)
-        except (OSError, EOFError, zlib.error, ValueError) as error:
-            faults.append(f"{path} cannot be read: {error}.")
-    raise InputError(f"{' '.join(faults)} Put a good copy in its place, gzipped or not.")
+    with reading(last):
+        return _read(last, dimensions)
 
 
 def _read(path: Path, dimensions: int) -> NDArray[np.uint8]:
@@ -39,8 +39,6 @@ def _read(path: Path, dimensions: int) -> NDArray[np.uint8]:
         opener = gzip.open if file.read(2) == GZIP_MAGIC else open
     with opener(path, "rb") as file:
         header = file.read(4 + 4 * dimensions)
-        if header.lstrip().startswith(b"<"):
-            raise ValueError("it is a web page, as a failed download leaves")
         if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8, dimensions]):
             raise ValueError(f"it is not an IDX file of {'images' if dimensions > 1 else 'labels'}")
         shape = struct.unpack(f">{dimensions}I", header[4:])

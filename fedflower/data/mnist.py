@@ -1,13 +1,15 @@
-"""MNIST (LeCun, Cortes, Burges) and Fashion-MNIST (Zalando Research)."""
+"""MNIST (LeCun, Cortes, Burges), Fashion-MNIST (Zalando Research) and EMNIST (Cohen et al.)."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from string import ascii_lowercase, ascii_uppercase, digits
+from typing import Literal
 
 import numpy as np
 
 from fedflower.data import idx
-from fedflower.data.dataset import Dataset, Split
-from fedflower.data.download import download
+from fedflower.data.dataset import Dataset, Split, require_labels_below
+from fedflower.data.download import download, reading
 from fedflower.errors import InputError
 
 FILES = (
@@ -20,6 +22,16 @@ CLOTHES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
+EmnistSplit = Literal["balanced", "bymerge", "byclass", "letters", "digits", "mnist"]
+MERGED = digits + ascii_uppercase + "abdefghnqrt"  # other small letters count as their capitals
+EMNIST_CLASSES = {
+    "balanced": MERGED,
+    "bymerge": MERGED,
+    "byclass": digits + ascii_uppercase + ascii_lowercase,
+    "letters": ascii_lowercase,
+    "digits": digits,
+    "mnist": digits,
+}
 
 
 def mnist(data_dir: Path) -> Dataset:
@@ -34,17 +46,35 @@ def fashion_mnist(data_dir: Path) -> Dataset:
     return Dataset(train, test, CLOTHES, (0.2860,), (0.3530,), mirror=True)
 
 
-def _splits(data_dir: Path, name: str, torchvision_name: str) -> tuple[Split, Split]:
-    # Both sets use the same file names, so a folder named for the set goes before the flat one.
+def emnist(data_dir: Path, *, split: EmnistSplit = "balanced") -> Dataset:
+    """Load one of EMNIST's splits, upright: its files store every image transposed."""
+    files = [f"emnist-{split}-{file.replace('t10k', 'test')}" for file in FILES]
+    classes, first = EMNIST_CLASSES[split], int(split == "letters")  # letters count from 1
+    stored = _splits(data_dir, "emnist", "EMNIST", files, len(classes), first, split=split)
+    train, test = (Split(np.ascontiguousarray(s.images.swapaxes(2, 3)), s.labels) for s in stored)
+    return Dataset(train, test, tuple(classes), (0.1307,), (0.3081,), mirror=False)
+
+
+def _splits(
+    data_dir: Path,
+    name: str,
+    torchvision_name: str,
+    files: Sequence[str] = FILES,
+    classes: int = 10,
+    first: int = 0,
+    **options: str,
+) -> tuple[Split, Split]:
+    # Two sets use the same file names, so a folder named for the set goes before the flat one.
     own = data_dir / torchvision_name
-    folders = [own / "raw", own, data_dir / name, data_dir / "raw", data_dir]
-    folder = _fullest(folders, FILES)
-    if missing := _missing(folder, FILES):
-        if len(missing) < len(FILES) and folder != folders[0]:
+    folders = [own / "raw", own, data_dir / name, data_dir / "raw", data_dir / "gzip", data_dir]
+    folder = _fullest(folders, files)
+    if missing := _missing(folder, files):
+        if len(missing) < len(files) and folder != folders[0]:
             raise InputError(f"{folder} lacks {', '.join(missing)}. Put it there, gzipped or not.")
-        download(torchvision_name, data_dir, ", ".join(f"{file}.gz" for file in missing))
+        download(torchvision_name, data_dir, ", ".join(f"{m}.gz" for m in missing), **options)
         folder = folders[0]
-    return _split(folder, *FILES[:2], classes=10), _split(folder, *FILES[2:], classes=10)
+    train, test = (_split(folder, files[k], files[k + 1], classes, first) for k in (0, 2))
+    return train, test
 
 
 def _missing(folder: Path, files: Sequence[str]) -> list[str]:
@@ -55,7 +85,7 @@ def _fullest(folders: Sequence[Path], files: Sequence[str]) -> Path:
     return min(folders, key=lambda folder: len(_missing(folder, files)))
 
 
-def _split(folder: Path, image_file: str, label_file: str, classes: int) -> Split:
+def _split(folder: Path, image_file: str, label_file: str, classes: int, first: int) -> Split:
     images = idx.read(idx.find(folder, image_file), dimensions=3)
     labels = idx.read(idx.find(folder, label_file), dimensions=1).astype(np.int64)
     if len(images) != len(labels):
@@ -65,9 +95,6 @@ def _split(folder: Path, image_file: str, label_file: str, classes: int) -> Spli
         )
     if images.shape[1:] != (28, 28):
         raise InputError(f"{folder / image_file} has images of {images.shape[1:]}, not (28, 28).")
-    if labels.max() >= classes:
-        raise InputError(
-            f"{folder / label_file} has the label {labels.max()}, but this data set has "
-            f"{classes} classes. Is it a file of another set?"
-        )
-    return Split(images[:, None], labels)
+    with reading(folder / label_file):
+        require_labels_below(labels - first, classes)
+    return Split(images[:, None], labels - first)

@@ -5,6 +5,7 @@ sample goes to two clients, and no client is left empty.
 """
 
 import heapq
+import math
 
 import numpy as np
 from numpy.random import Generator
@@ -51,6 +52,51 @@ def dirichlet(labels: Labels, clients: int, rng: Generator, *, alpha: float = 0.
     return _top_up(deal(labels, shares, rng), min(10, len(labels) // clients), rng)
 
 
+def shards(labels: Labels, clients: int, rng: Generator, *, per_client: int = 2) -> list[Indices]:
+    """Sort by class, cut into equal shards, and deal ``per_client`` of them to each client."""
+    if not 1 <= per_client <= len(labels) // clients:
+        raise ValueError(f"per-client must be from 1 to {len(labels) // clients} on this data.")
+    cut = np.array_split(np.lexsort((rng.random(len(labels)), labels)), clients * per_client)
+    hands = rng.permutation(len(cut)).reshape(clients, per_client)
+    return [np.concatenate([cut[shard] for shard in hand]) for hand in hands]
+
+
+def classes(labels: Labels, clients: int, rng: Generator, *, per_client: int = 2) -> list[Indices]:
+    """Give each client exactly ``per_client`` classes, and each class equally many clients."""
+    present, labels = np.unique(labels, return_inverse=True)
+    least = math.ceil(len(present) / clients)
+    if not least <= per_client <= len(present):
+        raise ValueError(
+            f"per-client must be from {least} to {len(present)}, for {clients} clients to cover "
+            f"{len(present)} classes."
+        )
+    holds, holders = np.zeros((clients, len(present))), np.zeros(len(present))
+    for row in holds:
+        row[np.argsort(holders + rng.random(len(present)))[:per_client]] = 1
+        holders += row
+    return _top_up(deal(labels, holds, rng), 1, rng)
+
+
+def unequal(labels: Labels, clients: int, rng: Generator, *, least: int = 100) -> list[Indices]:
+    """Deal IID, in sizes of ``least`` plus a Dirichlet(1) share of the rest (HierFAVG)."""
+    if not 1 <= least <= len(labels) // clients:
+        raise ValueError(f"least must be from 1 to {len(labels) // clients} on this data.")
+    rest = rng.multinomial(len(labels) - least * clients, rng.dirichlet(np.ones(clients)))
+    return np.split(rng.permutation(len(labels)), np.cumsum(least + rest)[:-1])
+
+
+def two_classes(labels: Labels, clients: int, rng: Generator) -> list[Indices]:
+    """Give client k the classes 2k and 2k + 1, around the circle: SSFL's skewed labels.
+
+    This deals the few labelled samples, so a client may get none.
+    """
+    present, labels = np.unique(labels, return_inverse=True)
+    if 2 * clients < len(present):
+        raise ValueError(f"it takes {math.ceil(len(present) / 2)} clients to cover the classes.")
+    holds = (np.arange(len(present)) - 2 * np.arange(clients)[:, None]) % len(present) < 2
+    return deal(labels, holds.astype(float), rng)
+
+
 def deal(labels: Labels, shares: NDArray[np.float64], rng: Generator) -> list[Indices]:
     """Deal each class out in proportion to its column of ``shares`` (clients by classes).
 
@@ -82,4 +128,12 @@ def _top_up(held: list[Indices], least: int, rng: Generator) -> list[Indices]:
     return held
 
 
-PARTITIONS: parts.Catalogue[list[Indices]] = {"iid": iid, "skew": skew, "dirichlet": dirichlet}
+PARTITIONS: parts.Catalogue[list[Indices]] = {
+    "iid": iid,
+    "skew": skew,
+    "dirichlet": dirichlet,
+    "shards": shards,
+    "classes": classes,
+    "unequal": unequal,
+}
+LABEL_PARTITIONS: parts.Catalogue[list[Indices]] = {"iid": iid, "two-classes": two_classes}

@@ -1,10 +1,12 @@
 import gzip
+import pickle
 
 import numpy as np
 import pytest
 
 from fedflower import InputError
 from fedflower.data.catalogue import load_dataset
+from tests.data.samples import noise, write_cifar10, write_emnist, write_svhn
 from tests.helpers import write_idx, write_mnist
 
 NAMES = {
@@ -21,7 +23,7 @@ def test_digits_have_a_fixed_test_split_apart_from_training():
     assert not {x.tobytes() for x in digits.train.images} & {
         x.tobytes() for x in digits.test.images
     }
-    assert digits.fingerprint() == load_dataset("digits").fingerprint()
+    assert digits.fingerprint == load_dataset("digits").fingerprint
     assert not digits.mirror
 
 
@@ -90,3 +92,62 @@ def test_a_spoilt_file_is_named(tmp_path, spoil, words):
         load_dataset("mnist", str(tmp_path))
     assert "train-images-idx3-ubyte" in str(raised.value)
     assert str(tmp_path) in str(raised.value)
+
+
+def test_emnist_loads_upright_and_its_letters_count_from_zero(tmp_path):
+    upright = write_emnist(tmp_path / "EMNIST/raw", "letters", [1, 26])
+    letters = load_dataset("emnist,split=letters", str(tmp_path))
+    np.testing.assert_array_equal(letters.train.images[:, 0], upright)
+    assert letters.train.labels.tolist() == [0, 25]
+    assert (letters.classes[25], letters.mirror) == ("z", False)
+    write_emnist(tmp_path, "balanced", [0, 46])
+    assert len(load_dataset("emnist", str(tmp_path)).classes) == 47
+
+
+def test_svhn_calls_the_digit_zero_ten(tmp_path):
+    stored = write_svhn(tmp_path)
+    svhn = load_dataset("svhn", str(tmp_path))
+    assert (svhn.train.labels.tolist(), svhn.mirror) == ([0, 1, 9], False)
+    np.testing.assert_array_equal(svhn.test.images[2, 1], stored[:, :, 1, 2])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_cifar10_unpacked_or_not(tmp_path, packed):
+    images = write_cifar10(tmp_path, packed)
+    cifar = load_dataset("cifar10", str(tmp_path))
+    np.testing.assert_array_equal(cifar.train.images, images[:100])
+    np.testing.assert_array_equal(cifar.test.images, images[100:])
+    assert (cifar.classes[9], cifar.mirror) == ("truck", True)
+
+
+def test_cifar100_has_its_fine_labels(tmp_path):
+    batch = {"data": noise(2, 3072), "fine_labels": [99, 0], "coarse_labels": [1, 2]}
+    meta = {"fine_label_names": [f"kind {n}" for n in range(100)]}
+    (tmp_path / "cifar-100-python").mkdir()
+    for name, content in (("train", batch), ("test", batch), ("meta", meta)):
+        (tmp_path / "cifar-100-python" / name).write_bytes(pickle.dumps(content))
+    cifar = load_dataset("cifar100", str(tmp_path))
+    assert [cifar.classes[label] for label in cifar.train.labels] == ["kind 99", "kind 0"]
+
+
+def test_a_cifar_pickle_cannot_run_code(tmp_path):
+    write_cifar10(tmp_path)
+    (tmp_path / "cifar-10-batches-py/data_batch_2").write_bytes(pickle.dumps(print))
+    with pytest.raises(InputError, match=r"data_batch_2 .* asks to run builtins\.print"):
+        load_dataset("cifar10", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "file"),
+    [
+        ("cifar10", "cifar-10-python.tar.gz"),
+        ("cifar100", "cifar-100-python.tar.gz"),
+        ("svhn", "train_32x32.mat"),
+    ],
+)
+def test_a_missing_archive_or_a_web_page_in_its_place_is_named(tmp_path, dataset, file):
+    with pytest.raises(InputError, match=f"{tmp_path}.*{file}.*download failed"):
+        load_dataset(dataset, str(tmp_path))
+    (tmp_path / file).write_text("<html>Sign in to this network</html>" * 9)
+    with pytest.raises(InputError, match=f"{file} .*web page.*good copy in {tmp_path}"):
+        load_dataset(dataset, str(tmp_path))

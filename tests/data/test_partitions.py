@@ -5,10 +5,20 @@ from hypothesis import strategies as st
 
 from fedflower import parts
 from fedflower.data.dataset import Dataset, Split
-from fedflower.data.holdings import share_out
+from fedflower.data.holdings import measured_skew
 from fedflower.data.partitions import PARTITIONS
+from fedflower.data.sharing import Plan, share_out
 
-SPELLINGS = ["iid", "skew,r=0", "skew,r=0.4", "skew,r=1", "dirichlet,alpha=0.001", "dirichlet"]
+SPELLINGS = [
+    "shards,per-client=1",
+    "unequal,least=1",
+    "iid",
+    "skew,r=0",
+    "skew,r=0.4",
+    "skew,r=1",
+    "dirichlet,alpha=0.001",
+    "dirichlet",
+]
 BALANCED = np.arange(6000) % 10
 
 
@@ -28,7 +38,7 @@ def dataset_of(labels):
 
 def holdings_of(labels=BALANCED, **changes):
     usual = {"clients": 20, "edges": 3, "num_labels": 100, "partition": "skew,r=0.4"}
-    return share_out(dataset_of(labels), **usual | {"fraction_validation": 0, "seed": 0} | changes)
+    return share_out(dataset_of(labels), Plan(**usual | {"seed": 0} | changes))
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -89,3 +99,47 @@ def test_test_shares_are_disjoint_and_have_each_clients_class_mix():
     assert sorted(np.concatenate(shares)) == list(range(6000))
     expected = holdings.class_counts(dataset) * 600 / 590
     assert np.abs(class_counts(shares) - expected).max() <= 1
+
+
+def test_shards_by_hand():
+    # 40 shards of 150 sorted samples, four to a class.
+    counts = class_counts(dealt("shards", BALANCED, 20))
+    assert set(counts.sum(axis=1)) == {300}
+    assert set(counts.ravel()) <= {0, 150, 300}
+
+
+@pytest.mark.parametrize(("clients", "each"), [(50, 1), (10, 3), (7, 2)])
+def test_classes_per_client_are_exact_and_disjoint(clients, each):
+    held = dealt(f"classes,per-client={each}", BALANCED, clients)
+    assert set(np.count_nonzero(class_counts(held), axis=1)) == {each}
+    assert sorted(np.concatenate(held)) == list(range(6000))
+
+
+def test_unequal_sizes_have_a_floor():
+    sizes = list(map(len, dealt("unequal", BALANCED, 20)))
+    assert (sum(sizes), min(sizes) >= 100, max(sizes) > 2 * min(sizes)) == (6000, True, True)
+
+
+@pytest.mark.parametrize(("clients", "expected"), [(10, 0.4), (100, 0.4 * (1 - 9 / 99))])
+def test_the_measured_skew_follows_the_nominal_one(clients, expected):
+    labels = np.arange(60_000) % 10
+    counts = class_counts(dealt("skew,r=0.4", labels, clients), labels)
+    assert measured_skew(counts) == pytest.approx(expected)
+
+
+def test_the_skew_measure_by_hand():
+    # The three pairs differ by 1, 0.5 and 0.5.
+    assert measured_skew(np.array([[4, 0], [0, 2], [3, 3]])) == pytest.approx(2 / 3)
+    assert measured_skew(np.array([[4, 0]])) is None
+
+
+@pytest.mark.parametrize("split", ["iid", "two-classes"])
+def test_labels_at_clients(split):
+    holdings = holdings_of(clients=10, labels_at="clients", label_partition=split, partition="iid")
+    counts = class_counts([np.intersect1d(each, holdings.labelled) for each in holdings.clients])
+    assert len(holdings.server) == 0
+    assert sorted(np.concatenate(holdings.clients)) == list(range(6000))
+    assert counts.sum(axis=1).tolist() == [10] * 10
+    if split == "two-classes":
+        for k, row in enumerate(counts):
+            assert np.flatnonzero(row).tolist() == [2 * k % 10, (2 * k + 1) % 10]

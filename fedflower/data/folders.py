@@ -1,0 +1,201 @@
+"""Reading the meaning of a user's folders: each image's split, class and client."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from fedflower.data.images import SUFFIXES
+from fedflower.errors import InputError, wrong
+
+Layout = Literal["auto", "classes", "clients"]
+
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
+UNLABELLED = ("unlabeled", "unlabelled")
+SERVER = "server"
+CLIENT_NAME = re.compile(
+    r"(client|site|device|node|party|user|hospital)[\W_]*(\d+|(?<=[\W_]).+)", re.I
+)
+LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+MAX_FILES = 2_000_000
+
+
+class Entry(NamedTuple):
+    """One image. ``folders`` are those on its path that say nothing about its split."""
+
+    path: Path
+    split: str | None
+    unlabelled: bool
+    folders: tuple[str, ...]
+
+
+class Sample(NamedTuple):
+    """One image that is used. An unlabelled one has no class, and most have no owner."""
+
+    path: Path
+    test: bool
+    label: str | None
+    owner: str | None
+
+
+@dataclass
+class Listing:
+    """A folder's samples in a fixed order, and what the user should know of the rest."""
+
+    samples: list[Sample] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def skip(self, paths: list[Path], why: str) -> None:
+        """Note files that are left out."""
+        if paths:
+            self.notes.append(f"left out {len(paths):,} file(s) {why}, such as {paths[0]}")
+
+
+def natural(name: str) -> tuple[list[str | int], str]:
+    """Return a key that sorts client-2 before client-10."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(p) if place % 2 else p.casefold() for place, p in enumerate(pieces)], name
+
+
+def list_folder(root: Path, layout: Layout) -> Listing:
+    """Return the samples under a folder."""
+    listing, images, others = Listing(), [], []
+    for path, folders in _walk(root, (), frozenset()):
+        if path.suffix.lower() in SUFFIXES:
+            images.append((path, folders))
+        else:
+            others.append(path)
+        if len(images) + len(others) > MAX_FILES:
+            raise wrong("dataset", str(root), f"it has over {MAX_FILES:,} files; use a part.")
+    listing.skip(others, "of no known image type")
+    if not images:
+        kinds = ", ".join(sorted(SUFFIXES))
+        raise wrong("dataset", str(root), f"there is no image in it; these endings count: {kinds}.")
+    entries = _entries(_unwrapped(images))
+    splits = {entry.split for entry in entries}
+    test = "test" if any(e.split == "test" and e.folders for e in entries) else "validation"
+    by_client = _by_client(root, entries, test) if layout == "auto" else layout == "clients"
+    spare, classless = [], []
+    for entry in entries:
+        # A test folder beside the clients holds class folders, and belongs to nobody.
+        shared = entry.split == test and len(entry.folders) == 1
+        owned = by_client and bool(entry.folders) and not shared
+        owner, names = (entry.folders[0], entry.folders[1:]) if owned else (None, entry.folders)
+        label = None if entry.unlabelled or not names else names[0]
+        in_training = entry.split in (None, "train")
+        stray = entry.split is None and "train" in splits and label and not by_client
+        if not label and not (in_training and (owned or entry.unlabelled)):
+            classless.append(entry.path)
+        elif stray or (not in_training and entry.split != test):
+            spare.append(entry.path)
+        else:
+            listing.samples.append(Sample(entry.path, entry.split == test, label, owner))
+    listing.skip(classless, "in no class folder (unlabelled images belong in unlabeled/)")
+    listing.skip(spare, "in neither the training nor the test folder")
+    return listing
+
+
+def image_files(folder: Path) -> list[Path]:
+    """Return the images anywhere under a folder."""
+    found = [path for path, _ in _walk(folder, (), frozenset()) if path.suffix.lower() in SUFFIXES]
+    if not found:
+        raise InputError(f"{folder} holds no image.")
+    return found
+
+
+def _walk(
+    folder: Path, names: tuple[str, ...], above: frozenset[Path]
+) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """Yield each file with the folders that lead to it. Links are followed, but not in circles."""
+    if (real := folder.resolve()) in above:
+        return
+    try:
+        with os.scandir(folder) as scan:
+            found = {entry.name: entry.is_dir() for entry in scan}
+    except OSError as error:
+        raise wrong("dataset", str(folder), f"cannot read it ({error.strerror}).") from None
+    for name in sorted(found, key=lambda name: natural(_text(name))):
+        if name.startswith(".") or name.casefold() in LITTER:
+            continue
+        if found[name]:
+            yield from _walk(folder / name, (*names, _text(name)), above | {real})
+        else:
+            yield folder / name, names
+
+
+def _text(name: str) -> str:
+    """Return a name in one Unicode form: macOS stores accents apart from their letters."""
+    try:
+        return unicodedata.normalize("NFC", os.fsencode(name).decode())
+    except UnicodeDecodeError:  # from a zip file made on Windows
+        return os.fsencode(name).decode("latin-1")
+
+
+def _unwrapped(
+    images: list[tuple[Path, tuple[str, ...]]],
+) -> list[tuple[Path, tuple[str, ...]]]:
+    """Drop folders that only wrap the rest: one around everything, or ``clients``."""
+    while len({folders[0] for _, folders in images if folders}) == 1 and any(
+        len(folders) > 1 and not _is_marker(folders[0]) for _, folders in images
+    ):
+        images = [(path, folders[1:]) for path, folders in images]
+    return [(p, f[1:] if len(f) > 1 and f[0].casefold() == "clients" else f) for p, f in images]
+
+
+def _is_marker(name: str) -> bool:
+    return name.casefold() in (*SPLITS, *UNLABELLED)
+
+
+def _entries(images: list[tuple[Path, tuple[str, ...]]]) -> list[Entry]:
+    """Take the split and the unlabelled mark out of each path.
+
+    A class may be called "train", so that name is a split only at a level where it holds
+    further folders, or has nothing but other splits beside it.
+    """
+
+    def splits_at(level: int) -> bool:
+        deep = [f for _, f in images if len(f) > level]
+        nested = any(f[level].casefold() in SPLITS and len(f) > level + 1 for f in deep)
+        return nested or (level > 0 and all(_is_marker(f[level]) for f in deep))
+
+    levels = [level for level in (0, 1) if splits_at(level)]
+    entries = []
+    for path, folders in images:
+        at = next((n for n in levels if n < len(folders) and folders[n].casefold() in SPLITS), None)
+        split = None if at is None else SPLITS[folders[at].casefold()]
+        rest = [name for level, name in enumerate(folders) if level != at]
+        mark = next((n for n, name in enumerate(rest) if name.casefold() in UNLABELLED), None)
+        entries.append(Entry(path, split, mark is not None, tuple(rest[:mark])))
+    return entries
+
+
+def _by_client(root: Path, entries: Iterable[Entry], test: str) -> bool:
+    """Tell whether the top folders are clients or classes, or ask where nothing shows it."""
+    inside: dict[str, set[str]] = {}
+    tested, direct = set(), False
+    for entry in (entry for entry in entries if entry.folders):
+        if entry.split == test:
+            tested.add(entry.folders[0] if len(entry.folders) == 1 else None)
+        elif entry.split in (None, "train"):
+            inside.setdefault(entry.folders[0], set()).update(entry.folders[1:2])
+            direct |= len(entry.folders) == 1 and not entry.unlabelled
+    tops = [top for top in inside if top.casefold() != SERVER]
+    seconds = [name for names in inside.values() for name in names]
+    if not seconds or tested & inside.keys():
+        return False
+    if all(map(CLIENT_NAME.fullmatch, tops)) or tested & set(seconds):
+        return True
+    if direct:
+        return False
+    if len(set(seconds)) < len(seconds):  # the same names recur under several top folders
+        return True
+    raise wrong(
+        "dataset",
+        str(root),
+        f"its top folders ({', '.join(tops[:3])}) could be classes or clients, as each holds "
+        "further folders. Set layout to classes or clients.",
+    )

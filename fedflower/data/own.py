@@ -1,0 +1,178 @@
+"""The user's own images, from folders or an ``.npz``, as a data set."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from fedflower.data import images
+from fedflower.data.arrays import Archive, open_archive
+from fedflower.data.cache import cached
+from fedflower.data.dataset import (
+    NOBODY,
+    SERVER,
+    UNLABELLED,
+    Dataset,
+    Images,
+    Shape,
+    Split,
+    hold_out,
+)
+from fedflower.data.folders import SERVER as SERVER_FOLDER
+from fedflower.data.folders import Layout, list_folder, natural
+from fedflower.errors import InputError, wrong
+from fedflower.seeds import stream
+
+T = TypeVar("T")
+DEFAULT_SIDE, LARGEST_KEPT_SIDE = 32, 64
+FAULTS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class _Source:
+    """What both kinds of source offer. ``shapes`` and ``decode`` run only if the cache misses."""
+
+    files: Sequence[Path]
+    labels: Sequence[str | None]
+    test: Sequence[bool]
+    owners: Sequence[str | None]
+    shapes: Callable[[], Iterable[Shape]]
+    decode: Callable[[Sequence[int], Shape], Iterator[Images]]
+    notes: Sequence[str] = ()
+
+
+def load_own(
+    path: Path,
+    *,
+    layout: Layout = "auto",
+    image_size: int | None = None,
+    fraction_test: float = 0.2,
+    shape: Shape | None = None,
+) -> Dataset:
+    """Load a folder or an ``.npz``.
+
+    With a ``shape``, the images are for scoring a trained model: they take that shape, and
+    all labelled ones are the test split unless the source has its own.
+    """
+    source = _from_folder(path, layout) if path.is_dir() else _from_archive(path)
+    classes = sorted({label for label in source.labels if label}, key=natural)
+    if len(classes) < (1 if shape else 2):
+        found = f"only the class {classes[0]!r}" if classes else "no labelled image"
+        raise wrong("dataset", str(path), f"it has {found}; put each class in its own folder.")
+    number = {name: place for place, name in enumerate(classes)}
+    labels = np.array([number[label] if label else UNLABELLED for label in source.labels])
+    test = np.array(source.test) & (labels != UNLABELLED)
+    if not test.any():
+        test = labels != UNLABELLED if shape else _seeded_test(labels, fraction_test)
+    if not shape:
+        _require_trainable(path, classes, labels, test)
+    order = np.argsort(test, kind="stable")  # training first, so that each split is one slice
+    training = int((~test).sum())
+
+    def decode() -> tuple[int, Shape, Iterator[Images]]:
+        chosen = _common_shape(set(source.shapes()), image_size)
+        return len(order), shape or chosen, source.decode(order.tolist(), shape or chosen)
+
+    files = [source.files[k] for k in order] if path.is_dir() else source.files
+    options = [layout, image_size, fraction_test, shape]
+    pixels, mean, std = cached(path, options, files, training, decode)
+    clients = sorted({o for o in source.owners if o and o.casefold() != SERVER_FOLDER}, key=natural)
+    ids = {name: k for k, name in enumerate(clients)}
+    owners = np.array([ids.get(owner, SERVER) if owner else NOBODY for owner in source.owners])
+    train, held = (
+        Split(pixels[part], labels[order[part]], owners[order[part]] if clients else None)
+        for part in (slice(training), slice(training, None))
+    )
+    return Dataset(train, held, tuple(classes), mean, std, False, tuple(clients), (*source.notes,))
+
+
+def _seeded_test(
+    labels: np.typing.NDArray[np.int64], fraction: float
+) -> np.typing.NDArray[np.bool_]:
+    """Choose the test split, the same for every ``seed`` so that runs can be compared."""
+    test = np.zeros(len(labels), bool)
+    test[hold_out(labels, fraction, stream(0, "test split"), least=1)[1]] = True
+    return test
+
+
+def _require_trainable(
+    path: Path,
+    classes: list[str],
+    labels: np.typing.NDArray[np.int64],
+    test: np.typing.NDArray[np.bool_],
+) -> None:
+    if unseen := sorted(set(labels[test]) - set(labels[~test])):
+        advice = f"the class {classes[unseen[0]]!r} has test images but none for training."
+        raise wrong("dataset", str(path), f"{advice} Is it spelt the same in both?")
+    if not test.any():
+        raise wrong("dataset", str(path), "with one image a class, none is left to test on.")
+
+
+def _common_shape(shapes: set[Shape], side: int | None) -> Shape:
+    """Return colour if any image has it, and the images' own size if it is one and small."""
+    channels, sizes = max(shape[0] for shape in shapes), {shape[1:] for shape in shapes}
+    if side is None and len(sizes) == 1 and max(size := sizes.pop()) <= LARGEST_KEPT_SIDE:
+        return channels, *size
+    return channels, side or DEFAULT_SIDE, side or DEFAULT_SIDE
+
+
+def _from_folder(root: Path, layout: Layout) -> _Source:
+    listing = list_folder(root, layout)
+    files = [sample.path for sample in listing.samples]
+    return _Source(
+        files,
+        labels=[sample.label for sample in listing.samples],
+        test=[sample.test for sample in listing.samples],
+        owners=[sample.owner for sample in listing.samples],
+        shapes=lambda: _each(images.probe, files),
+        decode=lambda order, shape: _each(
+            lambda f: images.read(f, shape), [files[k] for k in order]
+        ),
+        notes=listing.notes,
+    )
+
+
+def _each(read: Callable[[Path], T], files: Iterable[Path]) -> Iterator[T]:
+    """Read every file, and name the bad ones together so that they can be mended at once."""
+    faults = []
+    for file in files:
+        try:
+            yield read(file)
+        except InputError as error:
+            faults.append(f"\n  {error}")
+    if faults:
+        more = f"\n  and {len(faults) - FAULTS_SHOWN:,} more" if len(faults) > FAULTS_SHOWN else ""
+        shown = "".join(faults[:FAULTS_SHOWN])
+        raise InputError(f"{len(faults):,} image(s) cannot be read. Mend or remove:{shown}{more}")
+
+
+def _from_archive(path: Path) -> _Source:
+    with open_archive(path) as arrays:
+        archive = Archive(arrays)
+        archive.require("x", "train")
+        splits = [split for split in ("train", "test", "unlabelled") if archive.count(split)]
+        named = {
+            split: [None] * archive.count(split) if split == "unlabelled" else archive.labels(split)
+            for split in splits
+        }
+    rows = [(place, row) for place, split in enumerate(splits) for row in range(len(named[split]))]
+    stacks: list[Images] = []
+
+    def shapes() -> list[Shape]:
+        with open_archive(path) as arrays:
+            stacks[:] = Archive(arrays).images(splits)
+        return [(3 if s.shape[3] > 2 else 1, s.shape[1], s.shape[2]) for s in stacks]
+
+    def decode(order: Sequence[int], shape: Shape) -> Iterator[Images]:
+        for place, row in (rows[k] for k in order):
+            pixels = stacks[place][row]
+            yield images.fit(
+                Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0]), shape
+            )
+
+    labels = [label for split in splits for label in named[split]]
+    test = [splits[place] == "test" for place, _ in rows]
+    return _Source([path], labels, test, [None] * len(rows), shapes, decode)

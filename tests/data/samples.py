@@ -1,0 +1,55 @@
+"""Small data sets, written in the real formats."""
+
+import pickle
+import tarfile
+
+import numpy as np
+import scipy.io
+from PIL import Image
+
+from tests.helpers import write_idx
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+def write_cifar10(folder, packed=False):
+    images = noise(6, 20, 3072)
+    inner = folder / "cifar-10-batches-py"
+    inner.mkdir(parents=True)
+    for name, data in zip(
+        [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], images, strict=True
+    ):
+        (inner / name).write_bytes(pickle.dumps({b"data": data, b"labels": [*range(10)] * 2}, 2))
+    if packed:
+        with tarfile.open(folder / "cifar-10-python.tar.gz", "w:gz") as tar:
+            tar.add(inner, inner.name)
+        inner.rename(folder / "elsewhere")
+    return images.reshape(-1, 3, 32, 32)
+
+
+def write_svhn(folder, labels=(10, 1, 9)):
+    images = noise(32, 32, 3, len(labels))
+    for split in ("train", "test"):
+        scipy.io.savemat(folder / f"{split}_32x32.mat", {"X": images, "y": np.c_[list(labels)]})
+    return images
+
+
+def write_emnist(folder, split, labels):
+    upright = noise(len(labels), 28, 28)
+    for part in ("train", "test"):
+        write_idx(folder / f"emnist-{split}-{part}-images-idx3-ubyte.gz", upright.swapaxes(1, 2))
+        write_idx(folder / f"emnist-{split}-{part}-labels-idx1-ubyte.gz", np.array(labels))
+    return upright
+
+
+def write_tree(root, *folders, count=3):
+    """Write images of noise into each folder: red under apple, green under pear, else blue."""
+    for number, folder in enumerate(folders):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        for k in range(count):
+            pixels = noise(16, 16, 3, seed=100 * number + k) // 4
+            pixels[..., 0 if "apple" in folder else 1 if "pear" in folder else 2] += 180
+            Image.fromarray(pixels).save(root / folder / f"{k}.png")
+    return root
