@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fedflower import privacy
 from fedflower.errors import wrong
-from fedflower.runs.result import Run, saved_settings
+from fedflower.runs.result import PARTITION, Run, saved_settings
 from fedflower.settings import Settings
 from fedflower.sources import normalise, resolve
 
@@ -60,7 +60,11 @@ def resume(
     for key, value in normalise(changes).items():
         if key not in RESUMABLE:
             raise wrong(key, value, f"a resume can change only {', '.join(RESUMABLE)}.")
-    runner, engine = _prepare(resolve(changes, saved_settings(folder)), verbose, quiet)
+    settings = resolve(changes, saved_settings(folder))
+    if Path(settings.partition).is_absolute() and (folder / PARTITION).exists():
+        # The run has its own copy of a saved partition, so the original may have gone.
+        settings = settings.model_copy(update={"partition": str(folder / PARTITION)})
+    runner, engine = _prepare(settings, verbose, quiet)
     return runner.resume(engine, folder)
 
 
@@ -72,4 +76,4 @@ def _prepare(settings: Settings, verbose: bool, quiet: bool) -> tuple["Runner", 
     from fedflower.runner import Runner
 
     runner = Runner(settings, Display(engine=settings.engine, quiet=quiet))
-    return runner, launch(settings, runner.experiment.device, verbose=verbose)
+    return runner, launch(runner.settings, runner.experiment.device, verbose=verbose)

@@ -2,7 +2,7 @@
 
 import functools
 
-from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedflower import privacy
@@ -11,6 +11,7 @@ from fedflower.experiment import Experiment
 from fedflower.learning.devices import Weights
 from fedflower.settings import Value
 from fedflower.sources import resolve
+from fedflower.strategies import compression_mod, layout
 
 privacy.prepare_app_process()
 
@@ -19,15 +20,10 @@ app = ClientApp()
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    """Train the received model on this client's partition."""
-    clients, weights, party = _unpack(message, context)
-    config = message.content.config_records["config"]
-    position = (int(str(config.get(key, 1))) for key in ("server-round", "edge-round"))
-    trained, metrics = clients.train(weights, party, *position)
-    content = RecordDict({"metrics": MetricRecord({**metrics})})
-    if metrics["num-examples"]:
-        content["arrays"] = ArrayRecord({name: Array(array) for name, array in trained.items()})
-    return Message(content, reply_to=message)
+    """Train the received model on this client's partition, and compress it if asked to."""
+    # Not in the app's mods: Ray would pickle it as strategies.compression, which a user's own
+    # strategies.py can shadow in a worker.
+    return compression_mod(message, context, _train)
 
 
 @app.evaluate()
@@ -38,13 +34,26 @@ def evaluate(message: Message, context: Context) -> Message:
     return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
 
+def _train(message: Message, context: Context) -> Message:
+    clients, weights, party = _unpack(message, context)
+    config = message.content.config_records["config"]
+    number, edge_round = (int(str(config.get(key, 1))) for key in ("server-round", "edge-round"))
+    trained, metrics = clients.train(weights, party, number, edge_round)
+    content = RecordDict({"metrics": MetricRecord({**metrics})})
+    if metrics["num-examples"]:
+        content["arrays"] = layout.to_record(trained)
+        if config.get("gradient-in-edge-round") == edge_round:
+            content["gradient"] = layout.to_record(clients.gradient(weights, party, number))
+    return Message(content, reply_to=message)
+
+
 def _unpack(message: Message, context: Context) -> tuple[Clients, Weights, int]:
     clients = _clients(context.run_id, tuple(context.run_config.items()))
     arrays = message.content.array_records["arrays"]
     # Our strategies say which party a simulated node plays; Flower's own leave it to the node.
     config = message.content.config_records["config"]
     party = config["party-id"] if "party-id" in config else context.node_config["partition-id"]
-    return clients, {name: array.numpy() for name, array in arrays.items()}, int(str(party))
+    return clients, layout.from_record(arrays), int(str(party))
 
 
 @functools.lru_cache(maxsize=1)

@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,10 +13,13 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 from rich.tree import Tree
 
+from fedflower.data.dataset import UNLABELLED
+from fedflower.errors import plain
 from fedflower.experiment import Experiment
 from fedflower.runs.result import Run
 
 MAX_EDGES_SHOWN = 8
+CLASSES_SHOWN = 10
 MAX_WARNINGS_SHOWN = 6
 LINES_IN_A_LOG = 20
 
@@ -42,12 +45,21 @@ class Display:
     def begin(self, experiment: Experiment, parameters: int, folder: Path, done: int) -> None:
         """Show what is about to be trained, and by whom."""
         settings = experiment.settings
-        where = self._engine if experiment.method.clients_train else "no clients"
+        where = self._engine if experiment.clients_train else "no clients"
         self._out.print(
             f"{settings.dataset}: {settings.method} with {settings.model} "
             f"({parameters:,} parameters) on {experiment.device.type}, {where}",
             style="bold",
         )
+        if Path(settings.dataset).is_absolute():  # so that a misread layout shows at once
+            data = experiment.dataset
+            names = ", ".join(data.classes[:CLASSES_SHOWN]) + ", ..." * (
+                len(data.classes) > CLASSES_SHOWN
+            )
+            self._out.print(
+                f"{len(data.train):,} training and {len(data.test):,} test images of "
+                f"{'x'.join(map(str, data.shape))} in {len(data.classes)} classes: {plain(names)}"
+            )
         self._out.print(topology(experiment), soft_wrap=False)
         self._out.print(
             f"Run folder: {folder}" + (f" (resumed after round {done})" if done else "")
@@ -63,10 +75,11 @@ class Display:
 
     def round(self, number: int, accuracy: float, warnings: list[str]) -> None:
         """Show that a cloud round has ended."""
-        for warning in warnings[:MAX_WARNINGS_SHOWN]:
+        if (hidden := len(warnings) - MAX_WARNINGS_SHOWN) > 0:
+            # The last ones say what became of the round, so the cut is in the middle.
+            warnings = [*warnings[:3], f"{hidden} more in metrics.jsonl", *warnings[3 + hidden :]]
+        for warning in warnings:
             self.warn(f"round {number}, {warning}")
-        if len(warnings) > MAX_WARNINGS_SHOWN:
-            self.warn(f"round {number}: {len(warnings) - MAX_WARNINGS_SHOWN} more in metrics.jsonl")
         self._times.append(time.monotonic())
         label, detail = f"round {number}/{self._rounds}", f"accuracy {accuracy:.1%}"
         if len(self._times) > 1:  # the first round includes start-up, and would mislead
@@ -93,7 +106,7 @@ class Display:
     def warn(self, text: str) -> None:
         """Show a warning, above the bar if there is one."""
         console = self._out if self._bar.live.is_started else self._err
-        console.print(f"Warning: {text}", style="yellow")
+        console.print(f"Warning: {plain(text)}", style="yellow")
 
     def error(self, text: str) -> None:
         """Show why a run cannot start or go on."""
@@ -101,21 +114,33 @@ class Display:
 
 
 def topology(experiment: Experiment) -> Tree:
-    """Return the cloud, its edges and their clients as a tree."""
+    """Return the cloud and what lies below it as a tree."""
     settings, holdings = experiment.settings, experiment.holdings
-    labels = f"cloud: {len(holdings.server):,} labelled images"
-    if not experiment.method.clients_train:
-        return Tree(Text(f"{labels}, {settings.rounds} rounds"))
-    tree = Tree(Text(f"{labels}, {settings.cloud_rule} of edges, {settings.rounds} rounds"))
-    kind = "labelled" if experiment.method.clients_have_all_labels else "unlabelled"
-    clients = np.bincount(holdings.edge)
-    images = np.bincount(holdings.edge, [len(held) for held in holdings.clients])
-    for edge in range(min(len(clients), MAX_EDGES_SHOWN)):
-        held = f"{clients[edge]:,} clients, {images[edge]:,.0f} {kind} images"
-        work = f"{settings.edge_rule}, {settings.edge_rounds} edge rounds"
-        tree.add(Text(f"edge-{edge}: {held}, {work}"))
-    if len(clients) > MAX_EDGES_SHOWN:
-        tree.add(Text(f"and {len(clients) - MAX_EDGES_SHOWN:,} more edges"))
+    cloud = f"cloud: {len(holdings.server):,} labelled images, {settings.rounds} rounds"
+    if not experiment.clients_train:
+        return Tree(Text(cloud))
+    tree = Tree(Text(f"{cloud}, {settings.cloud_rule}"))
+    known = np.zeros(len(experiment.dataset.train), bool)
+    known[holdings.labelled] = True
+    if experiment.method.clients_have_all_labels:
+        known = experiment.dataset.train.labels != UNLABELLED
+
+    def describe(clients: Iterable[int]) -> str:
+        held = [known[holdings.clients[k]] for k in clients]
+        labelled = sum(int(each.sum()) for each in held)
+        kinds = {"labelled": labelled, "unlabelled": sum(map(len, held)) - labelled}
+        images = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+        return f"{len(held):,} clients, {images} images, {settings.edge_rule}"
+
+    if settings.strategy == "grouped":
+        everyone = describe(range(settings.clients))
+        tree.add(Text(f"{settings.edges} groups: {everyone}, {settings.edge_rounds} periods"))
+        return tree
+    for edge in range(min(settings.edges, MAX_EDGES_SHOWN)):
+        members = describe(np.flatnonzero(holdings.edge == edge).tolist())
+        tree.add(Text(f"edge-{edge}: {members}, {settings.edge_rounds} edge rounds"))
+    if settings.edges > MAX_EDGES_SHOWN:
+        tree.add(Text(f"and {settings.edges - MAX_EDGES_SHOWN:,} more edges"))
     return tree
 
 

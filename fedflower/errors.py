@@ -31,3 +31,8 @@ def choose_from(name: str, known: Iterable[str]) -> str:
     """Return advice that lists the names that would do."""
     names = list(known)
     return f"choose from {', '.join(names)}.{nearest(name, names)}"
+
+
+def plain(value: object) -> str:
+    """Return text in which no tab, newline or terminal escape acts as one."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))

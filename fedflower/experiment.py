@@ -1,19 +1,20 @@
 """Settings turned into the things that they name. The server and every client build the same."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from fedflower import parts
-from fedflower.data.catalogue import load_dataset
-from fedflower.data.holdings import share_out
+from fedflower.allocation import allocate
+from fedflower.data.dataset import Indices
 from fedflower.errors import wrong
 from fedflower.learning.augment.views import AUGMENTATIONS
 from fedflower.learning.devices import pick_device
 from fedflower.learning.methods import METHODS
-from fedflower.learning.models import MODELS
-from fedflower.learning.schedules import SCHEDULES
+from fedflower.learning.models import MODELS, build_model
+from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
 from fedflower.seeds import stream
 from fedflower.settings import Settings
@@ -22,24 +23,24 @@ from fedflower.settings import Settings
 class Experiment:
     """The data, who holds it, and how it is learnt. Building one checks those settings."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.device = pick_device(settings.device)
-        self.method = parts.build("method", settings.method, METHODS)
-        self.schedule = parts.build("lr-schedule", settings.lr_schedule, SCHEDULES, settings.rounds)
+    def __init__(self, given: Settings) -> None:
+        # What needs no data is checked first, since data may take a download or a decode.
+        self.device = pick_device(given.device)
+        self.method = parts.build("method", given.method, METHODS)
+        self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
+        parts.check("model", given.model, MODELS)
+        parts.check("augment", given.augment, AUGMENTATIONS)
+
+        self.settings, self.dataset, self.holdings = allocate(given)
+        settings, data = self.settings, self.dataset
         self._require_labels()
-        self.dataset = data = load_dataset(settings.dataset, settings.data_dir)
+        self.clients_train = (
+            self.method.uses_unlabelled
+            or self.method.clients_have_all_labels
+            or settings.labels_at == "clients"
+        )
         self.views = parts.build(
             "augment", settings.augment, AUGMENTATIONS, data.mean, data.std, data.mirror
-        )
-        self.holdings = share_out(
-            data,
-            clients=settings.clients,
-            edges=settings.edges,
-            num_labels=settings.num_labels,
-            partition=settings.partition,
-            fraction_validation=settings.fraction_validation,
-            seed=settings.seed,
         )
         self.scoring = self.holdings.scoring_split(data)
         self.recipe = functools.partial(
@@ -51,13 +52,20 @@ class Experiment:
             clip_norm=settings.clip_norm,
         )
 
+    @functools.cached_property
+    def scoring_shares(self) -> list[Indices]:
+        """Each client's share of the split that the model is scored on."""
+        return self.holdings.scoring_shares(self.dataset, self.settings.seed)
+
     def new_model(self) -> nn.Module:
         """Return the seed's initial model, on the device."""
-        # Drawn on the CPU, so that every device starts from the same weights.
         torch.manual_seed(int(stream(self.settings.seed, "model").integers(2**63)))
-        shape, classes = self.dataset.shape, len(self.dataset.classes)
-        model = parts.build("model", self.settings.model, MODELS, shape, classes)
-        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+        data = self.dataset
+        return build_model(self.settings.model, data.shape, len(data.classes), self.device)
+
+    def rate(self, number: int, turn: int, turns: int) -> Callable[[float], float]:
+        """Return the schedule within one of a party's ``turns`` in cloud round ``number``."""
+        return lambda done: self._schedule(number - 1 + (turn - 1 + done) / turns)
 
     def _require_labels(self) -> None:
         settings = self.settings
@@ -66,6 +74,7 @@ class Experiment:
         if not settings.num_labels:
             advice = f"{settings.method} learns the classes from labels; give one or more for each."
             raise wrong("num-labels", 0, advice)
-        if not (settings.server_steps or settings.pretrain_steps):
+        server_trains = settings.server_steps or settings.server_epochs or settings.pretrain_steps
+        if settings.labels_at == "server" and not server_trains:
             advice = "with pretrain-steps = 0 too, no label is ever used; raise one of them."
             raise wrong("server-steps", 0, advice)

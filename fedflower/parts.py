@@ -23,14 +23,22 @@ def name_of(spelling: str) -> str:
 
 def build(key: str, spelling: str, catalogue: Catalogue[T], *args: object) -> T:
     """Call the part that the setting ``key`` spells, with ``args`` and its options."""
+    options = check(key, spelling, catalogue)
+    try:
+        return catalogue[name_of(spelling)](*args, **options)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise wrong(key, spelling, str(error)) from None
+
+
+def check(key: str, spelling: str, catalogue: Catalogue[object]) -> dict[str, object]:
+    """Return a part's options, after checking its name and theirs."""
     name = name_of(spelling)
     if name not in catalogue:
         raise wrong(key, spelling, choose_from(name, catalogue))
-    part = catalogue[name]
     try:
-        return part(*args, **_options(name, part, spelling.split(",")[1:]))
-    except InputError:
-        raise
+        return _options(name, catalogue[name], spelling.split(",")[1:])
     except ValueError as error:
         raise wrong(key, spelling, str(error)) from None
 

@@ -8,28 +8,28 @@ from fedflower.experiment import Experiment
 from fedflower.learning.evaluation import Score
 from fedflower.runs.files import Record
 from fedflower.runs.result import FORMAT
+from fedflower.settings import Settings
 from fedflower.strategies import rounds
 
 LINKS = ("client_to_edge", "edge_to_cloud", "cloud_to_edge", "edge_to_client")
 
 
 def line(
+    settings: Settings,
     number: int,
     score: Score,
     trained: rounds.RoundReport,
     scored: rounds.RoundReport,
-    server: dict[str, float] | None,
-    seconds: float,
 ) -> Record:
     """Return the line for one cloud round."""
     record = {
         "round": number,
         "accuracy": score.accuracy,
         "loss": score.loss,
-        "seconds": round(seconds, 3),
+        "per_class_accuracy": score.per_class,
+        "simulated_time": simulated_time(settings, trained),
         "lost": trained.lost,
         "bytes": {link: trained.traffic[link] for link in LINKS},
-        "server": server,
         "participants": [_placed(answer) for answer in trained.answers if answer.examples],
         "abstained": [_placed(answer) for answer in trained.answers if not answer.examples],
         "dropped": [_placed(drop) for drop in trained.dropped + scored.dropped],
@@ -40,6 +40,41 @@ def line(
         each = {answer.party: answer.metrics for answer in scored.answers}
         record["client_evaluation"] = {**scored.metrics, "clients": each}
     return record
+
+
+def simulated_time(settings: Settings, report: rounds.RoundReport) -> float:
+    """Return the round's time under the step and link delays.
+
+    An edge round waits for its slowest client, and the cloud for its slowest edge. Groups
+    meet at the cloud in every period.
+    """
+    steps: dict[rounds.Place, float] = {}
+    for answer in report.answers:
+        if answer.place.edge_round:
+            taken = answer.metrics.get("steps", 0)
+            tier = answer.place.tier if settings.strategy == "hierarchical" else "all"
+            place = rounds.Place(tier, answer.place.edge_round)
+            steps[place] = max(steps.get(place, 0), 0 if isinstance(taken, list) else taken)
+    edges: dict[str, float] = {}
+    for place, most in steps.items():
+        edges[place.tier] = (
+            edges.get(place.tier, 0) + most * settings.step_delay + settings.edge_delay
+        )
+    meetings = 1 if settings.strategy == "hierarchical" else settings.edge_rounds
+    return max(edges.values()) + meetings * settings.cloud_delay if edges else 0.0
+
+
+def collapse_notes(score: Score, experiment: Experiment) -> list[str]:
+    """Return a warning if the model has fallen to predicting one class."""
+    if score.only_prediction is None:
+        return []
+    causes = f"lr = {experiment.settings.lr} too high, too little training so far, bad clients"
+    if experiment.method.uses_unlabelled:
+        causes += ", or pseudo-labels that feed on themselves (raise threshold or server-steps)"
+    name = experiment.dataset.classes[score.only_prediction]
+    return [
+        f"the model predicts one class, {name!r}, for nearly all images. Likely causes: {causes}"
+    ]
 
 
 def summary(
@@ -62,9 +97,12 @@ def summary(
         "per_class_accuracy": score.per_class if score else None,
         "confusion": score.confusion.tolist() if score else None,
         "split": "validation" if len(experiment.holdings.validation) else "test",
+        "data": data.fingerprint,
         "classes": data.classes,
+        "client_folders": data.client_names,
         "input": {"shape": data.shape, "mean": data.mean, "std": data.std},
         "seconds": round(sum(each["seconds"] for each in lines), 3),
+        "simulated_time": sum(each["simulated_time"] for each in lines),
         "device": experiment.device.type,
         "versions": {"fedflower": __version__, "python": platform.python_version()}
         | {name: version(name) for name in ("flwr", "torch", "numpy")},

@@ -1,7 +1,6 @@
 """The loop over cloud rounds: the strategy's round, server training, a score, a checkpoint."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -9,17 +8,18 @@ from pathlib import Path
 
 from flwr.serverapp import Grid
 
-from fedflower import records
+from fedflower import parts, records
+from fedflower.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.display import Display
 from fedflower.errors import InputError, RunError
 from fedflower.experiment import Experiment
-from fedflower.federation import Federation
+from fedflower.federation import FEDERATIONS
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
 from fedflower.server import Server
 from fedflower.settings import Settings
-from fedflower.strategies import RoundError, base, rounds
+from fedflower.strategies import RoundError, rounds
 
 Engine = AbstractContextManager[Grid]
 
@@ -28,12 +28,13 @@ class Runner:
     """One run. Building it checks every setting and writes nothing."""
 
     def __init__(self, settings: Settings, display: Display) -> None:
-        self.settings, self._display = settings, display
+        chosen_diagnostics(settings)
         self.experiment = Experiment(settings)
-        self.needs_clients = self.experiment.method.clients_train
+        self.settings, self._display = self.experiment.settings, display
         self._server = Server(self.experiment)
-        self._federation = Federation(self.experiment, self._server.buffers)
-        self._fingerprint = self.experiment.dataset.fingerprint()
+        self._federation = parts.build(
+            "strategy", settings.strategy, FEDERATIONS, self.experiment, self._server
+        )
 
     def start(self, engine: Engine) -> Run:
         """Train from the beginning, in a new run folder. ``engine`` is entered only if needed."""
@@ -49,12 +50,12 @@ class Runner:
             return self._run(folder, engine, checkpoint)
 
     def _require_same_run(self, folder: RunFolder, checkpoint: Checkpoint) -> None:
-        if checkpoint.data != self._fingerprint:
+        if checkpoint.data != self.experiment.dataset.fingerprint:
             raise InputError(
                 f"dataset = {self.settings.dataset!r} is not the data that {folder.path} was "
                 "trained on. Restore it, or start a new run."
             )
-        if not folder.has_partition(self.experiment.holdings.arrays()):
+        if not folder.has_partition(self.experiment.holdings.to_npz()):
             raise InputError(
                 f"{folder.path}: config.toml no longer gives the partition in partition.npz. "
                 "Undo the change to it, or start a new run."
@@ -68,10 +69,12 @@ class Runner:
     def _run(self, folder: RunFolder, engine: Engine, checkpoint: Checkpoint | None) -> Run:
         done = checkpoint.round if checkpoint else 0
         with self._recording_failure(folder):
-            folder.begin(self.settings, self.experiment.holdings.arrays(), done)
+            folder.begin(self.settings, self.experiment.holdings.to_npz(), done)
             folder.write_summary(records.summary(self.experiment, folder.metrics(), "running"))
             self._display.begin(self.experiment, self._server.parameters, folder.path, done)
-            for warning in self._federation.warnings if self.needs_clients else ():
+            needs_clients = self.experiment.clients_train
+            of_rules = self._federation.warnings if needs_clients else ()
+            for warning in (*self.experiment.dataset.notes, *of_rules):
                 self._display.warn(warning)
             with self._display.progress(done, self.settings.rounds):
                 if checkpoint:
@@ -79,7 +82,7 @@ class Runner:
                 else:
                     state = rounds.RoundState(0, self._server.first_model())
                     self._save(folder, state)
-                busy = self.needs_clients and done < self.settings.rounds
+                busy = needs_clients and done < self.settings.rounds
                 with engine if busy else contextlib.nullcontext() as grid:
                     state = self._rounds(folder, grid, state)
             folder.write_model(state.arrays)
@@ -94,32 +97,32 @@ class Runner:
     def _rounds(
         self, folder: RunFolder, grid: Grid | None, state: rounds.RoundState
     ) -> rounds.RoundState:
-        settings = self.settings
-        strategy = self._federation.strategy(sorted(grid.get_node_ids())) if grid else None
+        settings, federation = self.settings, self._federation
+        if grid:
+            federation.connect(sorted(grid.get_node_ids()))
         while state.round < settings.rounds:
             began = time.monotonic()
-            trained, scored, own = rounds.RoundReport(), rounds.RoundReport(), None
-            if strategy and grid:
-                state, trained = strategy.train_round(grid, state, None, settings.deadline)
-            else:
-                state = dataclasses.replace(state, round=state.round + 1)
-            if not trained.lost:
-                arrays, own = self._server.train(state.arrays, state.round)
-                state = dataclasses.replace(state, arrays=arrays)
-            if strategy and grid and settings.fraction_evaluate:
-                scored = strategy.evaluate_round(grid, state, None, settings.deadline)
+            watch = Diagnostics(settings, state.round + 1, self._server, folder)
+            state, report = federation.play(grid, state, watch)
+            scored = rounds.RoundReport()
+            if grid and settings.fraction_evaluate:
+                scored = federation.strategy.evaluate_round(grid, state, None, settings.deadline)
             score = self._server.score(state.arrays)
-            line = records.line(state.round, score, trained, scored, own, time.monotonic() - began)
-            folder.append_metrics(line)
+            report.notes += records.collapse_notes(score, self.experiment)
+            line = records.line(settings, state.round, score, report, scored)
+            line |= {"server": federation.server_metrics, "diagnostics": watch.record()}
+            folder.append_metrics(line | {"seconds": round(time.monotonic() - began, 3)})
             # A lost round leaves no checkpoint, so a resume tries it again.
-            if not trained.lost:
+            if not report.lost:
                 self._save(folder, state)
-            self._display.round(state.round, score.accuracy, trained.warnings() + scored.warnings())
-            base.stop_if_lost(state, trained, min(rounds.MAX_LOST_ROUNDS, settings.rounds))
+            self._display.round(state.round, score.accuracy, report.warnings() + scored.warnings())
+            rounds.stop_if_lost(state, report, min(rounds.MAX_LOST_ROUNDS, settings.rounds))
         return state
 
     def _save(self, folder: RunFolder, state: rounds.RoundState) -> None:
-        checkpoint = Checkpoint(state.round, state.arrays, state.memory, self._fingerprint)
+        checkpoint = Checkpoint(
+            state.round, state.arrays, state.memory, self.experiment.dataset.fingerprint
+        )
         folder.checkpoints.save(checkpoint, keep=self.settings.keep_checkpoints)
         folder.write_model(state.arrays)
 

@@ -1,67 +1,120 @@
 """What the server does with a model: train it on the few labels, and score it."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from fedflower.errors import RunError
+from fedflower.data.dataset import Indices
+from fedflower.errors import RunError, wrong
 from fedflower.experiment import Experiment
+from fedflower.learning import training
 from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
 from fedflower.learning.evaluation import Score, logits_of, score
+from fedflower.learning.models import norms
 from fedflower.learning.objectives import CrossEntropy
-from fedflower.learning.training import train
 from fedflower.seeds import stream
+
+CALIBRATION_BATCH = 250
 
 
 class Server:
     """The cloud's own data and model."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
-        torch.set_num_threads(experiment.settings.threads)
+        self._experiment, settings = experiment, experiment.settings
+        torch.set_num_threads(settings.threads)
         self._model = experiment.new_model()
         self._initial = weights_of(self._model)
-        self.buffers = self._initial.keys() - dict(self._model.named_parameters()).keys()
+        self.layer_kinds = norms.layer_kinds(self._model)
+        self.buffers = self._initial.keys() - self.layer_kinds.keys()
         self.parameters = sum(parameter.numel() for parameter in self._model.parameters())
-        labelled, device = (
-            experiment.dataset.train.take(experiment.holdings.server),
-            experiment.device,
-        )
+        labelled = experiment.dataset.train.take(experiment.holdings.server)
+        self.has_labels = len(labelled) > 0
+        if norms.static_layers(self._model) and not self.has_labels:
+            advice = "static-batch takes its statistics from the server's images, and it has none."
+            raise wrong("model", settings.model, f"{advice} Give it labels, or use norm=group.")
         self._objective = CrossEntropy(
-            to_device(labelled.images, device),
-            to_device(labelled.labels, device),
-            getattr(experiment.views, experiment.settings.server_views),
+            to_device(labelled.images, experiment.device),
+            to_device(labelled.labels, experiment.device),
+            getattr(experiment.views, settings.server_views),
         )
-        self._scoring_images = to_device(experiment.scoring.images, device)
-        self._scoring_labels = to_device(experiment.scoring.labels, device)
+        self._batch_size = settings.server_batch_size or settings.batch_size
+        self._scoring_images = to_device(experiment.scoring.images, experiment.device)
+        self._scoring_labels = to_device(experiment.scoring.labels, experiment.device)
 
     def first_model(self) -> Weights:
         """Return the model for round 1, pretrained so that clients can label with it."""
         steps = self._experiment.settings.pretrain_steps
-        return self._train(self._initial, 0, steps, lambda _: 1.0)[0]
+        recipe = self._experiment.recipe(steps=steps, batch_size=self._batch_size)
+        return self._train(self._initial, recipe, lambda _: 1.0, 0, 1)[0]
 
-    def train(self, weights: Weights, number: int) -> tuple[Weights, dict[str, float]]:
-        """Take the server's steps of cloud round ``number``."""
-        schedule, steps = self._experiment.schedule, self._experiment.settings.server_steps
-        return self._train(weights, number, steps, lambda done: schedule(number - 1 + done))
+    def train(
+        self, weights: Weights, number: int, turn: int, turns: int
+    ) -> tuple[Weights, dict[str, float]]:
+        """Take one of the server's ``turns`` at training in cloud round ``number``."""
+        experiment, settings = self._experiment, self._experiment.settings
+        recipe = experiment.recipe(
+            steps=settings.server_steps, epochs=settings.server_epochs, batch_size=self._batch_size
+        )
+        return self._train(weights, recipe, experiment.rate(number, turn, turns), number, turn)
+
+    def gradient(self, weights: Weights, number: int) -> Weights:
+        """Return the gradient on all the server's labels."""
+        load_weights(self._model, weights)
+        rng = stream(self._experiment.settings.seed, "server gradient", number)
+        return training.gradient(self._model, self._objective, self._batch_size, rng)
+
+    def calibrated(self, weights: Weights) -> Weights:
+        """Return the model with any static BatchNorm statistics taken from the server's images."""
+        load_weights(self._model, weights)
+        return self._finished()
 
     def score(self, weights: Weights) -> Score:
         """Score a model on the test split, or on the validation split where there is one."""
+        return score(self._logits(weights), self._scoring_labels)
+
+    def score_edge(self, weights: Weights, edge: str) -> dict[str, float]:
+        """Score an edge's model on the whole split, and on its members' shares of it."""
+        logits, labels = self._logits(weights), self._scoring_labels
+        result = {"accuracy": score(logits, labels).accuracy}
+        if len(self._edge_shares.get(edge, ())):  # a group has no lasting members
+            own = to_device(self._edge_shares[edge], labels.device)
+            result["members_accuracy"] = score(logits[own], labels[own]).accuracy
+            result["members_examples"] = len(own)
+        return result
+
+    @functools.cached_property
+    def _edge_shares(self) -> dict[str, Indices]:
+        shares, edge = self._experiment.scoring_shares, self._experiment.holdings.edge
+        members = {f"edge-{each}": np.flatnonzero(edge == each) for each in np.unique(edge)}
+        return {name: np.concatenate([shares[k] for k in own]) for name, own in members.items()}
+
+    def _logits(self, weights: Weights) -> torch.Tensor:
         load_weights(self._model, weights)
-        logits = logits_of(self._model, self._scoring_images, self._experiment.views.plain)
-        return score(logits, self._scoring_labels)
+        return logits_of(self._model, self._scoring_images, self._experiment.views.plain)
+
+    def _finished(self) -> Weights:
+        images = self._objective.images
+        batches = images.tensor_split(max(1, math.ceil(len(images) / CALIBRATION_BATCH)))
+        norms.calibrate(self._model, map(self._experiment.views.plain, batches))
+        return weights_of(self._model)
 
     def _train(
-        self, weights: Weights, number: int, steps: int, rate: Callable[[float], float]
+        self,
+        weights: Weights,
+        recipe: training.Recipe,
+        rate: Callable[[float], float],
+        number: int,
+        turn: int,
     ) -> tuple[Weights, dict[str, float]]:
         settings = self._experiment.settings
         load_weights(self._model, weights)
-        rng = stream(settings.seed, "server", number)
-        metrics = train(
-            self._model, self._objective, self._experiment.recipe(steps=steps), rng, rate
-        )
-        trained = weights_of(self._model)
+        rng = stream(settings.seed, "server", number, turn)
+        metrics = training.train(self._model, self._objective, recipe, rng, rate)
+        trained = self._finished()
         if not all(np.isfinite(array).all() for array in trained.values()):
             raise RunError(
                 f"the server's training diverged to NaN or infinity in round {number}. Lower "

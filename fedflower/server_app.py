@@ -21,10 +21,9 @@ def main(grid: Grid, context: Context) -> None:
     """Run the experiment that the run-config describes, on the federation's nodes."""
     display = Display(engine="flwr run")
     try:
-        settings = resolve(context.run_config)
-        runner = Runner(settings, display)
-        if runner.needs_clients:
-            _require_nodes(grid, settings.clients)
+        runner = Runner(resolve(context.run_config), display)
+        if runner.experiment.clients_train:
+            _require_nodes(grid, runner.settings.clients)
         runner.start(contextlib.nullcontext(grid))
     except FedflowerError as error:
         display.error(str(error))  # Flower would bury it under a traceback

@@ -3,6 +3,7 @@
 The defaults are the ``digits`` demo.
 """
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,12 +16,32 @@ Value = bool | int | float | str
 UNSET = ""  # TOML and Flower's run-config have no null
 
 # Settings that say one thing in two ways: the first has a default, the second replaces it.
-ALTERNATIVES = (("local-steps", "local-epochs"),)
+ALTERNATIVES = (
+    ("local-steps", "local-epochs"),
+    ("server-steps", "server-epochs"),
+    ("fraction-train", "clients-per-round"),
+)
+NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
 
 
 def _absolute(path: object) -> object:
     """Fix a path now, because workers and a later resume may run in another directory."""
     return str(Path(path).expanduser().absolute()) if isinstance(path, str | Path) else path
+
+
+def _set_or_path(value: object) -> object:
+    """Take a known name for the set that it names, and what looks like a path for one."""
+    text = str(value)
+    if isinstance(value, str) and name_of(text) in NAMED_SETS:
+        return value
+    is_path = isinstance(value, Path) or Path(text).name != text or Path(text).suffix
+    return _absolute(value) if is_path or os.path.lexists(text) else value
+
+
+def _partition_or_path(value: object) -> object:
+    text = str(value)
+    is_path = Path(name_of(text)).name != name_of(text) or text.lower().endswith(".npz")
+    return _absolute(value) if is_path or isinstance(value, Path) else value
 
 
 Location = Annotated[str, BeforeValidator(_absolute)]
@@ -41,27 +62,53 @@ class Settings(BaseModel):
     )
 
     # Data
-    dataset: str = _setting("digits", "digits, mnist or fashion-mnist.")
+    dataset: Annotated[str, BeforeValidator(_set_or_path)] = _setting(
+        "digits", f"{', '.join(NAMED_SETS)}; or the path of your own folder or .npz."
+    )
     data_dir: Location | None = _setting(
         None, "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower."
     )
-    num_labels: int = _setting(
-        20, "Samples that keep their label, balanced over classes; 0 under supervised.", ge=0
+    layout: Literal["auto", "classes", "clients"] = _setting(
+        "auto", "What the top folders of your own data are."
     )
-    labels_at: Literal["server"] = _setting("server", "Who holds those samples.")
-    partition: str = _setting("skew,r=0.4", "Who holds what: iid, skew or dirichlet.")
+    image_size: int | None = _setting(
+        None,
+        "Side that your own images are resized to; unset: theirs if one and small, else 32.",
+        ge=4,
+        le=1024,
+    )
+    fraction_test: float = _setting(
+        0.2, "Share of your own labelled images to test on, if they have no test split.", gt=0, lt=1
+    )
     fraction_validation: float = _setting(
         0.0, "Share of training data to score on in place of the test split.", ge=0, lt=1
+    )
+    num_labels: int = _setting(
+        10, "Samples that keep their label, balanced over classes; 0 under supervised.", ge=0
+    )
+    labels_at: Literal["server", "clients"] = _setting("server", "Who holds those samples.")
+    label_partition: str = _setting("iid", "How clients share them: iid or two-classes.")
+    partition: Annotated[str, BeforeValidator(_partition_or_path)] = _setting(
+        "skew,r=0.4",
+        "Who holds what: iid, skew, dirichlet, shards, classes, unequal; or a saved .npz.",
     )
 
     # Federation
     clients: int = _setting(10, "Number of clients.", ge=1)
-    edges: int = _setting(2, "Number of edge servers.", ge=1)
-    strategy: str = _setting("hierarchical", "How the tiers work together.")
-    rounds: int = _setting(20, "Cloud rounds.", ge=1)
-    edge_rounds: int = _setting(2, "Edge rounds in each cloud round.", ge=1)
-    fraction_train: float = _setting(
+    edges: int = _setting(2, "Number of edge servers; under grouped, of groups.", ge=1)
+    edge_assignment: str = _setting(
+        "blocks", "Who is behind which edge: blocks, random, listed, edge-iid, edge-non-iid."
+    )
+    strategy: str = _setting("hierarchical", "hierarchical, or SSFL's grouped.")
+    rounds: int = _setting(25, "Cloud rounds.", ge=1)
+    edge_rounds: int = _setting(
+        2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
+    )
+    fraction_train: float | None = _setting(
         1.0, "Share of each edge's clients drawn for an edge round.", gt=0, le=1
+    )
+    clients_per_round: int | None = _setting(
+        None, "Clients drawn in all, in place of a share.", ge=1
     )
     fraction_evaluate: float = _setting(
         0.0, "Share of clients that score each round's model on their own test data.", ge=0, le=1
@@ -71,26 +118,51 @@ class Settings(BaseModel):
     )
     cloud_rule: str = _setting("weighted-mean", "How the cloud combines the edges' updates.")
     cloud_momentum: float = _setting(0.0, "Momentum on the cloud's update.", ge=0, lt=1)
+    client_compression: str = _setting(
+        "none", "On the uplink from clients: none, sparsify or stochastic-rounding."
+    )
+    edge_compression: str = _setting("none", "The same on the uplink from edges.")
     too_few: Literal["skip", "error", "mean"] = _setting(
         "skip", "What a tier does with fewer updates than its rule needs."
     )
     deadline: float = _setting(3600.0, "Seconds to wait for a reply.", gt=0)
 
     # Learning
-    model: str = _setting("cnn", "cnn or lenet.")
-    method: str = _setting("alternate", "alternate, supervised or labels-only.")
-    augment: str = _setting("standard", "Weak and strong views: standard, or none.")
+    model: str = _setting(
+        "cnn", "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18 or wrn28."
+    )
+    method: str = _setting(
+        "alternate", "alternate, consistency, self-training, supervised or labels-only."
+    )
+    augment: str = _setting(
+        "standard,chance=1,cutout=0.3", "Weak and strong views: standard, or none."
+    )
     local_steps: int | None = _setting(10, "A client's SGD steps in an edge round.", ge=1)
     local_epochs: float | None = _setting(None, "Passes over its data, in place of steps.", gt=0)
     batch_size: int = _setting(32, "Samples in a step.", ge=1)
-    lr: float = _setting(0.03, "Learning rate.", gt=0)
-    lr_schedule: str = _setting("cosine", "constant or cosine.")
+    lr: float = _setting(0.1, "Learning rate.", gt=0)
+    lr_schedule: str = _setting("cosine", "constant, cosine, ssfl-cosine, exponential or step.")
+    warmup_rounds: float = _setting(0.0, "Cloud rounds in which the rate climbs from 0.", ge=0)
     momentum: float = _setting(0.9, "Nesterov momentum, from zero in each message.", ge=0, lt=1)
     weight_decay: float = _setting(5e-4, "Weight decay on all parameters.", ge=0)
     clip_norm: float = _setting(1.0, "Largest gradient norm in a step; 0 is no limit.", ge=0)
-    pretrain_steps: int = _setting(200, "The server's steps on its labels before round 1.", ge=0)
-    server_steps: int = _setting(20, "The server's steps on its labels in a cloud round.", ge=0)
+    pretrain_steps: int = _setting(100, "The server's steps on its labels before round 1.", ge=0)
+    server_steps: int | None = _setting(
+        20, "The server's steps on its labels in a cloud round; under grouped, in a period.", ge=0
+    )
+    server_epochs: float | None = _setting(None, "Passes over them, in place of steps.", gt=0)
+    server_batch_size: int | None = _setting(None, "Samples in its steps; unset: batch-size.", ge=1)
     server_views: Literal["weak", "strong"] = _setting("strong", "The views that it trains on.")
+
+    # Measuring
+    diagnostics: str = _setting(
+        "none",
+        "Any of diversity, gradient-diversity, divergence, edge-accuracy, snapshots; join by +.",
+    )
+    diagnose_every: int = _setting(1, "Cloud rounds between diagnostics; the last has them.", ge=1)
+    step_delay: float = _setting(2.0, "Simulated time of a client's step.", ge=0)
+    edge_delay: float = _setting(33.0, "Simulated time between a client and its edge.", ge=0)
+    cloud_delay: float = _setting(330.0, "Simulated time between an edge and the cloud.", ge=0)
 
     # Running
     engine: Literal["simulation", "in-process"] = _setting(
@@ -102,7 +174,7 @@ class Settings(BaseModel):
     threads: int = _setting(1, "Torch threads for each party.", ge=1, le=1024)
     device: Literal["auto", "cpu", "cuda", "mps"] = _setting("auto", "auto prefers a GPU.")
     seed: int = _setting(0, "Fixes every random draw.", ge=0, lt=2**63)
-    keep_checkpoints: int = _setting(3, "How many of the latest checkpoints stay.", ge=2)
+    keep_checkpoints: int = _setting(3, "How many of the latest checkpoints stay; 0: all.", ge=0)
     out: Location | None = _setting(None, "The run folder; unset: a new one under runs/.")
 
     @model_validator(mode="before")
@@ -111,19 +183,20 @@ class Settings(BaseModel):
         defaults: dict[str, object] = {
             usual: None for usual, other in ALTERNATIVES if other in given
         }
-        if name_of(str(given.get("method"))) == "supervised":
-            defaults["num-labels"] = 0
+        if name_of(str(given.get("strategy"))) == "grouped":  # as SSFL defines it
+            defaults |= {"edge-rounds": 1, "edge-rule": "mean", "cloud-rule": "mean"}
+            steps = given.get("local-steps", cls.model_fields["local_steps"].default)
+            defaults.setdefault("server-steps", steps)
         return defaults | given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.edges > self.clients:
+        if self.warmup_rounds >= self.rounds:
             raise wrong(
-                "edges",
-                self.edges,
-                f"each edge needs a client, and clients = {self.clients}; use at most "
-                f"{self.clients} edges, or more clients.",
+                "warmup-rounds", self.warmup_rounds, f"use fewer than rounds = {self.rounds}."
             )
+        if self.keep_checkpoints == 1:
+            raise wrong("keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0.")
         return self
 
     def as_config(self) -> dict[str, Value]:

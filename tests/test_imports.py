@@ -20,7 +20,8 @@ def test_a_users_own_strategies_module_stays_theirs():
     code = """
 import pickle, fedflower.strategies as ours, strategies
 from fedflower.strategies import Median
-print(strategies.owner, ours.HierarchicalStrategy().edge_rounds, pickle.loads(pickle.dumps(Median())))
+copy = pickle.loads(pickle.dumps(Median()))
+print(strategies.owner, ours.HierarchicalStrategy().edge_rounds, copy)
 """
     assert python(code) == "user 1 Median()\n"
 

@@ -10,7 +10,7 @@ import torch
 from flwr.serverapp.strategy import FedAvg
 
 import fedflower
-from fedflower import client_app, experiment
+from fedflower import allocation, client_app
 from fedflower.client import Clients
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.learning.devices import weights_of
@@ -54,18 +54,18 @@ def test_labels_only_takes_the_same_server_steps_as_a_run_whose_clients_abstain(
 
 
 def test_hidden_labels_are_never_read(monkeypatch):
-    honest, share_out = tiny_run(), experiment.share_out
+    honest, share_out = tiny_run(), allocation.share_out
     changed = []
 
-    def share_out_and_shuffle(dataset, **options):
-        holdings = share_out(dataset, **options)
+    def share_out_and_shuffle(dataset, plan):
+        holdings = share_out(dataset, plan)
         hidden, labels = np.concatenate(holdings.clients), dataset.train.labels
         shuffled = np.random.default_rng(0).permutation(labels[hidden])
         changed.append((labels[hidden] != shuffled).mean())
         labels[hidden] = shuffled
         return holdings
 
-    monkeypatch.setattr(experiment, "share_out", share_out_and_shuffle)
+    monkeypatch.setattr(allocation, "share_out", share_out_and_shuffle)
     assert model_bytes(tiny_run().path) == model_bytes(honest.path)
     assert len(changed) == 2  # for the server, and for the clients
     assert min(changed) > 0.8
@@ -73,13 +73,13 @@ def test_hidden_labels_are_never_read(monkeypatch):
 
 
 def test_tuning_on_validation_data_never_touches_the_test_split(monkeypatch):
-    load = experiment.load_dataset
+    load = allocation.load_dataset
 
-    def without_test_data(*arguments):
-        dataset = load(*arguments)
+    def without_test_data(*arguments, **options):
+        dataset = load(*arguments, **options)
         return dataclasses.replace(dataset, test=dataset.test.take(np.arange(0)))
 
-    monkeypatch.setattr(experiment, "load_dataset", without_test_data)
+    monkeypatch.setattr(allocation, "load_dataset", without_test_data)
     run = tiny_run(fraction_validation=0.2, fraction_evaluate=1, rounds=1)
     assert run.summary["split"] == "validation"
     assert np.sum(run.summary["confusion"]) == len(

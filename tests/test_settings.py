@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from fedflower import InputError
-from fedflower.settings import FIELDS
+from fedflower.allocation import allocate
+from fedflower.data.catalogue import DATASETS
+from fedflower.settings import FIELDS, NAMED_SETS
 from fedflower.sources import preset_names, resolve
 from tests.helpers import ROOT
 
@@ -40,8 +42,12 @@ def test_resolved_settings_resolve_to_themselves(preset):
 
 
 def test_supervised_has_no_server_labels_unless_asked():
-    assert resolve({"method": "supervised"}).num_labels == 0
-    assert resolve({"method": "supervised", "num-labels": 50}).num_labels == 50
+    assert allocate(resolve({"method": "supervised"}))[0].num_labels == 0
+    assert allocate(resolve({"method": "supervised", "num-labels": 50}))[0].num_labels == 50
+
+
+def test_the_settings_know_every_named_set():
+    assert tuple(DATASETS) == NAMED_SETS
 
 
 def test_steps_and_epochs_replace_each_other():

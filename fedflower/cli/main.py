@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import click
 
 from fedflower import __version__
+from fedflower.cli.evaluate import evaluate
+from fedflower.cli.partition import partition
+from fedflower.cli.predict import predict
 from fedflower.cli.resume import resume
 from fedflower.cli.run import run
 from fedflower.errors import FedflowerError, InputError
@@ -14,7 +17,10 @@ from fedflower.errors import FedflowerError, InputError
 FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
 
 
-@click.group(commands=[run, resume], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, resume, partition, evaluate, predict],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__)
 def command() -> None:
     """Hierarchical semi-supervised federated learning on Flower."""

@@ -8,6 +8,7 @@ import click
 
 from fedflower.errors import InputError
 from fedflower.settings import FIELDS
+from fedflower.sources import preset_names
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -30,6 +31,23 @@ def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F]
         return command
 
     return decorate
+
+
+def source_flags(command: F) -> F:
+    """Add ``--preset`` and ``--config``."""
+    preset = click.option("--preset", metavar="NAME", help=f"One of {', '.join(preset_names())}.")
+    return preset(
+        click.option("--config", metavar="FILE", help="A TOML file of settings.")(command)
+    )
+
+
+def model_flags(command: F) -> F:
+    """Add ``--round`` and ``--device``, for commands that use a trained model."""
+    number = click.option(
+        "--round", "number", type=int, help="A kept checkpoint, not the last model."
+    )
+    device = click.option("--device", default="auto", metavar="auto|cpu|cuda|mps")
+    return number(device(command))
 
 
 def output_flags(command: F) -> F:

@@ -3,14 +3,18 @@
 import click
 
 from fedflower import api
-from fedflower.cli.options import PASS_UNKNOWN, output_flags, setting_flags, with_unknown
+from fedflower.cli.options import (
+    PASS_UNKNOWN,
+    output_flags,
+    setting_flags,
+    source_flags,
+    with_unknown,
+)
 from fedflower.settings import FIELDS
-from fedflower.sources import preset_names
 
 
 @click.command(context_settings=PASS_UNKNOWN)
-@click.option("--preset", metavar="NAME", help=f"An experiment: {', '.join(preset_names())}.")
-@click.option("--config", metavar="FILE", help="A TOML file of settings.")
+@source_flags
 @output_flags
 @setting_flags(FIELDS)
 @click.pass_context

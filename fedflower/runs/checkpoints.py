@@ -40,7 +40,7 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     def save(self, checkpoint: Checkpoint, *, keep: int) -> None:
-        """Write a checkpoint, and only then delete all but the last ``keep`` up to it."""
+        """Write a checkpoint, and only then delete all but the last ``keep``; 0 keeps all."""
         arrays = {f"model/{name}": array for name, array in checkpoint.model.items()}
         arrays |= {f"memory/{name}": array for name, array in checkpoint.memory.items()}
         about = {
@@ -51,7 +51,9 @@ class Checkpoints:
         }
         self._path.mkdir(exist_ok=True)
         files.replace(self._file(checkpoint.round), safetensors.numpy.save(arrays, about))
-        for number in [each for each in self.rounds() if each <= checkpoint.round][:-keep]:
+        for number in (
+            [each for each in self.rounds() if each <= checkpoint.round][:-keep] if keep else ()
+        ):
             self._file(number).unlink()
 
     def load(self, number: int) -> Checkpoint:

@@ -17,10 +17,10 @@ import tomli_w
 from fedflower.errors import InputError, wrong
 from fedflower.runs import files
 from fedflower.runs.checkpoints import Arrays, Checkpoints
-from fedflower.runs.result import CONFIG, METRICS, SUMMARY
+from fedflower.runs.result import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, SUMMARY
 from fedflower.settings import Settings
 
-LOCK, MODEL, PARTITION = ".lock", "model.safetensors", "partition.npz"
+LOCK = ".lock"
 
 
 class RunFolder:
@@ -28,7 +28,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.checkpoints = Checkpoints(path / CHECKPOINTS)
 
     @classmethod
     @contextlib.contextmanager
@@ -61,21 +61,19 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, settings: Settings, partition: Arrays, done: int) -> None:
+    def begin(self, settings: Settings, partition: bytes, done: int) -> None:
         """Record the settings and the partition, and forget rounds after round ``done``."""
         files.replace(self.path / CONFIG, tomli_w.dumps(settings.as_config()).encode())
-        archive = io.BytesIO()
-        np.savez_compressed(archive, **partition)  # type: ignore[arg-type]
-        files.replace(self.path / PARTITION, archive.getvalue())
+        files.replace(self.path / PARTITION, partition)
         kept = [line for line in self.metrics() if line["round"] <= done]
         files.replace(self.path / METRICS, b"".join(map(files.to_json, kept)))
 
-    def has_partition(self, partition: Arrays) -> bool:
+    def has_partition(self, partition: bytes) -> bool:
         """Tell whether the saved partition is this one. A lost file contradicts nothing."""
         try:
-            with np.load(self.path / PARTITION) as saved:
-                return saved.keys() == partition.keys() and all(
-                    np.array_equal(saved[name], partition[name]) for name in partition
+            with np.load(self.path / PARTITION) as saved, np.load(io.BytesIO(partition)) as given:
+                return saved.keys() == given.keys() and all(
+                    np.array_equal(saved[name], given[name]) for name in given
                 )
         except (OSError, EOFError, ValueError, zipfile.BadZipFile):
             return True
@@ -91,6 +89,13 @@ class RunFolder:
     def write_model(self, model: Arrays) -> None:
         """Replace ``model.safetensors``."""
         files.replace(self.path / MODEL, safetensors.numpy.save(model))
+
+    def write_snapshot(self, number: int, name: str, model: Arrays) -> None:
+        """Keep a party's model of one round under ``snapshots/``."""
+        folder = self.path / "snapshots" / f"round-{number:06d}"
+        folder.mkdir(parents=True, exist_ok=True)
+        contiguous = {key: np.array(array, order="C") for key, array in model.items()}
+        files.replace(folder / f"{name}.safetensors", safetensors.numpy.save(contiguous))
 
     def write_summary(self, summary: files.Record) -> None:
         """Replace ``summary.json``."""

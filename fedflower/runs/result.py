@@ -9,6 +9,7 @@ from fedflower.runs.files import Record, read_lines
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
+MODEL, PARTITION, CHECKPOINTS = "model.safetensors", "partition.npz", "checkpoints"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,104 @@
+"""From settings to the data and who holds it, without torch or Flower.
+
+Files have a say in some settings: a folder for each client fixes ``clients``, and twelve
+images cannot feed the default ten clients. Such a setting follows the data unless it was given.
+"""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from fedflower.data.catalogue import load_dataset
+from fedflower.data.dataset import SERVER, UNLABELLED, Dataset
+from fedflower.data.holdings import Holdings
+from fedflower.data.sharing import Plan, label_candidates, set_aside, share_out
+from fedflower.errors import wrong
+from fedflower.parts import name_of
+from fedflower.runs.result import PARTITION
+from fedflower.settings import Settings
+
+OWN_LABEL_SHARE = 0.1
+
+
+def dataset_of(settings: Settings) -> Dataset:
+    """Load the data set that the settings name."""
+    return load_dataset(
+        settings.dataset,
+        settings.data_dir,
+        layout=settings.layout,
+        image_size=settings.image_size,
+        fraction_test=settings.fraction_test,
+    )
+
+
+def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
+    """Return the settings completed from the data, the data, and who holds what."""
+    dataset = dataset_of(settings)
+    if (path := Path(settings.partition)).is_absolute():
+        holdings = Holdings.load(path / PARTITION if path.is_dir() else path, dataset)
+        return _as_saved(settings, holdings, dataset), dataset, holdings
+    settings = _fitted(settings, dataset)
+    if settings.edges > settings.clients:
+        raise wrong(
+            "edges",
+            settings.edges,
+            f"each edge needs a client, and clients = {settings.clients}; use at most "
+            f"{settings.clients} edges, or more clients.",
+        )
+    plan = Plan(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(Plan)})
+    return settings, dataset, share_out(dataset, plan)
+
+
+def _as_saved(settings: Settings, holdings: Holdings, dataset: Dataset) -> Settings:
+    facts: dict[str, object] = {
+        "clients": len(holdings.clients),
+        "edges": int(holdings.edge.max()) + 1,
+        "num_labels": len(holdings.server) + len(holdings.labelled),
+    }
+    if facts["num_labels"]:
+        facts["labels_at"] = "clients" if len(holdings.labelled) else "server"
+    if bool(settings.fraction_validation) != bool(len(holdings.validation)):
+        facts["fraction_validation"] = round(len(holdings.validation) / len(dataset.train), 4)
+    return _fixed(settings, facts, "the saved partition has")
+
+
+def _fitted(settings: Settings, dataset: Dataset) -> Settings:
+    if dataset.client_names:
+        settings = _fixed(settings, {"clients": len(dataset.client_names)}, "the folders make it")
+    pool, _ = set_aside(dataset, settings.fraction_validation, settings.seed)
+    fitting = {"num_labels": _usual_labels(settings, dataset, pool)}
+    labels = (
+        settings.num_labels if "num_labels" in settings.model_fields_set else fitting["num_labels"]
+    )
+    if Path(settings.dataset).is_absolute():
+        fitting["clients"] = max(1, min(settings.clients, len(pool) - labels))
+    settings = _unless_given(settings, fitting)
+    return _unless_given(settings, {"edges": min(settings.edges, settings.clients)})
+
+
+def _usual_labels(settings: Settings, dataset: Dataset, pool: np.typing.NDArray[np.int64]) -> int:
+    """Return all the labels where the user set images apart themselves, and else a few."""
+    classes, train = len(dataset.classes), dataset.train
+    if name_of(settings.method) == "supervised":
+        return 0
+    if not Path(settings.dataset).is_absolute():
+        return max(settings.num_labels, classes)
+    candidates = len(label_candidates(dataset, pool, settings.labels_at))
+    has_server = train.owners is not None and SERVER in train.owners
+    if UNLABELLED in train.labels or (has_server and settings.labels_at == "server"):
+        return candidates
+    return max(classes, round(OWN_LABEL_SHARE * candidates))
+
+
+def _fixed(settings: Settings, facts: dict[str, object], source: str) -> Settings:
+    for name, fact in facts.items():
+        if name in settings.model_fields_set and getattr(settings, name) != fact:
+            advice = f"{source} {fact!r}; use that, or leave the setting out."
+            raise wrong(name.replace("_", "-"), getattr(settings, name), advice)
+    return settings.model_copy(update=facts)
+
+
+def _unless_given(settings: Settings, values: dict[str, int]) -> Settings:
+    fresh = {name: value for name, value in values.items() if name not in settings.model_fields_set}
+    return settings.model_copy(update=fresh)

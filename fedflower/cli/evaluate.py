@@ -1,0 +1,34 @@
+"""``fedflower evaluate``."""
+
+import click
+
+from fedflower.cli.options import model_flags, setting_flags
+from fedflower.cli.tables import print_table
+from fedflower.runs.files import to_json
+
+
+@click.command()
+@click.argument("folder", metavar="RUN")
+@click.option("--dataset", metavar="TEXT", help="Other data, whose classes are matched by name.")
+@setting_flags(["data-dir", "layout"], defaults=False)
+@model_flags
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+def evaluate(folder: str, number: int | None, device: str, as_json: bool, **data: object) -> None:
+    """Score a run's model: overall, for each class and for each client."""
+    from fedflower.trained import Trained  # torch takes seconds, which --help should not
+
+    result = Trained(folder, number, device).evaluate(data)
+    if as_json:
+        click.echo(to_json(result, indent=2).decode(), nl=False)
+        return
+    click.echo(
+        f"Round {result['round']}: accuracy {result['accuracy']:.2%}, loss {result['loss']:.4f}, "
+        f"on {result['examples']:,} {result['split']} images of {result['dataset']}"
+    )
+    for title, group in (("class", "classes"), ("client", "clients")):
+        rows = [
+            [name, f"{each['accuracy']:.2%}" if each["examples"] else "-", each["examples"]]
+            for name, each in result[group].items()
+        ]
+        if rows:
+            print_table([title, "accuracy", "images"], rows)

@@ -1,0 +1,96 @@
+"""``fedflower partition``."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
+from fedflower.cli.tables import print_table
+from fedflower.errors import plain, wrong
+from fedflower.runs import files
+from fedflower.runs.result import PARTITION
+from fedflower.sources import resolve
+
+if TYPE_CHECKING:
+    from fedflower.data.dataset import Dataset
+    from fedflower.data.holdings import Holdings
+
+KEYS = (
+    *("dataset", "data-dir", "layout", "image-size", "fraction-test", "fraction-validation"),
+    *("num-labels", "labels-at", "label-partition", "partition", "clients", "edges"),
+    *("edge-assignment", "method", "seed"),
+)
+CLASSES_IN_COLUMNS, LARGEST_SHOWN = 12, 4
+
+
+@click.command(context_settings=PASS_UNKNOWN)
+@source_flags
+@setting_flags(KEYS)
+@click.option("--out", metavar="FILE.npz", help="Save it, for fedflower run --partition FILE.npz.")
+@click.pass_context
+def partition(
+    context: click.Context, /, config: str | None, out: str | None, **flags: object
+) -> None:
+    """Show who holds what, without training."""
+    import numpy as np
+
+    from fedflower.allocation import allocate
+    from fedflower.data.holdings import measured_skew
+
+    target = _target(out) if out else None
+    settings, dataset, holdings = allocate(resolve(with_unknown(flags, context.args), config))
+    for note in dataset.notes:
+        click.echo(f"Warning: {plain(note)}", err=True)
+    click.echo(
+        f"{plain(settings.dataset)}: {len(dataset.train):,} training and {len(dataset.test):,} "
+        f"test images in {len(dataset.classes)} classes, shared out by {plain(settings.partition)}"
+    )
+    _show(dataset, holdings, all_labelled=settings.method.startswith("supervised"))
+    clients = holdings.class_counts(dataset)
+    edges = np.stack([clients[holdings.edge == edge].sum(axis=0) for edge in range(settings.edges)])
+    for name, counts in (("clients", clients), ("edges", edges)):
+        if (skew := measured_skew(counts)) is not None:
+            click.echo(f"Measured skew between {name}: R = {skew:.3f}")
+    if target:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            files.replace(target, holdings.to_npz())
+        except OSError as error:
+            raise wrong("out", out, f"cannot write it ({error.strerror}).") from None
+        click.echo(f"Saved to {plain(target)}")
+
+
+def _target(out: str) -> Path:
+    path = Path(out).expanduser()
+    path = path if path.suffix.lower() == ".npz" else path / PARTITION
+    if path.exists():
+        raise wrong("out", str(path), "this file exists; choose another name.")
+    return path
+
+
+def _show(dataset: "Dataset", holdings: "Holdings", *, all_labelled: bool) -> None:
+    import numpy as np
+
+    from fedflower.data.holdings import class_counts
+
+    held = (holdings.server, *holdings.clients)
+    names = ["server", *(f"client-{k}" for k in range(len(holdings.clients)))]
+    for k, folder in enumerate(dataset.client_names[: len(holdings.clients)], 1):
+        names[k] += "" if folder == names[k] else f" ({folder})"
+    few = len(dataset.classes) <= CLASSES_IN_COLUMNS
+    rows = []
+    for place, counts in enumerate(class_counts(held, dataset)):
+        own = held[place]
+        labelled = (
+            counts.sum() if all_labelled or not place else np.isin(own, holdings.labelled).sum()
+        )
+        largest = [k for k in np.argsort(-counts, kind="stable")[:LARGEST_SHOWN] if counts[k]]
+        brief = [
+            np.count_nonzero(counts),
+            ", ".join(f"{dataset.classes[k]}: {counts[k]}" for k in largest),
+        ]
+        edge = holdings.edge[place - 1] if place else "-"
+        rows.append([names[place], edge, len(own), labelled, *(counts if few else brief)])
+    classes = dataset.classes if few else ("classes", "largest")
+    print_table(["party", "edge", "images", "labelled", *classes], rows)

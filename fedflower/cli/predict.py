@@ -1,0 +1,31 @@
+"""``fedflower predict``."""
+
+from pathlib import Path
+
+import click
+
+from fedflower.cli.options import model_flags
+from fedflower.errors import InputError, plain
+
+
+@click.command()
+@click.argument("folder", metavar="RUN")
+@click.argument("paths", metavar="IMAGE...", nargs=-1, required=True, type=Path)
+@model_flags
+def predict(folder: str, paths: tuple[Path, ...], number: int | None, device: str) -> None:
+    """Classify images, or all those in a folder.
+
+    Prints a line for each: path, class and confidence, separated by tabs.
+    """
+    from fedflower.data.folders import image_files
+    from fedflower.trained import Trained  # torch takes seconds, which --help should not
+
+    files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
+    faults = []
+    for result in Trained(folder, number, device).predict(files):
+        if isinstance(result, InputError):
+            faults.append(str(result))
+        else:
+            click.echo(f"{plain(result[0])}\t{plain(result[1])}\t{result[2]:.4f}")
+    if faults:
+        raise InputError("\n".join(faults))
