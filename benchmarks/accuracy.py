@@ -30,7 +30,11 @@ class Suite(NamedTuple):
 
 WITH_AND_WITHOUT = {"alternate": "", "labels-only": "--method labels-only"}
 SUITES = {
-    "demo": Suite("", WITH_AND_WITHOUT, range(5)),
+    "demo": Suite(
+        "",
+        WITH_AND_WITHOUT | {"labels-only-tuned": "--method labels-only --server-steps 60"},
+        range(5),
+    ),
     "mnist": Suite("--preset mnist", WITH_AND_WITHOUT, range(3)),
     "hierfavg": Suite(
         "--preset hierfavg-mnist --partition classes,per-client=1 --rounds 20",

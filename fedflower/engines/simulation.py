@@ -114,11 +114,15 @@ def _ray(workers: int, gpus: int, verbose: bool) -> Iterator[None]:
         )
     privacy.switch_off_reporting()
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    path = os.pathsep.join(sys.path)  # workers must import what this process can
+    env = {
+        "PYTHONPATH": os.pathsep.join(sys.path),  # workers must import what this process can
+        # At Ray's usual 15, any other busy process on the machine starves the clients.
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
+    }
     try:
         with (
             privacy.home_for_ray(),
-            privacy.environment(PYTHONPATH=path),
+            privacy.environment(**env),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("default" if verbose else "ignore")
