@@ -5,6 +5,7 @@ images cannot feed the default ten clients. Such a setting follows the data unle
 """
 
 import dataclasses
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,10 @@ import numpy as np
 from fedflower.data.catalogue import load_dataset
 from fedflower.data.dataset import SERVER, UNLABELLED, Dataset
 from fedflower.data.holdings import Holdings
+from fedflower.data.partitions import LABEL_PARTITIONS, PARTITIONS
 from fedflower.data.sharing import Plan, label_candidates, set_aside, share_out
 from fedflower.errors import wrong
-from fedflower.parts import name_of
+from fedflower.parts import check, name_of
 from fedflower.runs.result import PARTITION
 from fedflower.settings import Settings
 
@@ -38,6 +40,8 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
     if (path := Path(settings.partition)).is_absolute():
         holdings = Holdings.load(path / PARTITION if path.is_dir() else path, dataset)
         return _as_saved(settings, holdings, dataset), dataset, holdings
+    check("partition", settings.partition, PARTITIONS)
+    check("label-partition", settings.label_partition, LABEL_PARTITIONS)
     settings = _fitted(settings, dataset)
     if settings.edges > settings.clients:
         raise wrong(
@@ -47,7 +51,25 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
             f"{settings.clients} edges, or more clients.",
         )
     plan = Plan(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(Plan)})
-    return settings, dataset, share_out(dataset, plan)
+    holdings = share_out(dataset, plan)
+    notes = (*dataset.notes, *_surprises(settings, dataset, holdings))
+    return settings, dataclasses.replace(dataset, notes=notes), holdings
+
+
+def _surprises(settings: Settings, dataset: Dataset, holdings: Holdings) -> Iterator[str]:
+    """Yield what the user's files made of the settings, where that may not be what was meant."""
+    train, held = dataset.train, np.concatenate(holdings.clients)
+    if "partition" in settings.model_fields_set and settings.partition != "iid":
+        if dataset.client_names:
+            yield f"partition = {settings.partition!r} is not used: the folders say who holds what"
+        elif UNLABELLED in train.labels[held]:
+            yield f"partition = {settings.partition!r} needs classes: other images are dealt IID"
+    if unused := len(train) - len(held) - len(holdings.server) - len(holdings.validation):
+        yield f"{unused:,} images of the server folder go unused; num-labels and labels-at decide"
+    labelled = set(train.labels[np.append(holdings.server, holdings.labelled)])
+    if labelled and name_of(settings.method) != "supervised":
+        for number in sorted(set(range(len(dataset.classes))) - labelled):
+            yield f"no label of the class {dataset.classes[number]!r} is kept: it cannot be learnt"
 
 
 def _as_saved(settings: Settings, holdings: Holdings, dataset: Dataset) -> Settings:
@@ -66,6 +88,9 @@ def _as_saved(settings: Settings, holdings: Holdings, dataset: Dataset) -> Setti
 def _fitted(settings: Settings, dataset: Dataset) -> Settings:
     if dataset.client_names:
         settings = _fixed(settings, {"clients": len(dataset.client_names)}, "the folders make it")
+    owners = dataset.train.owners
+    if owners is not None and SERVER not in owners and UNLABELLED in dataset.train.labels:
+        settings = _unless_given(settings, {"labels_at": "clients"})  # where the user put them
     pool, _ = set_aside(dataset, settings.fraction_validation, settings.seed)
     fitting = {"num_labels": _usual_labels(settings, dataset, pool)}
     labels = (
@@ -99,6 +124,6 @@ def _fixed(settings: Settings, facts: dict[str, object], source: str) -> Setting
     return settings.model_copy(update=facts)
 
 
-def _unless_given(settings: Settings, values: dict[str, int]) -> Settings:
+def _unless_given(settings: Settings, values: Mapping[str, object]) -> Settings:
     fresh = {name: value for name, value in values.items() if name not in settings.model_fields_set}
     return settings.model_copy(update=fresh)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,10 +13,17 @@ from numpy.typing import NDArray
 
 from fedflower.data.dataset import Images
 from fedflower.data.images import MAX_PIXELS, to_bytes
+from fedflower.data.layouts import UNLABELLED
 from fedflower.errors import InputError
 
 MAX_BYTES = 4 * 2**30
 KINDS = {"x": ("x", "images", "data"), "y": ("y", "labels", "targets", "target")}
+SPLITS = {
+    "train": ("train",),
+    "test": ("test", "val", "valid", "validation"),
+    "unlabelled": ("unlabeled", "unlabelled"),
+}
+CLASS_NAMES = ("classes", "classnames")
 
 
 class Archive:
@@ -23,12 +31,12 @@ class Archive:
 
     def __init__(self, arrays: np.lib.npyio.NpzFile) -> None:
         self._arrays = arrays
-        self._names = {name.lower().replace("-", "_"): name for name in arrays.files}
+        self._names = {re.sub(r"[\W_]", "", name.lower()): name for name in arrays.files}
 
     def key(self, kind: str, split: str) -> str | None:
         """Return the name of the images (x) or labels (y) of a split, if there are any."""
-        words = ("unlabeled", "unlabelled") if split == "unlabelled" else (split,)
-        names = [f for k in KINDS[kind] for w in words for f in (f"{k}_{w}", f"{w}_{k}")]
+        words = SPLITS[split]
+        names = [name for w in words for k in KINDS[kind] for name in (k + w, w + k)]
         names += {"train": KINDS[kind], "unlabelled": words if kind == "x" else ()}.get(split, ())
         return next((self._names[name] for name in names if name in self._names), None)
 
@@ -40,6 +48,12 @@ class Archive:
             f"it has no {kind}_{split} among its arrays ({', '.join(self._arrays.files)}). Save "
             "x_train and y_train, and optionally x_test, y_test and x_unlabeled"
         )
+
+    def unused(self, splits: list[str]) -> list[str]:
+        """Return the arrays that play no part in these splits."""
+        used = {self.key("x", split) for split in splits} | set(map(self._names.get, CLASS_NAMES))
+        used |= {self.key("y", split) for split in splits if split != "unlabelled"}
+        return [name for name in self._arrays.files if name not in used]
 
     def count(self, split: str) -> int:
         """Return the number of images in a split, without unpacking them."""
@@ -71,11 +85,12 @@ class Archive:
         if values.size != self.count(split):
             raise ValueError(f"{key} has {values.size} labels for {self.count(split)} images")
         if values.dtype.kind in "SU":
-            return [_text(value) or None for value in values.ravel()]
+            texts = map(_text, values.ravel())
+            return [None if t in ("", "-1") or UNLABELLED.search(t) else t for t in texts]
         numbers = np.nan_to_num(values.ravel().astype(float), nan=-1)
         if (numbers % 1).any():
             raise ValueError(f"{key} has fractions; labels must be whole numbers or names")
-        given = next((n for n in ("classes", "class_names") if n in self._names), None)
+        given = next((n for n in CLASS_NAMES if n in self._names), None)
         names = [_text(name) for name in self._arrays[self._names[given]]] if given else []
         if names and numbers.max(initial=0) >= len(names):
             raise ValueError(
@@ -84,12 +99,9 @@ class Archive:
         return [None if n < 0 else names[int(n)] if names else str(int(n)) for n in numbers]
 
     def images(self, splits: list[str]) -> list[Images]:
-        """Return each split's images as 8-bit (count, height, width, channels), scaled alike."""
+        """Return each split's images as 8-bit (count, height, width, channels)."""
         keys = [self.require("x", split) for split in splits]
-        stacks = [_channels_last(key, self._arrays[key]) for key in keys]
-        top = max(float(stack.max()) for stack in stacks)
-        white = next((limit for limit in (1, 255) if top <= limit), 65535)
-        return [s if s.dtype == np.uint8 and white == 255 else to_bytes(s, white) for s in stacks]
+        return [to_bytes(_channels_last(key, self._arrays[key])) for key in keys]
 
 
 @contextlib.contextmanager

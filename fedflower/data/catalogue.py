@@ -7,7 +7,7 @@ from fedflower.data.cache import cache_dir
 from fedflower.data.colour_sets import cifar10, cifar100, svhn
 from fedflower.data.dataset import Dataset, Shape
 from fedflower.data.digits import digits
-from fedflower.data.folders import Layout
+from fedflower.data.layouts import Layout
 from fedflower.data.mnist import emnist, fashion_mnist, mnist
 from fedflower.data.own import load_own
 from fedflower.errors import wrong

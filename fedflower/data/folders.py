@@ -1,36 +1,19 @@
-"""Reading the meaning of a user's folders: each image's split, class and client."""
+"""Listing the images in a user's folders, each with its split, class and client."""
 
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from fedflower.data.images import SUFFIXES
+from fedflower.data.layouts import Layout, has_clients, interpret
 from fedflower.errors import InputError, wrong
 
-Layout = Literal["auto", "classes", "clients"]
-
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
-UNLABELLED = ("unlabeled", "unlabelled")
-SERVER = "server"
-CLIENT_NAME = re.compile(
-    r"(client|site|device|node|party|user|hospital)[\W_]*(\d+|(?<=[\W_]).+)", re.I
-)
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 MAX_FILES = 2_000_000
-
-
-class Entry(NamedTuple):
-    """One image. ``folders`` are those on its path that say nothing about its split."""
-
-    path: Path
-    split: str | None
-    unlabelled: bool
-    folders: tuple[str, ...]
 
 
 class Sample(NamedTuple):
@@ -75,10 +58,10 @@ def list_folder(root: Path, layout: Layout) -> Listing:
     if not images:
         kinds = ", ".join(sorted(SUFFIXES))
         raise wrong("dataset", str(root), f"there is no image in it; these endings count: {kinds}.")
-    entries = _entries(_unwrapped(images))
+    entries = interpret(images)
     splits = {entry.split for entry in entries}
     test = "test" if any(e.split == "test" and e.folders for e in entries) else "validation"
-    by_client = _by_client(root, entries, test) if layout == "auto" else layout == "clients"
+    by_client = has_clients(root, entries, test) if layout == "auto" else layout == "clients"
     spare, classless = [], []
     for entry in entries:
         # A test folder beside the clients holds class folders, and belongs to nobody.
@@ -133,69 +116,3 @@ def _text(name: str) -> str:
         return unicodedata.normalize("NFC", os.fsencode(name).decode())
     except UnicodeDecodeError:  # from a zip file made on Windows
         return os.fsencode(name).decode("latin-1")
-
-
-def _unwrapped(
-    images: list[tuple[Path, tuple[str, ...]]],
-) -> list[tuple[Path, tuple[str, ...]]]:
-    """Drop folders that only wrap the rest: one around everything, or ``clients``."""
-    while len({folders[0] for _, folders in images if folders}) == 1 and any(
-        len(folders) > 1 and not _is_marker(folders[0]) for _, folders in images
-    ):
-        images = [(path, folders[1:]) for path, folders in images]
-    return [(p, f[1:] if len(f) > 1 and f[0].casefold() == "clients" else f) for p, f in images]
-
-
-def _is_marker(name: str) -> bool:
-    return name.casefold() in (*SPLITS, *UNLABELLED)
-
-
-def _entries(images: list[tuple[Path, tuple[str, ...]]]) -> list[Entry]:
-    """Take the split and the unlabelled mark out of each path.
-
-    A class may be called "train", so that name is a split only at a level where it holds
-    further folders, or has nothing but other splits beside it.
-    """
-
-    def splits_at(level: int) -> bool:
-        deep = [f for _, f in images if len(f) > level]
-        nested = any(f[level].casefold() in SPLITS and len(f) > level + 1 for f in deep)
-        return nested or (level > 0 and all(_is_marker(f[level]) for f in deep))
-
-    levels = [level for level in (0, 1) if splits_at(level)]
-    entries = []
-    for path, folders in images:
-        at = next((n for n in levels if n < len(folders) and folders[n].casefold() in SPLITS), None)
-        split = None if at is None else SPLITS[folders[at].casefold()]
-        rest = [name for level, name in enumerate(folders) if level != at]
-        mark = next((n for n, name in enumerate(rest) if name.casefold() in UNLABELLED), None)
-        entries.append(Entry(path, split, mark is not None, tuple(rest[:mark])))
-    return entries
-
-
-def _by_client(root: Path, entries: Iterable[Entry], test: str) -> bool:
-    """Tell whether the top folders are clients or classes, or ask where nothing shows it."""
-    inside: dict[str, set[str]] = {}
-    tested, direct = set(), False
-    for entry in (entry for entry in entries if entry.folders):
-        if entry.split == test:
-            tested.add(entry.folders[0] if len(entry.folders) == 1 else None)
-        elif entry.split in (None, "train"):
-            inside.setdefault(entry.folders[0], set()).update(entry.folders[1:2])
-            direct |= len(entry.folders) == 1 and not entry.unlabelled
-    tops = [top for top in inside if top.casefold() != SERVER]
-    seconds = [name for names in inside.values() for name in names]
-    if not seconds or tested & inside.keys():
-        return False
-    if all(map(CLIENT_NAME.fullmatch, tops)) or tested & set(seconds):
-        return True
-    if direct:
-        return False
-    if len(set(seconds)) < len(seconds):  # the same names recur under several top folders
-        return True
-    raise wrong(
-        "dataset",
-        str(root),
-        f"its top folders ({', '.join(tops[:3])}) could be classes or clients, as each holds "
-        "further folders. Set layout to classes or clients.",
-    )

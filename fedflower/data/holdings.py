@@ -1,6 +1,8 @@
 """Who holds which samples, and behind which edge; and the file that records it."""
 
+import hashlib
 import io
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +28,7 @@ class Holdings:
     labelled: Indices
     validation: Indices
 
-    def to_npz(self) -> bytes:
+    def to_npz(self, dataset: Dataset) -> bytes:
         """Return the content of ``partition.npz``."""
         arrays = {"server": self.server, "edge": self.edge}
         arrays |= {f"client-{k}": held for k, held in enumerate(self.clients)}
@@ -34,6 +36,8 @@ class Holdings:
         arrays |= {name: indices for name, indices in optional.items() if len(indices)}
         archive = io.BytesIO()
         np.savez_compressed(archive, **arrays)  # type: ignore[arg-type]
+        with zipfile.ZipFile(archive, "a") as packed:
+            packed.comment = _stamp(dataset)  # not an array, so that all arrays are about parties
         return archive.getvalue()
 
     @classmethod
@@ -49,6 +53,8 @@ class Holdings:
                     raise ValueError(f"{name!r} must be a list of whole numbers")
                 return array.astype(np.int64)
 
+            if saved.zip and saved.zip.comment not in (b"", _stamp(dataset)):
+                raise ValueError("it was made for other data, or the data has changed since")
             edge = indices("edge", required=True)
             clients = tuple(indices(f"client-{k}", required=True) for k in range(len(edge)))
             if f"client-{len(edge)}" in saved or not clients:
@@ -95,6 +101,10 @@ class Holdings:
         needed = np.concatenate([self.server, self.validation, self.labelled])
         if (dataset.train.labels[needed] == UNLABELLED).any():
             raise ValueError("it needs labels of samples that have none in this data set")
+
+
+def _stamp(dataset: Dataset) -> bytes:
+    return b"labels " + hashlib.sha256(dataset.train.labels.tobytes()).hexdigest().encode()
 
 
 def class_counts(held: tuple[Indices, ...], dataset: Dataset) -> Indices:

@@ -42,10 +42,10 @@ def read(path: Path, shape: Shape) -> Images:
 def fit(image: Image.Image, shape: Shape) -> Images:
     """Return (channels, height, width) pixels: 8 bits, transparency on white, nothing cropped."""
     channels, height, width = shape
-    if image.mode == "F":
+    if image.mode in ("F", "I"):
         image = Image.fromarray(to_bytes(np.asarray(image)))
     elif image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -54,15 +54,23 @@ def fit(image: Image.Image, shape: Shape) -> Images:
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def to_bytes(values: np.typing.NDArray[np.number], top: float | None = None) -> Images:
-    """Scale values to 8 bits. White is ``top``, by default the first of 1, 255, 65535 that fits."""
-    if not (values.min() >= 0 and values.max() <= 65535):
+def to_bytes(values: np.typing.NDArray[np.number]) -> Images:
+    """Scale values to 8 bits, taking for white the first of 1, 255 and 65535 that fits.
+
+    Resizing leaves floats a little beyond their range, so that much is clipped.
+    """
+    low, top = float(values.min()), float(values.max())
+    slack = 1.25 if values.dtype.kind == "f" else 1
+    white = next((limit for limit in (1, 255, 65535) if top <= limit * slack), None)
+    too_coarse = white == 255 and top < 16 and (values % 1).any()
+    if white is None or too_coarse or not low >= (1 - slack) / 2 * top:
         raise ValueError(
-            f"its pixels run from {values.min():g} to {values.max():g}; save them from 0 to 1, "
-            "255 or 65535, without normalising them"
+            f"its pixels run from {low:g} to {top:g}; save them from 0 to 1, 255 or 65535, "
+            "without normalising them"
         )
-    top = top or next(limit for limit in (1, 255, 65535) if values.max() <= limit)
-    return np.round(values * np.float32(255 / top)).astype(np.uint8)
+    if white == 255 and values.dtype.kind != "f":
+        return values.astype(np.uint8, copy=False)
+    return np.round(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The user's own images, from folders or an ``.npz``, as a data set."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,14 +22,16 @@ from fedflower.data.dataset import (
     Split,
     hold_out,
 )
-from fedflower.data.folders import SERVER as SERVER_FOLDER
-from fedflower.data.folders import Layout, list_folder, natural
+from fedflower.data.folders import list_folder, natural
+from fedflower.data.layouts import SERVER as SERVER_FOLDER
+from fedflower.data.layouts import Layout
 from fedflower.errors import InputError, wrong
 from fedflower.seeds import stream
 
 T = TypeVar("T")
 DEFAULT_SIDE, LARGEST_KEPT_SIDE = 32, 64
 FAULTS_SHOWN = 5
+DARK = 0.1
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ def load_own(
     classes = sorted({label for label in source.labels if label}, key=natural)
     if len(classes) < (1 if shape else 2):
         found = f"only the class {classes[0]!r}" if classes else "no labelled image"
-        raise wrong("dataset", str(path), f"it has {found}; put each class in its own folder.")
+        advice = "Put each class in its own folder, or say what the top folders are with layout."
+        raise wrong(
+            "dataset", str(path), f"it has {found}. {advice if path.is_dir() else ''}".strip()
+        )
     number = {name: place for place, name in enumerate(classes)}
     labels = np.array([number[label] if label else UNLABELLED for label in source.labels])
     test = np.array(source.test) & (labels != UNLABELLED)
@@ -86,7 +92,19 @@ def load_own(
         Split(pixels[part], labels[order[part]], owners[order[part]] if clients else None)
         for part in (slice(training), slice(training, None))
     )
-    return Dataset(train, held, tuple(classes), mean, std, False, tuple(clients), (*source.notes,))
+    notes = (*source.notes, *_doubts(classes, mean, std, training))
+    return Dataset(train, held, tuple(classes), mean, std, False, tuple(clients), notes)
+
+
+def _doubts(
+    classes: list[str], mean: Sequence[float], std: Sequence[float], training: int
+) -> Iterator[str]:
+    """Yield what is allowed but looks like a mistake."""
+    for first, second in itertools.pairwise(classes):
+        if first.strip().casefold() == second.strip().casefold():
+            yield f"{first!r} and {second!r} are separate classes; rename one if they are the same"
+    if training and max(mean) + 3 * max(std) < DARK:
+        yield "the images are nearly black at 8 bits; if they use part of their range, rescale them"
 
 
 def _seeded_test(
@@ -158,6 +176,7 @@ def _from_archive(path: Path) -> _Source:
             split: [None] * archive.count(split) if split == "unlabelled" else archive.labels(split)
             for split in splits
         }
+        unused = ", ".join(archive.unused(splits))
     rows = [(place, row) for place, split in enumerate(splits) for row in range(len(named[split]))]
     stacks: list[Images] = []
 
@@ -173,6 +192,7 @@ def _from_archive(path: Path) -> _Source:
                 Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0]), shape
             )
 
+    notes = [f"left out these arrays of {path.name}: {unused}"] if unused else []
     labels = [label for split in splits for label in named[split]]
     test = [splits[place] == "test" for place, _ in rows]
-    return _Source([path], labels, test, [None] * len(rows), shapes, decode)
+    return _Source([path], labels, test, [None] * len(rows), shapes, decode, notes)

@@ -57,6 +57,9 @@ def share_out(dataset: Dataset, plan: Plan) -> Holdings:
     labels, owners = dataset.train.labels, dataset.train.owners
     pool, validation = set_aside(dataset, plan.fraction_validation, plan.seed)
     candidates = label_candidates(dataset, pool, plan.labels_at)
+    if len(validation) and len(pool) < len(dataset.classes) + plan.clients:
+        advice = f"it leaves {len(pool)} samples for labels and {plan.clients} clients; lower it."
+        raise wrong("fraction-validation", plan.fraction_validation, advice)
     _check_sizes(plan, len(pool), len(candidates), len(dataset.classes))
     rng = stream(plan.seed, "labels")
     in_turn = np.lexsort((rng.random(len(candidates)), class_rank(labels[candidates], rng)))
@@ -86,7 +89,6 @@ def _deal(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices]:
     labels, rng = dataset.train.labels, stream(plan.seed, "partition")
     known = pool[labels[pool] != UNLABELLED]
     if len(known) < plan.clients:
-        parts.check("partition", plan.partition, PARTITIONS)
         return [pool[each] for each in iid(pool, plan.clients, rng)]
     dealt = parts.build("partition", plan.partition, PARTITIONS, labels[known], plan.clients, rng)
     rest = np.setdiff1d(pool, known)
@@ -100,7 +102,7 @@ def _by_owner(dataset: Dataset, owners: Indices, pool: Indices, plan: Plan) -> l
     held = [np.append(pool[owners[pool] == k], loose[more]) for k, more in enumerate(evenly)]
     for name, each in zip(dataset.client_names, held, strict=True):
         if not len(each):
-            advice = f"the client {name!r} has no training image left; lower it, or add images."
+            advice = f"{name!r} has no image left; lower it, or use labels-at clients."
             raise wrong("num-labels", plan.num_labels, advice)
     return held
 

@@ -55,6 +55,11 @@ def test_two_small_untidy_folders_train_with_no_code(tmp_path, capsys):
         (["Train/apple", "Train/pear", "Train/unlabeled", "val/apple", "val/pear"], 3, 3, 3),
         (["train/apple", "train/pear", "val/apple", "test/apple", "test/pear", "extra"], 3, 3, 0),
         (["train/apple", "train/pear", "test"], 2, 1, 0),
+        (["apple", "pear", "test", "_unlabeled_images"], 2, 1, 3),
+        (["training_set/apple", "training_set/pear", "test_set/apple", "test_set/pear"], 3, 3, 0),
+        (["train/train/apple", "train/train/pear", "test/test/apple", "test/test/pear"], 3, 3, 0),
+        (["labeled/apple", "labeled/pear", "unlabeled", "test/apple", "test/pear"], 3, 3, 3),
+        (["apple/images", "pear/images"], 2, 1, 0),
         (["apple/train", "apple/test", "pear/train", "pear/test"], 3, 3, 0),
     ],
 )
@@ -69,6 +74,10 @@ def test_class_folders_as_people_arrange_them(tmp_path, folders, train, test, un
 
 def test_a_class_may_be_called_train_and_accents_have_one_spelling(tmp_path):
     assert load_own(write_tree(tmp_path / "a", "bus", "train")).classes == ("bus", "train")
+    names = ("test tube", "train", "train station")
+    assert (
+        load_own(write_tree(tmp_path / "c", *names, *(f"test/{n}" for n in names))).classes == names
+    )
     apart = unicodedata.normalize("NFD", "café")
     root = write_tree(tmp_path / "b", "train/café", "train/train", f"test/{apart}", "test/train")
     assert load_own(root).classes == ("café", "train")
@@ -81,6 +90,7 @@ def test_a_class_may_be_called_train_and_accents_have_one_spelling(tmp_path):
         (["client-2/apple", "client-10/pear"], ("client-2", "client-10")),
         (["clients/a/apple", "clients/b/pear", "test/apple", "test/pear"], ("a", "b")),
         (["site_a/train/apple", "site_a/test/apple", "site_b/train/pear"], ("site_a", "site_b")),
+        (["server/apple", "server/pear", "ann", "bo"], ("ann", "bo")),
         (["server/apple", "server/pear", "client0", "client1/unlabeled"], ("client0", "client1")),
     ],
 )
@@ -104,6 +114,30 @@ def test_an_unclear_layout_is_asked_about(tmp_path):
         load_own(root)
     assert load_own(root, layout="classes").classes == ("apple", "pear")
     assert load_own(root, layout="clients").classes == ("friday", "monday")
+
+
+def test_a_loose_image_never_turns_clients_into_classes(tmp_path):
+    root = write_tree(tmp_path / "d", "ann", "ann/apple", "ann/pear", "bo/apple", "bo/pear")
+    with pytest.raises(InputError, match="Set layout"):
+        load_own(root)
+    settings, _, holdings = allocate(resolve({"dataset": root, "layout": "clients"}))
+    assert (settings.labels_at, len(holdings.server), len(holdings.labelled)) == ("clients", 0, 10)
+
+
+@pytest.mark.parametrize(
+    ("folders", "settings", "words"),
+    [
+        (["site1/apple", "site2/Apple"], {"method": "supervised"}, "are separate classes"),
+        (["site1/apple", "site2/pear"], {"partition": "dirichlet"}, "is not used"),
+        (["apple", "pear", "unlabeled"], {"partition": "dirichlet"}, "dealt IID"),
+        (["server/apple", "site1/apple", "site1/pear"], {}, "class 'pear' is kept"),
+        (["server/apple", "site1/pear"], {"method": "supervised"}, "2 images of the server"),
+    ],
+)
+def test_what_may_not_be_meant_is_noted(tmp_path, folders, settings, words):
+    _, dataset, _ = allocate(resolve({"dataset": write_tree(tmp_path / "d", *folders)} | settings))
+    [note] = dataset.notes
+    assert words in note
 
 
 def test_with_an_unlabeled_folder_the_server_gets_the_labels_and_clients_the_rest(tmp_path):
@@ -181,6 +215,7 @@ X, Y = noise(10, 8, 8, 3), np.arange(10) % 2
         ({"X_train": X / 255, "y_train": Y + 7.0, "X_test": X / 255, "y_test": Y + 7}, "78"),
         ({"train_images": X, "train_labels": Y[:, None], "test_images": X, "test_labels": Y}, "01"),
         ({"x": X.transpose(0, 3, 1, 2), "y": np.eye(2)[Y], "x_test": X, "y_test": Y}, "01"),
+        ({"trainX": X / 254.99, "trainY": Y, "x_val": X, "y_val": Y}, "01"),
         ({"images": X * np.uint16(257), "labels": np.array(["a", "b"])[Y]}, "ab"),
         ({"x": X.astype(float), "y": Y, "classes": np.array(["a", "b"])}, "ab"),
     ],
@@ -198,8 +233,9 @@ def test_an_npz_as_people_save_it(tmp_path, saved, classes):
 
 
 def test_an_npz_may_hold_unlabelled_images(tmp_path):
-    np.savez("a.npz", x=X[..., 0], y=[-1, -1, *Y[2:]], x_unlabeled=X[:3, :, :, 1])
+    np.savez("a.npz", x=X[..., 0], y=[-1, -1, *Y[2:]], x_unlabeled=X[:3, :, :, 1], ids=Y)
     dataset = load_own(tmp_path / "a.npz")
+    assert dataset.notes == ("left out these arrays of a.npz: ids",)
     assert (dataset.shape, contents(dataset, dataset.train)[None]) == ((1, 8, 8), 5)
 
 
