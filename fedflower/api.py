@@ -5,15 +5,13 @@ from typing import TYPE_CHECKING
 
 from fedflower import privacy
 from fedflower.errors import wrong
+from fedflower.runs.files import absolute
 from fedflower.runs.result import PARTITION, Run, saved_settings
-from fedflower.settings import Settings
+from fedflower.settings import RESUMABLE, Settings
 from fedflower.sources import normalise, resolve
 
 if TYPE_CHECKING:
     from fedflower.runner import Engine, Runner
-
-# What a resume may change: how long the run is and where it runs, but not what it learns.
-RESUMABLE = ("rounds", "engine", "workers", "threads", "device", "data-dir", "deadline")
 
 
 def run(
@@ -49,14 +47,15 @@ def run(
 
 
 def resume(
-    path: str | Path, *, verbose: bool = False, quiet: bool = False, **changes: object
+    path: str | Path, /, *, verbose: bool = False, quiet: bool = False, **changes: object
 ) -> Run:
     """Continue the run in a folder from its latest checkpoint, and return it finished.
 
     ``changes`` may set ``rounds``, ``engine``, ``workers``, ``threads``, ``device``,
-    ``data_dir`` and ``deadline``. The other arguments and the errors are those of ``run``.
+    ``deadline``, and ``data_dir`` or ``dataset`` if the data has moved.
+    The other arguments and the errors are those of ``run``.
     """
-    folder = Path(path).expanduser().absolute()
+    folder = absolute(path)
     for key, value in normalise(changes).items():
         if key not in RESUMABLE:
             raise wrong(key, value, f"a resume can change only {', '.join(RESUMABLE)}.")

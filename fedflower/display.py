@@ -19,7 +19,7 @@ from fedflower.experiment import Experiment
 from fedflower.runs.result import Run
 
 MAX_EDGES_SHOWN = 8
-CLASSES_SHOWN = 10
+NAMES_SHOWN = 10
 MAX_WARNINGS_SHOWN = 6
 LINES_IN_A_LOG = 20
 
@@ -53,13 +53,13 @@ class Display:
         )
         if Path(settings.dataset).is_absolute():  # so that a misread layout shows at once
             data = experiment.dataset
-            names = ", ".join(data.classes[:CLASSES_SHOWN]) + ", ..." * (
-                len(data.classes) > CLASSES_SHOWN
-            )
             self._out.print(
                 f"{len(data.train):,} training and {len(data.test):,} test images of "
-                f"{'x'.join(map(str, data.shape))} in {len(data.classes)} classes: {plain(names)}"
+                f"{'x'.join(map(str, data.shape))} in {len(data.classes)} classes: "
+                f"{_listed(data.classes)}"
             )
+            if data.client_names:
+                self._out.print(f"Client folders: {_listed(data.client_names)}")
         self._out.print(topology(experiment), soft_wrap=False)
         self._out.print(
             f"Run folder: {folder}" + (f" (resumed after round {done})" if done else "")
@@ -94,7 +94,7 @@ class Display:
         """Show the result."""
         self._out.print(
             f"{run.summary['split'].capitalize()} accuracy {run.accuracy:.2%} after "
-            f"{run.summary['round']} rounds, in {_clock(time.monotonic() - self._began)}",
+            f"{_many(run.summary['round'], 'round')}, in {_clock(time.monotonic() - self._began)}",
             style="bold green",
         )
 
@@ -116,7 +116,7 @@ class Display:
 def topology(experiment: Experiment) -> Tree:
     """Return the cloud and what lies below it as a tree."""
     settings, holdings = experiment.settings, experiment.holdings
-    cloud = f"cloud: {len(holdings.server):,} labelled images, {settings.rounds} rounds"
+    cloud = f"cloud: {len(holdings.server):,} labelled images, {_many(settings.rounds, 'round')}"
     if not experiment.clients_train:
         return Tree(Text(cloud))
     tree = Tree(Text(f"{cloud}, {settings.cloud_rule}"))
@@ -130,18 +130,27 @@ def topology(experiment: Experiment) -> Tree:
         labelled = sum(int(each.sum()) for each in held)
         kinds = {"labelled": labelled, "unlabelled": sum(map(len, held)) - labelled}
         images = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
-        return f"{len(held):,} clients, {images} images, {settings.edge_rule}"
+        return f"{_many(len(held), 'client')}, {images} images, {settings.edge_rule}"
 
     if settings.strategy == "grouped":
         everyone = describe(range(settings.clients))
-        tree.add(Text(f"{settings.edges} groups: {everyone}, {settings.edge_rounds} periods"))
+        groups, periods = _many(settings.edges, "group"), _many(settings.edge_rounds, "period")
+        tree.add(Text(f"{groups}: {everyone}, {periods}"))
         return tree
     for edge in range(min(settings.edges, MAX_EDGES_SHOWN)):
         members = describe(np.flatnonzero(holdings.edge == edge).tolist())
-        tree.add(Text(f"edge-{edge}: {members}, {settings.edge_rounds} edge rounds"))
+        tree.add(Text(f"edge-{edge}: {members}, {_many(settings.edge_rounds, 'edge round')}"))
     if settings.edges > MAX_EDGES_SHOWN:
         tree.add(Text(f"and {settings.edges - MAX_EDGES_SHOWN:,} more edges"))
     return tree
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return plain(", ".join(names[:NAMES_SHOWN]) + ", ..." * (len(names) > NAMES_SHOWN))
 
 
 def _clock(seconds: float) -> str:

@@ -11,14 +11,14 @@ from flwr.serverapp import Grid
 from fedflower import parts, records
 from fedflower.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.display import Display
-from fedflower.errors import InputError, RunError
+from fedflower.errors import InputError, RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.federation import FEDERATIONS
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
 from fedflower.server import Server
-from fedflower.settings import Settings
+from fedflower.settings import RESUMABLE, Settings
 from fedflower.strategies import RoundError, rounds
 
 Engine = AbstractContextManager[Grid]
@@ -44,7 +44,9 @@ class Runner:
     def resume(self, engine: Engine, path: Path) -> Run:
         """Go on from the folder's latest sound checkpoint."""
         with RunFolder.open(path) as folder:
-            checkpoint = folder.checkpoints.latest(self._display.warn)
+            checkpoint = folder.checkpoints.latest(
+                self._display.warn, expected=bool(folder.metrics())
+            )
             if checkpoint:
                 self._require_same_run(folder, checkpoint)
             return self._run(folder, engine, checkpoint)
@@ -55,7 +57,13 @@ class Runner:
                 f"dataset = {self.settings.dataset!r} is not the data that {folder.path} was "
                 "trained on. Restore it, or start a new run."
             )
-        if not folder.has_partition(self.experiment.holdings.to_npz()):
+        now = self.settings.as_config()
+        for key, value in checkpoint.settings.items():
+            # A saved partition's path may differ; its content is compared next.
+            if key not in (*RESUMABLE, "partition") and now.get(key) != value:
+                advice = f"the run was trained with {value!r}; undo the change to its config.toml."
+                raise wrong(key, now.get(key), advice)
+        if not folder.has_partition(self.experiment.holdings.to_npz(self.experiment.dataset)):
             raise InputError(
                 f"{folder.path}: config.toml no longer gives the partition in partition.npz. "
                 "Undo the change to it, or start a new run."
@@ -65,11 +73,18 @@ class Runner:
                 f"rounds = {self.settings.rounds}: the run is already at round "
                 f"{checkpoint.round}; use that or more."
             )
+        if checkpoint.settings["rounds"] != now["rounds"] and "cosine" in self.settings.lr_schedule:
+            self._display.warn(
+                "the new rounds stretch the cosine schedule from here on, so config.toml alone "
+                "no longer repeats this run"
+            )
 
     def _run(self, folder: RunFolder, engine: Engine, checkpoint: Checkpoint | None) -> Run:
         done = checkpoint.round if checkpoint else 0
         with self._recording_failure(folder):
-            folder.begin(self.settings, self.experiment.holdings.to_npz(), done)
+            folder.begin(
+                self.settings, self.experiment.holdings.to_npz(self.experiment.dataset), done
+            )
             folder.write_summary(records.summary(self.experiment, folder.metrics(), "running"))
             self._display.begin(self.experiment, self._server.parameters, folder.path, done)
             needs_clients = self.experiment.clients_train
@@ -120,9 +135,8 @@ class Runner:
         return state
 
     def _save(self, folder: RunFolder, state: rounds.RoundState) -> None:
-        checkpoint = Checkpoint(
-            state.round, state.arrays, state.memory, self.experiment.dataset.fingerprint
-        )
+        trained_on = self.experiment.dataset.fingerprint, self.settings.as_config()
+        checkpoint = Checkpoint(state.round, state.arrays, state.memory, *trained_on)
         folder.checkpoints.save(checkpoint, keep=self.settings.keep_checkpoints)
         folder.write_model(state.arrays)
 

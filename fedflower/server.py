@@ -42,6 +42,12 @@ class Server:
             getattr(experiment.views, settings.server_views),
         )
         self._batch_size = settings.server_batch_size or settings.batch_size
+        if norms.uses_batch_statistics(self._model) and 1 in (
+            settings.batch_size,
+            self._batch_size,
+        ):
+            key = "batch-size" if settings.batch_size == 1 else "server-batch-size"
+            raise wrong(key, 1, "BatchNorm needs 2 or more; raise it, or use norm=group.")
         self._scoring_images = to_device(experiment.scoring.images, experiment.device)
         self._scoring_labels = to_device(experiment.scoring.labels, experiment.device)
 
@@ -78,7 +84,7 @@ class Server:
 
     def score_edge(self, weights: Weights, edge: str) -> dict[str, float]:
         """Score an edge's model on the whole split, and on its members' shares of it."""
-        logits, labels = self._logits(weights), self._scoring_labels
+        logits, labels = self._logits(self.calibrated(weights)), self._scoring_labels
         result = {"accuracy": score(logits, labels).accuracy}
         if len(self._edge_shares.get(edge, ())):  # a group has no lasting members
             own = to_device(self._edge_shares[edge], labels.device)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from fedflower.errors import wrong
 from fedflower.parts import name_of
+from fedflower.runs.files import absolute
 
 Value = bool | int | float | str
 UNSET = ""  # TOML and Flower's run-config have no null
@@ -21,12 +22,14 @@ ALTERNATIVES = (
     ("server-steps", "server-epochs"),
     ("fraction-train", "clients-per-round"),
 )
+# What a resume may change: how long the run is and where it runs, but not what it learns.
+RESUMABLE = ("rounds", "engine", "workers", "threads", "device", "data-dir", "dataset", "deadline")
 NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
 
 
 def _absolute(path: object) -> object:
     """Fix a path now, because workers and a later resume may run in another directory."""
-    return str(Path(path).expanduser().absolute()) if isinstance(path, str | Path) else path
+    return str(absolute(path)) if isinstance(path, str | Path) else path
 
 
 def _set_or_path(value: object) -> object:
@@ -139,19 +142,21 @@ class Settings(BaseModel):
     )
     local_steps: int | None = _setting(10, "A client's SGD steps in an edge round.", ge=1)
     local_epochs: float | None = _setting(None, "Passes over its data, in place of steps.", gt=0)
-    batch_size: int = _setting(32, "Samples in a step.", ge=1)
-    lr: float = _setting(0.1, "Learning rate.", gt=0)
+    batch_size: int = _setting(32, "Samples in a step.", ge=1, le=2**20)
+    lr: float = _setting(0.1, "Learning rate.", gt=0, le=1e30)
     lr_schedule: str = _setting("cosine", "constant, cosine, ssfl-cosine, exponential or step.")
     warmup_rounds: float = _setting(0.0, "Cloud rounds in which the rate climbs from 0.", ge=0)
     momentum: float = _setting(0.9, "Nesterov momentum, from zero in each message.", ge=0, lt=1)
-    weight_decay: float = _setting(5e-4, "Weight decay on all parameters.", ge=0)
+    weight_decay: float = _setting(5e-4, "Weight decay on all parameters.", ge=0, le=1e30)
     clip_norm: float = _setting(1.0, "Largest gradient norm in a step; 0 is no limit.", ge=0)
     pretrain_steps: int = _setting(100, "The server's steps on its labels before round 1.", ge=0)
     server_steps: int | None = _setting(
         20, "The server's steps on its labels in a cloud round; under grouped, in a period.", ge=0
     )
     server_epochs: float | None = _setting(None, "Passes over them, in place of steps.", gt=0)
-    server_batch_size: int | None = _setting(None, "Samples in its steps; unset: batch-size.", ge=1)
+    server_batch_size: int | None = _setting(
+        None, "Samples in its steps; unset: batch-size.", ge=1, le=2**20
+    )
     server_views: Literal["weak", "strong"] = _setting("strong", "The views that it trains on.")
 
     # Measuring
@@ -160,9 +165,13 @@ class Settings(BaseModel):
         "Any of diversity, gradient-diversity, divergence, edge-accuracy, snapshots; join by +.",
     )
     diagnose_every: int = _setting(1, "Cloud rounds between diagnostics; the last has them.", ge=1)
-    step_delay: float = _setting(2.0, "Simulated time of a client's step.", ge=0)
-    edge_delay: float = _setting(33.0, "Simulated time between a client and its edge.", ge=0)
-    cloud_delay: float = _setting(330.0, "Simulated time between an edge and the cloud.", ge=0)
+    step_delay: float = _setting(2.0, "Simulated time of a client's step.", ge=0, le=1e30)
+    edge_delay: float = _setting(
+        33.0, "Simulated time between a client and its edge.", ge=0, le=1e30
+    )
+    cloud_delay: float = _setting(
+        330.0, "Simulated time between an edge and the cloud.", ge=0, le=1e30
+    )
 
     # Running
     engine: Literal["simulation", "in-process"] = _setting(
@@ -180,14 +189,13 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _dependent_defaults(cls, given: dict[str, object]) -> dict[str, object]:
-        defaults: dict[str, object] = {
-            usual: None for usual, other in ALTERNATIVES if other in given
-        }
         if name_of(str(given.get("strategy"))) == "grouped":  # as SSFL defines it
-            defaults |= {"edge-rounds": 1, "edge-rule": "mean", "cloud-rule": "mean"}
-            steps = given.get("local-steps", cls.model_fields["local_steps"].default)
-            defaults.setdefault("server-steps", steps)
-        return defaults | given
+            given = {"edge-rounds": 1, "edge-rule": "mean", "cloud-rule": "mean"} | given
+            if not given.keys() & {"server-steps", "server-epochs"}:
+                unit = "epochs" if "local-epochs" in given else "steps"
+                usual = cls.model_fields["local_steps"].default
+                given[f"server-{unit}"] = given.get(f"local-{unit}", usual)
+        return {usual: None for usual, other in ALTERNATIVES if other in given} | given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

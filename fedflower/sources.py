@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from fedflower.errors import InputError, choose_from, nearest, wrong
+from fedflower.runs.files import absolute
 from fedflower.settings import ALTERNATIVES, FIELDS, UNSET, Settings
 
 PRESETS = Path(__file__).parent / "presets"
@@ -25,7 +26,7 @@ def resolve(given: Mapping[str, object], config: str | Path | None = None) -> Se
 
     ``given`` and the file may each name a ``preset``. ``None`` and ``""`` mean unset.
     """
-    layers = [read_file(Path(config).expanduser()) if config else {}, normalise(given)]
+    layers = [read_file(absolute(config)) if config else {}, normalise(given)]
     presets = [str(layer.pop("preset")) for layer in layers if "preset" in layer]
     if presets:
         if presets[-1] not in preset_names():

@@ -1,5 +1,6 @@
 """Using a run's model after training: scoring it, and classifying image files."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -69,8 +70,10 @@ class Trained:
     def evaluate(self, changes: dict[str, object]) -> Record:
         """Score the model on the run's own data, or on the ``dataset`` in ``changes``."""
         settings = resolve(changes, saved_settings(self._run.path))
-        own = settings.dataset == self._settings.dataset
-        split, shares = self._own_data(settings) if own else self._other_data(settings, changes)
+        own = self._same_data(settings)
+        split, shares = (
+            self._own_data(settings, own) if own else self._other_data(settings, changes)
+        )
         logits, labels = self._logits(split.images), to_device(split.labels, self._device)
         whole = evaluation.score(logits, labels)
         right = (logits.argmax(dim=1) == labels).cpu().numpy()
@@ -105,13 +108,21 @@ class Trained:
         torch.set_num_threads(self._settings.threads)
         return evaluation.logits_of(self._model, to_device(pixels, self._device), self._views.plain)
 
-    def _own_data(self, settings: Settings) -> tuple[Split, dict[str, Indices]]:
-        dataset = dataset_of(settings)
-        if dataset.fingerprint != self._run.summary["data"]:
+    def _same_data(self, settings: Settings) -> Dataset | None:
+        """Return the run's own data, wherever it now lies: only its held-out part may be scored."""
+        if settings.dataset != self._settings.dataset:
+            with contextlib.suppress(InputError):  # other data need not be fit for training
+                if (dataset := dataset_of(settings)).fingerprint == self._run.summary["data"]:
+                    return dataset
+            return None
+        if (dataset := dataset_of(settings)).fingerprint != self._run.summary["data"]:
             raise InputError(
                 f"dataset = {settings.dataset!r} has changed since the run, so its test split may "
                 "hold images that the model was trained on. Give separate data with --dataset."
             )
+        return dataset
+
+    def _own_data(self, settings: Settings, dataset: Dataset) -> tuple[Split, dict[str, Indices]]:
         holdings = Holdings.load(self._run.path / PARTITION, dataset)
         shares = holdings.scoring_shares(dataset, settings.seed)
         names = dataset.client_names or [f"client-{k}" for k in range(len(shares))]

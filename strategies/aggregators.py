@@ -39,7 +39,10 @@ class RunningMean:
         weight = count if self._weighted else 1
         update = np.subtract(model, self._base, dtype=np.float64)
         update *= weight
-        self._sum += update
+        update += self._sum
+        if model.itemsize > 4 and not np.isfinite(update).all():  # narrower floats never get here
+            raise BadReplyError("its values are so large that they overflow a float64 sum")
+        self._sum = update
         self._weight += weight
 
     def finish(self) -> Vector:

@@ -1,6 +1,7 @@
 """What the strategies share: the loop over cloud rounds, the roster and client evaluation."""
 
 import logging
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -108,6 +109,7 @@ class RoundStrategy(Strategy):
             ``result`` holds the last good model.
         """
         self.summary()
+        timeout = math.inf if timeout is None else timeout  # as Flower's Grids take it
         if not self._roster_is_fixed:
             self._roster = Roster([])
         state = RoundState(0, from_record(initial_arrays))
@@ -232,10 +234,14 @@ class RoundStrategy(Strategy):
 
     def _exchange(
         self, grid: Grid, messages: Iterable[Message], arrays: ArrayRecord, timeout: float
-    ) -> Exchange:
+    ) -> Iterable[Message]:
         window = self.window or max(SMALLEST_WINDOW, WINDOW_BYTES // max(arrays.count_bytes(), 1))
         ordered = sorted(messages, key=lambda message: self._position(message.metadata.dst_node_id))
-        return Exchange(grid, ordered, window=window, timeout=timeout)
+        replies = Exchange(grid, ordered, window=window, timeout=timeout)
+        # Our own hooks read each reply once. A user's may look at them first, as Flower allows.
+        hooks = (self.aggregate_train, self.aggregate_evaluate)
+        ours = all(getattr(hook, "__module__", "").startswith(f"{__package__}.") for hook in hooks)
+        return replies if ours else list(replies)
 
     def _position(self, node_id: int) -> int:
         """Return a node's place in the order in which replies are combined."""

@@ -77,6 +77,9 @@ class RoundReport:
     def warnings(self) -> list[str]:
         """Return a sentence for each drop and each note."""
         drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in self.dropped]
+        if self.answers and not self.dropped and not any(a.examples for a in self.answers):
+            others = [note for note in self.notes if "abstained" not in note]
+            return ["every client abstained, with 0 examples to train on", *others]
         return drops + self.notes
 
 

@@ -120,7 +120,9 @@ class Tier:
             if updates and self._too_few == "error":
                 raise RoundError(f"{self.place}: {why}, and too-few is 'error'")
             if not (updates and self._fallback):
-                self._sit_out(why, lost=updates + self._abstentions < needed)
+                self._sit_out(
+                    why, lost=updates + self._abstentions < (1 if self._fallback else needed)
+                )
                 return None
             self._report.notes.append(f"{self.place}: {why}; took their plain mean instead")
             aggregator, trimmed = self._fallback, None

@@ -111,6 +111,14 @@ def test_simulated_time_by_hand(changes, expected):
     assert run.summary["simulated_time"] == 2 * expected
 
 
+def test_an_edge_is_scored_with_fresh_static_statistics():
+    flat = {"edges": 1, "cloud_momentum": 0, "server_steps": 0, "num_labels": 50, "rounds": 1}
+    run = tiny_run(
+        **flat, model="cnn,norm=static-batch", method="supervised", diagnostics="edge-accuracy"
+    )
+    assert run.metrics[0]["diagnostics"]["edge_accuracy"][-1]["accuracy"] == run.accuracy
+
+
 def test_static_statistics_come_from_the_servers_images():
     run = tiny_run(model="cnn,norm=static-batch", server_steps=None, server_epochs=2, rounds=1)
     model = safetensors.numpy.load_file(run.path / "model.safetensors")

@@ -56,17 +56,27 @@ def output_flags(command: F) -> F:
     return verbose(click.option("--quiet", is_flag=True, help="Print warnings only.")(command))
 
 
-def with_unknown(flags: dict[str, typing.Any], words: list[str]) -> dict[str, typing.Any]:
-    """Return the flags that were given, together with those that click did not know."""
+def with_unknown(
+    flags: dict[str, typing.Any], words: list[str], others: list[str] | None = None
+) -> dict[str, typing.Any]:
+    """Return the flags that were given, together with those that click did not know.
+
+    Words that belong to no flag go into ``others``, and without it are refused.
+    """
     given = {name: value for name, value in flags.items() if value is not None}
     words = list(words)
     while words:
         word = words.pop(0)
         if not word.startswith("--"):
-            raise InputError(f"unexpected {word!r}: write each setting as --key value.")
+            if others is None:
+                raise InputError(f"unexpected {word!r}: write each setting as --key value.")
+            others.append(word)
+            continue
         key, equals, value = word[2:].partition("=")
         if not equals and words and not words[0].startswith("--"):
             value = words.pop(0)
+        elif not equals and key.replace("_", "-") in FIELDS:
+            raise InputError(f"{word} needs a value.")
         given[key] = value
     return given
 

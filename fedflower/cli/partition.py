@@ -42,9 +42,10 @@ def partition(
     settings, dataset, holdings = allocate(resolve(with_unknown(flags, context.args), config))
     for note in dataset.notes:
         click.echo(f"Warning: {plain(note)}", err=True)
+    how = "their folders" if dataset.client_names else settings.partition
     click.echo(
         f"{plain(settings.dataset)}: {len(dataset.train):,} training and {len(dataset.test):,} "
-        f"test images in {len(dataset.classes)} classes, shared out by {plain(settings.partition)}"
+        f"test images in {len(dataset.classes)} classes, shared out by {plain(how)}"
     )
     _show(dataset, holdings, all_labelled=settings.method.startswith("supervised"))
     clients = holdings.class_counts(dataset)
@@ -55,14 +56,14 @@ def partition(
     if target:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            files.replace(target, holdings.to_npz())
+            files.replace(target, holdings.to_npz(dataset))
         except OSError as error:
             raise wrong("out", out, f"cannot write it ({error.strerror}).") from None
         click.echo(f"Saved to {plain(target)}")
 
 
 def _target(out: str) -> Path:
-    path = Path(out).expanduser()
+    path = files.absolute(out)
     path = path if path.suffix.lower() == ".npz" else path / PARTITION
     if path.exists():
         raise wrong("out", str(path), "this file exists; choose another name.")

@@ -4,13 +4,19 @@ import click
 
 from fedflower import api
 from fedflower.cli.options import PASS_UNKNOWN, output_flags, setting_flags, with_unknown
+from fedflower.errors import InputError
+from fedflower.settings import RESUMABLE
 
 
-@click.command(context_settings=PASS_UNKNOWN)
-@click.argument("folder", metavar="RUN")
+@click.command(context_settings=PASS_UNKNOWN, options_metavar="[OPTIONS] RUN")
 @output_flags
-@setting_flags(api.RESUMABLE, defaults=False)
+@setting_flags(RESUMABLE, defaults=False)
 @click.pass_context
-def resume(context: click.Context, /, folder: str, **flags: object) -> None:
-    """Continue a run from its latest checkpoint."""
-    api.resume(folder, **with_unknown(flags, context.args))
+def resume(context: click.Context, /, **flags: object) -> None:
+    """Continue the run in the folder RUN from its latest checkpoint."""
+    # Not a click argument, which would take an unknown flag for the folder.
+    folders: list[str] = []
+    changes = with_unknown(flags, context.args, folders)
+    if len(folders) != 1:
+        raise InputError("name one run folder: fedflower resume RUN")
+    api.resume(folders[0], **changes)

@@ -5,6 +5,7 @@ cannot reach it. Here the engine runs in the background, and its ServerApp lends
 """
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -19,6 +20,7 @@ from flwr.app import Context, Message, UserConfigValue
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation  # deprecated; a test notices if it goes
+from ray._private import auto_init_hook
 
 from fedflower import privacy
 from fedflower.engines.resources import gpu_share
@@ -26,7 +28,7 @@ from fedflower.errors import RunError
 from fedflower.strategies import roster
 
 START_SECONDS = 300.0
-STOP_SECONDS = 5.0
+STOP_SECONDS = 30.0
 
 
 class _Configured(ClientApp):
@@ -84,8 +86,20 @@ def simulation(
                 raise RunError(f"Flower's engine started {len(connected)} of {nodes} nodes.")
             yield grid
         finally:
+            _kill_workers()
             returned.set()
             thread.join(STOP_SECONDS)
+
+
+def _kill_workers() -> None:
+    """End Ray's actors, since Flower's engine waits for a busy client however long it takes.
+
+    Flower does not hand out their handles, but this Ray is ours, so all of them are its.
+    """
+    for each in gc.get_objects() if ray.is_initialized() else ():
+        if type(each) is ray.actor.ActorHandle:
+            with contextlib.suppress(Exception):  # a handle left from an earlier simulation
+                ray.kill(each)
 
 
 def _watched(grid: Grid, ended: Future[None]) -> Grid:
@@ -113,6 +127,8 @@ def _ray(workers: int, gpus: int, verbose: bool) -> Iterator[None]:
             "Call ray.shutdown() first, or use the in-process engine."
         )
     privacy.switch_off_reporting()
+    # A call that comes after the shutdown would otherwise start a Ray without our settings.
+    auto_connect, auto_init_hook.enable_auto_connect = auto_init_hook.enable_auto_connect, False
     on_sigterm = signal.getsignal(signal.SIGTERM)
     env = {
         "PYTHONPATH": os.pathsep.join(sys.path),  # workers must import what this process can
@@ -139,3 +155,4 @@ def _ray(workers: int, gpus: int, verbose: bool) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+        auto_init_hook.enable_auto_connect = auto_connect

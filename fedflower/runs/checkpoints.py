@@ -20,12 +20,16 @@ Arrays = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The model and the strategy's memory after a round; ``data`` is the data's fingerprint."""
+    """The model and the strategy's memory after a round, and what they were trained on.
+
+    ``data`` is the data's fingerprint, and ``settings`` are as in ``config.toml``.
+    """
 
     round: int
     model: Arrays
     memory: Arrays
     data: str
+    settings: files.Record
 
 
 class Checkpoints:
@@ -46,6 +50,7 @@ class Checkpoints:
         about = {
             "round": str(checkpoint.round),
             "data": checkpoint.data,
+            "settings": json.dumps(checkpoint.settings),
             "order": json.dumps(list(arrays)),  # safetensors sorts, and memory follows the model
             "sha256": _checksum(arrays),
         }
@@ -62,6 +67,7 @@ class Checkpoints:
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 about = file.metadata() or {}
+                settings = json.loads(about.get("settings", "{}"))
                 order = json.loads(about.get("order", "[]"))
                 arrays = {name: file.get_tensor(name) for name in order}
         except (OSError, ValueError, safetensors.SafetensorError) as error:
@@ -72,17 +78,17 @@ class Checkpoints:
             {name.removeprefix(kind): a for name, a in arrays.items() if name.startswith(kind)}
             for kind in ("model/", "memory/")
         )
-        return Checkpoint(number, model, memory, about.get("data", ""))
+        return Checkpoint(number, model, memory, about.get("data", ""), settings)
 
-    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """Return the newest sound checkpoint, or ``None`` if none was ever written."""
+    def latest(self, warn: Callable[[str], None], *, expected: bool) -> Checkpoint | None:
+        """Return the newest sound checkpoint, or ``None`` if there is none and none is expected."""
         numbers = self.rounds()
         for number in reversed(numbers):
             try:
                 return self.load(number)
             except InputError as error:
                 warn(f"{error}; trying the one before it.")
-        if numbers:
+        if numbers or expected:
             raise InputError(
                 f"{self._path} has no sound checkpoint. To repeat the run from its start: "
                 f"fedflower run --config {self._path.parent / 'config.toml'}"

@@ -10,6 +10,11 @@ Record = dict[str, Any]
 PARTIAL = ".partial"
 
 
+def absolute(path: str | Path) -> Path:
+    """Return a user's path from the root. A ``~`` that names no known user stays as it is."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 def replace(path: Path, content: bytes) -> None:
     """Put ``content`` at ``path`` in one step."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
@@ -31,13 +36,15 @@ def to_json(record: Record, indent: int | None = None) -> bytes:
 
 
 def read_lines(path: Path) -> list[Record]:
-    """Return the records of a JSON-lines file, without any line that a crash cut short."""
+    """Return the records of a JSON-lines file, without any line that is no round's."""
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         try:
-            records.append(json.loads(line))
-        except ValueError:
+            record = json.loads(line)
+        except ValueError:  # cut short by a crash
             continue
+        if isinstance(record, dict) and "round" in record:
+            records.append(record)
     return records
 
 

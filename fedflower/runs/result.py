@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedflower.errors import InputError
-from fedflower.runs.files import Record, read_lines
+from fedflower.runs.files import Record, absolute, read_lines
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
@@ -36,11 +36,11 @@ class Run:
     @classmethod
     def load(cls, path: str | Path) -> "Run":
         """Read the run in a folder, finished or not."""
-        folder = Path(path).expanduser().absolute()
+        folder = absolute(path)
         saved_settings(folder)
         metrics = read_lines(folder / METRICS)
-        accuracy = metrics[-1]["accuracy"] if metrics else None
-        return cls(folder, accuracy, _summary(folder), metrics)
+        summary = _summary(folder)
+        return cls(folder, (metrics[-1] if metrics else summary).get("accuracy"), summary, metrics)
 
 
 def saved_settings(folder: Path) -> Path:

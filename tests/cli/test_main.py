@@ -36,7 +36,7 @@ from tests.helpers import TINY, flags
         ("--model cnn,depth=9", ["model = 'cnn,depth=9'", "16x16"]),
         ("--preset nope", ["preset = 'nope'", "mnist"]),
         ("--local-steps 1 --local-epochs 1", ["local-epochs = '1'", "not both"]),
-        ("--config absent.toml", ["config = 'absent.toml'", "cannot read"]),
+        ("--config absent.toml", ["config = '/", "absent.toml'", "cannot read"]),
         ("--strategy grouped --cloud-momentum 0.5", ["cloud-momentum = 0.5", "never reset"]),
         ("--strategy grouped --edges 4 --clients-per-round 3", ["edges = 4", "at most 3"]),
         ("--clients-per-round 5", ["clients-per-round = 5", "makes 4"]),
@@ -45,6 +45,9 @@ from tests.helpers import TINY, flags
         ("--diagnostics diversity+snapshot", ["'snapshot'", "Did you mean 'snapshots'"]),
         ("--client-compression sparsify,keep=0", ["client-compression = ", "above 0"]),
         ("--dataset ./absent", ["dataset = ", "no such folder"]),
+        ("--model cnn,norm=batch --batch-size 1", ["batch-size = 1", "2 or more"]),
+        ("--edge_rounds", ["--edge_rounds needs a value"]),
+        ("--fraction-validation 0.999", ["fraction-validation = 0.999", "lower it"]),
         ("rounds=3", ["'rounds=3'", "--key value"]),
     ],
 )
@@ -58,6 +61,12 @@ def test_a_wrong_setting_gets_one_message_and_exit_2(arguments, words, capsys, m
     assert [word for word in words if word not in message] == []
     assert not shown.out
     assert not Path("runs").exists()
+
+
+def test_a_typo_before_the_folder_of_a_resume_gets_the_nearest_key(capsys):
+    with pytest.raises(SystemExit):
+        main(["resume", "--round", "5", "a"])
+    assert "Did you mean 'rounds'" in capsys.readouterr().err
 
 
 def test_a_failed_run_exits_1(capsys):

@@ -6,7 +6,7 @@ import pytest
 import fedflower
 from fedflower import InputError
 from fedflower.cli.main import main
-from tests.helpers import model_bytes, tiny_run
+from tests.helpers import model_bytes, tiny_run, write_mnist
 
 
 def test_it_shows_who_holds_what_and_trains_nothing(capsys):
@@ -28,6 +28,9 @@ def test_a_saved_partition_is_reused_and_outlives_its_file():
     assert model_bytes(run.path) == model_bytes(tiny_run(**own, lr_schedule="constant").path)
     with pytest.raises(InputError, match="clients = 7: the saved partition has 6"):
         tiny_run(partition=run.path, clients=7)
+    write_mnist(Path("data"))
+    with pytest.raises(InputError, match="made for other data"):
+        tiny_run(partition=run.path, dataset="mnist", data_dir="data")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,8 @@ def test_evaluate_matches_other_data_by_class_name(fruit, tmp_path, capsys):
     assert evaluated(capsys, fruit, "--dataset", "one")["classes"]["pear"]["accuracy"] == 1
     write_tree(tmp_path / "one", "kiwi")
     assert "no class 'kiwi'" in refusal(capsys, "evaluate", fruit, "--dataset", "one").err
+    shutil.copytree("fruit", "copy")  # of the training data, so only its held-out part counts
+    assert evaluated(capsys, fruit, "--dataset", "copy")["examples"] == 6
     Path("fruit/pear/0.png").unlink()
     assert "has changed" in refusal(capsys, "evaluate", fruit).err
 

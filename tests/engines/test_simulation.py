@@ -1,8 +1,10 @@
 """Real runs on Flower's engine, with Ray."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,21 @@ def test_two_workers_killed_and_resumed_give_the_in_process_model():
     run = fedflower.resume("a", quiet=True)
     assert [line["round"] for line in run.metrics] == [1, 2, 3, 4]
     assert model_bytes("a") == model_bytes(tiny_run().path)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_busy_client_exits_130_and_prints_the_resume_command(stop):
+    on_ray = stop == signal.SIGINT
+    slow = {"method": "supervised", "local_steps": 10**6, "workers": 1, "out": "a b"}
+    process = start("run", *flags(**TINY | slow, engine="simulation" if on_ray else "in-process"))
+    wait_for(Path("a b/checkpoints").exists, process)
+    time.sleep(8 if on_ray else 0)  # for Ray to start and hand the client its message
+    os.killpg(process.pid, stop)
+    _, errors = process.communicate(timeout=60)  # returns once no process holds the pipes
+    assert process.returncode == 130
+    assert f"fedflower resume '{Path('a b').absolute()}'" in errors
+    assert "Traceback" not in errors
+    assert fedflower.Run.load("a b").summary["status"] == "interrupted"
 
 
 def test_an_ordinary_client_app_runs_and_its_error_is_one_line(caplog):

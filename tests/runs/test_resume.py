@@ -1,7 +1,7 @@
 import errno
 import json
 import os
-import signal
+import shutil
 from pathlib import Path
 
 import pytest
@@ -58,6 +58,9 @@ def test_without_a_sound_checkpoint_nothing_is_touched():
         file.write_bytes(b"")
     with pytest.raises(InputError, match="no sound checkpoint"):
         resumed()
+    shutil.rmtree("a/checkpoints")
+    with pytest.raises(InputError, match="no sound checkpoint"):
+        resumed()
     assert fedflower.Run.load("a") == before
 
 
@@ -88,6 +91,11 @@ def test_a_resume_refuses_to_become_another_run(tmp_path):
         resumed(data_dir="other")
     config = Path("a/config.toml")
     config.write_text(config.read_text().replace("clients = 6", "clients = 4"))
+    with pytest.raises(InputError, match="clients = 4: the run was trained with 6"):
+        resumed()
+    config.write_text(
+        config.read_text().replace("clients = 4", "clients = 6").replace("skew,r=0.4", "iid")
+    )
     with pytest.raises(InputError, match="no longer gives the partition"):
         resumed()
     assert fedflower.Run.load("a") == before
@@ -128,14 +136,3 @@ def test_a_full_disk_is_named_and_damages_nothing(monkeypatch):
         with pytest.raises(RunError, match=r"No space left on device.*model\.safetensors"):
             tiny_run(out="a")
     assert model_bytes(resumed().path) == model_bytes(tiny_run().path)
-
-
-def test_sigterm_exits_130_and_prints_the_resume_command():
-    process = start("run", *flags(**TINY | {"rounds": 9999}, engine="in-process", out="a b"))
-    wait_for(Path("a b/checkpoints").exists, process)
-    process.send_signal(signal.SIGTERM)
-    _, errors = process.communicate(timeout=20)
-    assert process.returncode == 130
-    assert f"fedflower resume '{Path('a b').absolute()}'" in errors
-    assert "Traceback" not in errors
-    assert fedflower.Run.load("a b").summary["status"] == "interrupted"

@@ -140,6 +140,17 @@ def test_too_few_updates_are_announced(too_few, expected, words):
     assert words in report.notes[0]
 
 
+def test_abstention_is_no_fault_where_the_mean_would_have_served():
+    strategy = HierarchicalStrategy(1, edge_rule=TrimmedMean(count=1), too_few="mean")
+    assert final(strategy, fixed(([1], 0), ([1], 0)), f32(7), rounds=4) == 7
+
+
+def test_a_float64_reply_that_would_overflow_the_sum_is_named():
+    grid = grid_of(3, lambda k, *_: ({"w": np.array([(1.0, 1e308, 3.0)[k]])}, 10))
+    model, report = one_round(HierarchicalStrategy(1), grid, np.zeros(1))
+    assert (model, report.dropped[0].party) == ([2], "node 3")
+
+
 def test_too_few_updates_can_be_an_error():
     strategy = HierarchicalStrategy(1, edge_rule=TrimmedMean(count=1), too_few="error")
     with pytest.raises(RoundError, match="2 of 3"):

@@ -167,7 +167,8 @@ def test_a_subclass_can_override_the_hooks():
             return super().configure_train(server_round, arrays, config, grid)
 
         def aggregate_train(self, server_round, replies):
-            arrays, metrics = super().aggregate_train(server_round, list(replies))
+            assert sum(reply.has_content() for reply in replies) == 4
+            arrays, metrics = super().aggregate_train(server_round, replies)
             return arrays and record(w=2 * arrays["w"].numpy()), metrics
 
     grid = grid_of(4, lambda k, arrays, config: ({"w": arrays["w"] + config["step"]}, 1))

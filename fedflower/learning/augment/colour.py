@@ -45,6 +45,8 @@ def contrast(images: Tensor, amount: Tensor) -> Tensor:
 
 def sharpness(images: Tensor, amount: Tensor) -> Tensor:
     """Blend with the image smoothed by a 3x3 kernel of ones with a 5 in the middle."""
+    if min(images.shape[2:]) < 3:
+        return images
     smooth = images.clone()
     inner = (..., slice(1, -1), slice(1, -1))
     smooth[inner] = (9 * functional.avg_pool2d(images, 3, stride=1) + 4 * images[inner]) / 13

@@ -55,6 +55,11 @@ def activation(norm: Norm) -> nn.Module:
     return nn.Identity() if norm == "filter-response" else nn.ReLU()
 
 
+def uses_batch_statistics(model: nn.Module) -> bool:
+    """Tell whether training normalises across the samples of a batch."""
+    return any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+
+
 def static_layers(model: nn.Module) -> list[StaticBatchNorm]:
     """Return the layers that need ``calibrate``."""
     return [layer for layer in model.modules() if isinstance(layer, StaticBatchNorm)]
