@@ -1,6 +1,7 @@
 """The user's own images, from folders or an ``.npz``, as a data set."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +80,8 @@ def load_own(
     training = int((~test).sum())
 
     def decode() -> tuple[int, Shape, Iterator[Images]]:
+        if sys.stderr.isatty():  # a large folder would otherwise look like a hang
+            print(f"Decoding {len(order):,} images, once", file=sys.stderr)
         chosen = _common_shape(set(source.shapes()), image_size)
         return len(order), shape or chosen, source.decode(order.tolist(), shape or chosen)
 
