@@ -14,6 +14,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from typing import Any
 
 import ray
 from flwr.app import Context, Message, UserConfigValue
@@ -75,6 +76,7 @@ def simulation(
         except BaseException as error:
             ended.set_exception(error)
 
+    earlier = _actors()  # handles that outlived another Ray mean nothing to this one
     thread = threading.Thread(target=simulate, name="flower-simulation", daemon=True)
     # Flower writes an id for its telemetry into its home, even when that is switched off.
     with privacy.environment(FLWR_HOME=str(privacy.scratch_home())), _ray(workers, gpus, verbose):
@@ -86,20 +88,17 @@ def simulation(
                 raise RunError(f"Flower's engine started {len(connected)} of {nodes} nodes.")
             yield grid
         finally:
-            _kill_workers()
+            # Flower's engine would wait for a busy client, however long it takes.
+            for key, actor in _actors().items():
+                if key not in earlier and ray.is_initialized():
+                    ray.kill(actor)
             returned.set()
             thread.join(STOP_SECONDS)
 
 
-def _kill_workers() -> None:
-    """End Ray's actors, since Flower's engine waits for a busy client however long it takes.
-
-    Flower does not hand out their handles, but this Ray is ours, so all of them are its.
-    """
-    for each in gc.get_objects() if ray.is_initialized() else ():
-        if type(each) is ray.actor.ActorHandle:
-            with contextlib.suppress(Exception):  # a handle left from an earlier simulation
-                ray.kill(each)
+def _actors() -> dict[int, Any]:
+    """Return the handles of Ray's actors in this process, which Flower does not hand out."""
+    return {id(each): each for each in gc.get_objects() if type(each) is ray.actor.ActorHandle}
 
 
 def _watched(grid: Grid, ended: Future[None]) -> Grid:
