@@ -23,7 +23,10 @@ ALTERNATIVES = (
     ("fraction-train", "clients-per-round"),
 )
 # What a resume may change: how long the run is and where it runs, but not what it learns.
-RESUMABLE = ("rounds", "engine", "workers", "threads", "device", "data-dir", "dataset", "deadline")
+RESUMABLE = (
+    *("rounds", "deadline", "data-dir", "dataset"),
+    *("engine", "workers", "ray-address", "threads", "device"),
+)
 NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
 
 
@@ -179,6 +182,9 @@ class Settings(BaseModel):
     )
     workers: int | None = _setting(
         None, "Clients that train at once; unset: cores / threads, at most 8.", ge=1
+    )
+    ray_address: str | None = _setting(
+        None, "HOST:PORT of a Ray cluster to simulate on; unset: a private Ray on this machine."
     )
     threads: int = _setting(1, "Torch threads for each party.", ge=1, le=1024)
     device: Literal["auto", "cpu", "cuda", "mps"] = _setting("auto", "auto prefers a GPU.")

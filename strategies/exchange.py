@@ -26,6 +26,9 @@ class Exchange(Iterator[Message]):
     At most ``window`` messages are unanswered or have a reply waiting its turn, which bounds
     memory. A node that has not answered ``timeout`` seconds after its message was sent gets
     an error reply, and its late one is never asked for.
+
+    A Grid may offer two more methods. ``wait_for_reply(message_id, seconds)`` takes the place
+    of polling, and ``abandon(message_id)`` is told of a message whose time is up.
     """
 
     def __init__(
@@ -46,6 +49,10 @@ class Exchange(Iterator[Message]):
             self._collect()
             if head.reply is None and waited >= self._timeout:
                 head.reply = _failure(head.request, f"no reply within {self._timeout:g} s")
+                if abandon := getattr(self._grid, "abandon", None):
+                    abandon(head.message_id)
+            elif head.reply is None and (wait := getattr(self._grid, "wait_for_reply", None)):
+                wait(head.message_id, min(self._timeout - waited, LONGEST_PAUSE))
             elif head.reply is None:
                 # Polling slows as the wait grows: prompt for a simulation, light on a SuperLink.
                 time.sleep(min(max(waited / 50, SHORTEST_PAUSE), LONGEST_PAUSE))

@@ -48,7 +48,10 @@ class Objective(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How long and how fast to train. ``epochs``, where set, takes the place of ``steps``."""
+    """How long and how fast to train. ``epochs``, where set, takes the place of ``steps``.
+
+    ``proximal_mu`` adds FedProx's mu/2 |w - w0|² to the loss, where w0 is the first model.
+    """
 
     steps: int | None
     epochs: float | None = None
@@ -57,6 +60,7 @@ class Recipe:
     momentum: float = 0.0
     weight_decay: float = 0.0
     clip_norm: float = 0.0
+    proximal_mu: float = 0.0
 
     def steps_for(self, samples: int) -> int:
         """Return the number of steps on a set of this size."""
@@ -90,12 +94,16 @@ def train(
         nesterov=recipe.momentum > 0,
         weight_decay=recipe.weight_decay,
     )
+    anchors = [p.detach().clone() for p in parameters] if recipe.proximal_mu else []
     model.train()
     total = torch.zeros((), device=objective.images.device)
     for step, batch in enumerate(batches(objective, steps, recipe.batch_size, rng)):
         optimiser.param_groups[0]["lr"] = recipe.lr * rate(step / steps)
         optimiser.zero_grad()
         loss = objective.loss(model, batch, rng)
+        if anchors:
+            squares = [(p - w0).square().sum() for p, w0 in zip(parameters, anchors, strict=True)]
+            loss = loss + recipe.proximal_mu / 2 * torch.stack(squares).sum()
         torch.autograd.backward(loss)
         if recipe.clip_norm:
             nn.utils.clip_grad_norm_(parameters, recipe.clip_norm)
