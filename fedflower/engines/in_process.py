@@ -10,9 +10,9 @@ from typing import Any
 from flwr.app import Context, Error, Message, RecordDict, UserConfigValue
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
-from flwr.supercore.task_identity import TaskIdentity  # private; a test notices if it moves
 
-SERVER_NODE_ID = 1
+from fedflower.engines.identity import SERVER_NODE_ID, assume_identity
+
 CLIENT_APP_RAISED = 2  # Flower's error code
 
 
@@ -27,8 +27,7 @@ class InProcessGrid(Grid):
         self, app: ClientApp, nodes: int, run_config: Mapping[str, UserConfigValue] | None = None
     ) -> None:
         run_id = secrets.randbits(63)
-        # Flower refuses to build a Message in a process that has no identity.
-        TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = run_id, 1, SERVER_NODE_ID
+        assume_identity(run_id)
         self._app = app
         self._run: Any = None
         self._ids = itertools.count(1)
