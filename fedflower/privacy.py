@@ -29,6 +29,8 @@ READ_ON_IMPORT = {
     ),
 }
 REAL_HOME = "FEDFLOWER_REAL_HOME"
+BOOTSTRAP = "ray_bootstrap_config.yaml"
+POSIX = os.name == "posix"
 
 
 def switch_off_reporting() -> None:
@@ -56,27 +58,48 @@ def environment(**values: str) -> Iterator[None]:
                 os.environ[name] = value
 
 
-@functools.cache
 def scratch_home() -> Path:
-    """Return a stand-in for the home folder, which lasts as long as this process."""
-    home = Path(tempfile.mkdtemp(prefix="fedflower-"))
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    """Return a stand-in for the home folder, which holds two tiny files.
+
+    All of a user's runs share it, so that those that are killed leave nothing more behind.
+    """
+    home = Path(tempfile.gettempdir(), f"fedflower-home-{os.getuid() if POSIX else 0}")
+    with contextlib.suppress(FileExistsError):
+        home.mkdir(0o700)
+    found = home.lstat()
+    if POSIX and (found.st_uid != os.getuid() or found.st_mode & 0o077 or not home.is_dir()):
+        home = _temporary_home()  # others could put files in that one
+    if not (home / BOOTSTRAP).exists():
+        draft = home / f"{BOOTSTRAP}.{os.getpid()}"
+        draft.write_text("{}\n")
+        draft.replace(home / BOOTSTRAP)  # another run's Ray must never read half of it
     return home
 
 
-@contextlib.contextmanager
-def home_for_ray() -> Iterator[None]:
-    """Give the Ray processes that start within this block a scratch home.
+@functools.cache
+def _temporary_home() -> Path:
+    home = Path(tempfile.mkdtemp(prefix="fedflower-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    return home
+
+
+def ray_environment() -> dict[str, str]:
+    """Return the variables that give Ray's processes a scratch home.
 
     Even with usage statistics off, Ray probes cloud metadata addresses unless it finds
     ``~/ray_bootstrap_config.yaml``. That file does not belong in the user's real home.
     """
-    with environment(
-        **{REAL_HOME: str(Path.home())},
-        PYTHONUSERBASE=site.getuserbase(),
-        HOME=str(scratch_home()),
-    ):
+    values = {REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    token = Path.home() / ".ray" / "auth_token"
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ and token.is_file():
+        values["RAY_AUTH_TOKEN_PATH"] = str(token)
+    return values | {"HOME": str(scratch_home())}
+
+
+@contextlib.contextmanager
+def home_for_ray() -> Iterator[None]:
+    """Give the Ray processes that start within this block a scratch home."""
+    with environment(**ray_environment()):
         yield
 
 

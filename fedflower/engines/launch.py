@@ -2,33 +2,73 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
+from flwr.app import Context
 from flwr.serverapp import Grid
 
-from fedflower.client_app import app
+from fedflower import client_app
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.engines.resources import workers_for
+from fedflower.errors import wrong
 from fedflower.settings import Settings
+
+log = logging.getLogger("fedflower")
+
+
+def launch(
+    settings: Settings,
+    device: torch.device,
+    *,
+    verbose: bool,
+    warn: Callable[[str], None] = log.warning,
+) -> contextlib.AbstractContextManager[Grid]:
+    """Check the engine's settings, and return what yields a Grid with all the clients' nodes.
+
+    Entering it is quick: workers start, import torch and load the data in the background.
+    """
+    if settings.ray_address and settings.engine == "in-process":
+        advice = "the in-process engine uses no Ray; use engine = 'simulation', or '' here."
+        raise wrong("ray-address", settings.ray_address, advice)
+    if settings.ray_address:
+        from fedflower.engines.cluster import require_cluster
+
+        require_cluster(settings.ray_address)
+    return _engine(settings, device, verbose, warn)
 
 
 @contextlib.contextmanager
-def launch(settings: Settings, device: torch.device, *, verbose: bool) -> Iterator[Grid]:
-    """Yield a Grid on which all the clients' nodes are connected."""
+def _engine(
+    settings: Settings, device: torch.device, verbose: bool, warn: Callable[[str], None]
+) -> Iterator[Grid]:
     run_config = settings.as_config()
     with contextlib.nullcontext() if verbose else _flower_silenced():
         if settings.engine == "in-process":
-            yield InProcessGrid(app, settings.clients, run_config)
+            yield InProcessGrid(client_app.app, settings.clients, run_config)
             return
-        from fedflower.engines.simulation import simulation  # the only user of Ray
+        # Imported late, since only this engine needs Ray.
+        from fedflower.engines.cluster import Request
+        from fedflower.engines.simulation import simulation
 
-        gpus = torch.cuda.device_count() if device.type == "cuda" else 0
-        workers = workers_for(settings)
+        address = settings.ray_address
         with simulation(
-            app, settings.clients, run_config, workers=workers, gpus=gpus, verbose=verbose
+            client_app.app,
+            settings.clients,
+            run_config,
+            workers=workers_for(settings),
+            gpus=torch.cuda.device_count() if device.type == "cuda" else 0,
+            on=Request(address, settings.threads, settings.device) if address else None,
+            deadline=settings.deadline,
+            prepare=_load_data,
+            warn=warn,
+            verbose=verbose,
         ) as grid:
             yield grid
+
+
+def _load_data(context: Context) -> None:
+    client_app._clients(context.run_id, tuple(context.run_config.items()))
 
 
 @contextlib.contextmanager

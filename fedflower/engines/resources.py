@@ -2,10 +2,19 @@
 
 import math
 import os
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from fedflower.settings import Settings
 
 MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
+
+
+class Machine(NamedTuple):
+    """Whole CPUs and GPUs."""
+
+    cpus: int
+    gpus: int
 
 
 def workers_for(settings: Settings) -> int:
@@ -13,6 +22,8 @@ def workers_for(settings: Settings) -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     usual = min(max(1, cores // settings.threads), MAX_DEFAULT_WORKERS)
+    if settings.ray_address:  # this machine's cores say nothing of the cluster's
+        usual = MAX_DEFAULT_WORKERS
     return min(settings.workers or usual, settings.clients)
 
 
@@ -21,3 +32,20 @@ def gpu_share(workers: int, gpus: int) -> float:
     if not gpus:
         return 0.0
     return math.floor(1e4 / math.ceil(workers / gpus)) / 1e4  # Ray counts in steps of 0.0001
+
+
+def places(
+    workers: int, threads: int, machines: Sequence[Machine], free: Machine, *, on_gpus: bool
+) -> tuple[int, float]:
+    """Return how many of the workers fit on a cluster, and the share of a GPU that each gets.
+
+    A worker's CPUs and GPU lie on one machine, and ``free`` is what other jobs leave in all.
+    """
+    count = min(workers, free.cpus // threads)
+    if not on_gpus:
+        return min(count, sum(machine.cpus // threads for machine in machines)), 0.0
+    if not (count and free.gpus):
+        return 0, 0.0
+    to_a_gpu = math.ceil(count / free.gpus)
+    fit = sum(min(machine.cpus // threads, machine.gpus * to_a_gpu) for machine in machines)
+    return min(count, fit), gpu_share(count, free.gpus)

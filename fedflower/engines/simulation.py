@@ -5,45 +5,28 @@ cannot reach it. Here the engine runs in the background, and its ServerApp lends
 """
 
 import contextlib
-import gc
+import functools
 import logging
-import os
-import signal
-import sys
 import threading
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
 from typing import Any
 
-import ray
-from flwr.app import Context, Message, UserConfigValue
+from flwr.app import Context, UserConfigValue
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid, ServerApp
-from flwr.simulation import run_simulation  # deprecated; a test notices if it goes
-from ray._private import auto_init_hook
 
 from fedflower import privacy
+from fedflower.engines import cluster
+from fedflower.engines.dispatch import Dispatcher
+from fedflower.engines.flower_runtime import Runtime
+from fedflower.engines.hosted import HostedApp
+from fedflower.engines.ray_session import STOP_SECONDS, private_ray
 from fedflower.engines.resources import gpu_share
-from fedflower.errors import RunError
-from fedflower.strategies import roster
+from fedflower.engines.simulation_grid import SimulationGrid
+from fedflower.engines.workers import GLANCE_SECONDS, START_SECONDS, Plan
 
-START_SECONDS = 300.0
-STOP_SECONDS = 30.0
-
-
-class _Configured(ClientApp):
-    """A ClientApp with a run-config, for which ``run_simulation`` has no argument."""
-
-    def __init__(self, app: ClientApp, run_config: Mapping[str, UserConfigValue]) -> None:
-        super().__init__()
-        self._app, self._run_config = app, dict(run_config)
-
-    def __call__(self, message: Message, context: Context) -> Message:
-        own = Context(
-            context.run_id, context.node_id, context.node_config, context.state, self._run_config
-        )
-        return self._app(message, own)
+log = logging.getLogger("fedflower")
 
 
 @contextlib.contextmanager
@@ -54,104 +37,64 @@ def simulation(
     *,
     workers: int,
     gpus: int = 0,
+    on: cluster.Request | None = None,
+    deadline: float = 3600.0,
+    prepare: Callable[[Context], object] | None = None,
+    warn: Callable[[str], None] = log.warning,
     verbose: bool = False,
-) -> Iterator[Grid]:
-    """Yield the Grid of a simulation, and stop all its processes afterwards."""
-    lent: Future[Grid] = Future()
-    ended: Future[None] = Future()
-    returned = threading.Event()
-    server = ServerApp()
+) -> Iterator[SimulationGrid]:
+    """Yield the Grid of a simulation, and stop all its processes afterwards.
 
-    @server.main()
-    def lend(grid: Grid, _context: Context) -> None:
-        lent.set_result(grid)
-        returned.wait()
+    The Grid comes at once, with all its nodes. Ray and the workers start behind it, and
+    messages wait for them.
 
-    def simulate() -> None:
-        resources = {"num_cpus": 1, "num_gpus": gpu_share(workers, gpus)}
+    Parameters
+    ----------
+    workers, gpus
+        How many clients run at once, and how many of this machine's GPUs they share.
+    on
+        A Ray cluster to use in place of this machine.
+    deadline
+        Seconds after which a worker is taken from a client.
+    prepare
+        Is called in each worker before its first message, to load what clients will need.
+    warn
+        Is told of each worker that is replaced, from another thread.
+    """
+    with contextlib.ExitStack() as stack:
+        # Flower writes an id for its telemetry into its home, even when that is switched off.
+        stack.enter_context(privacy.environment(FLWR_HOME=str(privacy.scratch_home())))
+        dispatcher = Dispatcher()
+        await_ray: Callable[[], None]
+        if on:
+            workers, resources = stack.enter_context(cluster.attach(on, workers, warn, verbose))
+            await_ray = dispatcher.check
+        else:
+            connected = stack.enter_context(private_ray(workers, gpus, verbose))
+            resources = {"num_cpus": 1, "num_gpus": gpu_share(workers, gpus)}
+            await_ray = functools.partial(_await, connected, "Ray", dispatcher)
+        plan = Plan(HostedApp(app, dict(run_config), prepare), resources, deadline, warn)
+        runtime = Runtime(plan, workers, dispatcher, await_ray)
+        thread = threading.Thread(
+            target=runtime.simulate, args=(nodes,), name="flower-simulation", daemon=True
+        )
         try:
-            backend = {"client_resources": {**resources}}
-            run_simulation(server, _Configured(app, run_config), nodes, backend_config=backend)  # type: ignore[arg-type]
-            ended.set_result(None)
-        except BaseException as error:
-            ended.set_exception(error)
-
-    earlier = _actors()  # handles that outlived another Ray mean nothing to this one
-    thread = threading.Thread(target=simulate, name="flower-simulation", daemon=True)
-    # Flower writes an id for its telemetry into its home, even when that is switched off.
-    with privacy.environment(FLWR_HOME=str(privacy.scratch_home())), _ray(workers, gpus, verbose):
-        thread.start()
-        try:
-            grid = _watched(lent.result(START_SECONDS), ended)
-            connected = roster.wait_for_nodes(grid, lambda ids: len(ids) == nodes, START_SECONDS)
-            if len(connected) < nodes:
-                raise RunError(f"Flower's engine started {len(connected)} of {nodes} nodes.")
-            yield grid
+            thread.start()
+            _await(runtime.ready, "Flower's engine", dispatcher)
+            dispatcher.check()
+            yield SimulationGrid(runtime.ready.result(), dispatcher, runtime.delete)
         finally:
-            # Flower's engine would wait for a busy client, however long it takes.
-            for key, actor in _actors().items():
-                if key not in earlier and ray.is_initialized():
-                    ray.kill(actor)
-            returned.set()
+            dispatcher.close()
             thread.join(STOP_SECONDS)
 
 
-def _actors() -> dict[int, Any]:
-    """Return the handles of Ray's actors in this process, which Flower does not hand out."""
-    return {id(each): each for each in gc.get_objects() if type(each) is ray.actor.ActorHandle}
-
-
-def _watched(grid: Grid, ended: Future[None]) -> Grid:
-    """Make the Grid fail when the engine has; by itself it would wait out the deadline."""
-    pull = grid.pull_messages
-
-    def pull_messages(message_ids: Iterable[str]) -> Iterable[Message]:
-        if ended.done():
-            cause = ended.exception()
-            while cause and cause.__cause__:
-                cause = cause.__cause__
-            raise RunError(f"Flower's engine stopped ({cause}). --verbose shows its log.")
-        return pull(message_ids)
-
-    grid.pull_messages = pull_messages  # type: ignore[method-assign]
-    return grid
-
-
-@contextlib.contextmanager
-def _ray(workers: int, gpus: int, verbose: bool) -> Iterator[None]:
-    """Run a private Ray on loopback. Flower uses a Ray that it finds running."""
-    if ray.is_initialized():
-        raise RunError(
-            "Ray is already running in this process, and Flower's engine would shut it down. "
-            "Call ray.shutdown() first, or use the in-process engine."
-        )
-    privacy.switch_off_reporting()
-    # A call that comes after the shutdown would otherwise start a Ray without our settings.
-    auto_connect, auto_init_hook.enable_auto_connect = auto_init_hook.enable_auto_connect, False
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    env = {
-        "PYTHONPATH": os.pathsep.join(sys.path),  # workers must import what this process can
-        # At Ray's usual 15, any other busy process on the machine starves the clients.
-        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
-    }
-    try:
-        with (
-            privacy.home_for_ray(),
-            privacy.environment(**env),
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("default" if verbose else "ignore")
-            ray.init(
-                address="local",  # not a cluster that an earlier `ray start` left on record
-                num_cpus=workers,
-                num_gpus=gpus,
-                include_dashboard=False,
-                log_to_driver=verbose,
-                logging_level=logging.INFO if verbose else logging.CRITICAL,
-            )
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own
-        yield
-    finally:
-        ray.shutdown()
-        auto_init_hook.enable_auto_connect = auto_connect
+def _await(start: futures.Future[Any], what: str, dispatcher: Dispatcher) -> None:
+    """Return when something has started or the engine stops, as it does if the start fails."""
+    end = time.monotonic() + START_SECONDS
+    while not dispatcher.closed.is_set():
+        if futures.wait([start], GLANCE_SECONDS).done:
+            if error := start.exception():
+                dispatcher.close(f"{what} could not start ({error}). --verbose shows its log.")
+            return
+        if time.monotonic() > end:
+            dispatcher.close(f"{what} did not start within {START_SECONDS:g} s.")

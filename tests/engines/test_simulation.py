@@ -4,18 +4,15 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import fedflower
+from fedflower import privacy
 from fedflower.engines.resources import gpu_share
-from fedflower.engines.simulation import simulation
-from strategies import HierarchicalStrategy
+from tests.engines.processes import PrivateRay
 from tests.helpers import ROOT, TINY, flags, model_bytes, start, tiny_run, wait_for
-from tests.strategies.nodes import f32, final, grid_of
 
 
 def test_one_worker_gives_the_in_process_model_without_chatter_or_a_trace_in_home(tmp_path):
@@ -39,42 +36,42 @@ def test_one_worker_gives_the_in_process_model_without_chatter_or_a_trace_in_hom
 
 def test_two_workers_killed_and_resumed_give_the_in_process_model():
     process = start("run", *flags(**TINY, workers=2, out="a"))
+    ray = PrivateRay(process)
     wait_for(Path("a/checkpoints/round-000002.safetensors").exists, process)
     process.kill()
-    process.communicate(timeout=60)  # returns once Ray's processes have let go of the pipes
+    process.communicate(timeout=60)
+    assert ray.is_gone()
     assert len(fedflower.Run.load("a").metrics) < 4
     run = fedflower.resume("a", quiet=True)
     assert [line["round"] for line in run.metrics] == [1, 2, 3, 4]
     assert model_bytes("a") == model_bytes(tiny_run().path)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_a_busy_client_exits_130_and_prints_the_resume_command(stop):
-    on_ray = stop == signal.SIGINT
+@pytest.mark.parametrize(
+    ("engine", "moment", "send", "stop"),
+    [
+        ("simulation", "busy", os.killpg, signal.SIGINT),
+        ("simulation", "starting", os.kill, signal.SIGTERM),
+        ("in-process", "busy", os.killpg, signal.SIGTERM),
+    ],
+)
+def test_a_signal_exits_130_prints_the_resume_command_and_leaves_nothing(
+    engine, moment, send, stop
+):
     slow = {"method": "supervised", "local_steps": 10**6, "workers": 1, "out": "a b"}
-    process = start("run", *flags(**TINY | slow, engine="simulation" if on_ray else "in-process"))
+    process = start("run", *flags(**TINY | slow, engine=engine))
     wait_for(Path("a b/checkpoints").exists, process)
-    time.sleep(8 if on_ray else 0)  # for Ray to start and hand the client its message
-    os.killpg(process.pid, stop)
-    _, errors = process.communicate(timeout=60)  # returns once no process holds the pipes
+    if engine == "simulation":
+        ray = PrivateRay(process)
+        wait_for(lambda: ray.runs("ClientAppActor.run" if moment == "busy" else "gcs_"), process)
+    send(process.pid, stop)
+    _, errors = process.communicate(timeout=60)
     assert process.returncode == 130
     assert f"fedflower resume '{Path('a b').absolute()}'" in errors
     assert "Traceback" not in errors
+    assert "Warning" not in errors
     assert fedflower.Run.load("a b").summary["status"] == "interrupted"
-
-
-def test_an_ordinary_client_app_runs_and_its_error_is_one_line(caplog):
-    def train(k, arrays, config):
-        if k == 3:
-            raise ValueError("no data here")
-        return {"w": arrays["w"] + np.float32(1)}, 1
-
-    app = grid_of(4, train, grid=lambda app, _: app)
-    with simulation(app, 4, {}, workers=1) as grid:
-        assert final(HierarchicalStrategy(2, 2), grid, f32(0), rounds=1) == 2
-    drops = [line for line in caplog.messages if "dropped node" in line]
-    assert len(drops) == 2
-    assert drops[0].endswith(": no data here")
+    assert engine == "in-process" or ray.is_gone()
 
 
 @pytest.mark.parametrize(
@@ -82,3 +79,12 @@ def test_an_ordinary_client_app_runs_and_its_error_is_one_line(caplog):
 )
 def test_workers_share_the_gpus(workers, gpus, share):
     assert gpu_share(workers, gpus) == share
+
+
+def test_runs_share_one_scratch_home_unless_others_can_write_to_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    home = privacy.scratch_home()
+    assert (home.parent, privacy.scratch_home()) == (tmp_path, home)
+    home.chmod(0o777)
+    assert privacy.scratch_home() != home
+    assert (privacy.scratch_home() / "ray_bootstrap_config.yaml").read_text() == "{}\n"

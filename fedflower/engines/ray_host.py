@@ -1,0 +1,68 @@
+"""A program that runs a private Ray until its input closes, and then leaves nothing of it.
+
+The input is a pipe from the run, so it closes however the run ends, SIGKILL included. The one
+line of output is JSON with Ray's ``address``, or with the ``error`` that kept it from starting.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+
+from ray._private.node import Node  # private; ray.init cannot leave out the processes below
+from ray._private.parameter import RayParams
+
+# isort: split
+import psutil  # type: ignore[import-untyped]  # Ray brings it along, and puts it on the path
+
+EXIT_SECONDS = 2.0
+
+
+class _LeanNode(Node):
+    def start_api_server(self, **_options: object) -> None:
+        """Do without the dashboard, which takes half of the start and only gathers usage."""
+
+
+def main(folder: str, cpus: int, gpus: int, verbose: bool) -> None:
+    """Start Ray with its logs and sockets in ``folder``, and never return."""
+    # A batch system signals every process of a job. The run has to stop first.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    watcher = threading.Thread(target=_end_with_input, args=(folder,))
+    watcher.start()
+    try:
+        options = RayParams(
+            num_cpus=cpus,
+            num_gpus=gpus,
+            temp_dir=folder,
+            include_dashboard=False,
+            include_log_monitor=verbose,  # type: ignore[arg-type]
+            no_monitor=True,  # the autoscaler
+        )
+        node = _LeanNode(options, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        answer = {"address": node.address}
+    except Exception as error:
+        answer = {"error": f"{type(error).__name__}: {error}"}
+    with contextlib.suppress(BrokenPipeError):
+        print(json.dumps(answer), flush=True)
+    watcher.join()  # Linux kills Ray's processes when the thread that started them ends
+
+
+def _end_with_input(folder: str) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    # Nothing of a private Ray is worth a graceful end, and a hung client would not allow one.
+    processes = psutil.Process().children(recursive=True)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, EXIT_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.name == "posix":
+        os.killpg(os.getpid(), signal.SIGKILL)  # whatever started meanwhile, and this process
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
