@@ -1,0 +1,181 @@
+"""A federation's certificate authority, kept in a folder with one subfolder for each node."""
+
+import ipaddress
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from fedflower.engines.grpc import certificates
+from fedflower.engines.grpc.addresses import canonical_host
+from fedflower.engines.grpc.certificates import CA_CERTIFICATE, CERTIFICATE, KEY
+from fedflower.engines.grpc.identity import PARENTS, Identity
+from fedflower.errors import InputError, wrong
+from fedflower.runs import files
+
+CA_KEY = "ca.key"
+CA_DAYS = 7300
+CLOCK_SLACK = timedelta(hours=1)  # a new certificate should work on a machine that runs late
+LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
+PEM = serialization.Encoding.PEM
+
+
+class Authority:
+    """The CA in ``folder``, which is made if the folder has none."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.is_new = not (folder / CA_KEY).exists()
+        if self.is_new:
+            if (folder / CA_CERTIFICATE).exists() or self.nodes():
+                raise InputError(
+                    f"{folder} has certificates but no {CA_KEY} to sign more. Use the folder "
+                    "in which they were made, or a new one."
+                )
+            _found(folder)
+        self._certificate, self._pem = certificates.read_certificate(folder / CA_CERTIFICATE)
+        certificates.require_current_authority(self._certificate)
+        key = certificates.read_key(folder / CA_KEY, self._certificate)[0]
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise InputError(f"{folder / CA_KEY} was not made by fedflower certs.")
+        self._key = key
+
+    def nodes(self) -> list[Identity]:
+        """Return the nodes that have a folder."""
+        named = (Identity.named(path.name) for path in self.folder.iterdir())
+        return sorted(filter(None, named), key=lambda node: node.node_id)
+
+    def add(self, node: Identity, hosts: Sequence[str], days: float) -> None:
+        """Make a node's folder, which appears whole or not at all."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        partial = Path(tempfile.mkdtemp(files.PARTIAL, ".", self.folder))
+        try:
+            _write_key(partial / KEY, key)
+            signed = self._sign(node, key.public_key(), _names(node, hosts), days)
+            files.replace(partial / CERTIFICATE, signed)
+            files.replace(partial / CA_CERTIFICATE, self._pem)
+            partial.rename(self.folder / str(node))
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def renew(self, node: Identity, hosts: Sequence[str], days: float) -> None:
+        """Replace a node's certificate. Its key stays, and so do its hosts if none is given."""
+        path = self.folder / str(node) / CERTIFICATE
+        old = certificates.read_certificate(path)[0]
+        ours = certificates.is_issued_by(old, self._certificate)
+        if not ours or certificates.holder_of(old) != node:
+            raise InputError(f"{path} is not a certificate that this CA gave to {node}.")
+        names = _names(node, hosts)
+        if names and not hosts:
+            names = list(old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
+        files.replace(path, self._sign(node, old.public_key(), names, days))
+
+    def _sign(
+        self,
+        node: Identity,
+        key: CertificatePublicKeyTypes,
+        names: list[x509.GeneralName],
+        days: float,
+    ) -> bytes:
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH] if names else []
+        uses += [ExtendedKeyUsageOID.CLIENT_AUTH] if PARENTS[node.role] else []
+        end = min(datetime.now(UTC) + timedelta(days), self._certificate.not_valid_after_utc)
+        signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        draft = (
+            _draft(_name(str(node)), key, end, is_ca=False)
+            .issuer_name(self._certificate.subject)
+            .add_extension(signer, critical=False)
+            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+        )
+        if names:
+            draft = draft.add_extension(x509.SubjectAlternativeName(names), critical=False)
+        return draft.sign(self._key, hashes.SHA256()).public_bytes(PEM)
+
+
+def checked_hosts(hosts: Iterable[str]) -> list[str]:
+    """Return hosts as a dialler spells them."""
+    checked = []
+    for text in hosts:
+        host = canonical_host(text)
+        # A name in our own domain would give an edge the rights of the cloud.
+        if host is None or host.endswith(certificates.DOMAIN):
+            raise wrong("host", text, "give a host name or an IP address, without a port.")
+        checked.append(host)
+    return checked
+
+
+def _names(node: Identity, hosts: Sequence[str]) -> list[x509.GeneralName]:
+    """Return the names under which a node may be a parent: none for a client."""
+    children = [child for child, parents in PARENTS.items() if node.role in parents]
+    if not children:
+        return []
+    known = list(dict.fromkeys([*hosts, *LOCAL_HOSTS]))
+    places: Sequence[str | None] = known if hosts else [None]
+    ours = [certificates.server_name(child, host) for child in children for host in places]
+    # The plain names are for other programs, such as a SuperLink.
+    return [_general_name(name) for name in (*ours, *known)]
+
+
+def _general_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _found(folder: Path) -> None:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = _name(f"fedflower CA {secrets.token_hex(4)}")
+    draft = _draft(name, key.public_key(), datetime.now(UTC) + timedelta(CA_DAYS), is_ca=True)
+    certificate = draft.issuer_name(name).sign(key, hashes.SHA256())
+    _write_key(folder / CA_KEY, key)
+    files.replace(folder / CA_CERTIFICATE, certificate.public_bytes(PEM))
+
+
+def _draft(
+    subject: x509.Name, key: CertificatePublicKeyTypes, end: datetime, *, is_ca: bool
+) -> x509.CertificateBuilder:
+    usage = x509.KeyUsage(
+        digital_signature=not is_ca,
+        key_cert_sign=is_ca,
+        crl_sign=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .public_key(key)
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(datetime.now(UTC) - CLOCK_SLACK)
+        .not_valid_after(end)
+        .add_extension(x509.BasicConstraints(is_ca, 0 if is_ca else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+    )
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
+
+
+def _write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
+    pem = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(pem)
+        file.flush()
+        os.fsync(file.fileno())

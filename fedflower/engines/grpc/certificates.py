@@ -1,0 +1,154 @@
+"""A node's certificate, checked before use: a peer that refuses one only closes the socket."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from fedflower.engines.grpc.identity import Identity, Role
+from fedflower.errors import InputError
+from fedflower.runs.files import absolute
+
+CA_CERTIFICATE, CERTIFICATE, KEY = "ca.crt", "node.crt", "node.key"
+DOMAIN = "fedflower.invalid"  # reserved, so no real host has such a name
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """What a node shows and whom it trusts, as PEM."""
+
+    identity: Identity
+    authority: bytes = field(repr=False)
+    certificate: bytes = field(repr=False)
+    key: bytes = field(repr=False)
+
+    def require_usable(self, identity: Identity) -> None:
+        """Raise ``InputError`` unless ``identity`` can use them now."""
+        if identity != self.identity:
+            raise InputError(f"The certificate is that of {self.identity}, not of {identity}.")
+        require_current_authority(x509.load_pem_x509_certificate(self.authority))
+        if fault := _out_of_date(x509.load_pem_x509_certificate(self.certificate)):
+            raise InputError(
+                f"The certificate of {identity} {fault}. Check this machine's clock, or renew it "
+                f"with: fedflower certs DIR --renew {identity}"
+            )
+
+
+def load_credentials(folder: str | Path, role: Role, number: int | None = None) -> Credentials:
+    """Read and check a node's files.
+
+    ``folder`` is the node's own, where the certificate fixes the number, or the whole folder
+    that ``fedflower certs`` made.
+    """
+    folder = _own_folder(absolute(folder), role, number)
+    authority, authority_pem = read_certificate(folder / CA_CERTIFICATE)
+    certificate, certificate_pem = read_certificate(folder / CERTIFICATE)
+    if not is_issued_by(certificate, authority):
+        raise InputError(
+            f"{folder / CERTIFICATE} is foreign: the CA in {CA_CERTIFICATE} did not issue it. "
+            "All nodes need their files from the same fedflower certs folder."
+        )
+    key_pem = read_key(folder / KEY, certificate)[1]
+    holder = holder_of(certificate)
+    if holder is None:
+        raise InputError(f"{folder / CERTIFICATE} names no cloud, edge-N or client-N.")
+    if holder.role != role or number not in (None, holder.number):
+        wanted = f"the role {role}" if number is None else Identity(role, number)
+        raise InputError(f"{folder / CERTIFICATE} is for {holder}, not for {wanted}.")
+    credentials = Credentials(holder, authority_pem, certificate_pem, key_pem)
+    credentials.require_usable(holder)
+    return credentials
+
+
+def server_name(child: Role, host: str | None) -> str:
+    """Return the name that a certificate needs to be the parent of such a node at ``host``.
+
+    A gRPC dialler cannot see its peer's certificate; it can only demand one name of it. So
+    that name holds the right to be the parent as well as the host. ``None`` is any host.
+    """
+    label = "*" if host is None else hashlib.sha256(host.encode()).hexdigest()[:32]
+    return f"{label}.parent-of-{child}.{DOMAIN}"
+
+
+def holder_of(certificate: x509.Certificate) -> Identity | None:
+    """Return the node that a certificate names."""
+    names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    return Identity.named(str(names[0].value)) if len(names) == 1 else None
+
+
+def is_issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
+    """Return whether the CA signed the certificate."""
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
+
+
+def require_current_authority(authority: x509.Certificate) -> None:
+    """Raise ``InputError`` if a CA's own certificate is out of date."""
+    if fault := _out_of_date(authority):
+        raise InputError(
+            f"The CA's certificate {fault}. Check this machine's clock, or give all nodes files "
+            "from a new fedflower certs folder."
+        )
+
+
+def read_certificate(path: Path) -> tuple[x509.Certificate, bytes]:
+    """Return a certificate and its PEM."""
+    return _read(path, x509.load_pem_x509_certificate, "a certificate")
+
+
+def read_key(path: Path, certificate: x509.Certificate) -> tuple[PrivateKeyTypes, bytes]:
+    """Return the private key of a certificate, and its PEM."""
+    key, pem = _read(path, lambda pem: load_pem_private_key(pem, None), "an unencrypted key")
+    if key.public_key() != certificate.public_key():
+        raise InputError(f"{path} is not the key of the certificate beside it.")
+    return key, pem
+
+
+def _read(path: Path, parse: Callable[[bytes], T], kind: str) -> tuple[T, bytes]:
+    try:
+        pem = path.read_bytes()
+        return parse(pem), pem
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise InputError(f"{path} is not {kind} in PEM form.") from None
+
+
+def _own_folder(folder: Path, role: Role, number: int | None) -> Path:
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except OSError as error:
+        raise InputError(f"Cannot read the certificates in {folder}: {error.strerror}.") from None
+    if names & {CERTIFICATE, KEY}:
+        return folder
+    if not any(map(Identity.named, names)):
+        raise InputError(f"{folder} has no {CERTIFICATE}. Make certificates with fedflower certs.")
+    if number is None and role != "cloud":
+        raise InputError(
+            f"{folder} is the folder of all nodes. Give the {role}'s id, or its own folder, "
+            f"such as {folder / str(Identity(role))}."
+        )
+    name = str(Identity(role, number or 0))
+    if name not in names:
+        raise InputError(f"{folder} has nothing for {name}. Add it with fedflower certs.")
+    return folder / name
+
+
+def _out_of_date(certificate: x509.Certificate) -> str | None:
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    now = datetime.now(UTC)
+    if now < start:
+        return f"is not valid until {start:%Y-%m-%d %H:%M} UTC"
+    return f"expired on {end:%Y-%m-%d %H:%M} UTC" if now > end else None
