@@ -1,0 +1,84 @@
+"""Where a node's stream, on the event loop, meets the thread that does its work."""
+
+import asyncio
+import queue
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from flwr.app import Message
+
+from fedflower.engines.grpc import protocol
+from fedflower.engines.grpc.codec import Assembly, Packet, Size
+from fedflower.engines.grpc.protocol import ProtocolError
+
+Outbox = asyncio.Queue[Iterator[bytes]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A message to answer, and the outbox of the connection that brought it."""
+
+    message: Message
+    number: int
+    size: Size
+    outbox: Outbox
+
+
+class Desk:
+    """Turns frames into jobs and replies into frames, over one connection after another."""
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self.is_leaving = False
+        self._outbox: Outbox | None = None
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    def wants(self, job: Job) -> bool:
+        """Return whether the connection that brought a job still waits for the reply."""
+        return job.outbox is self._outbox
+
+    def finish(self, job: Job, reply: Packet | None, last: bool) -> None:
+        """Close a job, on the event loop. After the ``last`` reply the node hangs up."""
+        self.is_leaving = last
+        self._idle.set()
+        if reply is not None:
+            job.outbox.put_nowait(reply.frames(job.number))
+
+    async def attend(self, call: Any) -> bytes:
+        """Serve one connection, and return the parent's last words, if any."""
+        self._outbox = outbox = Outbox()
+        writer = asyncio.create_task(self._write(call, outbox))
+        arriving: Assembly | None = None
+        try:
+            while (frame := await call.read()) is not grpc.aio.EOF:
+                if frame.startswith((protocol.GOODBYE, protocol.DISMISSED)):
+                    return bytes(frame)
+                if frame == protocol.WITHDRAWN:
+                    arriving = None
+                    continue
+                if not self._idle.is_set():
+                    raise ProtocolError("a message out of turn")
+                arriving = arriving or Assembly(frame)
+                arriving.add(frame)
+                if not arriving.missing and arriving.message is not None:
+                    self._idle.clear()
+                    self.jobs.put(Job(arriving.message, arriving.number, arriving.size, outbox))
+                    arriving = None
+            return b""
+        finally:
+            writer.cancel()
+            self._outbox = None
+
+    async def _write(self, call: Any, outbox: Outbox) -> None:
+        # A stream that has ended shows in the reading too, where it is dealt with.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self._idle.wait()
+            await call.write(protocol.READY)
+            while not (self.is_leaving and outbox.empty()):
+                for frame in await outbox.get():
+                    await call.write(frame)
+            await call.done_writing()

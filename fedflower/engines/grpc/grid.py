@@ -1,0 +1,166 @@
+"""A Flower ``Grid`` whose nodes dial in over gRPC."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedflower.engines.grpc import protocol
+from fedflower.engines.grpc.addresses import Address
+from fedflower.engines.grpc.certificates import Credentials
+from fedflower.engines.grpc.identity import Identity
+from fedflower.engines.grpc.link import Request
+from fedflower.engines.grpc.listener import Listener
+from fedflower.engines.grpc.loop import event_loop, submit
+from fedflower.engines.identity import assume_identity
+from fedflower.errors import InputError
+
+
+class GrpcGrid(Grid):
+    """The nodes that are connected to this process. Any thread may use it.
+
+    A node that is lost, or cut off for breaking the protocol, gives an error reply to each of
+    its open messages. Deadlines are the caller's: nothing enforces a message's TTL.
+    """
+
+    def __init__(self, listener: Listener, port: int) -> None:
+        self.port = port
+        self._listener = listener
+        self._run: Any = None
+        self._numbers = itertools.count(1)
+        self._requests: dict[str, Request] = {}
+
+    @property
+    def bytes_sent(self) -> int:
+        """Bytes sent to all nodes so far, without what HTTP/2 and TLS add."""
+        return self._listener.traffic.sent
+
+    @property
+    def bytes_received(self) -> int:
+        """Bytes received from all nodes so far, without what HTTP/2 and TLS add."""
+        return self._listener.traffic.received
+
+    def set_run(self, run: Any) -> None:
+        """Remember Flower's description of the run."""
+        self._run = run
+
+    @property
+    def run(self) -> Any:
+        """What ``set_run`` was given."""
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        """Return a new message, as ``Message(...)`` does."""
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        """Return the ids of the connected nodes, in order."""
+        return sorted(self._listener.links.copy())
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Queue the messages, and return the ids of those whose node is connected."""
+        ids = []
+        for message in messages:
+            if link := self._listener.links.get(message.metadata.dst_node_id):
+                number = next(self._numbers)
+                ids.append(str(number))
+                message.metadata.__dict__["_message_id"] = ids[-1]  # as Flower's own Grids do
+                self._requests[ids[-1]] = request = Request(number, message)
+                event_loop().call_soon_threadsafe(link.post, request)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Hand over the replies that have come to these messages, once."""
+        replies = []
+        for message_id in message_ids:
+            request = self._requests.get(message_id)
+            if request and request.reply is not None and self._requests.pop(message_id, None):
+                replies.append(request.reply)
+        return replies
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Return the replies that come within ``timeout`` seconds, and abandon the others."""
+        ids, start = self.push_messages(messages), time.monotonic()
+        try:
+            for message_id in ids:
+                left = None if timeout is None else start + timeout - time.monotonic()
+                self.wait_for_reply(message_id, left)
+            return self.pull_messages(ids)
+        finally:
+            for message_id in ids:
+                self.abandon(message_id)
+
+    def wait_for_reply(self, message_id: str, seconds: float | None) -> None:
+        """Return as soon as the reply can be pulled, or after ``seconds``."""
+        if request := self._requests.get(message_id):
+            request.settled.wait(seconds)
+
+    def abandon(self, message_id: str) -> None:
+        """Give up on a message. A node that has not started on it never will."""
+        if request := self._requests.pop(message_id, None):
+            request.drop()
+
+    def dismiss(self, node_id: int, reason: str) -> None:
+        """Turn a connected node away, so that it stops with this reason.
+
+        It may be started again and join; ``admit`` is what keeps a node out.
+        """
+        if link := self._listener.links.pop(node_id, None):
+            reason = protocol.words(reason)
+            last_words = protocol.DISMISSED + reason.encode()
+            event_loop().call_soon_threadsafe(link.part, last_words, f"it was refused: {reason}")
+            self._listener.say(f"Refused {link.node}: {reason}")
+
+
+@contextmanager
+def listen(
+    address: str | int,
+    identity: Identity,
+    credentials: Credentials | None,
+    *,
+    admit: Callable[[Identity], str | None] = lambda node: None,
+    say: Callable[[str], None] = lambda event: None,
+) -> Iterator[GrpcGrid]:
+    """Be the parent of the nodes that dial ``address``.
+
+    Leaving the block says goodbye to them. Leaving it by an exception does not, so they wait
+    for a parent that resumes.
+
+    Parameters
+    ----------
+    address
+        ``HOST:PORT``, or a port on loopback. Port 0 takes a free one.
+    credentials
+        With ``None`` the wire is plain text, and a node is whoever it claims to be.
+    admit
+        Returns the reason to refuse a node, or ``None``.
+    say
+        Is told in one line who joined, left or was refused. Like ``admit``, it is called on
+        the thread that does all networking, and must not block.
+    """
+    place = Address.parse(address)
+    if identity.role == "client":
+        raise InputError(f"{identity} cannot be a parent; only the cloud and edges listen.")
+    if credentials is not None:
+        credentials.require_usable(identity)
+    place.require_free()
+    assume_identity(protocol.RUN_ID)
+    listener = Listener(identity, credentials, admit, say)
+    try:
+        yield GrpcGrid(listener, submit(listener.start(place)).result())
+        submit(listener.say_goodbye()).result()
+    finally:
+        submit(listener.stop()).result()

@@ -1,0 +1,160 @@
+"""A parent's side of the stream to one node."""
+
+import asyncio
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from flwr.app import Error, Message, RecordDict
+
+from fedflower.engines.grpc import protocol
+from fedflower.engines.grpc.codec import Assembly, Packet, with_content
+from fedflower.engines.grpc.identity import Identity
+from fedflower.engines.grpc.protocol import ProtocolError
+
+
+@dataclass
+class Traffic:
+    """Bytes in frames, without what HTTP/2 and TLS add."""
+
+    sent: int = 0
+    received: int = 0
+
+
+class Request:
+    """A message and its fate, shared by the thread that pushed it and the event loop."""
+
+    def __init__(self, number: int, message: Message) -> None:
+        self.number = number
+        self.packet: Packet | None = Packet.of(message)
+        self.size = self.packet.size
+        self.reply: Message | None = None
+        self.settled = threading.Event()
+        self._envelope = with_content(message, RecordDict())
+
+    def answer(self, outcome: RecordDict | Error) -> None:
+        """Settle it. The reply is addressed from the request, whatever the node wrote."""
+        if not self.settled.is_set():
+            self.reply = Message(outcome, reply_to=self._envelope)
+        self.drop()
+
+    def drop(self) -> None:
+        """Settle it, with or without a reply."""
+        self.packet = None
+        self.settled.set()
+
+
+class Link:
+    """Sends a node its requests in turn, and reads the replies. For the event loop only."""
+
+    def __init__(self, node: Identity, context: Any, traffic: Traffic) -> None:
+        self.node = node
+        self.is_contested = False  # another process has tried to join under its name
+        self.ended = asyncio.Event()
+        self._context, self._traffic = context, traffic
+        self._queue: deque[Request] = deque()
+        self._ready = False
+        self._asked: Request | None = None
+        self._arriving: Assembly | None = None
+        self._failure: Error | None = None
+        self._last_words: bytes | None = None
+        self._news = asyncio.Event()
+        self._deadline = asyncio.timeout(None)
+
+    async def converse(self) -> None:
+        """Go on until the stream ends. A node that breaks the protocol is a ``ProtocolError``."""
+        writer = asyncio.create_task(self._write())
+        try:
+            async with self._deadline:
+                while (frame := await self._context.read()) is not grpc.aio.EOF:
+                    self._traffic.received += len(frame)
+                    if self._last_words is None:
+                        self._read(frame)
+        except TimeoutError:
+            pass
+        finally:
+            writer.cancel()
+            self.ended.set()
+
+    def post(self, request: Request) -> None:
+        """Queue a request."""
+        if self._failure is not None:
+            request.answer(self._failure)
+            return
+        while self._queue and self._queue[0].settled.is_set():  # abandoned while the node hangs
+            self._queue.popleft()
+        self._queue.append(request)
+        self._news.set()
+
+    def fail(self, reason: str) -> None:
+        """Give an error reply to every request, open or yet to come. The first reason holds."""
+        if self._failure is None:
+            self._failure = Error(protocol.NODE_UNAVAILABLE, reason)
+        for request in filter(None, (self._asked, *self._queue)):
+            request.answer(self._failure)
+        self._queue.clear()
+        self._arriving = None
+
+    def part(self, last_words: bytes, reason: str) -> None:
+        """Send a last frame. The node shows that it has arrived by hanging up."""
+        self.fail(reason)
+        if self._last_words is None:
+            self._last_words = last_words
+            self._news.set()
+            self._end_in(protocol.PARTING_SECONDS)
+
+    def _read(self, frame: bytes) -> None:
+        if frame == protocol.READY and not self._ready:
+            self._ready = True
+            self._news.set()
+            return
+        request = self._asked
+        reply = self._arriving or Assembly(frame)
+        if request is None or reply.number != request.number:
+            raise ProtocolError("a reply that nobody had asked for")
+        if excess := reply.size.excess_over(request.size):
+            raise ProtocolError(excess)
+        if request.settled.is_set():
+            reply.discard()
+        reply.add(frame)
+        self._arriving = reply if reply.missing else None
+        if not reply.missing:
+            if (message := reply.message) is not None:
+                request.answer(message.error if message.has_error() else message.content)
+            self._asked = None
+            self._news.set()
+
+    async def _write(self) -> None:
+        try:
+            await self._send(protocol.WELCOME)
+            while self._last_words is None:
+                if self._ready and self._asked is None and self._queue:
+                    await self._ask(self._queue.popleft())
+                else:
+                    self._news.clear()
+                    await self._news.wait()
+            await self._send(self._last_words)
+        except Exception:  # gRPC's errors for a closed stream have no common base
+            self._end_in(0)
+
+    async def _ask(self, request: Request) -> None:
+        packet, request.packet = request.packet, None
+        if packet is None:
+            return
+        self._asked = request
+        for frame in packet.frames(request.number):
+            if request.settled.is_set():
+                self._asked = self._arriving = None
+                await self._send(protocol.WITHDRAWN)
+                return
+            await self._send(frame)
+
+    async def _send(self, frame: bytes) -> None:
+        self._traffic.sent += len(frame)
+        await self._context.write(frame)
+
+    def _end_in(self, seconds: float) -> None:
+        if not self.ended.is_set() and not self._deadline.expired():
+            self._deadline.reschedule(asyncio.get_running_loop().time() + seconds)

@@ -1,0 +1,41 @@
+"""The one event loop on which a process does all its gRPC.
+
+``grpc.aio`` has one poller for the whole process, and loops that share it race for its events.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from functools import cache
+from typing import Any, TypeVar
+
+import grpc
+
+T = TypeVar("T")
+
+_starting = threading.Lock()
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """Return the loop, which runs in the background from the first call on."""
+    with _starting:
+        return _start()
+
+
+def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start a coroutine on the loop, from another thread."""
+    return asyncio.run_coroutine_threadsafe(work, event_loop())
+
+
+@cache
+def _start() -> asyncio.AbstractEventLoop:
+    # gRPC logs a line for each stranger's handshake. "error" is what importing Flower sets.
+    if os.environ.get("GRPC_VERBOSITY", "error") == "error":
+        os.environ["GRPC_VERBOSITY"] = "NONE"
+    loop = asyncio.new_event_loop()
+    # Otherwise the poller stops with the last channel, in whichever thread collects that.
+    loop.call_soon(grpc.aio.init_grpc_aio)
+    threading.Thread(target=loop.run_forever, name="fedflower-grpc", daemon=True).start()
+    return loop

@@ -1,0 +1,112 @@
+"""Being a node: dial the parent, and answer its messages."""
+
+import logging
+import math
+from collections.abc import Callable
+from concurrent.futures import wait
+
+from flwr.app import Error, Message
+
+from fedflower.engines.grpc import protocol
+from fedflower.engines.grpc.addresses import Address
+from fedflower.engines.grpc.certificates import Credentials
+from fedflower.engines.grpc.codec import Packet
+from fedflower.engines.grpc.desk import Desk, Job
+from fedflower.engines.grpc.dialler import Dialler
+from fedflower.engines.grpc.identity import Identity
+from fedflower.engines.grpc.loop import event_loop, submit
+from fedflower.engines.identity import assume_identity
+from fedflower.errors import FedflowerError, InputError
+
+
+class Refusal(InputError):  # noqa: N818
+    """Raised by a handler that cannot work for this parent. Both sides learn the reason."""
+
+
+def serve(
+    parent: str | int,
+    identity: Identity,
+    credentials: Credentials | None,
+    handle: Callable[[Message], Message],
+    *,
+    say: Callable[[str], None] = lambda event: None,
+    patience: float | None = None,
+) -> None:
+    """Answer a parent's messages, one at a time, until it says goodbye.
+
+    Parameters
+    ----------
+    parent
+        ``HOST:PORT``, or a port on loopback. It is dialled again whenever it is lost.
+    credentials
+        With ``None`` the wire is plain text, and the parent is whoever answers.
+    handle
+        Returns the reply to a message; an exception becomes an error reply. It runs in the
+        calling thread, where Ctrl-C reaches it. Nothing else interrupts it.
+    say
+        Is told in one line of each change. It may be called on the thread that does all
+        networking, and must not block.
+    patience
+        Seconds to go on without a parent. By default there is no limit.
+
+    Raises
+    ------
+    InputError
+        If the parent refuses this node, or does not fit it, or ``handle`` raises ``Refusal``.
+    RunError
+        When patience runs out.
+    """
+    address = Address.parse(parent)
+    if not address.port:
+        raise InputError(f"{parent!r} is not a parent's address: nobody listens on port 0.")
+    if identity.role == "cloud":
+        raise InputError("The cloud has no parent; only edges and clients dial.")
+    if credentials is not None:
+        credentials.require_usable(identity)
+    assume_identity(protocol.RUN_ID)
+    desk = Desk()
+    limit = math.inf if patience is None else patience
+    dialling = submit(Dialler(address, identity, credentials, desk, say, limit).run())
+    try:
+        dialling.add_done_callback(lambda _: desk.jobs.put(None))
+        while job := desk.jobs.get():
+            _work(job, desk, handle, say)
+            del job  # an idle node need not hold a model
+        dialling.result()
+    except Refusal:
+        wait([dialling], protocol.PARTING_SECONDS)
+        raise
+    finally:
+        dialling.cancel()
+
+
+def _work(
+    job: Job, desk: Desk, handle: Callable[[Message], Message], say: Callable[[str], None]
+) -> None:
+    def finish(packet: Packet | None, last: bool = False) -> None:
+        event_loop().call_soon_threadsafe(desk.finish, job, packet, last)
+
+    def failure(reason: str) -> Packet:
+        error = Error(protocol.CLIENT_APP_RAISED, protocol.words(reason))
+        return Packet.of(Message(error, reply_to=job.message))
+
+    if not desk.wants(job):
+        return finish(None)
+    try:
+        reply = handle(job.message)
+        if not isinstance(reply, Message):
+            raise TypeError(f"the reply is a {type(reply).__name__}, not a Message")
+        packet = Packet.of(reply)
+        # The parent would cut the connection; this way the node keeps its place.
+        if excess := packet.size.excess_over(job.size):
+            raise FedflowerError(f"it made {excess}")
+    except Refusal as refusal:
+        finish(failure(str(refusal)), last=True)
+        raise
+    except FedflowerError as error:
+        say(f"Could not answer a message: {protocol.words(error)}")
+        packet = failure(str(error))
+    except Exception as error:
+        logging.getLogger("flwr").exception("Could not answer a message")
+        packet = failure(f"{type(error).__name__}: {error}")
+    return finish(packet)

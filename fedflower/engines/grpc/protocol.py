@@ -1,0 +1,53 @@
+"""What parent and node agree on: one stream of frames for each node, used in turns.
+
+The node dials, and states its name and version. The parent sends ``WELCOME``, or ends the call
+with a status that says why not. Once the node is ``READY``, the parent sends a message, and the
+next only after the reply. So messages queue at the parent, which can drop one that nobody waits
+for any longer, and any frame out of turn is a fault.
+"""
+
+from fedflower.errors import plain
+
+VERSION = "1"
+RUN_ID = 1  # one for all, since Flower keeps a single identity in a process that is node and Grid
+SERVICE, METHOD = "fedflower.Parent", "Join"
+VERSION_KEY, NAME_KEY = "fedflower-protocol", "fedflower-node"
+
+# A frame's first byte.
+BEGIN, MORE = b"B", b"M"  # a message's first frame, and its others
+READY = b"R"  # from a node: it has no work left from an earlier connection
+WELCOME = b"W"
+WITHDRAWN = b"X"  # the rest of this message will not come
+GOODBYE = b"G"  # the run is over; a stream that merely ends does not mean that
+DISMISSED = b"D"  # followed by the reason
+
+FRAME_BYTES = 2**20
+PING_SECONDS, PING_TIMEOUT_SECONDS = 10.0, 20.0
+PARTING_SECONDS = 5.0  # how long last words get to arrive
+MAX_REASON = 2000
+
+CLIENT_APP_RAISED, NODE_UNAVAILABLE = 2, 5  # Flower's error codes
+
+
+class ProtocolError(Exception):
+    """The peer sent something that it should not have. The text says what."""
+
+
+def options() -> list[tuple[str, int | str]]:
+    """Return the gRPC options of both sides."""
+    return [
+        ("grpc.max_receive_message_length", FRAME_BYTES),
+        ("grpc.compression_enabled_algorithms_bitset", 1),  # none, so a frame cannot swell
+        # gRPC's own threads answer pings, however long Python is busy.
+        ("grpc.keepalive_time_ms", round(1000 * PING_SECONDS)),
+        ("grpc.keepalive_timeout_ms", round(1000 * PING_TIMEOUT_SECONDS)),
+        ("grpc.http2.ping_timeout_ms", round(1000 * PING_TIMEOUT_SECONDS)),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", round(500 * PING_SECONDS)),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def words(text: object) -> str:
+    """Return a peer's text as one short line that is safe to print."""
+    return plain(" ".join(str(text)[:MAX_REASON].split()))
