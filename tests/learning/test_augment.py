@@ -4,7 +4,8 @@ import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
-from fedflower.learning.augment.views import OPERATIONS, RandomViews, Views
+from fedflower.learning.augment.operations import OPERATIONS, distort
+from fedflower.learning.augment.views import RandomViews, Views
 
 STRENGTHS = np.array([0.1, -0.5, 0.9])
 
@@ -16,6 +17,11 @@ def images_of(channels, count=3, height=20, width=20):
 
 def views_of(channels=1, mirror=False, **options):
     return RandomViews((0.0,) * channels, (1.0,) * channels, mirror, **options)
+
+
+def distorted(name, images):
+    distort(images, np.full(len(images), OPERATIONS.index(name)), STRENGTHS)
+    return images
 
 
 def affine(image, angle=0.0, translate=(0.0, 0.0), shear=(0.0, 0.0)):
@@ -45,15 +51,26 @@ TORCHVISION = {
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_operation_agrees_with_torchvision(name, channels):
     images = images_of(channels, height=24, width=32)
-    ours = OPERATIONS[name](images / 255, STRENGTHS) * 255
+    ours = distorted(name, images / 255) * 255
     theirs = [TORCHVISION[name](x, u) for x, u in zip(images, STRENGTHS.tolist(), strict=True)]
     # torchvision rounds down to 8 bits, twice where it takes a grey image first.
     torch.testing.assert_close(ours, torch.stack(theirs).float(), atol=2, rtol=0)
 
 
+def test_in_a_mixed_batch_each_image_gets_its_own_operation():
+    rng = np.random.default_rng(0)
+    drawn, strengths = rng.permutation(42) % len(OPERATIONS), rng.choice(STRENGTHS, 42)
+    images = images_of(3, count=42)
+    ours = images / 255
+    distort(ours, drawn, strengths)
+    each = zip(images, drawn, strengths.tolist(), strict=True)
+    theirs = [TORCHVISION[OPERATIONS[number]](x, u).float() for x, number, u in each]
+    torch.testing.assert_close(ours * 255, torch.stack(theirs), atol=2, rtol=0)
+
+
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_blank_image_stays_finite(name):
-    assert OPERATIONS[name](torch.zeros(3, 1, 28, 28), STRENGTHS).isfinite().all()
+    assert distorted(name, torch.zeros(3, 1, 28, 28)).isfinite().all()
 
 
 @pytest.mark.parametrize("mirror", [False, True])

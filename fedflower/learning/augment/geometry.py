@@ -7,6 +7,8 @@ operation waits for the device, and a GPU sees the same draws as a CPU.
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
@@ -20,6 +22,8 @@ GREY = 127 / 255
 def shift(images: Tensor, down: Numbers, right: Numbers, mirror: Numbers) -> Tensor:
     """Mirror where asked, then crop at an offset from the image padded by reflection."""
     _, _, height, width = images.shape
+    if images.is_cpu:
+        return torch.from_numpy(_shift_rows(images.numpy(), down, right, mirror))
     rows = _reflect(np.arange(height) + down[:, None], height)
     columns = _reflect(np.arange(width) + right[:, None], width)
     columns = np.where(mirror[:, None], width - 1 - columns, columns)
@@ -27,31 +31,41 @@ def shift(images: Tensor, down: Numbers, right: Numbers, mirror: Numbers) -> Ten
     return images.gather(3, to_device(columns, images.device)[:, None, None].expand_as(images))
 
 
-def rotate(images: Tensor, degrees: Numbers) -> Tensor:
-    """Turn anticlockwise about the centre."""
+def rotation(degrees: Numbers) -> Numbers:
+    """Return the matrices that turn anticlockwise about the centre."""
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
-    return _warp(images, {(0, 0): cos, (0, 1): -sin, (1, 0): sin, (1, 1): cos})
+    return _matrices(len(degrees), {(0, 0): cos, (0, 1): -sin, (1, 0): sin, (1, 1): cos})
 
 
-def shear(images: Tensor, slope: Numbers, axis: int) -> Tensor:
-    """Shear about the centre, along x (axis 0) or y (axis 1)."""
-    return _warp(images, {(axis, 1 - axis): slope})
+def shear(slope: Numbers, axis: int) -> Numbers:
+    """Return the matrices that shear about the centre, along x (axis 0) or y (axis 1)."""
+    return _matrices(len(slope), {(axis, 1 - axis): slope})
 
 
-def translate(images: Tensor, share: Numbers, axis: int) -> Tensor:
-    """Move by a share of the side, along x (axis 0) or y (axis 1)."""
-    return _warp(images, {(axis, 2): -share * images.shape[3 - axis]})
+def translation(pixels: Numbers, axis: int) -> Numbers:
+    """Return the matrices that move along x (axis 0) or y (axis 1)."""
+    return _matrices(len(pixels), {(axis, 2): -pixels})
+
+
+def warp(images: Tensor, matrices: Numbers) -> Tensor:
+    """Resample each image by its 2x3 matrix, which maps output pixels to input pixels."""
+    _, _, height, width = images.shape
+    # affine_grid measures each axis from -1 to 1, whatever its length in pixels.
+    scale = np.array([width / 2, height / 2, 1]) / np.array([[width / 2], [height / 2]])
+    theta = to_device((matrices * scale).astype(np.float32), images.device)
+    grid = functional.affine_grid(theta, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, align_corners=False)
 
 
 def cut_out(images: Tensor, row: Numbers, column: Numbers, side: int) -> Tensor:
-    """Paint a grey square around each given pixel, clipped at the border."""
+    """Paint a grey square around each given pixel, clipped at the border, in place."""
 
     def covered(centre: Numbers, length: int) -> Tensor:
         offset = np.arange(length) - (centre[:, None] - side // 2)
         return to_device((offset >= 0) & (offset < side), images.device)
 
     rows, columns = covered(row, images.shape[2]), covered(column, images.shape[3])
-    return images.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], GREY)
+    return images.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], GREY)
 
 
 def _reflect(positions: Numbers, length: int) -> Numbers:
@@ -59,14 +73,17 @@ def _reflect(positions: Numbers, length: int) -> Numbers:
     return reflected
 
 
-def _warp(images: Tensor, entries: dict[tuple[int, int], Numbers]) -> Tensor:
-    """Resample by the 2x3 matrices, from output to input pixels, that have these entries."""
-    count, _, height, width = images.shape
-    matrices = np.tile(np.eye(2, 3), (count, 1, 1))
+def _shift_rows(images: Numbers, down: Numbers, right: Numbers, mirror: Numbers) -> Numbers:
+    """Shift on the host. NumPy copies whole rows, where torch's gather goes pixel by pixel."""
+    tall, wide = np.abs(down).max(initial=0), np.abs(right).max(initial=0)
+    padded = np.pad(images, ((0, 0), (0, 0), (tall, tall), (wide, wide)), "reflect")
+    padded[mirror] = padded[mirror, :, :, ::-1]
+    crops = sliding_window_view(padded, images.shape[2:], axis=(2, 3))
+    return np.ascontiguousarray(crops[np.arange(len(images)), :, tall + down, wide + right])
+
+
+def _matrices(count: int, entries: dict[tuple[int, int], Numbers]) -> Numbers:
+    matrices = np.zeros((count, 2, 3)) + np.eye(2, 3)
     for (row, column), values in entries.items():
         matrices[:, row, column] = values
-    # affine_grid measures each axis from -1 to 1, whatever its length in pixels.
-    matrices *= np.array([width / 2, height / 2, 1]) / np.array([[width / 2], [height / 2]])
-    theta = to_device(matrices.astype(np.float32), images.device)
-    grid = functional.affine_grid(theta, list(images.shape), align_corners=False)
-    return functional.grid_sample(images, grid, align_corners=False)
+    return matrices
