@@ -1,15 +1,19 @@
 """Choosing the device, and moving arrays to and from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedflower.errors import wrong
+from fedflower.errors import RunError, wrong
 
 Weights = dict[str, NDArray[Any]]
+
+# torch keeps pinned memory for good, so an array as large as a data set goes without.
+MOST_PINNED_BYTES = 2**25
 
 
 def pick_device(name: str) -> torch.device:
@@ -24,16 +28,66 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+@contextmanager
+def out_of_memory_advice() -> Iterator[None]:
+    """Turn torch's report of a full GPU into an error that names the settings to lower."""
+    try:
+        yield
+    except RuntimeError as error:
+        # With too little left even to start, CUDA and cuBLAS fail before torch's allocator does.
+        signs = ("CUDA error: out of memory", "_ALLOC_FAILED", "MPS backend out of memory")
+        if not (isinstance(error, torch.OutOfMemoryError) or any(s in str(error) for s in signs)):
+            raise
+        raise RunError(
+            "the GPU ran out of memory. Lower batch-size, server-batch-size, workers or "
+            "image-size, choose a smaller model, or set device = cpu."
+        ) from error
+
+
 def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """Copy an array, which may be read-only, to the device."""
-    return torch.from_numpy(np.array(array, order="C")).to(device)
+    """Copy an array, which may be read-only, to the device, without waiting for a GPU."""
+    if device.type != "cuda" or array.nbytes > MOST_PINNED_BYTES:
+        return torch.from_numpy(np.array(array, order="C")).to(device)
+    # A copy from ordinary memory would first wait for all the work that the GPU has queued.
+    dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+    pinned = torch.empty(array.shape, dtype=dtype, pin_memory=True)
+    pinned.numpy()[...] = array
+    return pinned.to(device, non_blocking=True)
 
 
 def weights_of(model: torch.nn.Module) -> Weights:
     """Return a copy of the model's ``state_dict`` as NumPy arrays."""
-    return {name: np.array(t.cpu().numpy(), order="C") for name, t in model.state_dict().items()}
+    state = model.state_dict()
+    if not (gpus := {t.device for t in state.values() if t.is_cuda}):
+        return {name: np.array(t.cpu().numpy(), order="C") for name, t in state.items()}
+    # These land in pinned memory, which the arrays then keep: one wait, and no second copy.
+    copies = {n: t.contiguous().to("cpu", non_blocking=True, copy=True) for n, t in state.items()}
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+    return {name: t.numpy() for name, t in copies.items()}
 
 
+@torch.no_grad()
 def load_weights(model: torch.nn.Module, weights: Mapping[str, NDArray[Any]]) -> None:
-    """Load arrays into the model, strictly."""
-    model.load_state_dict({name: torch.from_numpy(np.array(a)) for name, a in weights.items()})
+    """Load arrays into the model's own tensors, strictly."""
+    tensors = tensors_of(model)
+    if tensors.keys() != weights.keys() or any(
+        t.shape != weights[n].shape for n, t in tensors.items()
+    ):
+        # torch knows of tied and unsaved tensors, and says what does not fit.
+        model.load_state_dict({name: torch.from_numpy(np.array(a)) for name, a in weights.items()})
+        return
+    for name, tensor in tensors.items():
+        array = weights[name]
+        in_place = tensor.is_cpu and array.flags.carray
+        tensor.copy_(torch.from_numpy(array) if in_place else to_device(array, tensor.device))
+
+
+def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the model's parameters and buffers, in one walk where torch's methods take two."""
+    return {
+        f"{path}.{name}" if path else name: tensor
+        for path, layer in model.named_modules()
+        for name, tensor in (*layer._parameters.items(), *layer._buffers.items())
+        if tensor is not None
+    }

@@ -1,5 +1,6 @@
-"""The losses that the training methods are made of."""
+"""What the training methods are made of: a loss, with the samples and views that feed it."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,17 +8,34 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedflower.data.dataset import Indices
+from fedflower.learning import formulas
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import to_device
 from fedflower.learning.evaluation import logits_of
+from fedflower.learning.formulas import Formula
 from fedflower.learning.training import Objective
 
 
+class _ByFormula(Objective):
+    @abstractmethod
+    def _formula(self) -> Formula: ...
+
+    def formula(self) -> Formula | None:
+        """Return the loss as a pure function."""
+        return self._formula()
+
+    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
+        """Return the formula's value on a batch."""
+        loss, accepted = self._formula()(model, batch, self.draws(rng))
+        if accepted is not None:
+            self.tally(accepted)
+        return loss
+
+
 @dataclass
-class CrossEntropy(Objective):
+class CrossEntropy(_ByFormula):
     """Cross-entropy with given labels, on one random view of each image."""
 
     images: Tensor
@@ -28,9 +46,8 @@ class CrossEntropy(Objective):
         """Return the views and their labels."""
         return self.view(self.images[index], rng), self.labels[index]
 
-    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
-        """Return the batch's mean cross-entropy."""
-        return functional.cross_entropy(model(batch[0]), batch[1])
+    def _formula(self) -> Formula:
+        return formulas.cross_entropy
 
 
 class FixedPseudoLabels(CrossEntropy):
@@ -61,7 +78,7 @@ class FixedPseudoLabels(CrossEntropy):
     ) -> None:
         logits = logits_of(model, images, lambda batch: views.weak(batch, rng))
         confidence, guesses = logits.softmax(dim=1).max(dim=1)
-        accepted = confidence >= threshold
+        accepted = (confidence >= threshold).nonzero().flatten()
         super().__init__(images[accepted], guesses[accepted], views.strong)
         self._offered, self._guesses = images, guesses
         self._weak, self._mix, self._balance = views.weak, mix, balance
@@ -83,23 +100,19 @@ class FixedPseudoLabels(CrossEntropy):
         weak, partners = self._weak(self.images[index], rng), self._weak(self._offered[drawn], rng)
         return *fixed, weak, partners, self._guesses[drawn]
 
-    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
-        """Return the loss on strong views, plus that on blends from a separate forward pass."""
-        loss = super().loss(model, batch, rng)
-        if not self._mix:
-            return loss
-        _, labels, weak, partners, partner_labels = batch
-        share = float(rng.beta(self._mix, self._mix))
-        logits = model(share * weak + (1 - share) * partners)
-        own, other = (functional.cross_entropy(logits, each) for each in (labels, partner_labels))
-        return loss + share * own + (1 - share) * other
+    def draws(self, rng: Generator) -> tuple[float, ...]:
+        """Return the batch's own share of each blend, if there are blends."""
+        return (float(rng.beta(self._mix, self._mix)),) if self._mix else ()
 
     def metrics(self) -> dict[str, float]:
         """Report the share of pseudo-labels that were accepted."""
         return {"accepted": len(self.images) / len(self._offered)}
 
+    def _formula(self) -> Formula:
+        return formulas.with_blends if self._mix else formulas.cross_entropy
 
-class Consistency(Objective):
+
+class Consistency(_ByFormula):
     """SSFL's consistency loss (Zhang et al. 2021, arXiv 2008.11364).
 
     In each step the model guesses on a weak view, and where it is confident it must give the
@@ -115,20 +128,17 @@ class Consistency(Objective):
         images = self.images[index]
         return self._views.weak(images, rng), self._views.strong(images, rng)
 
-    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
-        """Return the loss, from one forward pass over both views."""
-        return self._against_guesses(*model(torch.cat(batch)).chunk(2))
+    def tally(self, accepted: Tensor) -> None:
+        """Count on the device, so that no step waits for it."""
+        self._accepted += accepted.sum()
+        self._seen += len(accepted)
 
     def metrics(self) -> dict[str, float]:
         """Report the share of pseudo-labels that were accepted."""
         return {"accepted": self._accepted.item() / self._seen} if self._seen else {}
 
-    def _against_guesses(self, guessing: Tensor, learning: Tensor) -> Tensor:
-        confidence, guesses = guessing.detach().softmax(dim=1).max(dim=1)
-        accepted = confidence >= self._threshold
-        self._accepted += accepted.sum()
-        self._seen += len(accepted)
-        return (functional.cross_entropy(learning, guesses, reduction="none") * accepted).mean()
+    def _formula(self) -> Formula:
+        return formulas.Consistency(self._threshold)
 
 
 class SelfTraining(Consistency):
@@ -138,11 +148,8 @@ class SelfTraining(Consistency):
         """Return one weak view."""
         return (self._views.weak(self.images[index], rng),)
 
-    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
-        """Return the loss of the model in training mode against its guesses."""
-        with torch.no_grad():
-            guessing = model.eval()(batch[0])
-        return self._against_guesses(guessing, model.train()(batch[0]))
+    def _formula(self) -> Formula:
+        return formulas.SelfTraining(self._threshold)
 
 
 class WithLabels(Objective):
@@ -177,3 +184,18 @@ class WithLabels(Objective):
     def metrics(self) -> dict[str, float]:
         """Report what the unlabelled loss does."""
         return self._unlabelled.metrics()
+
+    def formula(self) -> Formula | None:
+        """Return the sum of the two formulas, if each loss has one."""
+        labelled, unlabelled = self._labelled.formula(), self._unlabelled.formula()
+        if not self._both:
+            return labelled
+        return formulas.Sum(labelled, unlabelled) if labelled and unlabelled else None
+
+    def draws(self, rng: Generator) -> tuple[float, ...]:
+        """Return the unlabelled loss's draws."""
+        return self._unlabelled.draws(rng) if self._both else ()
+
+    def tally(self, accepted: Tensor) -> None:
+        """Pass the pseudo-labels on to the loss that made them."""
+        self._unlabelled.tally(accepted)

@@ -11,16 +11,32 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.data.dataset import Indices
+from fedflower.learning import graphs
+from fedflower.learning.arithmetic import Precision, autocast, repeatable
+from fedflower.learning.descent import Descent, Options
 from fedflower.learning.devices import Weights, to_device
+from fedflower.learning.formulas import Batch, Formula
 
 # Views are made for many steps at once, since each operation has a fixed cost for a call.
+# A CPU's share fits its cache. The share decides the order of the draws, and so the result.
 PIXELS_AT_ONCE = 2**19
+PIXELS_AT_ONCE_ON_CUDA = 2**23
 
 
 class Objective(ABC):
-    """A loss over ``images``, the set that a party trains on. It may be empty."""
+    """A loss over ``images``, the set that a party trains on. It may be empty.
+
+    ``inputs`` and ``loss`` are all that a subclass needs. One that also gives its loss as a
+    ``formula``, with ``draws`` and ``tally``, has its steps replayed as a CUDA graph.
+    """
 
     images: Tensor
+
+    def __init_subclass__(cls) -> None:
+        # An inherited formula says nothing about a loss that was written after it.
+        writer = next(each for each in cls.__mro__ if vars(each).keys() & {"loss", "formula"})
+        if "formula" not in vars(writer):
+            cls.formula = Objective.formula  # type: ignore[method-assign]
 
     @property
     def size(self) -> int:
@@ -45,12 +61,24 @@ class Objective(ABC):
         """Return what the party reports beside its loss."""
         return {}
 
+    def formula(self) -> Formula | None:
+        """Return what ``loss`` computes as a pure function, if it can be put so."""
+        return None
+
+    def draws(self, rng: Generator) -> tuple[float, ...]:
+        """Return the random numbers that the formula takes in one step."""
+        return ()
+
+    def tally(self, accepted: Tensor) -> None:  # noqa: B027
+        """Take note of the pseudo-labels that the formula accepted in one step."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How long and how fast to train. ``epochs``, where set, takes the place of ``steps``.
 
     ``proximal_mu`` adds FedProx's mu/2 |w - w0|² to the loss, where w0 is the first model.
+    ``precision`` is that of the layers' arithmetic; the weights always keep their own.
     """
 
     steps: int | None
@@ -61,6 +89,7 @@ class Recipe:
     weight_decay: float = 0.0
     clip_norm: float = 0.0
     proximal_mu: float = 0.0
+    precision: Precision = "auto"
 
     def steps_for(self, samples: int) -> int:
         """Return the number of steps on a set of this size."""
@@ -85,40 +114,22 @@ def train(
     steps = recipe.steps_for(len(objective.images))
     if not steps:
         return {"steps": 0} | objective.metrics()
-    torch.manual_seed(int(rng.integers(2**63)))  # dropout draws from the global generator
-    parameters = list(model.parameters())
-    optimiser = torch.optim.SGD(
-        parameters,
-        lr=recipe.lr,
-        momentum=recipe.momentum,
-        nesterov=recipe.momentum > 0,
-        weight_decay=recipe.weight_decay,
-    )
-    anchors = [p.detach().clone() for p in parameters] if recipe.proximal_mu else []
-    model.train()
-    total = torch.zeros((), device=objective.images.device)
-    for step, batch in enumerate(batches(objective, steps, recipe.batch_size, rng)):
-        optimiser.param_groups[0]["lr"] = recipe.lr * rate(step / steps)
-        optimiser.zero_grad()
-        loss = objective.loss(model, batch, rng)
-        if anchors:
-            squares = [(p - w0).square().sum() for p, w0 in zip(parameters, anchors, strict=True)]
-            loss = loss + recipe.proximal_mu / 2 * torch.stack(squares).sum()
-        torch.autograd.backward(loss)
-        if recipe.clip_norm:
-            nn.utils.clip_grad_norm_(parameters, recipe.clip_norm)
-        optimiser.step()
-        total += loss.detach()
+    device = objective.images.device
+    step = _stepper(model.train(), objective, recipe, rng)
+    total = torch.zeros((), device=device)
+    with repeatable(device, rng):
+        for number, batch in enumerate(batches(objective, steps, recipe.batch_size, rng)):
+            total += step(batch, recipe.lr * rate(number / steps))
     return {"steps": steps, "loss": total.item() / steps} | objective.metrics()
 
 
 def gradient(model: nn.Module, objective: Objective, size: int, rng: Generator) -> Weights:
-    """Return the sum of the batch gradients over one pass, without taking a step."""
-    torch.manual_seed(int(rng.integers(2**63)))
+    """Return the sum of the batch gradients over one pass, in float32, without taking a step."""
     model.train().zero_grad()
     steps = math.ceil(len(objective.images) / size)
-    for batch in batches(objective, steps, size, rng) if steps else ():
-        torch.autograd.backward(objective.loss(model, batch, rng))
+    with repeatable(objective.images.device, rng):
+        for batch in batches(objective, steps, size, rng) if steps else ():
+            torch.autograd.backward(objective.loss(model, batch, rng))
     return {
         name: np.array((torch.zeros_like(p) if p.grad is None else p.grad).cpu().numpy(), order="C")
         for name, p in model.named_parameters()
@@ -131,9 +142,38 @@ def batches(
     """Yield full batches of inputs, shuffling again and going on when the data runs out."""
     images = objective.images
     order = objective.order(steps * size, rng)
-    at_once = size * max(1, PIXELS_AT_ONCE // (size * images[0].numel()))
+    pixels = PIXELS_AT_ONCE_ON_CUDA if images.is_cuda else PIXELS_AT_ONCE
+    at_once = size * max(1, pixels // (size * images[0].numel()))
     for start in range(0, len(order), at_once):
         index = to_device(order[start : start + at_once], images.device)
         inputs = objective.inputs(index, rng)
         for first in range(0, len(index), size):
             yield tuple(tensor[first : first + size] for tensor in inputs)
+
+
+def _stepper(
+    model: nn.Module, objective: Objective, recipe: Recipe, rng: Generator
+) -> Callable[[Batch, float], Tensor]:
+    """Return a function that takes one step on a batch at a learning rate, and gives the loss."""
+    options = Options(recipe.momentum, recipe.weight_decay, recipe.clip_norm, recipe.proximal_mu)
+    arithmetic = autocast(recipe.precision, objective.images.device)
+    formula = objective.formula()
+    if formula and objective.images.is_cuda and graphs.can_replay(model):
+        replays = graphs.restart(model, options, recipe.precision)
+
+        def replayed(batch: Batch, lr: float) -> Tensor:
+            loss, accepted = replays.step(model, formula, batch, (lr, *objective.draws(rng)))
+            if accepted is not None:
+                objective.tally(accepted)
+            return loss
+
+        return replayed
+
+    descent = Descent(model, options)
+
+    def plain(batch: Batch, lr: float) -> Tensor:
+        with arithmetic:
+            loss = objective.loss(model, batch, rng)
+        return descent.step(loss, lr)
+
+    return plain

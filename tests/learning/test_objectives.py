@@ -4,7 +4,9 @@ import torch
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.methods import Alternate, Consistency, LabelsOnly, LocalData, SelfTraining
+from fedflower.learning.objectives import CrossEntropy, WithLabels
 from fedflower.learning.training import gradient
+from tests.learning.parties import EVERY_METHOD, model_on, objective_for
 from tests.learning.test_training import PLAIN, linear, pixels, rng
 
 
@@ -92,3 +94,30 @@ def test_the_gradient_sums_the_batches_of_one_pass():
     model = linear(0, 0)
     result = gradient(model, LabelsOnly().objective(model, data, PLAIN, rng()), 2, rng())
     assert result["1.weight"].tolist() == [[-1.5], [1.5]]
+
+
+@pytest.mark.parametrize("labelled", [0, 20])
+@pytest.mark.parametrize("method", EVERY_METHOD)
+def test_a_formula_is_the_loss_and_serves_another_client_too(method, labelled):
+    model = model_on("cpu")
+    one, other = (objective_for(model, method, rng(), labelled, count) for count in (30, 40))
+    batch = other.inputs(torch.arange(8), rng())
+    draws = torch.tensor(other.draws(rng())).unbind()
+    assert len({one.formula(), other.formula()}) == 1
+    loss, _ = one.formula()(model, batch, draws)
+    torch.testing.assert_close(loss, other.loss(model, batch, rng()))
+
+
+def test_a_loss_of_ones_own_inherits_no_formula():
+    class Doubling:
+        def loss(self, model, batch, rng):
+            return 2 * super().loss(model, batch, rng)
+
+    class Doubled(Doubling, CrossEntropy):
+        pass
+
+    plain, doubled = (
+        kind(pixels(9), torch.tensor([0]), PLAIN.weak) for kind in (CrossEntropy, Doubled)
+    )
+    assert WithLabels(plain, plain).formula() is not None
+    assert doubled.formula() is WithLabels(doubled, plain).formula() is None

@@ -1,3 +1,8 @@
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +16,7 @@ from fedflower.learning.models.small import cnn
 from fedflower.learning.objectives import CrossEntropy
 from fedflower.learning.training import Recipe, batches, train
 from strategies import HierarchicalStrategy, Mean, Median, TrimmedMean, WeightedMean
+from tests.learning.parties import model_on, objective_for, recipe
 from tests.strategies.nodes import grid_of, record
 
 PLAIN = Views((0.0,), (1.0,), mirror=False)
@@ -36,6 +42,63 @@ def test_one_step_by_hand():
     metrics = train(model, objective, Recipe(steps=1, batch_size=4, lr=0.2), rng(), lambda _: 0.5)
     np.testing.assert_allclose(weights_of(model)["1.weight"], [[0.05], [-0.05]])
     assert metrics == {"steps": 1, "loss": pytest.approx(np.log(2))}
+
+
+def test_the_proximal_term_by_hand():
+    # The first step, at w0, feels no pull and ends at (0.1, -0.1). The second adds
+    # mu/2 * 0.02 to its loss, and -lr * mu * (0.1, -0.1) to the weights.
+    def trained(mu):
+        model, objective = linear(1, 1), CrossEntropy(pixels(255), torch.tensor([0]), PLAIN.weak)
+        how = Recipe(steps=2, batch_size=1, lr=0.2, proximal_mu=mu)
+        return train(model, objective, how, rng())["loss"], weights_of(model)["1.weight"]
+
+    (free_loss, free), (held_loss, held) = trained(0), trained(3)
+    np.testing.assert_allclose(held - free, [[-0.06], [0.06]], atol=1e-6)
+    assert held_loss - free_loss == pytest.approx(0.03 / 2, abs=1e-6)
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_steps_equal_torchs_optimiser_bit_for_bit(momentum):
+    ours = model_on("cpu")
+    ours.conv1.bias.requires_grad_(False)
+    ours.unused = nn.Parameter(torch.ones(1))
+    theirs, objective, draws = copy.deepcopy(ours), objective_for(ours, "supervised", rng()), rng()
+    train(ours, objective, recipe(momentum=momentum, clip_norm=1), rng())
+    optimiser = torch.optim.SGD(theirs.parameters(), 0.02, momentum, 0, 1e-3, momentum > 0)
+    draws.integers(2**63)  # the seed for dropout
+    for batch in batches(objective, 4, 16, draws):
+        optimiser.zero_grad()
+        objective.loss(theirs, batch, draws).backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 1)
+        optimiser.step()
+    np.testing.assert_equal(weights_of(ours), weights_of(theirs))
+
+
+def test_training_does_not_import_torchs_compiler():
+    code = """
+import sys, numpy
+from tests.learning.parties import *
+from fedflower.learning.training import train
+model, rng = model_on("cpu"), numpy.random.default_rng(0)
+train(model, objective_for(model, "alternate,threshold=0", rng), recipe(), rng)
+assert "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("auto", torch.float32), ("float32", torch.float32), ("bfloat16", torch.bfloat16)],
+)
+def test_precision_on_a_cpu(precision, dtype):
+    model, seen = model_on("cpu"), set()
+    before = weights_of(model)["conv1.weight"]
+    model.register_forward_hook(lambda _, __, logits: seen.add(logits.dtype))
+    objective = objective_for(model, "self-training,threshold=0", rng())
+    train(model, objective, recipe(steps=1, weight_decay=0, precision=precision), rng())
+    after = weights_of(model)["conv1.weight"]
+    assert (seen, after.dtype) == ({dtype}, np.float32)
+    assert (after != before).any()
 
 
 def test_batches_are_full_and_finish_a_pass_before_the_next():

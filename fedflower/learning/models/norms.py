@@ -1,7 +1,9 @@
 """The normalisation layers that a model can be built with."""
 
+import functools
 import math
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import torch
@@ -20,6 +22,18 @@ class StaticBatchNorm(nn.BatchNorm2d):
         """Normalise by the batch in training, and by the stored statistics otherwise."""
         if self.training and not self.calibrating:
             return functional.batch_norm(x, None, None, self.weight, self.bias, True, eps=self.eps)
+        return super().forward(x)
+
+
+class GroupNorm(nn.GroupNorm):
+    """torch's GroupNorm, with kernels of our own for bfloat16 on CUDA."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalise each group of channels in each image."""
+        # Our kernels take channels in blocks of 16, 32 or 64, which must hold whole groups.
+        fits = self.num_channels % 16 == 0 and 64 % (self.num_channels // self.num_groups) == 0
+        if x.is_cuda and x.dtype == torch.bfloat16 and fits and (kernel := _group_norm_kernel()):
+            return kernel(x, self.num_groups, self.weight, self.bias, self.eps)
         return super().forward(x)
 
 
@@ -42,7 +56,7 @@ class FilterResponseNorm(nn.Module):
 def norm_layer(norm: Norm, channels: int, groups: int = 32) -> nn.Module:
     """Return a normalisation layer. GroupNorm has ``groups``, or fewer if they must divide."""
     if norm == "group":
-        return nn.GroupNorm(math.gcd(groups, channels), channels)
+        return GroupNorm(math.gcd(groups, channels), channels)
     if norm == "filter-response":
         return FilterResponseNorm(channels)
     if norm == "static-batch":
@@ -89,3 +103,19 @@ def layer_kinds(model: nn.Module) -> dict[str, str]:
         linear = "linear" if isinstance(layer, nn.Linear) else "other"
         kinds[name] = "norm" if isinstance(layer, norms) else linear
     return kinds
+
+
+@functools.cache
+def _group_norm_kernel() -> Callable[[Tensor, int, Tensor, Tensor, float], Tensor] | None:
+    """Return the Triton kernel if it runs here: Triton may be missing, or lack a C compiler."""
+    try:
+        from fedflower.learning.models.group_norm import group_norm
+
+        x, ones = torch.ones(1, 32, 4, 4, device="cuda").bfloat16(), torch.ones(32, device="cuda")
+        group_norm(x, 2, ones, ones, 1e-5)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(f"GroupNorm is slower, since Triton does not run: {error}", stacklevel=1)
+        return None
+    return group_norm

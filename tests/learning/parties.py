@@ -1,0 +1,36 @@
+"""A small client on any device, for the tests that need neither Flower nor Ray."""
+
+import numpy as np
+import torch
+
+from fedflower import parts
+from fedflower.learning.augment.views import RandomViews
+from fedflower.learning.devices import to_device
+from fedflower.learning.methods import METHODS, LocalData
+from fedflower.learning.models import build_model
+from fedflower.learning.training import Recipe
+
+VIEWS = RandomViews((0.5,) * 3, (0.25,) * 3, mirror=True)
+IMAGES = np.random.default_rng(0).integers(256, size=(96, 3, 16, 16), dtype=np.uint8)
+EVERY_METHOD = [
+    *(f"{name},threshold=0" if METHODS[name].uses_unlabelled else name for name in METHODS),
+    "alternate,threshold=0,mix=0.75,balance=0",
+]
+
+
+def model_on(device, spelling="cnn"):
+    torch.manual_seed(0)
+    return build_model(spelling, IMAGES.shape[1:], 10, torch.device(device))
+
+
+def objective_for(model, spelling, rng, labelled=0, count=96):
+    method, device = parts.build("method", spelling, METHODS), next(model.parameters()).device
+    images = to_device(IMAGES[:count], device)
+    labels = to_device(np.arange(labelled if method.uses_unlabelled else count) % 10, device)
+    data = LocalData(images[len(labels) :], images[: len(labels)], labels)
+    return method.objective(model, data, VIEWS, rng)
+
+
+def recipe(**changes):
+    usual = {"steps": 4, "batch_size": 16, "lr": 0.02, "momentum": 0.9, "weight_decay": 1e-3}
+    return Recipe(**usual | {"clip_norm": 5.0} | changes)
