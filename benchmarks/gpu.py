@@ -187,6 +187,7 @@ PARTS: dict[str, Variant] = {
     "no CUDA graphs": (_without_graphs, "auto"),
     "torch's GroupNorm": (_with_torchs_norm, "auto"),
     "float32": (lambda _: None, "float32"),
+    "float32, no CUDA graphs": (_without_graphs, "float32"),
 }
 COMPILE: dict[str, Variant] = {"torch.compile for our GroupNorm": (_compiled, "auto")}
 

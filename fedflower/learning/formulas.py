@@ -40,8 +40,8 @@ class Consistency:
 
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
         """Return the loss, from one forward pass over both views."""
-        guessing, learning = model(torch.cat(batch)).chunk(2)
-        return _against_guesses(guessing, learning, self.threshold)
+        guessing, learning = model(torch.cat(batch[:2])).chunk(2)
+        return _against_guesses(guessing, learning, self.threshold, *batch[2:])
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class SelfTraining:
         """Return the loss of the model in training mode against its guesses in evaluation mode."""
         with torch.no_grad():
             guessing = model.eval()(batch[0])
-        return _against_guesses(guessing, model.train()(batch[0]), self.threshold)
+        return _against_guesses(guessing, model.train()(batch[0]), self.threshold, *batch[1:])
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,12 @@ class Sum:
         return first + second, accepted
 
 
-def _against_guesses(guessing: Tensor, learning: Tensor, threshold: float) -> Outcome:
+def _against_guesses(
+    guessing: Tensor, learning: Tensor, threshold: float, relabel: Tensor | None = None
+) -> Outcome:
     confidence, guesses = guessing.detach().float().softmax(dim=1).max(dim=1)
+    if relabel is not None:  # for each sample, the target that each guess stands for
+        guesses = relabel.gather(1, guesses[:, None]).flatten()
     accepted = confidence >= threshold
     losses = functional.cross_entropy(learning.float(), guesses, reduction="none")
     return (losses * accepted).mean(), accepted

@@ -28,11 +28,13 @@ Step = Callable[[Batch], Outcome]
 def can_replay(model: nn.Module) -> bool:
     """Tell whether the model is sure to launch the same kernels in each step.
 
-    Foreign code may count steps or draw with NumPy, which a graph would silently freeze. So a
-    layer must be torch's or ours, or vouch for itself with ``replayable = True``.
+    Foreign code may count steps or draw with NumPy, which a graph would silently freeze. So
+    every layer must be torch's or ours and have no hook, unless the model says ``replayable``.
     """
+    if hasattr(model, "replayable"):
+        return bool(model.replayable)
     return all(
-        getattr(layer, "replayable", type(layer).__module__.startswith(_KNOWN_LAYERS))
+        type(layer).__module__.startswith(_KNOWN_LAYERS)
         and "forward" not in vars(layer)
         and not (layer._forward_hooks or layer._forward_pre_hooks)
         and not (layer._backward_hooks or layer._backward_pre_hooks)

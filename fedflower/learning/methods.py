@@ -14,11 +14,16 @@ from fedflower.learning.training import Objective
 
 @dataclass(frozen=True)
 class LocalData:
-    """One party's samples, on its device. The unlabelled ones have no labels to look at."""
+    """One party's samples, on its device. The unlabelled ones have no labels to look at.
+
+    ``relabel`` has an entry for each class. A party with one learns ``relabel[target]`` in
+    place of every label and pseudo-label, as a label-flipping attacker does.
+    """
 
     unlabelled: Tensor
     labelled: Tensor
     labels: Tensor
+    relabel: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +37,15 @@ class Method:
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
         """Return the loss of a client that has just received ``model``."""
-        labelled = objectives.CrossEntropy(data.labelled, data.labels, views.weak)
+        labels = data.labels if data.relabel is None else data.relabel[data.labels]
+        labelled = objectives.CrossEntropy(data.labelled, labels, views.weak)
         if not (self.uses_unlabelled and len(data.unlabelled)):
             return labelled
-        unlabelled = self._unlabelled(model, data.unlabelled, views, rng)
+        unlabelled = self._unlabelled(model, data, views, rng)
         return objectives.WithLabels(unlabelled, labelled) if labelled.size else unlabelled
 
     def _unlabelled(
-        self, model: nn.Module, images: Tensor, views: Views, rng: Generator
+        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
         raise NotImplementedError(f"{type(self).__name__} has no loss for unlabelled images")
 
@@ -82,10 +88,17 @@ class Alternate(_PseudoLabelling):
             raise ValueError("balance must be from 0 (off) to 1.")
 
     def _unlabelled(
-        self, model: nn.Module, images: Tensor, views: Views, rng: Generator
+        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
         return objectives.FixedPseudoLabels(
-            model, images, views, rng, threshold=self.threshold, mix=self.mix, balance=self.balance
+            model,
+            data.unlabelled,
+            views,
+            rng,
+            threshold=self.threshold,
+            mix=self.mix,
+            balance=self.balance,
+            relabel=data.relabel,
         )
 
 
@@ -94,9 +107,9 @@ class Consistency(_PseudoLabelling):
     """SSFL: in each step, the local model's guess on a weak view teaches a strong view."""
 
     def _unlabelled(
-        self, model: nn.Module, images: Tensor, views: Views, rng: Generator
+        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        return objectives.Consistency(images, views, self.threshold)
+        return objectives.Consistency(data.unlabelled, views, self.threshold, data.relabel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,9 +117,9 @@ class SelfTraining(_PseudoLabelling):
     """SSFL's simpler baseline: the guess teaches the weak view that it was made on."""
 
     def _unlabelled(
-        self, model: nn.Module, images: Tensor, views: Views, rng: Generator
+        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        return objectives.SelfTraining(images, views, self.threshold)
+        return objectives.SelfTraining(data.unlabelled, views, self.threshold, data.relabel)
 
 
 METHODS: parts.Catalogue[Method] = {

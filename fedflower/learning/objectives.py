@@ -75,9 +75,11 @@ class FixedPseudoLabels(CrossEntropy):
         threshold: float,
         mix: float,
         balance: float,
+        relabel: Tensor | None = None,
     ) -> None:
         logits = logits_of(model, images, lambda batch: views.weak(batch, rng))
         confidence, guesses = logits.softmax(dim=1).max(dim=1)
+        guesses = guesses if relabel is None else relabel[guesses]
         accepted = (confidence >= threshold).nonzero().flatten()
         super().__init__(images[accepted], guesses[accepted], views.strong)
         self._offered, self._guesses = images, guesses
@@ -119,14 +121,17 @@ class Consistency(_ByFormula):
     same answer on a strong one. The sum is divided by the batch size, not by the number kept.
     """
 
-    def __init__(self, images: Tensor, views: Views, threshold: float) -> None:
+    def __init__(
+        self, images: Tensor, views: Views, threshold: float, relabel: Tensor | None = None
+    ) -> None:
         self.images, self._views, self._threshold = images, views, threshold
+        self._relabel = relabel
         self._accepted, self._seen = torch.zeros((), device=images.device), 0
 
     def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
         """Return a weak view and an independent strong one."""
         images = self.images[index]
-        return self._views.weak(images, rng), self._views.strong(images, rng)
+        return self._views.weak(images, rng), self._views.strong(images, rng), *self._tables(index)
 
     def tally(self, accepted: Tensor) -> None:
         """Count on the device, so that no step waits for it."""
@@ -140,13 +145,17 @@ class Consistency(_ByFormula):
     def _formula(self) -> Formula:
         return formulas.Consistency(self._threshold)
 
+    def _tables(self, index: Tensor) -> tuple[Tensor, ...]:
+        """Return any relabelling as one more input, since a formula holds no tensor."""
+        return () if self._relabel is None else (self._relabel.expand(len(index), -1),)
+
 
 class SelfTraining(Consistency):
     """The same loss with one weak view on both sides. The guess is made in evaluation mode."""
 
     def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
         """Return one weak view."""
-        return (self._views.weak(self.images[index], rng),)
+        return self._views.weak(self.images[index], rng), *self._tables(index)
 
     def _formula(self) -> Formula:
         return formulas.SelfTraining(self._threshold)

@@ -27,7 +27,9 @@ def objective_for(model, spelling, rng, labelled=0, count=96):
     method, device = parts.build("method", spelling, METHODS), next(model.parameters()).device
     images = to_device(IMAGES[:count], device)
     labels = to_device(np.arange(labelled if method.uses_unlabelled else count) % 10, device)
-    data = LocalData(images[len(labels) :], images[: len(labels)], labels)
+    # A client with some labels also relabels, so that two cases cover every branch.
+    relabel = to_device(np.roll(np.arange(10), count), device) if labelled else None
+    data = LocalData(images[len(labels) :], images[: len(labels)], labels, relabel)
     return method.objective(model, data, VIEWS, rng)
 
 

@@ -113,14 +113,15 @@ def test_a_model_with_a_shared_layer_and_an_unsaved_buffer_loads():
     assert layer.weight.item() == 7
 
 
-def test_only_known_or_vouching_layers_are_replayed():
+def test_foreign_code_is_replayed_only_if_the_model_vouches_for_it():
     class Foreign(nn.Identity):
         pass
 
-    model = nn.Sequential(model_on("meta"), Foreign())
-    assert graphs.can_replay(model[0])
+    ours = model_on("meta")
+    model = nn.Sequential(ours, Foreign())
+    assert graphs.can_replay(ours)
     assert not graphs.can_replay(model)
-    Foreign.replayable = True
+    ours.conv1.register_forward_hook(lambda *_: None)
+    assert not graphs.can_replay(ours)
+    model.replayable = True
     assert graphs.can_replay(model)
-    model[0].conv1.register_forward_hook(lambda *_: None)
-    assert not graphs.can_replay(model)

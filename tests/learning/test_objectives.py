@@ -81,6 +81,23 @@ def test_a_clients_labels_add_their_loss_with_weight_one(method, image, unlabell
     assert objective.size == size
 
 
+@pytest.mark.parametrize(
+    ("method", "margins"),
+    [
+        (LabelsOnly(), []),
+        (Consistency(), [-2]),
+        (SelfTraining(), [-4]),
+        (Alternate(), [-2]),
+        (Alternate(mix=1), [-2, -4]),
+    ],
+)
+def test_relabelling_turns_labels_and_pseudo_labels_alike(method, margins):
+    # The label 0 becomes 1, which leads by 4. The guess 1 becomes 0, which trails.
+    data = LocalData(pixels(255), pixels(255), torch.tensor([0]), relabel=torch.tensor([1, 0]))
+    wanted = entropy(4) + sum(map(entropy, margins))
+    assert loss_of(method, data)[0] == pytest.approx(wanted, rel=1e-4)
+
+
 @pytest.mark.parametrize(("balance", "share"), [(0, 0.1), (0.5, 0.25), (1, 0.5)])
 def test_balance_evens_out_the_pseudo_classes(balance, share):
     data = LocalData(pixels(*[0] * 9, 255), *NO_LABELS)
