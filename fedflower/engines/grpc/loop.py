@@ -34,6 +34,9 @@ def _start() -> asyncio.AbstractEventLoop:
     # gRPC logs a line for each stranger's handshake. "error" is what importing Flower sets.
     if os.environ.get("GRPC_VERBOSITY", "error") == "error":
         os.environ["GRPC_VERBOSITY"] = "NONE"
+    # No child of ours uses gRPC, and its restart after a fork now and then aborts the child,
+    # such as a ClientApp's data loader.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     loop = asyncio.new_event_loop()
     # Otherwise the poller stops with the last channel, in whichever thread collects that.
     loop.call_soon(grpc.aio.init_grpc_aio)

@@ -190,6 +190,16 @@ def test_pings_outlast_long_work_and_notice_a_frozen_peer(monkeypatch):
     assert events.count("client-0 joined") == 2
 
 
+def test_a_connected_process_can_fork():
+    with listen(0, CLOUD, None) as grid:
+        start_node(grid.port)
+        joined(grid, CLIENT)
+        for _ in range(20):
+            # Without preexec_fn there would be a vfork, which runs no fork handlers.
+            assert subprocess.run(["true"], preexec_fn=lambda: None).returncode == 0
+            assert ask(grid, CLIENT).has_content()
+
+
 NODE = """
 import sys, time
 sys.modules["torch"] = None
