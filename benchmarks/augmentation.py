@@ -2,8 +2,9 @@
 
     python benchmarks/augmentation.py
 
-Both sides start from decoded images in memory, and end with normalised batches of 64. They
-take turns, and each row is the median of the CPU time that its turns took.
+Both pipelines start from decoded images in memory, and end with normalised batches of 64.
+"RandAugment alone" does only that to each Pillow image: no weak view, crop, tensor or batch.
+The three take turns, and each figure is the median over its turns, in CPU time.
 """
 
 import functools
@@ -15,6 +16,7 @@ import click
 import numpy as np
 import plain_loop
 import torch
+from torchvision.transforms import RandAugment
 
 from fedflower.learning.augment.views import RandomViews
 from fedflower.learning.objectives import Consistency
@@ -27,9 +29,11 @@ WORK = {"1 operation (our default)": (1, 0.5), "2 operations (torchvision's)": (
 
 
 def images_a_second(source: Callable[[], Iterable[object]]) -> float:
-    """Return the rate at which a source makes its batches."""
+    """Return the rate at which a source gets through the images."""
     began = time.process_time()
-    return SIZE * sum(1 for _ in source()) / (time.process_time() - began)
+    for _ in source():
+        pass
+    return SIZE * STEPS / (time.process_time() - began)
 
 
 def compare(shape: tuple[int, int, int], operations: int, chance: float, turns: int) -> str:
@@ -40,15 +44,17 @@ def compare(shape: tuple[int, int, int], operations: int, chance: float, turns: 
     transforms = plain_loop.weak_and_strong(shape[1], mean, std, operations)
     partition = plain_loop.Partition(images, np.zeros(len(images), int), *transforms)
     views = RandomViews(mean, std, mirror=True, chance=chance)
-    sources = (
+    alone = RandAugment(num_ops=operations)
+    sources: tuple[Callable[[], Iterable[object]], ...] = (
+        lambda: map(alone, partition.images),
         functools.partial(plain_loop.loader, partition, STEPS, SIZE),
         functools.partial(
             batches, Consistency(torch.from_numpy(images), views, 0), STEPS, SIZE, rng
         ),
     )
     rates = [[images_a_second(source) for source in sources] for _ in range(turns)]
-    theirs, ours = map(statistics.median, zip(*rates, strict=True))
-    return f"{theirs:,.0f} | {ours:,.0f} | {ours / theirs:.1f}"
+    *theirs, ours = map(statistics.median, zip(*rates, strict=True))
+    return " | ".join([f"{ours:,.0f}", *(f"{each:,.0f} ({ours / each:.1f}x)" for each in theirs)])
 
 
 @click.command(help=__doc__)
@@ -56,7 +62,7 @@ def compare(shape: tuple[int, int, int], operations: int, chance: float, turns: 
 def main(turns: int) -> None:
     """Print the table."""
     torch.set_num_threads(1)
-    click.echo("| Images | Strong view | torchvision, images/s | fedflower, images/s | Ratio |")
+    click.echo("| Images a second | Strong view | fedflower | RandAugment alone | Whole pipeline |")
     for shape in SHAPES:
         for name, work in WORK.items():
             click.echo(f"| {'x'.join(map(str, shape))} | {name} | {compare(shape, *work, turns)} |")

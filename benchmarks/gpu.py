@@ -54,13 +54,18 @@ def splits() -> tuple[Split, Split]:
     return enlarged(data.train), enlarged(data.test)
 
 
+def as_received(model: nn.Module) -> Weights:
+    """Return the weights in ordinary memory, as a message delivers them."""
+    return {name: array.copy() for name, array in weights_of(model).items()}
+
+
 class Client:
     """A worker as fedflower runs one: it keeps a model and its data, and serves messages."""
 
     def __init__(self, network: str, method: str, device: torch.device = CUDA) -> None:
         torch.manual_seed(0)
         self.model = build_model(network, SHAPE, CLASSES, device)
-        self.first = weights_of(self.model)
+        self.first = as_received(self.model)
         self._method = parts.build("method", method, METHODS)
         x, y = (to_device(each, device) for each in (splits()[0].images, splits()[0].labels))
         unlabelled = self._method.uses_unlabelled
@@ -91,7 +96,7 @@ def baseline(
     weak, strong = plain_loop.weak_and_strong(SHAPE[1], VIEWS.mean, VIEWS.std)
     views = (weak,) if method == "supervised" else (weak, strong)
     partition = plain_loop.Partition(splits()[0].images, splits()[0].labels, *views)
-    batches, first = plain_loop.loader(partition, steps, size, workers), weights_of(model)
+    batches, first = plain_loop.loader(partition, steps, size, workers), as_received(model)
     sgd = {"lr": LR, "momentum": MOMENTUM, "nesterov": True, "weight_decay": DECAY}
     return lambda: plain_loop.train(model, first, batches, threshold=0.95, **sgd)
 

@@ -41,14 +41,14 @@ class Partition(Dataset[tuple[Tensor | int, ...]]):
     """Images decoded once and held in memory. An item is each view of one, and its label."""
 
     def __init__(self, images: NDArray[Any], labels: NDArray[Any], *views: Transform) -> None:
-        self._images = [Image.fromarray(image.transpose(1, 2, 0).squeeze()) for image in images]
+        self.images = [Image.fromarray(image.transpose(1, 2, 0).squeeze()) for image in images]
         self._labels, self._views = labels.tolist(), views
 
     def __len__(self) -> int:
-        return len(self._images)
+        return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[Tensor | int, ...]:
-        return *(view(self._images[index]) for view in self._views), self._labels[index]
+        return *(view(self.images[index]) for view in self._views), self._labels[index]
 
 
 def loader(partition: Partition, steps: int, size: int, workers: int = 0) -> DataLoader[Any]:

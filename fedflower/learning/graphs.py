@@ -5,6 +5,7 @@ A graph launches them all at once. It runs no Python, and works on fixed address
 model's tensors, the optimiser's, and its own copy of the batch and the learning rate.
 """
 
+import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -25,12 +26,14 @@ _KNOWN_LAYERS = ("torch.nn.modules.", "fedflower.learning.models.")
 Step = Callable[[Batch], Outcome]
 
 
-def can_replay(model: nn.Module) -> bool:
-    """Tell whether the model is sure to launch the same kernels in each step.
+def can_replay(model: nn.Module, device: torch.device) -> bool:
+    """Tell whether the model is on CUDA, and sure to launch the same kernels in each step.
 
     Foreign code may count steps or draw with NumPy, which a graph would silently freeze. So
     every layer must be torch's or ours and have no hook, unless the model says ``replayable``.
     """
+    if device.type != "cuda":
+        return False
     if hasattr(model, "replayable"):
         return bool(model.replayable)
     return all(
@@ -86,7 +89,7 @@ class Replays:
     def _capture(self, run: Step, own: Batch) -> Step | None:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.empty_cache()  # the graph's pool cannot borrow what the first step has freed
-        with warnings.catch_warnings(action="ignore"), _refusing_to_wait():
+        with _undisturbed():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 outcome = run(own)
@@ -132,11 +135,19 @@ def _on(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Make torch refuse to read a value back, before CUDA does and spoils the capture's end."""
-    before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+def _undisturbed() -> Iterator[None]:
+    """Keep away what would spoil a capture so that it cannot even be ended.
+
+    That is reading a value back, which torch can refuse before CUDA does, and the garbage
+    collector's freeing of another model's graph.
+    """
+    mode, collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+    with warnings.catch_warnings(action="ignore"):  # torch calls the refusal a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        gc.disable()
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            if collecting:
+                gc.enable()

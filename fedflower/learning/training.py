@@ -158,7 +158,7 @@ def _stepper(
     options = Options(recipe.momentum, recipe.weight_decay, recipe.clip_norm, recipe.proximal_mu)
     arithmetic = autocast(recipe.precision, objective.images.device)
     formula = objective.formula()
-    if formula and objective.images.is_cuda and graphs.can_replay(model):
+    if formula and graphs.can_replay(model, objective.images.device):
         replays = graphs.restart(model, options, recipe.precision)
 
         def replayed(batch: Batch, lr: float) -> Tensor:

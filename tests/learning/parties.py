@@ -5,10 +5,10 @@ import torch
 
 from fedflower import parts
 from fedflower.learning.augment.views import RandomViews
-from fedflower.learning.devices import to_device
+from fedflower.learning.devices import to_device, weights_of
 from fedflower.learning.methods import METHODS, LocalData
 from fedflower.learning.models import build_model
-from fedflower.learning.training import Recipe
+from fedflower.learning.training import Recipe, train
 
 VIEWS = RandomViews((0.5,) * 3, (0.25,) * 3, mirror=True)
 IMAGES = np.random.default_rng(0).integers(256, size=(96, 3, 16, 16), dtype=np.uint8)
@@ -36,3 +36,19 @@ def objective_for(model, spelling, rng, labelled=0, count=96):
 def recipe(**changes):
     usual = {"steps": 4, "batch_size": 16, "lr": 0.02, "momentum": 0.9, "weight_decay": 1e-3}
     return Recipe(**usual | {"clip_norm": 5.0} | changes)
+
+
+def serve(model, method="supervised", seed=0, labelled=0, count=96, **changes):
+    """Return a message's update and metrics."""
+    before, rng = _flat(model), np.random.default_rng(seed)
+    objective = objective_for(model, method, rng, labelled, count)
+    metrics = train(model, objective, recipe(**changes), rng, lambda done: 1 - done)
+    return _flat(model) - before, metrics
+
+
+def distance(ours, theirs):
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+def _flat(model):
+    return np.concatenate([array.ravel() for array in weights_of(model).values()])

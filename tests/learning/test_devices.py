@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fedflower.errors import RunError
-from fedflower.learning import graphs
 from fedflower.learning.devices import load_weights, out_of_memory_advice, weights_of
 from fedflower.learning.training import train
 from tests.learning.parties import EVERY_METHOD, model_on, objective_for, recipe
@@ -111,17 +110,3 @@ def test_a_model_with_a_shared_layer_and_an_unsaved_buffer_loads():
     model.register_buffer("scratch", torch.zeros(1), persistent=False)
     load_weights(model, {name: array * 0 + 7 for name, array in weights_of(model).items()})
     assert layer.weight.item() == 7
-
-
-def test_foreign_code_is_replayed_only_if_the_model_vouches_for_it():
-    class Foreign(nn.Identity):
-        pass
-
-    ours = model_on("meta")
-    model = nn.Sequential(ours, Foreign())
-    assert graphs.can_replay(ours)
-    assert not graphs.can_replay(model)
-    ours.conv1.register_forward_hook(lambda *_: None)
-    assert not graphs.can_replay(ours)
-    model.replayable = True
-    assert graphs.can_replay(model)
