@@ -4,18 +4,26 @@ The names in ``__all__`` are the public interface. This package needs Flower and
 and imports itself by relative names, so that it can be loaded under another name.
 """
 
+from . import flat as flat  # not public; imported so that every module is loaded with the package
 from .compression import Sparsify, StochasticRounding, compression_mod
 from .errors import RoundError
 from .grouped import GroupedStrategy
 from .hierarchical import HierarchicalStrategy
+from .rules.filters import Clip, NearestNeighbourMixing
+from .rules.geometric import GeometricMedian
+from .rules.krum import Krum
 from .rules.means import Mean, WeightedMean
 from .rules.trimmed import Median, TrimmedMean
 
 __all__ = [
+    "Clip",
+    "GeometricMedian",
     "GroupedStrategy",
     "HierarchicalStrategy",
+    "Krum",
     "Mean",
     "Median",
+    "NearestNeighbourMixing",
     "RoundError",
     "Sparsify",
     "StochasticRounding",

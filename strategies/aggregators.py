@@ -1,12 +1,18 @@
 """How a tier feeds its rule: as a running sum where that is possible, else all at once."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from .errors import BadReplyError, RoundError
-from .rules import Rule, Vector
-from .rules.means import Mean, WeightedMean
+from .foreign import Foreign
+from .layout import Layout
+from .rounds import Answer
+from .rules import Shares, Vector, judged, name_of
+from .rules.filters import NearestNeighbourMixing
+
+Outcome = tuple[Vector | None, Shares | None]
 
 
 class Aggregator(Protocol):
@@ -15,11 +21,11 @@ class Aggregator(Protocol):
     def begin(self, base: Vector) -> None:
         """Start afresh from this model."""
 
-    def add(self, model: Vector, count: float) -> None:
+    def add(self, model: Vector, sender: Answer) -> None:
         """Take one checked model, whose vector the aggregator may keep."""
 
-    def finish(self) -> Vector:
-        """Return the combined update, and let go of the models."""
+    def finish(self) -> Outcome:
+        """Return the combined update, if any, and how much of each model it leaves out."""
 
 
 class RunningMean:
@@ -34,9 +40,9 @@ class RunningMean:
         self._sum = np.zeros(len(base))
         self._weight = 0.0
 
-    def add(self, model: Vector, count: float) -> None:
+    def add(self, model: Vector, sender: Answer) -> None:
         """Add one update to the sum."""
-        weight = count if self._weighted else 1
+        weight = sender.examples if self._weighted else 1
         update = np.subtract(model, self._base, dtype=np.float64)
         update *= weight
         update += self._sum
@@ -45,51 +51,94 @@ class RunningMean:
         self._sum = update
         self._weight += weight
 
-    def finish(self) -> Vector:
+    def finish(self) -> Outcome:
         """Return the mean update."""
-        return self._sum / self._weight
+        return self._sum / self._weight, None
 
 
-class VectorRule:
-    """Holds a tier's updates, and calls the rule once on all of them."""
+class Collected:
+    """Holds a tier's updates, passes them through any filters, and calls the rule once."""
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
+    def __init__(self, steps: Sequence[Any], foreign: Foreign | None, layout: Layout) -> None:
+        *self._filters, self._rule = steps
+        self._foreign, self._layout = foreign, layout
+        self._whole_models = foreign is not None and not self._filters
 
     def begin(self, base: Vector) -> None:
         """Start afresh from this model."""
         self._base = base
-        self._updates: list[Vector] = []
-        self._counts: list[float] = []
+        self._held: list[Vector] = []
+        self._senders: list[Answer] = []
 
-    def add(self, model: Vector, count: float) -> None:
+    def add(self, model: Vector, sender: Answer) -> None:
         """Keep one update."""
+        self._held.append(model if self._whole_models else self._update(model))
+        self._senders.append(sender)
+
+    def finish(self) -> Outcome:
+        """Return the rule's output, which must have the shape of an update."""
+        updates, self._held = self._held, []
+        counts = [sender.examples for sender in self._senders]
+        shares: list[Shares | None] = []
+        update: Vector | None
+        for step in self._filters:
+            updates, left_out = self._filter(step, updates, counts)
+            shares.append(left_out)
+        if self._foreign:
+            if not self._whole_models:
+                updates = [np.add(self._base, each) for each in updates]
+            model = self._foreign.combine(updates, self._senders, self._layout)
+            update = None if model is None else model - self._base
+        else:
+            result, left_out = _call("rule", self._rule, updates, counts)
+            update = self._checked("rule", self._rule, result)
+            shares.append(left_out)
+        return update, self._overall(shares)
+
+    def _update(self, model: Vector) -> Vector:
         update = model - self._base
-        if not np.isfinite(update).all():  # two finite float32 values can differ by more
-            update = np.subtract(model, self._base, dtype=np.float64)
+        if np.isfinite(update).all():
+            return update
+        update = np.subtract(model, self._base, dtype=np.float64)  # float32s can differ by more
         if not np.isfinite(update).all():
             raise BadReplyError("its distance from the model overflows a float64")
-        self._updates.append(update)
-        self._counts.append(count)
+        return update
 
-    def finish(self) -> Vector:
-        """Return the rule's output, which must have the shape of an update."""
-        updates, self._updates = self._updates, []
-        name = getattr(self._rule, "__name__", None) or repr(self._rule)
+    def _filter(
+        self, step: Any, updates: list[Vector], counts: list[float]
+    ) -> tuple[list[Vector], Shares | None]:
+        result, left_out = _call("filter", step, updates, counts)
+        if not isinstance(result, Sequence | np.ndarray) or len(result) != len(counts):
+            raise RoundError(f"the filter {name_of(step)} must return {len(counts)} updates")
+        return [self._checked("filter", step, update) for update in result], left_out
+
+    def _checked(self, kind: str, step: object, result: object) -> Vector:
         try:
-            result = np.asarray(self._rule(updates, self._counts))
-        except Exception as error:
-            raise RoundError(f"the rule {name} raised {error!r}") from error
-        if result.shape != self._base.shape or result.dtype.kind not in "fiu":
+            update = np.asarray(result)
+        except ValueError:  # a ragged list
+            update = np.asarray(result, object)
+        if update.shape != self._base.shape or update.dtype.kind not in "fiu":
             raise RoundError(
-                f"the rule {name} returned {result.dtype} of shape {result.shape}, "
+                f"the {kind} {name_of(step)} returned {update.dtype} of shape {update.shape}, "
                 f"not floats of shape {self._base.shape}"
             )
-        return result
+        return update
+
+    def _overall(self, shares: list[Shares | None]) -> Shares | None:
+        """Combine what each step left out, as far as an update is still one party's."""
+        kept = None
+        for step, left_out in zip((*self._filters, self._rule), shares, strict=False):
+            if left_out is not None:
+                kept = (1 - left_out) * (1 if kept is None else kept)
+            if isinstance(step, NearestNeighbourMixing):
+                break
+        return None if kept is None else 1 - kept
 
 
-def aggregator_for(rule: Rule) -> Aggregator:
-    """Return the aggregator for a rule. A subclass of a mean is called like any other rule."""
-    if type(rule) in (Mean, WeightedMean):
-        return RunningMean(weighted=type(rule) is WeightedMean)
-    return VectorRule(rule)
+def _call(
+    kind: str, step: Any, updates: list[Vector], counts: list[float]
+) -> tuple[object, Shares | None]:
+    try:
+        return judged(step, updates, counts)
+    except Exception as error:
+        raise RoundError(f"the {kind} {name_of(step)} raised {error!r}") from error

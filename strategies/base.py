@@ -1,9 +1,11 @@
 """What the strategies share: the loop over cloud rounds, the roster and client evaluation."""
 
+import functools
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, get_args
@@ -12,16 +14,20 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from .bound import Bound
 from .compression import Compressor
 from .errors import BadReplyError, RoundError
-from .exchange import Exchange
+from .exchange import Exchange, InOrder
 from .layout import Arrays, Layout, from_record, payload_bytes, to_record
 from .observer import Observer
 from .replies import mean_metrics, read_metrics
 from .roster import Party, Roster, draw, stream, wait_for_nodes
 from .rounds import Answer, Drop, Place, RoundReport, RoundState, stop_if_lost
-from .rules import Rule, min_updates
+from .rules import name_of
+from .sabotage import Saboteur, interfere
+from .state import load_state, save_state
 from .tier import Tier, TooFew
+from .tier_rule import AnyRule, TierRule, min_updates
 
 log = logging.getLogger("flwr")  # where a Flower user already looks
 
@@ -39,6 +45,7 @@ class OpenRound:
     models: dict[str, ArrayRecord] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     abstaining: set[str] = field(default_factory=set)
+    config: dict[str, Any] = field(default_factory=dict)  # what the cloud's rule tells clients
 
 
 class RoundStrategy(Strategy):
@@ -56,6 +63,8 @@ class RoundStrategy(Strategy):
         fraction_evaluate: float,
         client_compression: Compressor | None,
         min_available_nodes: int | None,
+        edge_quorum: int,
+        cloud_quorum: int,
         too_few: TooFew,
         buffers: Collection[str],
         window: int | None,
@@ -75,7 +84,11 @@ class RoundStrategy(Strategy):
         self.min_available_nodes, self.too_few = min_available_nodes, too_few
         self.buffers, self.window = frozenset(buffers), window
         self.seed = require_whole("seed", seed, least=0)
-        self._exchanges = exchanges
+        self.edge_quorum = require_whole("edge_quorum", edge_quorum)
+        self.cloud_quorum = require_whole("cloud_quorum", cloud_quorum)
+        self.saboteur: Saboteur | None = None
+        self.tier_rules: dict[str, TierRule] = {}
+        self._exchanges, self._played = exchanges, -1
         self._roster, self._roster_is_fixed = Roster([]), False
         self._memory: Arrays = {}
         self._round: OpenRound | None = None
@@ -85,6 +98,10 @@ class RoundStrategy(Strategy):
     @abstractmethod
     def _enrol(self, grid: Grid, timeout: float) -> None:
         """Bring the roster up to date, before each cloud round."""
+
+    @abstractmethod
+    def bound(self, hostile_edges: int = 0) -> Bound:
+        """Return how many bad clients the rules are sure to tolerate, among those enrolled."""
 
     def use_roster(self, roster: Roster) -> None:
         """Work with these parties and no others."""
@@ -121,6 +138,9 @@ class RoundStrategy(Strategy):
 
         evaluate_centrally()
         try:
+            if num_rounds:
+                self._enrol(grid, timeout)
+                _announce(self.bound())
             while state.round < num_rounds:
                 log.info("[CLOUD ROUND %d/%d]", state.round + 1, num_rounds)
                 state, report = self.train_round(grid, state, train_config, timeout)
@@ -146,6 +166,9 @@ class RoundStrategy(Strategy):
         """Run the cloud round after ``state``, which is left as it was."""
         self._enrol(grid, timeout)
         self._memory, self._observer = dict(state.memory), observer or Observer()
+        if state.round != self._played:  # not the state that this object left: start from it
+            self.tier_rules, self._played = {}, state.round
+            load_state(self, self._memory, "strategy")
         number, arrays = state.round + 1, to_record(state.arrays)
         self._open_round(arrays)
         for _ in range(self._exchanges):
@@ -153,6 +176,10 @@ class RoundStrategy(Strategy):
             replies = self._exchange(grid, messages, arrays, timeout)
             trained, self._report.metrics = self.aggregate_train(number, replies)
             arrays = arrays if trained is None else trained
+        for rule in self.tier_rules.values():
+            rule.save(self._memory)
+        save_state(self, self._memory, "strategy")
+        self._played = number
         lost = state.lost + 1 if self._report.lost else 0
         return RoundState(number, from_record(arrays), self._memory, lost), self._report
 
@@ -176,7 +203,7 @@ class RoundStrategy(Strategy):
         self._enrol(grid, START_SECONDS)
         rng = stream(self.seed, "evaluate", server_round)
         return [
-            _address(party, MessageType.EVALUATE, arrays, {**config, "server-round": server_round})
+            address(party, MessageType.EVALUATE, arrays, {**config, "server-round": server_round})
             for party in draw(self._roster.parties, self.fraction_evaluate, rng)
         ]
 
@@ -218,7 +245,7 @@ class RoundStrategy(Strategy):
         return mean_metrics((answer.examples, answer.metrics) for answer in of_clients)
 
     def _train_message(
-        self, party: Party, number: int, model: ArrayRecord, config: ConfigRecord
+        self, party: Party, number: int, model: ArrayRecord, config: Mapping[str, Any]
     ) -> Message:
         current = self._current()
         entries = {**config, "server-round": number, "edge-round": current.edge_round}
@@ -226,18 +253,53 @@ class RoundStrategy(Strategy):
             rng = stream(self.seed, "client compression", number, current.edge_round, party.id)
             entries |= self.client_compression.request(current.layout, rng)
         self._report.traffic["edge_to_client"] += payload_bytes(model)
-        return _address(party, MessageType.TRAIN, model, entries)
+        return address(party, MessageType.TRAIN, model, entries)
 
-    def _tier(self, place: Place, base: Arrays, rule: Rule) -> Tier:
-        layout = self._current().layout
-        return Tier(place, base, layout, rule, self.too_few, self._report, self._observer)
+    def _step(self, number: int) -> int:
+        """Return the number of this exchange, counted from the start of the run."""
+        return (number - 1) * self._exchanges + self._current().edge_round
+
+    def _rule_of(self, tier: str, rule: AnyRule) -> TierRule:
+        if tier not in self.tier_rules or self.tier_rules[tier].rule is not rule:
+            self.tier_rules[tier] = TierRule(tier, rule, self._memory, self.seed)
+        return self.tier_rules[tier]
+
+    def _entries(
+        self, tier: str, rule: AnyRule, step: int, model: ArrayRecord, parties: Mapping[str, int]
+    ) -> defaultdict[str, dict[str, Any]]:
+        """Begin a tier's step, and return what its rule adds to each party's config."""
+        entries: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        if foreign := self._rule_of(tier, rule).foreign:
+            foreign.leave_the_draw_to_the_tier()
+            layout = self._current().layout
+            asked = foreign.configure("train", step, from_record(model), layout, parties, {})
+            entries.update({name: request.config for name, request in asked.items()})
+        return entries
+
+    def _tier(self, place: Place, base: Arrays, rule: AnyRule, quorum: int) -> Tier:
+        layout, own = self._current().layout, self._rule_of(place.tier, rule)
+        return Tier(place, base, layout, own, quorum, self.too_few, self._report, self._observer)
+
+    def _tier_of(self, party: Party) -> str:
+        """Return the tier that takes this party's reply in the exchange under way."""
+        return party.edge
 
     def _exchange(
         self, grid: Grid, messages: Iterable[Message], arrays: ArrayRecord, timeout: float
     ) -> Iterable[Message]:
         window = self.window or max(SMALLEST_WINDOW, WINDOW_BYTES // max(arrays.count_bytes(), 1))
         ordered = sorted(messages, key=lambda message: self._position(message.metadata.dst_node_id))
-        replies = Exchange(grid, ordered, window=window, timeout=timeout)
+        send = functools.partial(Exchange, grid, ordered, window=window, timeout=timeout)
+        if self.saboteur and self._round:
+            place = self._played + 1, self._round.edge_round
+            parties = (self._roster.by_node[message.metadata.dst_node_id] for message in ordered)
+            tiers = {party.node_id: (party, self._tier_of(party)) for party in parties}
+            layout, compressor = self._round.layout, self.client_compression
+            replies = InOrder(
+                interfere(self.saboteur, *place, ordered, send, tiers, layout, compressor)
+            )
+        else:
+            replies = InOrder(send())
         # Our own hooks read each reply once. A user's may look at them first, as Flower allows.
         hooks = (self.aggregate_train, self.aggregate_evaluate)
         ours = all(getattr(hook, "__module__", "").startswith(f"{__package__}.") for hook in hooks)
@@ -248,8 +310,8 @@ class RoundStrategy(Strategy):
         return self._roster.position.get(node_id, -1)
 
     def _in_order(self, replies: Iterable[Message]) -> Iterator[tuple[Party, Message]]:
-        """Pair each party with its reply. An ``Exchange`` is in order already, and stays lazy."""
-        if not isinstance(replies, Exchange):
+        """Pair each party with its reply. What is ``InOrder`` already stays lazy."""
+        if not isinstance(replies, InOrder):
             replies = sorted(replies, key=lambda reply: self._position(reply.metadata.src_node_id))
         seen = set()
         for reply in replies:
@@ -280,11 +342,14 @@ class RoundStrategy(Strategy):
             raise RoundError(f"{len(nodes)} nodes connected in {seconds:g} s; {wanted} are needed")
         return nodes
 
-    def _require_enough(self, name: str, rule: Rule, updates: int, source: str) -> None:
-        """Refuse a rule that could never run, unless the user chose a fallback."""
+    def _require_enough(self, name: str, rule: AnyRule, updates: int, source: str) -> None:
+        """Refuse a quorum or a rule that could never be met, unless the rule has a fallback."""
+        kind = "cloud_quorum" if name == "cloud_rule" else "edge_quorum"
+        if updates < getattr(self, kind):
+            raise ValueError(f"{kind} is {getattr(self, kind)}, but {source} {updates}")
         if updates < min_updates(rule) and self.too_few != "mean":
             raise ValueError(
-                f"{name} {rule!r} needs {min_updates(rule)} updates, but {source} {updates}"
+                f"{name} {name_of(rule)} needs {min_updates(rule)} updates, but {source} {updates}"
             )
 
 
@@ -295,17 +360,17 @@ def require_whole(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def rule_or(name: str, rule: Rule | None, default: Rule) -> Rule:
-    """Return an argument that must be a rule, or the default where there is none."""
-    if isinstance(rule, type) or not (rule is None or callable(rule)):
-        raise TypeError(f"{name} must be a callable (updates, counts) like Median(), not {rule!r}")
-    return default if rule is None else rule
-
-
-def _address(party: Party, kind: str, arrays: ArrayRecord, config: dict[str, Any]) -> Message:
+def address(party: Party, kind: str, arrays: ArrayRecord, config: dict[str, Any]) -> Message:
     """Return a party's message, under the record names that Flower's own strategies use."""
     own = ConfigRecord(config | {"party-id": party.id})
     return Message(RecordDict({"arrays": arrays, "config": own}), party.node_id, kind)
+
+
+def _announce(bound: Bound) -> None:
+    if bound.statement:
+        log.info("\t%s", bound.statement)
+    for warning in bound.warnings:
+        log.warning("%s", warning)
 
 
 def _keep(history: dict[int, MetricRecord], number: int, report: RoundReport) -> None:

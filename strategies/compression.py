@@ -154,6 +154,15 @@ class StochasticRounding(Compressor):
         return {"compression-bits": int(self.bits)}
 
 
+def read_model(
+    record: ArrayRecord, sent: Arrays, layout: Layout, compressor: Compressor | None
+) -> Arrays:
+    """Return the checked model in a record, which may be compressed if that was asked for."""
+    if compressor and KEY in record:
+        return compressor.unpack(sent, record, layout)
+    return layout.read(record)
+
+
 def compression_mod(
     message: Message, context: Context, call_next: Callable[[Message, Context], Message]
 ) -> Message:

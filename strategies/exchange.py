@@ -2,14 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from flwr.app import Error, Message
+from flwr.app import Error, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 UNKNOWN_ERROR = 0  # Flower's code for an error that no ClientApp raised
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 1.0
+WORKER_START_SECONDS = 300.0
 
 
 @dataclass
@@ -20,6 +21,16 @@ class _InFlight:
     reply: Message | None = None
 
 
+@dataclass
+class InOrder(Iterator[Message]):
+    """Replies that come in the order in which they are combined, and so need no sorting."""
+
+    replies: Iterator[Message]
+
+    def __next__(self) -> Message:
+        return next(self.replies)
+
+
 class Exchange(Iterator[Message]):
     """One reply for each message, in the order of the messages, whatever order they arrive in.
 
@@ -27,14 +38,21 @@ class Exchange(Iterator[Message]):
     memory. A node that has not answered ``timeout`` seconds after its message was sent gets
     an error reply, and its late one is never asked for.
 
-    A Grid may offer two more methods. ``wait_for_reply(message_id, seconds)`` takes the place
-    of polling, and ``abandon(message_id)`` is told of a message whose time is up.
+    A Grid may offer three more methods, each taking a message id. ``wait_for_reply`` takes the
+    place of polling, and ``abandon`` is told of a message whose time is up. ``started_at``
+    says when a node took the message, so that time in a simulation's queue does not count.
     """
 
     def __init__(
-        self, grid: Grid, messages: Iterable[Message], *, window: int, timeout: float
+        self,
+        grid: Grid,
+        messages: Iterable[Message],
+        *,
+        window: int,
+        timeout: float,
+        absence: Callable[[Message], str | None] = lambda _: None,
     ) -> None:
-        self._grid, self._window, self._timeout = grid, window, timeout
+        self._grid, self._window, self._timeout, self._absence = grid, window, timeout, absence
         self._unsent = iter(messages)
         self._flights: deque[_InFlight] = deque()
 
@@ -45,24 +63,40 @@ class Exchange(Iterator[Message]):
             raise StopIteration
         head = self._flights[0]
         while head.reply is None:
-            waited = time.monotonic() - head.sent
+            now = time.monotonic()
             self._collect()
-            if head.reply is None and waited >= self._timeout:
-                head.reply = _failure(head.request, f"no reply within {self._timeout:g} s")
-                if abandon := getattr(self._grid, "abandon", None):
-                    abandon(head.message_id)
-            elif head.reply is None and (wait := getattr(self._grid, "wait_for_reply", None)):
-                wait(head.message_id, min(self._timeout - waited, LONGEST_PAUSE))
-            elif head.reply is None:
-                # Polling slows as the wait grows: prompt for a simulation, light on a SuperLink.
-                time.sleep(min(max(waited / 50, SHORTEST_PAUSE), LONGEST_PAUSE))
+            waiting = [flight for flight in self._flights if flight.reply is None]
+            left = min((self._time_left(flight, now) for flight in waiting), default=0.0)
+            if head.reply is None:
+                self._pause(head, now - head.sent, left)
         self._flights.popleft()
         return head.reply
 
+    def _time_left(self, flight: _InFlight, now: float) -> float:
+        """Return the seconds until a message's deadline, and give it up if there are none."""
+        started_at = getattr(self._grid, "started_at", None)
+        began = started_at(flight.message_id) if started_at else flight.sent
+        if began is None:  # still queued, behind at most a window of others
+            began = flight.sent + self._window * self._timeout + WORKER_START_SECONDS
+        if (left := began + self._timeout - now) > 0:
+            return left
+        flight.reply = failure(flight.request, f"no reply within {self._timeout:g} s")
+        if abandon := getattr(self._grid, "abandon", None):
+            abandon(flight.message_id)
+        return 0.0
+
+    def _pause(self, head: _InFlight, waited: float, left: float) -> None:
+        if wait := getattr(self._grid, "wait_for_reply", None):
+            wait(head.message_id, min(left, LONGEST_PAUSE))
+        else:  # Polling slows as the wait grows: prompt for a simulation, light on a SuperLink.
+            time.sleep(min(max(waited / 50, SHORTEST_PAUSE), LONGEST_PAUSE))
+
     def _send(self, message: Message) -> None:
-        # One at a time: a Grid leaves a refused message out of the ids without saying which.
-        message_id = next(iter(self._grid.push_messages([message])), None)
-        refusal = None if message_id else _failure(message, "the node is not connected")
+        message_id, reason = None, self._absence(message)
+        if reason is None:
+            # One at a time: a Grid leaves a refused message out of the ids without saying which.
+            message_id = next(iter(self._grid.push_messages([message])), None)
+        refusal = None if message_id else failure(message, reason or "the node is not connected")
         self._flights.append(_InFlight(message, message_id, time.monotonic(), refusal))
 
     def _collect(self) -> None:
@@ -76,5 +110,12 @@ class Exchange(Iterator[Message]):
                     flight.reply = Message(reply.content, reply_to=flight.request)
 
 
-def _failure(request: Message, reason: str) -> Message:
+def unaddressed(answer: RecordDict | Error) -> Message:
+    """Return a reply that crosses no Grid, such as a simulated edge's."""
+    request = Message(RecordDict(), 0, MessageType.TRAIN)
+    return Message(answer, reply_to=request)
+
+
+def failure(request: Message, reason: str) -> Message:
+    """Return the error reply that stands for a node's missing one."""
     return Message(Error(UNKNOWN_ERROR, reason), reply_to=request)

@@ -8,14 +8,15 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from .base import RoundStrategy, log, require_whole, rule_or
+from .base import RoundStrategy, log, require_whole
+from .bound import Bound, two_tier_bound
 from .compression import Compressor
 from .layout import Arrays, to_record
-from .roster import Roster, draw, number_drawn, stream
-from .rounds import Place
-from .rules import Rule
+from .roster import Party, Roster, draw, number_drawn, stream
+from .rounds import Answer, Place
 from .rules.means import Mean
 from .tier import TooFew
+from .tier_rule import AnyRule, rule_or
 
 ServerTraining = Callable[[int, int, ArrayRecord], ArrayRecord]
 
@@ -52,7 +53,7 @@ class GroupedStrategy(RoundStrategy):
     fraction_train
         The share of all clients that is drawn for each period.
 
-    The other parameters are those of ``HierarchicalStrategy``.
+    The other parameters are those of ``HierarchicalStrategy``, with a group for an edge.
     """
 
     def __init__(
@@ -61,12 +62,14 @@ class GroupedStrategy(RoundStrategy):
         periods: int = 1,
         *,
         server_train: ServerTraining | None = None,
-        group_rule: Rule | None = None,
-        cloud_rule: Rule | None = None,
+        group_rule: AnyRule | None = None,
+        cloud_rule: AnyRule | None = None,
         fraction_train: float = 1.0,
         fraction_evaluate: float = 1.0,
         client_compression: Compressor | None = None,
         min_available_nodes: int | None = None,
+        edge_quorum: int = 1,
+        cloud_quorum: int = 1,
         too_few: TooFew = "skip",
         buffers: Collection[str] = (),
         window: int | None = None,
@@ -78,6 +81,8 @@ class GroupedStrategy(RoundStrategy):
             fraction_evaluate=fraction_evaluate,
             client_compression=client_compression,
             min_available_nodes=min_available_nodes,
+            edge_quorum=edge_quorum,
+            cloud_quorum=cloud_quorum,
             too_few=too_few,
             buffers=buffers,
             window=window,
@@ -96,6 +101,18 @@ class GroupedStrategy(RoundStrategy):
         log.info("\tGroups: %r on a share %g of clients", self.group_rule, self.fraction_train)
         log.info("\tCloud: %r; the server trains: %s", self.cloud_rule, bool(self.server_train))
 
+    def bound(self, hostile_edges: int = 0) -> Bound:
+        """Return how many bad clients the rules are sure to tolerate, among those enrolled.
+
+        The cloud's rule adds nothing: a spoiled group keeps its model, and any may be next.
+        """
+        size = number_drawn(len(self._roster.parties), self.fraction_train) // self.groups
+        sizes = dict.fromkeys(self._names, size)
+        both = two_tier_bound(self.group_rule, sizes, self.cloud_rule)
+        own = two_tier_bound(self.group_rule, sizes, None)
+        statement = own.statement or (both.statement and "Sure to tolerate 0 bad clients.")
+        return Bound(own.clients, statement, both.warnings)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
@@ -105,15 +122,24 @@ class GroupedStrategy(RoundStrategy):
         drawn = draw(self._roster.parties, self.fraction_train, rng)
         models = {group: to_record(self._group_model(group)) for group in self._names}
         self._period = period = _Period()
-        messages, led = [], set()
+        led = set()
         for slot, party in enumerate(drawn):
             group = self._names[slot * self.groups // len(drawn)]
             period.groups[party.node_id], period.slots[party.node_id] = group, slot
             if self.server_train is None and group not in led:
                 led.add(group)
                 period.from_mean.add(party.node_id)
-            model = arrays if party.node_id in period.from_mean else models[group]
-            messages.append(self._train_message(party, server_round, model, config))
+        step, numbers = self._step(server_round), {g: k for k, g in enumerate(self._names)}
+        from_cloud = self._entries("cloud", self.cloud_rule, step, arrays, numbers)
+        messages = []
+        for group, members in groupby(drawn, key=self._tier_of):
+            parties = list(members)
+            numbers = {party.name: party.id for party in parties}
+            asked = self._entries(group, self.group_rule, step, models[group], numbers)
+            for party in parties:
+                model = arrays if party.node_id in period.from_mean else models[group]
+                entries = {**config, **from_cloud[group], **asked[party.name]}
+                messages.append(self._train_message(party, server_round, model, entries))
         return messages
 
     def aggregate_train(
@@ -125,23 +151,25 @@ class GroupedStrategy(RoundStrategy):
         if self.server_train:
             trained = self.server_train(server_round, current.edge_round, to_record(current.start))
             server = current.layout.read(trained)
-        cloud = self._tier(Place("cloud", current.edge_round), current.start, self.cloud_rule)
+        place = Place("cloud", current.edge_round)
+        cloud = self._tier(place, current.start, self.cloud_rule, self.cloud_quorum)
         pairs = ((p, reply) for p, reply in self._in_order(replies) if p.node_id in period.groups)
-        fresh, abstaining = {}, False
+        fresh, sound = {}, 0
         for group, members in groupby(pairs, key=lambda pair: period.groups[pair[0].node_id]):
             before = self._group_model(group)
-            tier = self._tier(Place(group, current.edge_round), before, self.group_rule)
+            tier = self._tier(place._replace(tier=group), before, self.group_rule, self.edge_quorum)
             for party, reply in members:
                 sent = current.start if party.node_id in period.from_mean else before
                 tier.receive(party.name, reply, sent, self.client_compression)
             if combined := tier.finish():
                 model = combined.model(current.layout)
                 fresh[group] = (model, combined.updates, combined.weight)
-            abstaining |= combined is None and not tier.lost
-        if fresh or abstaining:
+            sound += not tier.lost
+        if sound and not cloud.lacks_quorum(sound):
             for group in self._names:
                 model, clients, weight = fresh.get(group, (self._group_model(group), 0, 1.0))
-                cloud.add(self._keep(group, model, clients, server), weight)
+                kept = self._keep(group, model, clients, server)
+                cloud.add(kept, Answer(place, group, weight, {}))
         result = cloud.finish()
         # A round is lost when each of its periods is.
         self._report.lost = cloud.lost and (self._report.lost or current.edge_round == 1)
@@ -161,6 +189,9 @@ class GroupedStrategy(RoundStrategy):
             raise ValueError(f"groups is {self.groups}, but only {drawn} clients are drawn")
         self._require_enough("cloud_rule", self.cloud_rule, self.groups, "groups are")
         self._require_enough("group_rule", self.group_rule, drawn // self.groups, "a group has")
+
+    def _tier_of(self, party: Party) -> str:
+        return self._period.groups[party.node_id]
 
     def _position(self, node_id: int) -> int:
         return self._period.slots.get(node_id, len(self._period.slots) + super()._position(node_id))

@@ -4,19 +4,22 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from .base import START_SECONDS, RoundStrategy, log, require_whole, rule_or
+from .base import START_SECONDS, RoundStrategy, log, require_whole
+from .bound import Bound, two_tier_bound
 from .compression import Compressor
-from .errors import BadReplyError
+from .exchange import UNKNOWN_ERROR, unaddressed
 from .layout import Layout, from_record, payload_bytes, to_record
-from .replies import Metrics
+from .replies import COUNT_KEY, MAX_COUNT
 from .roster import Party, Roster, draw, number_drawn, stream, wait_for_nodes
-from .rounds import Answer, Place
-from .rules import Rule, Vector
+from .rounds import Place
+from .rules import Vector
 from .rules.means import WeightedMean
-from .tier import Tier, TooFew
+from .sabotage import Delivery, sabotage
+from .tier import TooFew
+from .tier_rule import AnyRule, rule_or
 
 
 class HierarchicalStrategy(RoundStrategy):
@@ -35,7 +38,8 @@ class HierarchicalStrategy(RoundStrategy):
     edge_rounds
         Edge rounds in one cloud round.
     edge_rule, cloud_rule
-        Any callable ``(updates, counts) -> array``. The default is ``WeightedMean()``.
+        Any callable ``(updates, counts) -> array``, or a Flower strategy, of which each edge
+        gets a copy. The default is ``WeightedMean()``.
     fraction_train
         The share of each edge's clients that is drawn afresh for each edge round.
     fraction_evaluate
@@ -48,6 +52,9 @@ class HierarchicalStrategy(RoundStrategy):
     min_available_nodes
         With a number of edges: how many nodes to wait for. By default the strategy starts
         once each edge has one and no more are arriving. Later nodes join the smallest edge.
+    edge_quorum, cloud_quorum
+        The sound replies that an edge needs from clients, and the cloud from edges. A tier
+        with fewer sits out. An abstention is a sound reply.
     too_few
         When a tier has fewer updates than its rule needs: ``"skip"`` its step, raise an
         ``"error"``, or take their plain ``"mean"``. Each is logged.
@@ -64,14 +71,16 @@ class HierarchicalStrategy(RoundStrategy):
         edges: int | Mapping[str, Iterable[int]] = 2,
         edge_rounds: int = 1,
         *,
-        edge_rule: Rule | None = None,
-        cloud_rule: Rule | None = None,
+        edge_rule: AnyRule | None = None,
+        cloud_rule: AnyRule | None = None,
         fraction_train: float = 1.0,
         fraction_evaluate: float = 1.0,
         cloud_momentum: float = 0.0,
         client_compression: Compressor | None = None,
         edge_compression: Compressor | None = None,
         min_available_nodes: int | None = None,
+        edge_quorum: int = 1,
+        cloud_quorum: int = 1,
         too_few: TooFew = "skip",
         buffers: Collection[str] = (),
         window: int | None = None,
@@ -83,6 +92,8 @@ class HierarchicalStrategy(RoundStrategy):
             fraction_evaluate=fraction_evaluate,
             client_compression=client_compression,
             min_available_nodes=min_available_nodes,
+            edge_quorum=edge_quorum,
+            cloud_quorum=cloud_quorum,
             too_few=too_few,
             buffers=buffers,
             window=window,
@@ -105,6 +116,12 @@ class HierarchicalStrategy(RoundStrategy):
         log.info("\tEdges: %r on a share %g of clients", self.edge_rule, self.fraction_train)
         log.info("\tCloud: %r with momentum %g", self.cloud_rule, self.cloud_momentum)
 
+    def bound(self, hostile_edges: int = 0) -> Bound:
+        """Return how many bad clients the rules are sure to tolerate, among those enrolled."""
+        edges = self._roster.edges
+        drawn = {edge: number_drawn(len(edges[edge]), self.fraction_train) for edge in edges}
+        return two_tier_bound(self.edge_rule, drawn, self.cloud_rule, hostile_edges)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
@@ -113,12 +130,17 @@ class HierarchicalStrategy(RoundStrategy):
         Their config gains ``server-round`` (the cloud round), ``edge-round`` and ``party-id``.
         """
         current = self._ensure_round(arrays, grid)
-        messages = []
+        if current.edge_round == 1:
+            self._begin_cloud_step(server_round, arrays)
+        messages, step = [], self._step(server_round)
         for edge, members in self._roster.edges.items():
             model = current.models.get(edge, arrays)
             rng = stream(self.seed, "train", server_round, current.edge_round, members[0].id)
-            for party in draw(members, self.fraction_train, rng):
-                messages.append(self._train_message(party, server_round, model, config))
+            drawn = draw(members, self.fraction_train, rng)
+            asked = self._entries(edge, self.edge_rule, step, model, {p.name: p.id for p in drawn})
+            for party in drawn:
+                entries = {**config, **current.config, **asked[party.name]}
+                messages.append(self._train_message(party, server_round, model, entries))
         return messages
 
     def aggregate_train(
@@ -132,7 +154,8 @@ class HierarchicalStrategy(RoundStrategy):
         last = self._current().edge_round == self.edge_rounds
         for edge, pairs in groupby(self._in_order(replies), key=lambda pair: pair[0].edge):
             self._edge_step(edge, pairs)
-        return self._cloud_step(server_round) if last else None, self._end_exchange()
+        uplinks = ((edge, self._uplink(edge, server_round)) for edge in self._roster.edges)
+        return self._cloud_step(server_round, uplinks) if last else None, self._end_exchange()
 
     def _enrol(self, grid: Grid, timeout: float) -> None:
         if self._roster_is_fixed and not self._waited:
@@ -158,10 +181,15 @@ class HierarchicalStrategy(RoundStrategy):
         counts[: len(known)] = known
         self._memory["counts"] = counts
 
+    def _begin_cloud_step(self, number: int, arrays: ArrayRecord) -> None:
+        edges = {edge: place for place, edge in enumerate(self._roster.edges)}
+        asked = self._entries("cloud", self.cloud_rule, number, arrays, edges)
+        self._current().config = next(iter(asked.values()), {})
+
     def _edge_step(self, edge: str, replies: Iterable[tuple[Party, Message]]) -> None:
         current = self._current()
         base = from_record(current.models[edge]) if edge in current.models else current.start
-        tier = self._tier(Place(edge, current.edge_round), base, self.edge_rule)
+        tier = self._tier(Place(edge, current.edge_round), base, self.edge_rule, self.edge_quorum)
         for party, reply in replies:
             if answer := tier.receive(party.name, reply, base, self.client_compression):
                 self._memory["counts"][party.id] = answer.examples
@@ -172,16 +200,19 @@ class HierarchicalStrategy(RoundStrategy):
         elif not tier.lost:
             current.abstaining.add(edge)
 
-    def _cloud_step(self, number: int) -> ArrayRecord | None:
-        current = self._current()
-        tier = self._tier(Place("cloud"), current.start, self.cloud_rule)
-        for edge in self._roster.edges:
-            if edge in current.models:
-                self._send_up(edge, number, tier)
-            elif edge in current.abstaining:
-                tier.abstain()
-            else:
-                tier.drop(edge, "it had no usable update in any edge round")
+    def _cloud_step(
+        self, number: int, uplinks: Iterable[tuple[str, Message]]
+    ) -> ArrayRecord | None:
+        current, place = self._current(), Place("cloud")
+        deliveries: Iterable[Delivery] = (Delivery(e, current.start, up) for e, up in uplinks)
+        if self.saboteur and any(map(self.saboteur.is_bad, self._roster.edges)):
+            deliveries = list(deliveries)
+            sabotage(
+                self.saboteur, number, place, deliveries, current.layout, self.edge_compression
+            )
+        tier = self._tier(place, current.start, self.cloud_rule, self.cloud_quorum)
+        for edge, sent, reply in deliveries:
+            tier.receive(edge, reply, sent, self.edge_compression)
         combined = tier.finish()
         self._report.lost = tier.lost
         if combined is None:
@@ -190,11 +221,15 @@ class HierarchicalStrategy(RoundStrategy):
         self._observer.tier(tier.place, current.start, model)
         return to_record(model)
 
-    def _send_up(self, edge: str, number: int, cloud: Tier) -> None:
-        """Give the cloud an edge's model, in the form in which a client would send its own."""
+    def _uplink(self, edge: str, number: int) -> Message:
+        """Return an edge's reply to the cloud, in the form in which a client sends its own."""
         current, members = self._current(), self._roster.edges[edge]
-        record = current.models[edge]
-        metrics: Metrics = {}
+        if edge not in current.models and edge not in current.abstaining:
+            return unaddressed(Error(UNKNOWN_ERROR, "it had no usable update in any edge round"))
+        metrics = MetricRecord({COUNT_KEY: 0})
+        if edge not in current.models:
+            return unaddressed(RecordDict({"metrics": metrics}))
+        record = current.models.pop(edge)
         if self.edge_compression:
             rng = stream(self.seed, "edge compression", number, members[0].id)
             record, metrics["compression-error"] = self.edge_compression.pack(
@@ -204,14 +239,8 @@ class HierarchicalStrategy(RoundStrategy):
         # would void the work of an earlier edge round.
         counts = self._memory["counts"]
         weight = sum(float(counts[p.id]) if p.size is None else p.size for p in members)
-        weight = weight or current.weights[edge]
-        try:
-            cloud.add(cloud.read(record, current.start, self.edge_compression), weight)
-        except BadReplyError as fault:
-            cloud.drop(edge, str(fault))
-        else:
-            self._report.answers.append(Answer(cloud.place, edge, weight, metrics))
-            self._report.traffic["edge_to_cloud"] += payload_bytes(record)
+        metrics[COUNT_KEY] = min(weight or current.weights[edge], MAX_COUNT)
+        return unaddressed(RecordDict({"arrays": record, "metrics": metrics}))
 
     def _with_momentum(self, update: Vector, layout: Layout) -> Vector:
         if not self.cloud_momentum:

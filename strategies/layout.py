@@ -76,15 +76,15 @@ class Layout:
         """Return a reply's arrays in the model's dtypes, or raise ``BadReplyError``."""
         return self.check({name: decode(name, array) for name, array in record.items()})
 
-    def check(self, arrays: Arrays) -> Arrays:
+    def check(self, arrays: Arrays, *, finite: bool = True) -> Arrays:
         """Return arrays in the model's order and dtypes, or raise ``BadReplyError``."""
         if missing := [name for name in self.shapes if name not in arrays]:
             raise BadReplyError(f"array {missing[0]!r} is missing")
         if extra := [name for name in arrays if name not in self.shapes]:
             raise BadReplyError(f"array {extra[0][:80]!r} is not in the model")
-        return {name: self._conform(name, arrays[name]) for name in self.shapes}
+        return {name: self._conform(name, arrays[name], finite) for name in self.shapes}
 
-    def _conform(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+    def _conform(self, name: str, array: NDArray[Any], finite: bool) -> NDArray[Any]:
         """Check one array against the model. Another width of the same kind is converted."""
         dtype = self.dtypes[name]
         if array.shape != self.shapes[name]:
@@ -93,7 +93,7 @@ class Layout:
             raise BadReplyError(f"array {name!r} has dtype {array.dtype}, not {dtype}")
         with np.errstate(over="ignore"):
             converted = array.astype(dtype, copy=False)
-        if not np.isfinite(converted).all():
+        if finite and not np.isfinite(converted).all():
             raise BadReplyError(f"array {name!r} has non-finite values (NaN or infinity)")
         if name not in self.spans and not np.array_equal(converted, array):
             raise BadReplyError(f"array {name!r} has values that do not fit {dtype}")

@@ -55,11 +55,15 @@ class Drop(NamedTuple):
 
 
 class Aggregation(NamedTuple):
-    """A step that combined updates; ``trimmed`` were cut from each end, if the rule trims."""
+    """A step that combined updates; ``trimmed`` were cut from each end, if the rule trims.
+
+    ``trimmed_share`` says how much of each party's update was left out, if the rule can tell.
+    """
 
     place: Place
     updates: int
     trimmed: int | None
+    trimmed_share: dict[str, float] | None = None
 
 
 @dataclass

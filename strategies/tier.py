@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from flwr.app import ArrayRecord, Message
+from flwr.app import Message
 
-from .aggregators import aggregator_for
-from .compression import KEY, Compressor
+from .aggregators import RunningMean
+from .compression import Compressor, read_model
 from .errors import BadReplyError, RoundError
 from .layout import Arrays, Layout, payload_bytes
 from .observer import Observer
 from .replies import model_record_name, read_metrics
 from .rounds import Aggregation, Answer, Drop, Place, RoundReport
-from .rules import Rule, Vector, min_updates
-from .rules.means import Mean
+from .rules import Vector, name_of
+from .tier_rule import TierRule, min_updates, trimmed
 
 TooFew = Literal["skip", "error", "mean"]
 
@@ -43,61 +43,60 @@ class Tier:
         place: Place,
         base: Arrays,
         layout: Layout,
-        rule: Rule,
+        rule: TierRule,
+        quorum: int,
         too_few: TooFew,
         report: RoundReport,
         observer: Observer,
     ) -> None:
         self.place = place
         self.lost = False
-        self._layout, self._rule, self._too_few, self._report = layout, rule, too_few, report
-        self._observer = observer
+        self._layout, self._rule, self._report, self._observer = layout, rule.rule, report, observer
+        self._quorum, self._too_few = quorum, too_few
         self._base = layout.flatten(base)
-        self._aggregator = aggregator_for(rule)
+        self._aggregator = rule.aggregator(layout)
         self._aggregator.begin(self._base)
         self._fallback = None
-        if too_few == "mean" and min_updates(rule) > 1:
-            self._fallback = aggregator_for(Mean())
+        if too_few == "mean" and min_updates(self._rule) > 1:
+            self._fallback = RunningMean(weighted=False)
             self._fallback.begin(self._base)
         self._integers: list[Arrays] = []
-        self._weight = 0.0
+        self._senders: list[Answer] = []
         self._abstentions = 0
 
     def receive(
         self, party: str, reply: Message, sent: Arrays, compressor: Compressor | None
     ) -> Answer | None:
-        """Check a client's reply to the model ``sent`` and add it, or drop it by name."""
+        """Check a client's or an edge's reply to the model ``sent``; add it or drop it by name."""
+        from_client = self.place.edge_round is not None
         try:
-            count, metrics = read_metrics(reply)
-            if count:
+            answer = Answer(self.place, party, *read_metrics(reply))
+            if answer.examples:
                 record = reply.content.array_records[model_record_name(reply)]
-                arrays = self.read(record, sent, compressor)
-                self.add(arrays, count)
-                self._report.traffic["client_to_edge"] += payload_bytes(record)
-                self._observer.client(self.place, party, sent, arrays, reply)
+                arrays = read_model(record, sent, self._layout, compressor)
+                self.add(arrays, answer)
+                link = "client_to_edge" if from_client else "edge_to_cloud"
+                self._report.traffic[link] += payload_bytes(record)
+                if from_client:
+                    self._observer.client(self.place, party, sent, arrays, reply)
             else:
                 self.abstain()
         except BadReplyError as fault:
             self.drop(party, str(fault))
             return None
-        self._report.answers.append(Answer(self.place, party, count, metrics))
-        return self._report.answers[-1]
+        if from_client or answer.examples:
+            self._report.answers.append(answer)
+        return answer
 
-    def read(self, record: ArrayRecord, sent: Arrays, compressor: Compressor | None) -> Arrays:
-        """Return the checked model in a record, which may be compressed if that was asked for."""
-        if compressor and KEY in record:
-            return compressor.unpack(sent, record, self._layout)
-        return self._layout.read(record)
-
-    def add(self, arrays: Arrays, count: float) -> None:
+    def add(self, arrays: Arrays, sender: Answer) -> None:
         """Add a model that is known to fit the layout."""
         vector = self._layout.flatten(arrays)
         with np.errstate(over="ignore", invalid="ignore"):  # the result is checked
-            self._aggregator.add(vector, count)
+            self._aggregator.add(vector, sender)
             if self._fallback:
-                self._fallback.add(vector, count)
+                self._fallback.add(vector, sender)
         self._integers.append({name: arrays[name].copy() for name in self._layout.integers})
-        self._weight += count
+        self._senders.append(sender)
 
     def abstain(self) -> None:
         """Count a party that is well but has nothing to say."""
@@ -114,7 +113,9 @@ class Tier:
         that abstained would have been enough.
         """
         updates, needed = len(self._integers), min_updates(self._rule)
-        aggregator, trimmed = self._aggregator, getattr(self._rule, "trimmed", None)
+        if self.lost or self.lacks_quorum(updates + self._abstentions):
+            return None
+        aggregator, cut = self._aggregator, trimmed(self._rule, updates)
         if updates < needed:
             why = self._shortage(updates, needed)
             if updates and self._too_few == "error":
@@ -125,14 +126,25 @@ class Tier:
                 )
                 return None
             self._report.notes.append(f"{self.place}: {why}; took their plain mean instead")
-            aggregator, trimmed = self._fallback, None
-        update = aggregator.finish()
-        if not np.isfinite(update).all():
-            self._sit_out("the rule's output has non-finite values", lost=True)
+            aggregator, cut = self._fallback, None
+        update, left_out = aggregator.finish()
+        if update is None or not np.isfinite(update).all():
+            fault = "is no model" if update is None else "has non-finite values"
+            self._sit_out(f"the rule's output {fault} ({name_of(self._rule)})", lost=True)
             return None
-        cut = trimmed(updates) if trimmed else None
-        self._report.aggregations.append(Aggregation(self.place, updates, cut))
-        return Combined(self._base, update, self._lower_medians(), updates, self._weight)
+        shares = None
+        if left_out is not None:
+            pairs = zip(self._senders, left_out.round(4).tolist(), strict=True)
+            shares = {sender.party: share for sender, share in pairs}
+        self._report.aggregations.append(Aggregation(self.place, updates, cut, shares))
+        weight = sum((sender.examples for sender in self._senders), 0.0)
+        return Combined(self._base, update, self._lower_medians(), updates, weight)
+
+    def lacks_quorum(self, replies: int) -> bool:
+        """Sit out if so many sound replies are fewer than the quorum."""
+        if replies < self._quorum > 1:
+            self._sit_out(f"below its quorum ({replies} of {self._quorum} replies)", lost=True)
+        return replies < self._quorum > 1
 
     def _shortage(self, updates: int, needed: int) -> str:
         why = f"too few updates for the rule ({updates} of {needed})" if updates else "no update"

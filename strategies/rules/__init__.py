@@ -6,6 +6,7 @@ number of updates says so in an attribute ``min_updates``.
 """
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from numpy.typing import NDArray
 
 Vector = NDArray[np.floating[Any]]
 Rule = Callable[[Sequence[Vector], Sequence[float]], Vector]
+Shares = NDArray[np.float64]  # for each update, how much of it was left out: from 0 to 1
+Verdict = tuple[Vector, Shares | None]
 
 
-def min_updates(rule: Rule) -> int:
+def min_updates(rule: object) -> int:
     """Return the fewest updates that the rule works on."""
     return int(getattr(rule, "min_updates", 1))
 
@@ -36,3 +39,23 @@ def require_finite(values: Vector) -> None:
     """Refuse NaN and infinity, which have no place in an order or a sum."""
     if not np.isfinite(values).all():
         raise ValueError("updates must be finite, and one holds NaN or infinity")
+
+
+def judged(rule: Rule, updates: Sequence[Vector], counts: Sequence[float]) -> Verdict:
+    """Call a rule, and learn how much of each update it left out, if it can tell."""
+    if "judge" in vars(type(rule)):  # not inherited: a subclass may have its own __call__
+        verdict: Verdict = rule.judge(updates, counts)  # type: ignore[attr-defined]
+        return verdict
+    return rule(updates, counts), None
+
+
+def name_of(rule: object) -> str:
+    """Return what to call a rule, a filter or a strategy in a message."""
+    plain = type(rule).__repr__ is object.__repr__
+    return getattr(rule, "__name__", None) or (type(rule).__name__ if plain else repr(rule))
+
+
+def require_count(name: str, value: object, least: int = 0) -> None:
+    """Refuse an option that is not a whole number of at least ``least``."""
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value}.")

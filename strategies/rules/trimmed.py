@@ -3,15 +3,16 @@
 Both ignore sample counts, which a bad client could forge.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 
-from . import Vector, as_vectors, require_finite
+from . import Shares, Vector, Verdict, as_vectors, require_count
+from .selection import middle_mean
 
-BLOCK_VALUES = 2**16  # values sorted at a time, so that scratch memory stays in the cache
+COORDINATES_SAMPLED = 2**14  # evenly spaced, to tell how much of each update was cut
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +34,8 @@ class TrimmedMean:
             object.__setattr__(self, "fraction", 0.2)
         if self.count is not None and self.fraction is not None:
             raise ValueError("give a count or a fraction, not both.")
-        if self.count is not None and not (isinstance(self.count, Integral) and self.count >= 0):
-            raise ValueError(f"count must be a whole number of 0 or more, not {self.count}.")
+        if self.count is not None:
+            require_count("count", self.count)
         if self.fraction is not None and not 0 <= self.fraction < 0.5:
             raise ValueError(
                 f"fraction is cut from each end, so it must be at least 0 and below 0.5, "
@@ -54,6 +55,10 @@ class TrimmedMean:
         """Return the trimmed mean of the updates."""
         return _middle_mean(updates, self.trimmed(len(updates)))
 
+    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Verdict:
+        """Return the result, and the share of each update's coordinates that was cut."""
+        return self(updates, counts), _shares_cut(updates, self.trimmed(len(updates)))
+
 
 @dataclass(frozen=True)
 class Median:
@@ -71,6 +76,10 @@ class Median:
         """Return the median of the updates."""
         return _middle_mean(updates, self.trimmed(len(updates)))
 
+    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Verdict:
+        """Return the result, and the share of each update's coordinates that was cut."""
+        return self(updates, counts), _shares_cut(updates, self.trimmed(len(updates)))
+
 
 def _middle_mean(updates: Sequence[Vector], cut: int) -> Vector:
     vectors, dtype = as_vectors(updates)
@@ -80,12 +89,21 @@ def _middle_mean(updates: Sequence[Vector], cut: int) -> Vector:
             f"cutting {cut} from each end of {len(vectors)} updates leaves nothing; "
             f"it needs at least {2 * cut + 1}"
         )
-    result = np.empty(len(vectors[0]), dtype)
-    width = max(1, BLOCK_VALUES // len(vectors))
-    for start in range(0, len(result), width):
-        block = np.stack([vector[start : start + width] for vector in vectors], axis=1)
-        block.sort(axis=1)
-        require_finite(block[:, [0, -1]])  # NaN sorts last
-        shares = np.divide(block[:, cut : cut + kept], kept, dtype=np.float64)
-        result[start : start + width] = shares.sum(axis=1)
-    return result
+    return middle_mean(vectors, cut, dtype)
+
+
+def _shares_cut(updates: Sequence[Vector], cut: int) -> Shares:
+    """Return the share of each update's coordinates that lay in the cut ends.
+
+    Equal values at the boundary share the places that are cut, so colluders cannot hide there.
+    """
+    step = max(1, math.ceil(len(updates[0]) / COORDINATES_SAMPLED))
+    values = np.stack([update[::step] for update in updates], axis=1)
+    if not values.size:
+        return np.zeros(len(updates))
+    ordered, total = np.sort(values, axis=1), np.zeros(len(updates))
+    for outside, edge in ((np.less, ordered[:, [cut]]), (np.greater, ordered[:, [-1 - cut]])):
+        beyond, tied = outside(values, edge), values == edge
+        places = (cut - beyond.sum(axis=1)) / tied.sum(axis=1)
+        total += beyond.sum(axis=0) + places @ tied
+    return total / len(values)

@@ -1,0 +1,164 @@
+"""Driving another Flower strategy through its hooks, on replies that have been checked.
+
+It sees only float arrays, node ids that follow party ids, and seeded global generators, so a
+run with it is as repeatable as any other.
+"""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from . import stock
+from .errors import BadReplyError, RoundError
+from .layout import Arrays, Layout, from_record, to_record
+from .replies import COUNT_KEY
+from .roster import stream
+from .rounds import Answer
+from .rules import Vector, name_of
+from .rules.means import WeightedMean
+
+FIRST_NODE_ID = 2  # 1 is the SuperLink's
+PATIENCE = 5.0  # seconds for which a strategy may wait for nodes that will never come
+
+
+class Request(NamedTuple):
+    """What a strategy wants to send a party: a config, and arrays if not the tier's model."""
+
+    config: dict[str, Any]
+    arrays: Arrays | None
+
+
+class _Nodes:
+    """As much of a Grid as a strategy needs to draw from."""
+
+    def __init__(self, ids: Iterable[int]) -> None:
+        self._ids = list(ids)
+        self._asked: list[float] = []
+
+    def get_node_ids(self) -> list[int]:
+        self._asked.append(time.monotonic())
+        if len(self._asked) > PATIENCE and self._asked[-1] - self._asked[0] > PATIENCE:
+            raise TimeoutError(f"it waits for more nodes than the {len(self._ids)} there are")
+        return list(self._ids)
+
+
+class Foreign:
+    """One strategy as the aggregator of one tier. ``configure`` begins each of its steps."""
+
+    def __init__(self, strategy: Strategy, tier: str, seed: int) -> None:
+        self.strategy, self._tier, self._seed = strategy, tier, seed
+        self._step = 0
+        self._nodes: dict[str, int] = {}
+        self._shown = Layout({"": np.zeros(0)})
+
+    def leave_the_draw_to_the_tier(self) -> None:
+        """Have the strategy take every node that it is shown, however few."""
+        inner = getattr(self.strategy, "strategy", self.strategy)  # inside Flower's DP wrappers
+        for name in stock.DRAW:
+            if hasattr(inner, name):
+                setattr(inner, name, 1)
+
+    def configure(
+        self,
+        kind: str,
+        step: int,
+        model: Arrays,
+        layout: Layout,
+        parties: Mapping[str, int],
+        config: Mapping[str, Any],
+    ) -> dict[str, Request]:
+        """Call ``configure_train`` or ``configure_evaluate``, and return each party's request."""
+        self._step = step
+        self._nodes = {name: FIRST_NODE_ID + number for name, number in parties.items()}
+        # A server optimiser could make a variance negative, so it gets no buffers.
+        hidden = layout.buffers if stock.is_optimiser(self.strategy) else ()
+        shown = {name: model[name] for name in layout.spans if name not in hidden}
+        self._shown, record = Layout(shown), to_record(shown)
+        names = {node: name for name, node in self._nodes.items()}
+        stock.forget_model(self.strategy)
+        with self._calling(f"configure_{kind}") as hook:
+            grid = cast("Grid", _Nodes(names))
+            return {
+                names[message.metadata.dst_node_id]: self._request(message.content, record)
+                for message in hook(step, record, ConfigRecord(dict(config)), grid)
+            }
+
+    def combine(
+        self, models: list[Vector], senders: Sequence[Answer], layout: Layout
+    ) -> Vector | None:
+        """Call ``aggregate_train``, and return the new model's vector, if it made one."""
+        result = np.empty(layout.size)
+        for name in layout.spans.keys() - self._shown.spans.keys():
+            parts = [model[layout.spans[name]] for model in models]
+            result[layout.spans[name]] = WeightedMean()(parts, [s.examples for s in senders])
+        replies = self._replies(MessageType.TRAIN, senders)
+        for reply in replies:
+            model = models.pop(0)  # one at a time, so that memory holds each model once
+            arrays = {
+                name: model[layout.spans[name]].reshape(shape).astype(layout.dtypes[name])
+                for name, shape in self._shown.shapes.items()
+            }
+            reply.content[getattr(self.strategy, "arrayrecord_key", "arrays")] = to_record(arrays)
+        with self._calling("aggregate_train") as hook:
+            record, _ = hook(self._step, replies)
+            if record is None:
+                return None
+            for name, array in self._checked(record, finite=False).items():
+                result[layout.spans[name]] = array.reshape(-1)
+        return result
+
+    def evaluate(self, answers: Sequence[Answer]) -> MetricRecord | None:
+        """Call ``aggregate_evaluate``."""
+        with self._calling("aggregate_evaluate") as hook:
+            metrics = hook(self._step, self._replies(MessageType.EVALUATE, answers))
+            return None if metrics is None else MetricRecord(dict(metrics))
+
+    def _request(self, content: RecordDict, model: ArrayRecord) -> Request:
+        config = {k: v for record in content.config_records.values() for k, v in record.items()}
+        sent = next(iter(content.array_records.values()), model)
+        return Request(config, None if sent is model else self._checked(sent, finite=True))
+
+    def _checked(self, record: ArrayRecord, *, finite: bool) -> Arrays:
+        if not isinstance(record, ArrayRecord):
+            raise BadReplyError(f"it is a {type(record).__name__}, not an ArrayRecord")
+        arrays = from_record(record)
+        if list(arrays) == [str(k) for k in range(len(self._shown.shapes))]:
+            # ArrayRecord([...]) numbers a list of arrays.
+            arrays = dict(zip(self._shown.shapes, arrays.values(), strict=True))
+        return self._shown.check(arrays, finite=finite)
+
+    def _replies(self, kind: str, senders: Sequence[Answer]) -> list[Message]:
+        # Flower refuses replies whose metrics differ in their keys.
+        shared = [k for s in senders[:1] for k in s.metrics if all(k in o.metrics for o in senders)]
+        replies = []
+        for sender in senders:
+            metrics = {COUNT_KEY: sender.examples} | {key: sender.metrics[key] for key in shared}
+            request = Message(RecordDict(), self._nodes[sender.party], kind)
+            content = RecordDict({"metrics": MetricRecord({**metrics})})
+            replies.append(Message(content, reply_to=request))
+        return replies
+
+    @contextlib.contextmanager
+    def _calling(self, hook: str) -> Iterator[Any]:
+        """Yield a hook, with the global generators seeded. Any failure names the strategy."""
+        seed = int(stream(self._seed, f"{hook} of {self._tier}", self._step).integers(2**32))
+        before = random.getstate(), np.random.get_state()  # noqa: NPY002
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        what = f"{hook} of the strategy {name_of(self.strategy)}"
+        try:
+            yield getattr(self.strategy, hook)
+        except BadReplyError as fault:
+            raise RoundError(f"{what} gave a model that does not fit: {fault}") from None
+        except Exception as error:
+            raise RoundError(f"{what} failed with {error!r}") from error
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])  # noqa: NPY002

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from strategies import Clip, HierarchicalStrategy, Krum, Mean, Median, TrimmedMean, WeightedMean
+from strategies.bound import two_tier_bound
+from tests.strategies.nodes import edges_of, f32, final, fixed
+
+FIVE_OF_TEN = dict.fromkeys("abcde", 10)
+HONEST = st.floats(-100, 100, width=32)
+ANYTHING = st.floats(width=32, allow_nan=False, allow_infinity=False)
+
+
+@st.composite
+def systems(draw):
+    """Unequal edges, and a trim or a median at each tier."""
+    sizes = draw(st.lists(st.integers(1, 7), min_size=1, max_size=5))
+
+    def rule(updates):
+        counts = st.integers(0, (updates - 1) // 2).map(lambda b: TrimmedMean(count=b))
+        shares = st.floats(0, 0.49).map(lambda share: TrimmedMean(fraction=share))
+        return draw(st.just(Median()) | counts | shares)
+
+    members = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    edges = {f"e{k}": each.tolist() for k, each in enumerate(members)}
+    rules = {"edge_rule": rule(min(sizes)), "cloud_rule": rule(len(sizes))}
+    return HierarchicalStrategy(edges_of(**edges), **rules), list(edges.values())
+
+
+def worst_first(strategy, members):
+    """Order the clients so that each one does the most harm: b + 1 on each cheapest edge."""
+    spoiling = [each[: strategy.edge_rule.trimmed(len(each)) + 1] for each in members]
+    return [client for each in sorted(spoiling, key=len) for client in each]
+
+
+@given(systems(), st.data())
+def test_within_the_bound_every_coordinate_stays_in_the_honest_range(system, data):
+    strategy, members = system
+    clients = sum(map(len, members))
+    order = data.draw(st.permutations(range(clients)) | st.just(worst_first(strategy, members)))
+    bad = order[: strategy.bound().clients]
+    values = [data.draw(st.tuples(*[ANYTHING if k in bad else HONEST] * 2)) for k in range(clients)]
+    counts = [data.draw(st.integers(1, 10**9)) for _ in range(clients)]
+    start = f32(*data.draw(st.tuples(HONEST, HONEST)))
+    result = final(strategy, fixed(*zip(values, counts, strict=True)), start)
+    honest = np.array([values[k] for k in range(clients) if k not in bad])
+    assert (honest.min(axis=0) - 1e-4 <= result).all()
+    assert (result <= honest.max(axis=0) + 1e-4).all()
+
+
+@given(systems())
+def test_one_more_in_the_worst_places_breaks_it(system):
+    strategy, members = system
+    bad = worst_first(strategy, members)[: strategy.bound().clients + 1]
+    replies = [([1e9 * (k in bad)], 1) for k in range(sum(map(len, members)))]
+    assert final(strategy, fixed(*replies), f32(0)) > 1e6
+
+
+@pytest.mark.parametrize(
+    ("edge", "cloud", "hostile", "tolerated"),
+    [
+        (TrimmedMean(), TrimmedMean(), 0, 5),
+        (Median(), Median(), 0, 14),
+        (TrimmedMean(count=2), WeightedMean(), 0, 2),
+        (Mean(), Median(), 0, 2),
+        (Median(), Median(), 1, 9),
+        (Median(), Mean(), 1, None),
+        (Krum(), Median(), 0, None),
+        (Clip() + Median(), Median(), 0, None),
+    ],
+)
+def test_fifty_clients_on_five_edges(edge, cloud, hostile, tolerated):
+    assert two_tier_bound(edge, FIVE_OF_TEN, cloud, hostile).clients == tolerated
+
+
+def test_a_strategy_logs_its_bound_and_a_trim_of_nothing(caplog):
+    grid = fixed(*[([1], 1)] * 6)
+    final(HierarchicalStrategy(2, edge_rule=Median(), cloud_rule=TrimmedMean()), grid, f32(0))
+    assert "Sure to tolerate 1 bad client," in caplog.text
+    assert "trims none of 2 updates" in caplog.text
+    final(HierarchicalStrategy(1, edge_rule=Krum()), grid, f32(0))
+    assert "Krum(f=1, keep=1) has no such bound" in caplog.text
