@@ -6,7 +6,6 @@ images cannot feed the default ten clients. Such a setting follows the data unle
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +16,8 @@ from fedflower.data.partitions import LABEL_PARTITIONS, PARTITIONS
 from fedflower.data.sharing import Plan, label_candidates, set_aside, share_out
 from fedflower.errors import wrong
 from fedflower.parts import check, name_of
+from fedflower.plugins.loading import load
+from fedflower.plugins.paths import is_plugin
 from fedflower.runs.result import PARTITION
 from fedflower.settings import Settings
 
@@ -37,11 +38,15 @@ def dataset_of(settings: Settings) -> Dataset:
 def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
     """Return the settings completed from the data, the data, and who holds what."""
     dataset = dataset_of(settings)
-    if (path := Path(settings.partition)).is_absolute():
+    if path := settings.saved_partition:
         holdings = Holdings.load(path / PARTITION if path.is_dir() else path, dataset)
         return _as_saved(settings, holdings, dataset), dataset, holdings
-    check("partition", settings.partition, PARTITIONS)
-    check("label-partition", settings.label_partition, LABEL_PARTITIONS)
+    for key, spelling, catalogue in (
+        ("partition", settings.partition, PARTITIONS),
+        ("label-partition", settings.label_partition, LABEL_PARTITIONS),
+    ):
+        if not is_plugin(spelling):
+            check(key, spelling, catalogue)
     settings = _fitted(settings, dataset)
     if settings.edges > settings.clients:
         raise wrong(
@@ -56,6 +61,13 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
     return settings, dataclasses.replace(dataset, notes=notes), holdings
 
 
+def all_labelled(settings: Settings) -> bool:
+    """Tell whether the method gives clients a label for every image."""
+    if is_plugin(settings.method):
+        return bool(getattr(load("method", settings.method).target, "supervised", False))
+    return name_of(settings.method) == "supervised"
+
+
 def _surprises(settings: Settings, dataset: Dataset, holdings: Holdings) -> Iterator[str]:
     """Yield what the user's files made of the settings, where that may not be what was meant."""
     train, held = dataset.train, np.concatenate(holdings.clients)
@@ -67,7 +79,7 @@ def _surprises(settings: Settings, dataset: Dataset, holdings: Holdings) -> Iter
     if unused := len(train) - len(held) - len(holdings.server) - len(holdings.validation):
         yield f"{unused:,} images of the server folder go unused; num-labels and labels-at decide"
     labelled = set(train.labels[np.append(holdings.server, holdings.labelled)])
-    if labelled and name_of(settings.method) != "supervised":
+    if labelled and not all_labelled(settings):
         for number in sorted(set(range(len(dataset.classes))) - labelled):
             yield f"no label of the class {dataset.classes[number]!r} is kept: it cannot be learnt"
 
@@ -96,7 +108,7 @@ def _fitted(settings: Settings, dataset: Dataset) -> Settings:
     labels = (
         settings.num_labels if "num_labels" in settings.model_fields_set else fitting["num_labels"]
     )
-    if Path(settings.dataset).is_absolute():
+    if settings.own_data:
         fitting["clients"] = max(1, min(settings.clients, len(pool) - labels))
     settings = _unless_given(settings, fitting)
     return _unless_given(settings, {"edges": min(settings.edges, settings.clients)})
@@ -105,9 +117,9 @@ def _fitted(settings: Settings, dataset: Dataset) -> Settings:
 def _usual_labels(settings: Settings, dataset: Dataset, pool: np.typing.NDArray[np.int64]) -> int:
     """Return all the labels where the user set images apart themselves, and else a few."""
     classes, train = len(dataset.classes), dataset.train
-    if name_of(settings.method) == "supervised":
+    if all_labelled(settings):
         return 0
-    if not Path(settings.dataset).is_absolute():
+    if not settings.own_data:
         return max(settings.num_labels, classes)
     candidates = len(label_candidates(dataset, pool, settings.labels_at))
     has_server = train.owners is not None and SERVER in train.owners

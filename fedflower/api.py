@@ -51,8 +51,8 @@ def resume(
 ) -> Run:
     """Continue the run in a folder from its latest checkpoint, and return it finished.
 
-    ``changes`` may set ``rounds``, ``engine``, ``workers``, ``threads``, ``device``,
-    ``deadline``, and ``data_dir`` or ``dataset`` if the data has moved.
+    ``changes`` may set ``rounds``, ``engine``, ``workers``, ``ray_address``, ``threads``,
+    ``device``, ``deadline``, and ``data_dir`` or ``dataset`` if the data has moved.
     The other arguments and the errors are those of ``run``.
     """
     folder = absolute(path)
@@ -60,7 +60,7 @@ def resume(
         if key not in RESUMABLE:
             raise wrong(key, value, f"a resume can change only {', '.join(RESUMABLE)}.")
     settings = resolve(changes, saved_settings(folder))
-    if Path(settings.partition).is_absolute() and (folder / PARTITION).exists():
+    if settings.saved_partition and (folder / PARTITION).exists():
         # The run has its own copy of a saved partition, so the original may have gone.
         settings = settings.model_copy(update={"partition": str(folder / PARTITION)})
     runner, engine = _prepare(settings, verbose, quiet)
@@ -74,5 +74,8 @@ def _prepare(settings: Settings, verbose: bool, quiet: bool) -> tuple["Runner", 
     from fedflower.engines.launch import launch
     from fedflower.runner import Runner
 
-    runner = Runner(settings, Display(engine=settings.engine, quiet=quiet))
-    return runner, launch(runner.settings, runner.experiment.device, verbose=verbose)
+    display = Display(engine=settings.engine, quiet=quiet)
+    runner = Runner(settings, display)
+    return runner, launch(
+        runner.settings, runner.experiment.device, verbose=verbose, warn=display.warn
+    )

@@ -5,6 +5,7 @@ import torch
 
 from fedflower.data.dataset import UNLABELLED
 from fedflower.experiment import Experiment
+from fedflower.faults.attacks import flips_labels
 from fedflower.learning import training
 from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
 from fedflower.learning.evaluation import logits_of, score
@@ -18,6 +19,11 @@ class Clients:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         self._model = experiment.new_model()
+        flips = flips_labels(experiment.settings.attack)
+        self._label_flippers = frozenset(experiment.attackers if flips else ())
+        self._flipped = to_device(
+            np.arange(len(experiment.dataset.classes))[::-1], experiment.device
+        )
 
     def local_data(self, party: int) -> LocalData:
         """Return a client's samples, with only the labels that it is meant to have."""
@@ -31,16 +37,19 @@ class Clients:
             unlabelled=to_device(samples.images[held[~known]], experiment.device),
             labelled=to_device(samples.images[held[known]], experiment.device),
             labels=to_device(samples.labels[held[known]], experiment.device),
+            relabel=self._flipped if party in self._label_flippers else None,
         )
 
     def train(
-        self, weights: Weights, party: int, number: int, edge_round: int
+        self, weights: Weights, party: int, number: int, edge_round: int, proximal_mu: float = 0.0
     ) -> tuple[Weights, dict[str, float]]:
         """Train from ``weights`` in one edge round of cloud round ``number``."""
         experiment, settings = self._experiment, self._experiment.settings
         rng = stream(settings.seed, "client", number, edge_round, party)
         objective = self._objective(weights, party, rng)
-        recipe = experiment.recipe(steps=settings.local_steps, epochs=settings.local_epochs)
+        recipe = experiment.recipe(
+            steps=settings.local_steps, epochs=settings.local_epochs, proximal_mu=proximal_mu
+        )
         rate = experiment.rate(number, edge_round, settings.edge_rounds)
         metrics = training.train(self._model, objective, recipe, rng, rate)
         return weights_of(self._model), metrics | {"num-examples": objective.size}

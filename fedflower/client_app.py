@@ -34,11 +34,17 @@ def evaluate(message: Message, context: Context) -> Message:
     return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
 
+def prepare(context: Context) -> Clients:
+    """Load what the run's first message would otherwise wait for."""
+    return _clients(context.run_id, tuple(context.run_config.items()))
+
+
 def _train(message: Message, context: Context) -> Message:
     clients, weights, party = _unpack(message, context)
     config = message.content.config_records["config"]
     number, edge_round = (int(str(config.get(key, 1))) for key in ("server-round", "edge-round"))
-    trained, metrics = clients.train(weights, party, number, edge_round)
+    proximal_mu = float(str(config.get("proximal-mu", 0)))  # as Flower's FedProx sends it
+    trained, metrics = clients.train(weights, party, number, edge_round, proximal_mu)
     content = RecordDict({"metrics": MetricRecord({**metrics})})
     if metrics["num-examples"]:
         content["arrays"] = layout.to_record(trained)
@@ -48,7 +54,7 @@ def _train(message: Message, context: Context) -> Message:
 
 
 def _unpack(message: Message, context: Context) -> tuple[Clients, Weights, int]:
-    clients = _clients(context.run_id, tuple(context.run_config.items()))
+    clients = prepare(context)
     arrays = message.content.array_records["arrays"]
     # Our strategies say which party a simulated node plays; Flower's own leave it to the node.
     config = message.content.config_records["config"]

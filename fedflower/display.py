@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,7 +16,9 @@ from rich.tree import Tree
 from fedflower.data.dataset import UNLABELLED
 from fedflower.errors import plain
 from fedflower.experiment import Experiment
+from fedflower.federation.base import Federation
 from fedflower.runs.result import Run
+from fedflower.runs.suspects import suspects, trimmed_shares
 
 MAX_EDGES_SHOWN = 8
 NAMES_SHOWN = 10
@@ -42,7 +44,14 @@ class Display:
         self._began = time.monotonic()
         self._rounds = 0
 
-    def begin(self, experiment: Experiment, parameters: int, folder: Path, done: int) -> None:
+    def begin(
+        self,
+        experiment: Experiment,
+        federation: Federation,
+        parameters: int,
+        folder: Path,
+        done: int,
+    ) -> None:
         """Show what is about to be trained, and by whom."""
         settings = experiment.settings
         where = self._engine if experiment.clients_train else "no clients"
@@ -51,7 +60,7 @@ class Display:
             f"({parameters:,} parameters) on {experiment.device.type}, {where}",
             style="bold",
         )
-        if Path(settings.dataset).is_absolute():  # so that a misread layout shows at once
+        if settings.own_data:  # so that a misread layout shows at once
             data = experiment.dataset
             self._out.print(
                 f"{len(data.train):,} training and {len(data.test):,} test images of "
@@ -60,7 +69,11 @@ class Display:
             )
             if data.client_names:
                 self._out.print(f"Client folders: {_listed(data.client_names)}")
-        self._out.print(topology(experiment), soft_wrap=False)
+        self._out.print(topology(experiment, federation.topology), soft_wrap=False)
+        if experiment.clients_train and federation.bound.statement:
+            self._out.print(federation.bound.statement)
+        if bad := federation.adversary.parties:
+            self._out.print(f"{_many(len(bad), 'attacker')} ({settings.attack}): {_listed(bad)}")
         self._out.print(
             f"Run folder: {folder}" + (f" (resumed after round {done})" if done else "")
         )
@@ -92,6 +105,9 @@ class Display:
 
     def end(self, run: Run) -> None:
         """Show the result."""
+        if found := suspects(trimmed_shares(run.metrics)):
+            each = [f"{party} {share:.0%}" for party, share in found.items()]
+            self._out.print(f"Trimmed far more than the rest: {_listed(each)}")
         self._out.print(
             f"{run.summary['split'].capitalize()} accuracy {run.accuracy:.2%} after "
             f"{_many(run.summary['round'], 'round')}, in {_clock(time.monotonic() - self._began)}",
@@ -113,13 +129,13 @@ class Display:
         self._err.print(f"Error: {text}", style="red")
 
 
-def topology(experiment: Experiment) -> Tree:
+def topology(experiment: Experiment, kind: str) -> Tree:
     """Return the cloud and what lies below it as a tree."""
     settings, holdings = experiment.settings, experiment.holdings
     cloud = f"cloud: {len(holdings.server):,} labelled images, {_many(settings.rounds, 'round')}"
     if not experiment.clients_train:
         return Tree(Text(cloud))
-    tree = Tree(Text(f"{cloud}, {settings.cloud_rule}"))
+    tree = Tree(Text(f"{cloud}, {settings.strategy if kind == 'flat' else settings.cloud_rule}"))
     known = np.zeros(len(experiment.dataset.train), bool)
     known[holdings.labelled] = True
     if experiment.method.clients_have_all_labels:
@@ -130,9 +146,13 @@ def topology(experiment: Experiment) -> Tree:
         labelled = sum(int(each.sum()) for each in held)
         kinds = {"labelled": labelled, "unlabelled": sum(map(len, held)) - labelled}
         images = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
-        return f"{_many(len(held), 'client')}, {images} images, {settings.edge_rule}"
+        return f"{_many(len(held), 'client')}, {images} images{rule}"
 
-    if settings.strategy == "grouped":
+    rule = "" if kind == "flat" else f", {settings.edge_rule}"
+    if kind == "flat":
+        tree.add(Text(describe(range(settings.clients))))
+        return tree
+    if kind == "grouped":
         everyone = describe(range(settings.clients))
         groups, periods = _many(settings.edges, "group"), _many(settings.edge_rounds, "period")
         tree.add(Text(f"{groups}: {everyone}, {periods}"))
@@ -149,7 +169,7 @@ def _many(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _listed(names: tuple[str, ...]) -> str:
+def _listed(names: Sequence[str]) -> str:
     return plain(", ".join(names[:NAMES_SHOWN]) + ", ..." * (len(names) > NAMES_SHOWN))
 
 

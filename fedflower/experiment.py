@@ -10,13 +10,16 @@ from fedflower import parts
 from fedflower.allocation import allocate
 from fedflower.data.dataset import Indices
 from fedflower.errors import wrong
+from fedflower.faults.placement import attackers
 from fedflower.learning.augment.views import AUGMENTATIONS
 from fedflower.learning.devices import pick_device
 from fedflower.learning.methods import METHODS
 from fedflower.learning.models import MODELS, build_model
+from fedflower.learning.plugged import plugged_method
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
-from fedflower.seeds import stream
+from fedflower.plugins.paths import is_plugin
+from fedflower.seeds import seeded_globals, stream
 from fedflower.settings import Settings
 
 
@@ -26,14 +29,19 @@ class Experiment:
     def __init__(self, given: Settings) -> None:
         # What needs no data is checked first, since data may take a download or a decode.
         self.device = pick_device(given.device)
-        self.method = parts.build("method", given.method, METHODS)
+        if is_plugin(given.method):
+            self.method = plugged_method(given.method)
+        else:
+            self.method = parts.build("method", given.method, METHODS)
         self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
-        parts.check("model", given.model, MODELS)
+        if not is_plugin(given.model):
+            parts.check("model", given.model, MODELS)
         parts.check("augment", given.augment, AUGMENTATIONS)
 
         self.settings, self.dataset, self.holdings = allocate(given)
         settings, data = self.settings, self.dataset
         self._require_labels()
+        self.attackers = attackers(settings, self.holdings.edge)
         self.clients_train = (
             self.method.uses_unlabelled
             or self.method.clients_have_all_labels
@@ -59,9 +67,10 @@ class Experiment:
 
     def new_model(self) -> nn.Module:
         """Return the seed's initial model, on the device."""
-        torch.manual_seed(int(stream(self.settings.seed, "model").integers(2**63)))
-        data = self.dataset
-        return build_model(self.settings.model, data.shape, len(data.classes), self.device)
+        data, rng = self.dataset, stream(self.settings.seed, "model")
+        with seeded_globals(rng):
+            torch.manual_seed(int(rng.integers(2**63)))
+            return build_model(self.settings.model, data.shape, len(data.classes), self.device)
 
     def rate(self, number: int, turn: int, turns: int) -> Callable[[float], float]:
         """Return the schedule within one of a party's ``turns`` in cloud round ``number``."""

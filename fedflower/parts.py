@@ -6,6 +6,7 @@ their annotations say how to read them, and it refuses a value by raising ``Valu
 
 import inspect
 import math
+import re
 import typing
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -15,10 +16,30 @@ from fedflower.errors import InputError, choose_from, wrong
 T = TypeVar("T")
 Catalogue = Mapping[str, Callable[..., T]]
 
+# The folders of a plug-in's file may have a comma or a plus in their names.
+FILE = r"\s*(?:[.~]*/|[A-Za-z]:\\).*?\.py:[\w.]+"
+STEP = re.compile(rf"(?:{FILE})?(?:[^+]|(?<=\d[eE])\+(?=\d))*")
+
 
 def name_of(spelling: str) -> str:
     """Return a part's name without its options."""
-    return spelling.split(",")[0].strip()
+    file = re.match(FILE, spelling)
+    return (file[0] if file else spelling.split(",")[0]).strip()
+
+
+def pairs_of(spelling: str) -> list[str]:
+    """Return a part's options, each as ``key=value``."""
+    rest = spelling.strip().removeprefix(name_of(spelling))
+    return [pair for pair in rest.split(",") if pair.strip()]
+
+
+def steps_of(spelling: str) -> list[str]:
+    """Return the parts that a ``+`` joins. The plus of 1e+3 joins nothing."""
+    steps, start = [], 0
+    while start <= len(spelling) and (step := STEP.match(spelling, start)):
+        steps.append(step[0].strip())
+        start = step.end() + 1
+    return steps
 
 
 def build(key: str, spelling: str, catalogue: Catalogue[T], *args: object) -> T:
@@ -36,9 +57,10 @@ def check(key: str, spelling: str, catalogue: Catalogue[object]) -> dict[str, ob
     """Return a part's options, after checking its name and theirs."""
     name = name_of(spelling)
     if name not in catalogue:
-        raise wrong(key, spelling, choose_from(name, catalogue))
+        hint = " A plug-in is written FILE.py:NAME." if ".py" in name and ":" not in name else ""
+        raise wrong(key, spelling, choose_from(name, catalogue) + hint)
     try:
-        return _options(name, catalogue[name], spelling.split(",")[1:])
+        return _options(name, catalogue[name], pairs_of(spelling))
     except ValueError as error:
         raise wrong(key, spelling, str(error)) from None
 
@@ -50,7 +72,7 @@ def _options(name: str, part: Callable[..., object], pairs: list[str]) -> dict[s
         if parameter.kind is parameter.KEYWORD_ONLY
     }
     options: dict[str, object] = {}
-    for pair in filter(str.strip, pairs):
+    for pair in pairs:
         option, equals, text = (piece.strip() for piece in pair.partition("="))
         option = option.lower().replace("_", "-")
         if not known:

@@ -5,6 +5,8 @@ from importlib.metadata import version
 
 from fedflower import __version__
 from fedflower.experiment import Experiment
+from fedflower.faults.adversary import STRAGGLED
+from fedflower.federation.base import Federation
 from fedflower.learning.evaluation import Score
 from fedflower.runs.files import Record
 from fedflower.runs.result import FORMAT
@@ -16,6 +18,7 @@ LINKS = ("client_to_edge", "edge_to_cloud", "cloud_to_edge", "edge_to_client")
 
 def line(
     settings: Settings,
+    topology: str,
     number: int,
     score: Score,
     trained: rounds.RoundReport,
@@ -27,7 +30,7 @@ def line(
         "accuracy": score.accuracy,
         "loss": score.loss,
         "per_class_accuracy": score.per_class,
-        "simulated_time": simulated_time(settings, trained),
+        "simulated_time": simulated_time(settings, topology, trained),
         "lost": trained.lost,
         "bytes": {link: trained.traffic[link] for link in LINKS},
         "participants": [_placed(answer) for answer in trained.answers if answer.examples],
@@ -42,25 +45,25 @@ def line(
     return record
 
 
-def simulated_time(settings: Settings, report: rounds.RoundReport) -> float:
+def simulated_time(settings: Settings, topology: str, report: rounds.RoundReport) -> float:
     """Return the round's time under the step and link delays.
 
-    An edge round waits for its slowest client, and the cloud for its slowest edge. Groups
-    meet at the cloud in every period.
+    An edge round waits for its slowest client, or for a straggler until the deadline, and the
+    cloud for its slowest edge. Without edges, clients meet at the cloud in every exchange.
     """
-    steps: dict[rounds.Place, float] = {}
+    waits = [(drop.place, settings.deadline) for drop in report.dropped if drop.reason == STRAGGLED]
     for answer in report.answers:
-        if answer.place.edge_round:
-            taken = answer.metrics.get("steps", 0)
-            tier = answer.place.tier if settings.strategy == "hierarchical" else "all"
-            place = rounds.Place(tier, answer.place.edge_round)
-            steps[place] = max(steps.get(place, 0), 0 if isinstance(taken, list) else taken)
+        steps = answer.metrics.get("steps", 0)
+        if answer.place.edge_round and not isinstance(steps, list):
+            waits.append((answer.place, steps * settings.step_delay + settings.edge_delay))
+    longest: dict[rounds.Place, float] = {}
+    for place, wait in waits:
+        place = place if topology == "hierarchical" else place._replace(tier="all")
+        longest[place] = max(longest.get(place, 0), wait)
     edges: dict[str, float] = {}
-    for place, most in steps.items():
-        edges[place.tier] = (
-            edges.get(place.tier, 0) + most * settings.step_delay + settings.edge_delay
-        )
-    meetings = 1 if settings.strategy == "hierarchical" else settings.edge_rounds
+    for place, wait in longest.items():
+        edges[place.tier] = edges.get(place.tier, 0) + wait
+    meetings = 1 if topology == "hierarchical" else settings.edge_rounds
     return max(edges.values()) + meetings * settings.cloud_delay if edges else 0.0
 
 
@@ -79,6 +82,7 @@ def collapse_notes(score: Score, experiment: Experiment) -> list[str]:
 
 def summary(
     experiment: Experiment,
+    federation: Federation,
     lines: list[Record],
     status: str,
     *,
@@ -100,6 +104,9 @@ def summary(
         "data": data.fingerprint,
         "classes": data.classes,
         "client_folders": data.client_names,
+        "topology": federation.topology,
+        "attackers": federation.adversary.parties,
+        "tolerated": federation.bound.clients,
         "input": {"shape": data.shape, "mean": data.mean, "std": data.std},
         "seconds": round(sum(each["seconds"] for each in lines), 3),
         "simulated_time": sum(each["simulated_time"] for each in lines),

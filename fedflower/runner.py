@@ -1,19 +1,21 @@
 """The loop over cloud rounds: the strategy's round, server training, a score, a checkpoint."""
 
 import contextlib
+import errno
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedflower import parts, records
+from fedflower import records
 from fedflower.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.display import Display
 from fedflower.errors import InputError, RunError, wrong
 from fedflower.experiment import Experiment
-from fedflower.federation import FEDERATIONS
+from fedflower.federation.kinds import choose
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
@@ -29,12 +31,11 @@ class Runner:
 
     def __init__(self, settings: Settings, display: Display) -> None:
         chosen_diagnostics(settings)
+        kind, plugin, settings = choose(settings)
         self.experiment = Experiment(settings)
         self.settings, self._display = self.experiment.settings, display
         self._server = Server(self.experiment)
-        self._federation = parts.build(
-            "strategy", settings.strategy, FEDERATIONS, self.experiment, self._server
-        )
+        self._federation = kind(self.experiment, self._server, plugin)
 
     def start(self, engine: Engine) -> Run:
         """Train from the beginning, in a new run folder. ``engine`` is entered only if needed."""
@@ -85,26 +86,27 @@ class Runner:
             folder.begin(
                 self.settings, self.experiment.holdings.to_npz(self.experiment.dataset), done
             )
-            folder.write_summary(records.summary(self.experiment, folder.metrics(), "running"))
-            self._display.begin(self.experiment, self._server.parameters, folder.path, done)
+            self._summarise(folder, "running")
+            federation, parameters = self._federation, self._server.parameters
+            self._display.begin(self.experiment, federation, parameters, folder.path, done)
             needs_clients = self.experiment.clients_train
-            of_rules = self._federation.warnings if needs_clients else ()
-            for warning in (*self.experiment.dataset.notes, *of_rules):
+            busy = needs_clients and done < self.settings.rounds
+            of_rules = federation.warnings if needs_clients else ()
+            lost = federation.plugin_state.restore(checkpoint.memory) if checkpoint and busy else ()
+            for warning in (*self.experiment.dataset.notes, *of_rules, *lost):
                 self._display.warn(warning)
-            with self._display.progress(done, self.settings.rounds):
+            with (
+                self._display.progress(done, self.settings.rounds),
+                engine if busy else contextlib.nullcontext() as grid,  # starts during pretraining
+            ):
                 if checkpoint:
                     state = rounds.RoundState(done, checkpoint.model, checkpoint.memory)
                 else:
                     state = rounds.RoundState(0, self._server.first_model())
                     self._save(folder, state)
-                busy = needs_clients and done < self.settings.rounds
-                with engine if busy else contextlib.nullcontext() as grid:
-                    state = self._rounds(folder, grid, state)
+                state = self._rounds(folder, grid, state)
             folder.write_model(state.arrays)
-            score = self._server.score(state.arrays)
-            folder.write_summary(
-                records.summary(self.experiment, folder.metrics(), "completed", score=score)
-            )
+            self._summarise(folder, "completed", score=self._server.score(state.arrays))
         run = Run.load(folder.path)
         self._display.end(run)
         return run
@@ -120,11 +122,11 @@ class Runner:
             watch = Diagnostics(settings, state.round + 1, self._server, folder)
             state, report = federation.play(grid, state, watch)
             scored = rounds.RoundReport()
-            if grid and settings.fraction_evaluate:
+            if grid and federation.strategy.fraction_evaluate:
                 scored = federation.strategy.evaluate_round(grid, state, None, settings.deadline)
             score = self._server.score(state.arrays)
             report.notes += records.collapse_notes(score, self.experiment)
-            line = records.line(settings, state.round, score, report, scored)
+            line = records.line(settings, federation.topology, state.round, score, report, scored)
             line |= {"server": federation.server_metrics, "diagnostics": watch.record()}
             folder.append_metrics(line | {"seconds": round(time.monotonic() - began, 3)})
             # A lost round leaves no checkpoint, so a resume tries it again.
@@ -133,6 +135,10 @@ class Runner:
             self._display.round(state.round, score.accuracy, report.warnings() + scored.warnings())
             rounds.stop_if_lost(state, report, min(rounds.MAX_LOST_ROUNDS, settings.rounds))
         return state
+
+    def _summarise(self, folder: RunFolder, status: str, **outcome: Any) -> None:
+        about = self.experiment, self._federation, folder.metrics()
+        folder.write_summary(records.summary(*about, status, **outcome))
 
     def _save(self, folder: RunFolder, state: rounds.RoundState) -> None:
         trained_on = self.experiment.dataset.fingerprint, self.settings.as_config()
@@ -148,9 +154,14 @@ class Runner:
         except BaseException as error:
             status = "failed" if isinstance(error, Exception) else "interrupted"
             with contextlib.suppress(OSError):  # a full disk must not hide the first error
-                lines, cause = folder.metrics(), str(error) or None
-                folder.write_summary(records.summary(self.experiment, lines, status, error=cause))
-            self._display.stopped(status, folder.path)
+                if folder.has_begun():
+                    self._display.stopped(status, folder.path)
+                    self._summarise(folder, status, error=str(error) or None)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                advice = "Free some space; what was saved before is whole."
+                raise RunError(
+                    f"cannot write {error.filename}: {error.strerror}. {advice}"
+                ) from error
             if isinstance(error, RoundError | OSError):
                 raise RunError(str(error)) from error
             raise

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from fedflower.errors import wrong
 from fedflower.parts import name_of
+from fedflower.plugins.paths import is_plugin, pinned
 from fedflower.runs.files import absolute
 
 Value = bool | int | float | str
@@ -27,6 +28,7 @@ RESUMABLE = (
     *("rounds", "deadline", "data-dir", "dataset"),
     *("engine", "workers", "ray-address", "threads", "device"),
 )
+USUAL_ATTACKERS = 0.2
 NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
 
 
@@ -40,17 +42,36 @@ def _set_or_path(value: object) -> object:
     text = str(value)
     if isinstance(value, str) and name_of(text) in NAMED_SETS:
         return value
+    if is_plugin(text) and not os.path.lexists(text):
+        return pinned(text)
     is_path = isinstance(value, Path) or Path(text).name != text or Path(text).suffix
     return _absolute(value) if is_path or os.path.lexists(text) else value
 
 
 def _partition_or_path(value: object) -> object:
-    text = str(value)
+    if is_plugin(text := str(value)):
+        return pinned(text)
     is_path = Path(name_of(text)).name != name_of(text) or text.lower().endswith(".npz")
     return _absolute(value) if is_path or isinstance(value, Path) else value
 
 
+def _pinned(value: object) -> object:
+    if callable(value) or hasattr(value, "aggregate_train"):
+        raise ValueError("a resume must find it again, so name it as FILE.py:NAME")
+    return pinned(value) if isinstance(value, str) else value
+
+
 Location = Annotated[str, BeforeValidator(_absolute)]
+Pluggable = Annotated[str, BeforeValidator(_pinned)]
+
+
+def grouped_defaults(given: dict[str, object]) -> dict[str, object]:
+    """Return the given settings with the defaults that SSFL defines for its groups."""
+    given = {"edge-rounds": 1, "edge-rule": "mean", "cloud-rule": "mean"} | given
+    if not given.keys() & {"server-steps", "server-epochs"}:
+        unit = "epochs" if "local-epochs" in given else "steps"
+        given[f"server-{unit}"] = given.get(f"local-{unit}", FIELDS["local-steps"].default)
+    return given
 
 
 def _setting(default: Value | None, description: str, **limits: Any) -> Any:
@@ -93,7 +114,7 @@ class Settings(BaseModel):
         10, "Samples that keep their label, balanced over classes; 0 under supervised.", ge=0
     )
     labels_at: Literal["server", "clients"] = _setting("server", "Who holds those samples.")
-    label_partition: str = _setting("iid", "How clients share them: iid or two-classes.")
+    label_partition: Pluggable = _setting("iid", "How clients share them: iid or two-classes.")
     partition: Annotated[str, BeforeValidator(_partition_or_path)] = _setting(
         "skew,r=0.4",
         "Who holds what: iid, skew, dirichlet, shards, classes, unequal; or a saved .npz.",
@@ -105,7 +126,9 @@ class Settings(BaseModel):
     edge_assignment: str = _setting(
         "blocks", "Who is behind which edge: blocks, random, listed, edge-iid, edge-non-iid."
     )
-    strategy: str = _setting("hierarchical", "hierarchical, or SSFL's grouped.")
+    strategy: Pluggable = _setting(
+        "hierarchical", "hierarchical, SSFL's grouped, or a Flower strategy as a plug-in."
+    )
     rounds: int = _setting(25, "Cloud rounds.", ge=1)
     edge_rounds: int = _setting(
         2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
@@ -119,10 +142,12 @@ class Settings(BaseModel):
     fraction_evaluate: float = _setting(
         0.0, "Share of clients that score each round's model on their own test data.", ge=0, le=1
     )
-    edge_rule: str = _setting(
-        "weighted-mean", "How an edge combines updates: weighted-mean, mean, trimmed-mean, median."
+    edge_rule: Pluggable = _setting(
+        "weighted-mean",
+        "How an edge combines updates: weighted-mean, mean, trimmed-mean, median, krum, "
+        "multi-krum or geometric-median, after any of clip+ and nnm+.",
     )
-    cloud_rule: str = _setting("weighted-mean", "How the cloud combines the edges' updates.")
+    cloud_rule: Pluggable = _setting("weighted-mean", "How the cloud combines the edges' updates.")
     cloud_momentum: float = _setting(0.0, "Momentum on the cloud's update.", ge=0, lt=1)
     client_compression: str = _setting(
         "none", "On the uplink from clients: none, sparsify or stochastic-rounding."
@@ -132,12 +157,28 @@ class Settings(BaseModel):
         "skip", "What a tier does with fewer updates than its rule needs."
     )
     deadline: float = _setting(3600.0, "Seconds to wait for a reply.", gt=0)
+    edge_quorum: int = _setting(1, "Sound replies that an edge needs, or it sits out.", ge=1)
+    cloud_quorum: int = _setting(1, "Edges that the cloud needs, or the round is lost.", ge=1)
+
+    # Simulated faults
+    attack: Pluggable = _setting(
+        "none",
+        "none, sign-flip, gaussian, label-flip, nan, inflate-count, alie or inner-product; "
+        "join by +.",
+    )
+    fraction_attackers: float = _setting(
+        0.0, f"Share of all clients that attack; with an attack, {USUAL_ATTACKERS}.", ge=0, le=1
+    )
+    attacker_placement: str = _setting("spread", "spread over the edges, random, or packed.")
+    hostile_edges: int = _setting(0, "Edges that attack the cloud.", ge=0)
+    fraction_dropouts: float = _setting(0.0, "Chance that a drawn client fails.", ge=0, le=1)
+    fraction_stragglers: float = _setting(0.0, "Chance that it misses the deadline.", ge=0, le=1)
 
     # Learning
-    model: str = _setting(
+    model: Pluggable = _setting(
         "cnn", "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18 or wrn28."
     )
-    method: str = _setting(
+    method: Pluggable = _setting(
         "alternate", "alternate, consistency, self-training, supervised or labels-only."
     )
     augment: str = _setting(
@@ -195,12 +236,10 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _dependent_defaults(cls, given: dict[str, object]) -> dict[str, object]:
-        if name_of(str(given.get("strategy"))) == "grouped":  # as SSFL defines it
-            given = {"edge-rounds": 1, "edge-rule": "mean", "cloud-rule": "mean"} | given
-            if not given.keys() & {"server-steps", "server-epochs"}:
-                unit = "epochs" if "local-epochs" in given else "steps"
-                usual = cls.model_fields["local_steps"].default
-                given[f"server-{unit}"] = given.get(f"local-{unit}", usual)
+        if name_of(str(given.get("strategy"))) == "grouped":
+            given = grouped_defaults(given)
+        if given.get("attack", "none") != "none" and str(given.get("hostile-edges", 0)) == "0":
+            given = {"fraction-attackers": USUAL_ATTACKERS} | given
         return {usual: None for usual, other in ALTERNATIVES if other in given} | given
 
     @model_validator(mode="after")
@@ -211,7 +250,36 @@ class Settings(BaseModel):
             )
         if self.keep_checkpoints == 1:
             raise wrong("keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0.")
+        self._consistent_faults()
         return self
+
+    def _consistent_faults(self) -> None:
+        for key in ("fraction-attackers", "hostile-edges"):
+            if self.attack == "none" and (value := self.as_config()[key]):
+                raise wrong(key, value, "say what they do, as in attack = 'sign-flip'.")
+        if self.hostile_edges > self.edges:
+            raise wrong("hostile-edges", self.hostile_edges, f"there are {self.edges} edges.")
+        if self.hostile_edges and self.attack == "label-flip":
+            raise wrong("attack", self.attack, "an edge has no labels; choose another attack.")
+        if self.fraction_dropouts + self.fraction_stragglers > 1:
+            advice = f"with fraction-dropouts = {self.fraction_dropouts}, that is more than all."
+            raise wrong("fraction-stragglers", self.fraction_stragglers, advice)
+
+    @property
+    def simulates_faults(self) -> bool:
+        """Whether any party is made to attack or to fail."""
+        return self.attack != "none" or self.fraction_dropouts + self.fraction_stragglers > 0
+
+    @property
+    def own_data(self) -> bool:
+        """Whether the data is the user's own: files, or a plug-in's."""
+        return name_of(self.dataset) not in NAMED_SETS
+
+    @property
+    def saved_partition(self) -> Path | None:
+        """The file or run folder that ``partition`` names, if it names one."""
+        path = Path(self.partition)
+        return path if path.is_absolute() and not is_plugin(self.partition) else None
 
     def as_config(self) -> dict[str, Value]:
         """Return every setting but ``out``, as ``config.toml`` and a run-config hold them."""

@@ -95,6 +95,8 @@ def _explain(error: ErrorDetails) -> str:
     key, value = str(error["loc"][0]), error["input"]
     if error["type"] == "literal_error":
         advice = choose_from(str(value), typing.get_args(FIELDS[key].annotation))
+    elif error["type"] == "value_error":
+        advice = f"{error['ctx']['error']}."
     else:
         advice = error["msg"].replace("Input should be", "it must be").split(", ")[0] + "."
     return str(wrong(key, value, advice))

@@ -18,11 +18,16 @@ if TYPE_CHECKING:
     from strategies import base as base
     from strategies import compression as compression
     from strategies import errors as errors
+    from strategies import flat as flat
     from strategies import layout as layout
     from strategies import observer as observer
     from strategies import roster as roster
     from strategies import rounds as rounds
     from strategies import rules as rules
+    from strategies import sabotage as sabotage
+    from strategies import state as state
+    from strategies import stock as stock
+    from strategies import tier_rule as tier_rule
 
 
 def _load() -> ModuleType:

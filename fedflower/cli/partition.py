@@ -35,7 +35,7 @@ def partition(
     """Show who holds what, without training."""
     import numpy as np
 
-    from fedflower.allocation import allocate
+    from fedflower.allocation import all_labelled, allocate
     from fedflower.data.holdings import measured_skew
 
     target = _target(out) if out else None
@@ -47,7 +47,7 @@ def partition(
         f"{plain(settings.dataset)}: {len(dataset.train):,} training and {len(dataset.test):,} "
         f"test images in {len(dataset.classes)} classes, shared out by {plain(how)}"
     )
-    _show(dataset, holdings, all_labelled=settings.method.startswith("supervised"))
+    _show(dataset, holdings, all_labelled=all_labelled(settings))
     clients = holdings.class_counts(dataset)
     edges = np.stack([clients[holdings.edge == edge].sum(axis=0) for edge in range(settings.edges)])
     for name, counts in (("clients", clients), ("edges", edges)):

@@ -1,5 +1,7 @@
 """Loading what the ``dataset`` setting names: a well-known set, or the user's own files."""
 
+import functools
+import os
 from pathlib import Path
 
 from fedflower import parts
@@ -10,7 +12,9 @@ from fedflower.data.digits import digits
 from fedflower.data.layouts import Layout
 from fedflower.data.mnist import emnist, fashion_mnist, mnist
 from fedflower.data.own import load_own
+from fedflower.data.plugged import plugged_dataset
 from fedflower.errors import wrong
+from fedflower.plugins.paths import is_plugin
 
 DATASETS: parts.Catalogue[Dataset] = {
     "digits": digits,
@@ -32,18 +36,21 @@ def load_dataset(
     fraction_test: float = 0.2,
     shape: Shape | None = None,
 ) -> Dataset:
-    """Load a set by name, or by absolute path. The keywords are those of ``load_own``."""
+    """Load a set by name, absolute path or plug-in. The keywords are those of ``load_own``."""
+    read = functools.partial(
+        load_own, layout=layout, image_size=image_size, fraction_test=fraction_test, shape=shape
+    )
+    folder = Path(data_dir) if data_dir else cache_dir()
+    if is_plugin(spelling) and not os.path.lexists(spelling):
+        return plugged_dataset(spelling, folder, read)
     if (path := Path(spelling)).is_absolute():
         if not path.exists():
             raise wrong("dataset", spelling, "there is no such folder or file.")
         if not path.is_dir() and path.suffix.lower() != ".npz":
             raise wrong("dataset", spelling, "give a folder or an .npz; unpack an archive first.")
-        return load_own(
-            path, layout=layout, image_size=image_size, fraction_test=fraction_test, shape=shape
-        )
+        return read(path)
     if image_size:
         raise wrong("image-size", image_size, f"it is for your own files; {spelling} has its size.")
-    folder = Path(data_dir) if data_dir else cache_dir()
     if folder.is_file():
         raise wrong("data-dir", data_dir, "this is a file; give the folder that holds the data.")
     return parts.build("dataset", spelling, DATASETS, folder)

@@ -12,12 +12,15 @@ from fedflower.data.dataset import (
     UNLABELLED,
     Dataset,
     Indices,
+    Labels,
     class_rank,
     hold_out,
 )
 from fedflower.data.holdings import Holdings, class_counts
 from fedflower.data.partitions import LABEL_PARTITIONS, PARTITIONS, iid
+from fedflower.data.plugged import plugged_partition
 from fedflower.errors import wrong
+from fedflower.plugins.paths import is_plugin
 from fedflower.seeds import stream
 
 
@@ -70,9 +73,7 @@ def share_out(dataset: Dataset, plan: Plan) -> Holdings:
         held = _deal(dataset, np.setdiff1d(pool, chosen), plan)
         if len(labelled):
             arguments = labels[labelled], plan.clients, stream(plan.seed, "label partition")
-            dealt = parts.build(
-                "label-partition", plan.label_partition, LABEL_PARTITIONS, *arguments
-            )
+            dealt = _partition("label-partition", plan.label_partition, *arguments)
             held = [np.append(own, labelled[more]) for own, more in zip(held, dealt, strict=True)]
     else:
         held = _by_owner(dataset, owners, np.setdiff1d(pool, server), plan)
@@ -90,10 +91,19 @@ def _deal(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices]:
     known = pool[labels[pool] != UNLABELLED]
     if len(known) < plan.clients:
         return [pool[each] for each in iid(pool, plan.clients, rng)]
-    dealt = parts.build("partition", plan.partition, PARTITIONS, labels[known], plan.clients, rng)
+    dealt = _partition("partition", plan.partition, labels[known], plan.clients, rng)
     rest = np.setdiff1d(pool, known)
     evenly = iid(rest, plan.clients, rng)
     return [np.append(known[own], rest[more]) for own, more in zip(dealt, evenly, strict=True)]
+
+
+def _partition(
+    key: str, spelling: str, labels: Labels, clients: int, rng: np.random.Generator
+) -> list[Indices]:
+    if is_plugin(spelling):
+        return plugged_partition(key, spelling, labels, clients, rng)
+    catalogue = PARTITIONS if key == "partition" else LABEL_PARTITIONS
+    return parts.build(key, spelling, catalogue, labels, clients, rng)
 
 
 def _by_owner(dataset: Dataset, owners: Indices, pool: Indices, plan: Plan) -> list[Indices]:

@@ -1,35 +1,27 @@
-"""The strategy that the settings describe, and when the server trains beside it."""
+"""What every kind of federation does: build its strategy from the settings, and play rounds."""
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
-import numpy as np
-from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
-from fedflower import parts, strategies
+from fedflower import parts
 from fedflower.diagnostics import Diagnostics
 from fedflower.engines.resources import workers_for
 from fedflower.errors import wrong
 from fedflower.experiment import Experiment
+from fedflower.faults.adversary import Adversary
+from fedflower.federation.aggregation import COMPRESSORS, build_rule, require_enough
+from fedflower.federation.plugin_state import PluginState
 from fedflower.learning.devices import Weights
+from fedflower.plugins.loading import Plugin
 from fedflower.server import Server
-from fedflower.strategies import base, compression, layout, roster, rounds, rules
+from fedflower.strategies import base, roster, rounds, tier_rule
 
-RULES: parts.Catalogue[rules.Rule] = {
-    "weighted-mean": strategies.WeightedMean,
-    "mean": strategies.Mean,
-    "trimmed-mean": strategies.TrimmedMean,
-    "median": strategies.Median,
-}
-COMPRESSORS: parts.Catalogue[compression.Compressor | None] = {
-    "none": lambda: None,
-    "sparsify": strategies.Sparsify,
-    "stochastic-rounding": strategies.StochasticRounding,
-}
-WINDOW_PER_WORKER = 8  # enough queued work to cover the engine's 0.1 s between polls
+# Queued work keeps workers busy while a slow client holds up the head of the window.
+WINDOW_PER_WORKER, SMALLEST_PER_WORKER = 8, 2
 
 Outcome = tuple[rounds.RoundState, rounds.RoundReport]
 
@@ -37,19 +29,26 @@ Outcome = tuple[rounds.RoundState, rounds.RoundReport]
 class Federation(ABC):
     """Plays cloud rounds. Building one checks that the strategy can work as it is set."""
 
-    def __init__(self, experiment: Experiment, server: Server) -> None:
+    topology: ClassVar[str]
+
+    def __init__(self, experiment: Experiment, server: Server, plugin: Plugin | None) -> None:
         self._experiment, self._settings, self._server = experiment, experiment.settings, server
+        self._plugin = plugin
         self.warnings: list[str] = []
         self.server_metrics: dict[str, float] | None = None
+        self.plugin_state = PluginState()
         self.strategy = self._build()
+        self.adversary = Adversary(self._settings, experiment.attackers)
+        self.plugin_state.watch_attacks(self.adversary.attacks)
+        if self._settings.simulates_faults:
+            self.strategy.saboteur = self.adversary
+        self.connect(range(self._settings.clients))  # the bound needs the roster, not its nodes
+        self.bound = self.strategy.bound(self._settings.hostile_edges)
+        self.warnings += self.bound.warnings
 
     @abstractmethod
     def _build(self) -> base.RoundStrategy:
         """Return the strategy."""
-
-    @abstractmethod
-    def play(self, grid: Grid | None, state: rounds.RoundState, watch: Diagnostics) -> Outcome:
-        """Run the round after ``state``, with the server's training. No Grid means no clients."""
 
     def connect(self, node_ids: Sequence[int]) -> None:
         """Have these nodes play the clients, in order."""
@@ -60,6 +59,17 @@ class Federation(ABC):
         )
         self.strategy.use_roster(roster.Roster(parties))
 
+    def play(self, grid: Grid | None, state: rounds.RoundState, watch: Diagnostics) -> Outcome:
+        """Run the round after ``state``: the clients, if there is a Grid, and then the server.
+
+        A round lost to faults changes nothing.
+        """
+        state, report = self._clients_round(grid, state, watch)
+        if report.lost:
+            return state, report
+        arrays = self._train_server(state.arrays, state.round, watch)
+        return dataclasses.replace(state, arrays=arrays), report
+
     def _clients_round(
         self, grid: Grid | None, state: rounds.RoundState, watch: Diagnostics
     ) -> Outcome:
@@ -67,7 +77,9 @@ class Federation(ABC):
         if grid is None:
             return dataclasses.replace(state, round=state.round + 1), rounds.RoundReport()
         config, deadline = watch.train_config(), self._settings.deadline
-        return self.strategy.train_round(grid, state, config, deadline, watch)
+        state, report = self.strategy.train_round(grid, state, config, deadline, watch)
+        self.plugin_state.record(self.strategy, state.memory)
+        return state, report
 
     def _train_server(
         self, model: Weights, number: int, watch: Diagnostics, turn: int = 1, turns: int = 1
@@ -77,18 +89,30 @@ class Federation(ABC):
             watch.server(model, trained)
         return trained
 
+    def _instance(self, kind: type[base.RoundStrategy], *args: int, **options: Any) -> Any:
+        """Build one of our strategies, or the user's subclass of it."""
+        if self._plugin is None:
+            return kind(*args, **options)
+        advice = "given the settings (its __init__ must take and pass on *args and **kwargs), it"
+        with self._plugin.blamed(advice):
+            strategy = self._plugin.target(*args, **options | self._plugin.options)
+        self.plugin_state.watch_subclass(strategy, kind(*args, **options), self._plugin.name)
+        return strategy
+
     def _shared_options(self, fraction_train: float) -> dict[str, Any]:
-        settings = self._settings
+        settings, workers = self._settings, workers_for(self._settings)
+        fitting = base.WINDOW_BYTES // (4 * self._server.parameters)
         return {
-            "cloud_rule": self._rule("cloud-rule", settings.cloud_rule, settings.edges, "edges"),
             "fraction_train": fraction_train,
             "fraction_evaluate": settings.fraction_evaluate,
             "client_compression": parts.build(
                 "client-compression", settings.client_compression, COMPRESSORS
             ),
+            "edge_quorum": settings.edge_quorum,
+            "cloud_quorum": settings.cloud_quorum,
             "too_few": settings.too_few,
             "buffers": self._server.buffers,
-            "window": WINDOW_PER_WORKER * workers_for(settings),
+            "window": max(SMALLEST_PER_WORKER * workers, min(WINDOW_PER_WORKER * workers, fitting)),
             "seed": settings.seed,
         }
 
@@ -104,95 +128,26 @@ class Federation(ABC):
             raise wrong("clients-per-round", wanted, f"{advice} Use that, or fraction-train.")
         return fraction, drawn
 
-    def _edge_rule(self, updates: int) -> rules.Rule:
-        return self._rule("edge-rule", self._settings.edge_rule, updates, "the clients drawn")
-
-    def _rule(self, key: str, spelling: str, updates: int, remedy: str) -> rules.Rule:
-        rule = parts.build(key, spelling, RULES)
-        needed = rules.min_updates(rule)
-        if updates < needed and self._settings.too_few != "mean":
-            raise wrong(
-                key,
-                spelling,
-                f"the trim leaves nothing of {updates} updates, and needs at least {needed}. "
-                f"Use count={(updates - 1) // 2} or less, or raise {remedy}.",
-            )
-        if isinstance(rule, strategies.TrimmedMean | strategies.Median) and not rule.trimmed(
-            updates
-        ):
-            self.warnings.append(
-                f"{key} = {spelling!r} trims none of {updates} updates, so it is a plain mean."
-            )
+    def _rule(self, tier: str, updates: int) -> tier_rule.AnyRule:
+        """Return the rule of the ``edge`` or the ``cloud``, which has at most so many updates."""
+        key, spelling = f"{tier}-rule", getattr(self._settings, f"{tier}_rule")
+        rule = build_rule(key, spelling)
+        senders = "edges" if tier == "cloud" else "the clients drawn"
+        if self._settings.too_few != "mean":
+            require_enough(key, spelling, rule, updates, senders)
+        self._require_quorum(tier, updates, senders)
+        self.plugin_state.watch_rule(key, spelling, rule)
         return rule
 
+    def _require_quorum(self, tier: str, replies: int, senders: str) -> None:
+        if (quorum := getattr(self._settings, f"{tier}_quorum")) > replies:
+            advice = f"there can be only {replies} replies; use at most that, or raise {senders}."
+            raise wrong(f"{tier}-quorum", quorum, advice)
 
-class Hierarchy(Federation):
-    """Edges and a cloud. The server fine-tunes the cloud's model after each cloud round."""
-
-    def _build(self) -> base.RoundStrategy:
-        settings = self._settings
-        fraction, drawn = self._draw(np.bincount(self._experiment.holdings.edge).tolist())
-        return strategies.HierarchicalStrategy(
-            settings.edges,
-            settings.edge_rounds,
-            edge_rule=self._edge_rule(min(drawn)),
-            cloud_momentum=settings.cloud_momentum,
-            edge_compression=parts.build(
-                "edge-compression", settings.edge_compression, COMPRESSORS
-            ),
-            **self._shared_options(fraction),
-        )
-
-    def play(self, grid: Grid | None, state: rounds.RoundState, watch: Diagnostics) -> Outcome:
-        """Run the clients, then the server. A round lost to faults changes nothing."""
-        state, report = self._clients_round(grid, state, watch)
-        if report.lost:
-            return state, report
-        arrays = self._train_server(state.arrays, state.round, watch)
-        return dataclasses.replace(state, arrays=arrays), report
-
-
-class Groups(Federation):
-    """SSFL's groups. The server trains beside the clients in each period, and joins each group."""
-
-    def _build(self) -> base.RoundStrategy:
-        settings = self._settings
-        for key, value, neutral, reason in (
-            (
-                "cloud-momentum",
-                settings.cloud_momentum,
-                0,
-                "groups are never reset to a cloud model",
-            ),
-            ("edge-compression", settings.edge_compression, "none", "groups have no uplink"),
-            ("edge-assignment", settings.edge_assignment, "blocks", "groups are drawn each period"),
-        ):
-            if value != neutral:
-                raise wrong(key, value, f"under strategy = 'grouped', {reason}; use {neutral}.")
-        fraction, [drawn] = self._draw([settings.clients])
-        if drawn < settings.edges:
-            advice = f"each group needs one of the {drawn} clients drawn; use at most {drawn}."
-            raise wrong("edges", settings.edges, advice)
-        return strategies.GroupedStrategy(
-            settings.edges,
-            settings.edge_rounds,
-            server_train=self._beside_clients if self._server.has_labels else None,
-            group_rule=self._edge_rule(drawn // settings.edges),
-            **self._shared_options(fraction),
-        )
-
-    def play(self, grid: Grid | None, state: rounds.RoundState, watch: Diagnostics) -> Outcome:
-        """Run the round's periods. Without clients, the server takes the same turns alone."""
-        self._watch = watch
-        state, report = self._clients_round(grid, state, watch)
-        arrays, periods = state.arrays, self._settings.edge_rounds
-        for period in range(1, periods + 1) if grid is None else ():
-            arrays = self._train_server(arrays, state.round, watch, period, periods)
-        return dataclasses.replace(state, arrays=self._server.calibrated(arrays)), report
-
-    def _beside_clients(self, number: int, period: int, record: ArrayRecord) -> ArrayRecord:
-        model, periods = layout.from_record(record), self._settings.edge_rounds
-        return layout.to_record(self._train_server(model, number, self._watch, period, periods))
-
-
-FEDERATIONS: parts.Catalogue[Federation] = {"hierarchical": Hierarchy, "grouped": Groups}
+    def _require_unused(self, reasons: Mapping[str, tuple[object, str]]) -> None:
+        """Refuse settings that this federation has no use for, unless at their neutral value."""
+        values = self._settings.as_config()
+        for key, (neutral, reason) in reasons.items():
+            if values[key] != neutral:
+                advice = f"under strategy = {self._settings.strategy!r}, {reason}; use {neutral}."
+                raise wrong(key, values[key], advice)

@@ -68,6 +68,10 @@ class RunFolder:
         kept = [line for line in self.metrics() if line["round"] <= done]
         files.replace(self.path / METRICS, b"".join(map(files.to_json, kept)))
 
+    def has_begun(self) -> bool:
+        """Tell whether the folder holds enough for a resume."""
+        return (self.path / CONFIG).exists()
+
     def has_partition(self, partition: bytes) -> bool:
         """Tell whether the saved partition is this one. A lost file contradicts nothing."""
         try:

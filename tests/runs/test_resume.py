@@ -133,6 +133,6 @@ def test_a_full_disk_is_named_and_damages_nothing(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full_after_round_two)
-        with pytest.raises(RunError, match=r"No space left on device.*model\.safetensors"):
+        with pytest.raises(RunError, match=r"model\.safetensors.*No space left on device"):
             tiny_run(out="a")
     assert model_bytes(resumed().path) == model_bytes(tiny_run().path)

@@ -1,0 +1,1 @@
+"""Simulated attacks, dropouts and stragglers."""

@@ -1,0 +1,94 @@
+"""What a bad party sends in place of its update.
+
+An attack is called with the party's true update, the honest updates at the same tier and a
+random generator. It returns an update, or an update and a factor on the sample count.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from fedflower import parts
+from fedflower.plugins.loading import load
+from fedflower.plugins.paths import is_plugin
+
+Update = NDArray[np.floating[Any]]
+Attack = Callable[[Update, Sequence[Update], Generator], Update | tuple[Update, float]]
+LABEL_FLIP = "label-flip"
+
+
+def sign_flip(*, scale: float = 1.0) -> Attack:
+    """Send -scale times the update."""
+    return lambda update, honest, rng: -scale * update
+
+
+def gaussian(*, std: float = 1.0) -> Attack:
+    """Add Gaussian noise to each coordinate of the update."""
+    if std < 0:
+        raise ValueError("std must be 0 or more.")
+    return lambda update, honest, rng: update + rng.normal(0, std, len(update))
+
+
+def nan() -> Attack:
+    """Send NaN."""
+    return lambda update, honest, rng: np.full_like(update, np.nan)
+
+
+def inflate_count(*, factor: float = 100.0) -> Attack:
+    """Claim ``factor`` times the samples."""
+    if factor <= 0:
+        raise ValueError("factor must be above 0.")
+    return lambda update, honest, rng: (update, factor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alie:
+    """Send the honest mean less z standard deviations (Baruch et al. 2019, arXiv 1902.06156)."""
+
+    z: float = 1.5
+
+    def __call__(self, update: Update, honest: Sequence[Update], rng: Generator) -> Update:
+        """Return a shift that hides within the honest spread."""
+        table = np.asarray(honest, np.float64)
+        shifted: Update = table.mean(axis=0) - self.z * table.std(axis=0)
+        return shifted
+
+
+def inner_product(*, scale: float = 2.0) -> Attack:
+    """Send -scale times the honest mean (Xie et al. 2020, arXiv 1903.03936)."""
+    return lambda update, honest, rng: -scale * np.asarray(honest, np.float64).mean(axis=0)
+
+
+ATTACKS: parts.Catalogue[Attack | None] = {
+    "none": lambda: None,
+    "sign-flip": sign_flip,
+    "gaussian": gaussian,
+    LABEL_FLIP: lambda: None,  # the client does this, in training
+    "nan": nan,
+    "inflate-count": inflate_count,
+    "alie": Alie,
+    "inner-product": inner_product,
+}
+
+
+def build_attacks(spelling: str) -> list[Attack]:
+    """Return the attacks on updates that the setting joins with ``+``."""
+    attacks = []
+    for step in parts.steps_of(spelling):
+        if not is_plugin(step):
+            attacks.append(parts.build("attack", step, ATTACKS))
+            continue
+        plugin = load("attack", step)
+        attacks.append(plugin.bound(("update", "honest", "rng")))
+        if not callable(attacks[-1]):
+            raise plugin.refusal("it must be a function (update, honest, rng) -> update.")
+    return [attack for attack in attacks if attack is not None]
+
+
+def flips_labels(spelling: str) -> bool:
+    """Tell whether attackers train towards class C - 1 - y in place of y."""
+    return LABEL_FLIP in map(parts.name_of, parts.steps_of(spelling))

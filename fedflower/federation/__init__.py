@@ -1,0 +1,1 @@
+"""The strategy that the settings describe, and when the server trains beside it."""

@@ -1,0 +1,1 @@
+"""Parts from the user's own files and packages. Nothing here imports Flower or torch."""

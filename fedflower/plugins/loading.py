@@ -1,0 +1,154 @@
+"""Loading a plug-in with its options. Whatever goes wrong, the message names it."""
+
+import contextlib
+import functools
+import inspect
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedflower import parts
+from fedflower.errors import FedflowerError, InputError, choose_from, nearest, wrong
+from fedflower.plugins import paths
+
+WORDS = {"true": True, "false": False, "none": None}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What the setting ``key`` names, and the options that it was given."""
+
+    key: str
+    spelling: str
+    target: Any
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The plug-in's name, without folders or options."""
+        return Path(parts.name_of(self.spelling)).name
+
+    def refusal(self, advice: str) -> InputError:
+        """Return the error for a plug-in that cannot be used."""
+        return wrong(self.key, self.spelling, advice)
+
+    def takes(self, parameter: str) -> bool:
+        """Tell whether the plug-in has a parameter of this name."""
+        return parameter in parameters_of(self.target)
+
+    def call(self, *args: object, **given: object) -> Any:
+        """Call the plug-in with its options, before a run has begun."""
+        with self.blamed():
+            return self.target(*args, **given | self.options)
+
+    def bound(self, arguments: tuple[str, ...]) -> Any:
+        """Return what to call with ``arguments``: a class's instance, or a function with options.
+
+        It carries the plug-in's name, and asks to be copied for each tier.
+        """
+        made = self.target
+        if isinstance(made, type) or (self.options and not callable(made)):
+            made = self.call()
+        elif inspect.isroutine(made) or self.options:
+            made = functools.update_wrapper(functools.partial(made, **self.options), made)
+        if callable(made):
+            try:
+                inspect.signature(made, follow_wrapped=False).bind(*arguments)
+            except TypeError as error:
+                raise self.refusal(f"it must take ({', '.join(arguments)}): {error}.") from None
+            except ValueError:  # written in C
+                pass
+        with contextlib.suppress(AttributeError, TypeError):  # it may have slots
+            vars(made).update(__name__=self.name, one_for_each_tier=True)
+        return made
+
+    @contextlib.contextmanager
+    def blamed(self, doing: str = "it") -> Iterator[None]:
+        """Turn an exception within the block into a refusal."""
+        try:
+            yield
+        except FedflowerError:
+            raise
+        except Exception as error:
+            raise self.refusal(f"{doing} raised {described(error)}.") from error
+
+
+def load(key: str, spelling: str) -> Plugin:
+    """Import a plug-in and read its options."""
+    where, _, what = parts.name_of(spelling).rpartition(":")
+    if where.endswith(".py") and not Path(where).is_file():
+        raise wrong(key, spelling, f"there is no file {where}.")
+    try:
+        target: Any = paths.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise wrong(key, spelling, f"importing {where} raised {described(error)}.") from error
+    for name in what.split("."):
+        if not hasattr(target, name):
+            hint = nearest(name, (each for each in dir(target) if not each.startswith("_")))
+            raise wrong(key, spelling, f"{where} has no {name!r}.{hint}")
+        target = getattr(target, name)
+    try:
+        return Plugin(key, spelling, target, _options(target, parts.pairs_of(spelling)))
+    except ValueError as error:
+        raise wrong(key, spelling, str(error)) from None
+
+
+def described(error: BaseException) -> str:
+    """Return an exception in one line, with the last place in the user's code that it passed."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+    library = re.compile(
+        rf"^<|site-packages|/lib/python3|^{re.escape(str(Path(parts.__file__).parent))}"
+    )
+    own = [f for f in traceback.extract_tb(error.__traceback__) if not library.search(f.filename)]
+    return f"{text} ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else text
+
+
+def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
+    """Return a callable's parameters, or none where it has no signature."""
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def _options(target: object, pairs: list[str]) -> dict[str, object]:
+    known = parameters_of(target)
+    open_ended = any(each.kind is each.VAR_KEYWORD for each in known.values())
+    options: dict[str, object] = {}
+    for pair in pairs:
+        option, equals, text = (piece.strip() for piece in pair.partition("="))
+        option = option.replace("-", "_")
+        if not equals:
+            raise ValueError("write each option as key=value.")
+        if option not in known and not open_ended:
+            names = [name.replace("_", "-") for name in known]
+            advice = choose_from(option, names) if names else "it takes none."
+            raise ValueError(f"it has no option {option!r}; {advice}")
+        if option in options:
+            raise ValueError(f"give {option} once.")
+        options[option] = _read(option, text, known.get(option))
+    return options
+
+
+def _read(option: str, text: str, parameter: inspect.Parameter | None) -> object:
+    """Read a value as its parameter's annotation or default says, or else as what it looks like."""
+    hints = (parameter.annotation, type(parameter.default)) if parameter else ()
+    if str in hints or "str" in hints:
+        return text
+    value = _guess(text)
+    if isinstance(value, str) and any(kind in hints for kind in (int, float, "int", "float")):
+        raise ValueError(f"{option} must be a number, not {text!r}.")
+    return value
+
+
+def _guess(text: str) -> object:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    items = tuple(map(_guess, text.split("/"))) if "/" in text else ()
+    if items and all(isinstance(item, int | float) for item in items):
+        return items
+    return WORDS.get(text.lower(), text)
