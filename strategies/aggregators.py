@@ -7,7 +7,7 @@ import numpy as np
 
 from .errors import BadReplyError, RoundError
 from .foreign import Foreign
-from .layout import Layout
+from .layout import Layout, blocks
 from .rounds import Answer
 from .rules import Shares, Vector, judged, name_of
 from .rules.filters import NearestNeighbourMixing
@@ -43,17 +43,21 @@ class RunningMean:
     def add(self, model: Vector, sender: Answer) -> None:
         """Add one update to the sum."""
         weight = sender.examples if self._weighted else 1
-        update = np.subtract(model, self._base, dtype=np.float64)
-        update *= weight
-        update += self._sum
-        if model.itemsize > 4 and not np.isfinite(update).all():  # narrower floats never get here
+        may_overflow = model.itemsize > 4
+        total = self._sum.copy() if may_overflow else self._sum
+        for block in blocks(slice(0, len(model))):
+            update = np.subtract(model[block], self._base[block], dtype=np.float64)
+            update *= weight
+            total[block] += update
+        if may_overflow and not np.isfinite(total).all():
             raise BadReplyError("its values are so large that they overflow a float64 sum")
-        self._sum = update
+        self._sum = total
         self._weight += weight
 
     def finish(self) -> Outcome:
         """Return the mean update."""
-        return self._sum / self._weight, None
+        self._sum /= self._weight
+        return self._sum, None
 
 
 class Collected:

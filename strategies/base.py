@@ -23,7 +23,7 @@ from .observer import Observer
 from .replies import mean_metrics, read_metrics
 from .roster import Party, Roster, draw, stream, wait_for_nodes
 from .rounds import Answer, Drop, Place, RoundReport, RoundState, stop_if_lost
-from .rules import name_of
+from .rules import Vector, name_of
 from .sabotage import Saboteur, interfere
 from .state import load_state, save_state
 from .tier import Tier, TooFew
@@ -46,6 +46,15 @@ class OpenRound:
     weights: dict[str, float] = field(default_factory=dict)
     abstaining: set[str] = field(default_factory=set)
     config: dict[str, Any] = field(default_factory=dict)  # what the cloud's rule tells clients
+    _flat: tuple[Arrays, Vector] | None = None
+
+    def vector_of(self, model: Arrays) -> Vector:
+        """Return a model's vector. The tiers that begin from ``start`` share one."""
+        if model is not self.start:
+            return self.layout.flatten(model)
+        if self._flat is None or self._flat[0] is not model:
+            self._flat = model, self.layout.flatten(model)
+        return self._flat[1]
 
 
 class RoundStrategy(Strategy):
@@ -277,8 +286,9 @@ class RoundStrategy(Strategy):
         return entries
 
     def _tier(self, place: Place, base: Arrays, rule: AnyRule, quorum: int) -> Tier:
-        layout, own = self._current().layout, self._rule_of(place.tier, rule)
-        return Tier(place, base, layout, own, quorum, self.too_few, self._report, self._observer)
+        current, own = self._current(), self._rule_of(place.tier, rule)
+        options = own, quorum, self.too_few, self._report, self._observer
+        return Tier(place, current.vector_of(base), current.layout, *options)
 
     def _tier_of(self, party: Party) -> str:
         """Return the tier that takes this party's reply in the exchange under way."""

@@ -1,6 +1,6 @@
 """Client-edge-cloud training: HierFAVG (Liu et al. 2020, arXiv 1905.06641) with any rules."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import groupby
 
 import numpy as np
@@ -151,11 +151,14 @@ class HierarchicalStrategy(RoundStrategy):
         The arrays are the cloud's new model, or ``None`` while it has not changed. The metrics
         are the clients' mean over the cloud round so far.
         """
-        last = self._current().edge_round == self.edge_rounds
-        for edge, pairs in groupby(self._in_order(replies), key=lambda pair: pair[0].edge):
-            self._edge_step(edge, pairs)
-        uplinks = ((edge, self._uplink(edge, server_round)) for edge in self._roster.edges)
-        return self._cloud_step(server_round, uplinks) if last else None, self._end_exchange()
+        edges = self._edge_steps(replies)
+        if self._current().edge_round < self.edge_rounds:
+            for _ in edges:
+                pass
+            return None, self._end_exchange()
+        # Each edge's model goes up as soon as it is made, so that they do not pile up.
+        uplinks = ((edge, self._uplink(edge, server_round)) for edge in edges)
+        return self._cloud_step(server_round, uplinks), self._end_exchange()
 
     def _enrol(self, grid: Grid, timeout: float) -> None:
         if self._roster_is_fixed and not self._waited:
@@ -185,6 +188,16 @@ class HierarchicalStrategy(RoundStrategy):
         edges = {edge: place for place, edge in enumerate(self._roster.edges)}
         asked = self._entries("cloud", self.cloud_rule, number, arrays, edges)
         self._current().config = next(iter(asked.values()), {})
+
+    def _edge_steps(self, replies: Iterable[Message]) -> Iterator[str]:
+        """Take the step of each edge that was sent anything, and yield every edge in turn."""
+        groups = groupby(self._in_order(replies), key=lambda pair: pair[0].edge)
+        group = next(groups, None)
+        for edge in self._roster.edges:
+            if group and group[0] == edge:
+                self._edge_step(*group)
+                group = next(groups, None)
+            yield edge
 
     def _edge_step(self, edge: str, replies: Iterable[tuple[Party, Message]]) -> None:
         current = self._current()

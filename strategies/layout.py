@@ -1,8 +1,9 @@
 """A model as named arrays, as a Flower record, and as the one vector that rules see."""
 
+import functools
 import io
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,17 @@ from .errors import BadReplyError
 from .rules import Vector
 
 Arrays = dict[str, NDArray[Any]]
+BLOCK, LONGEST_HEADER = 2**15, 2**12
 
 
 def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
     """Pack named arrays for a message."""
-    return ArrayRecord({name: Array(np.asarray(array)) for name, array in arrays.items()})
+    return ArrayRecord({name: _encode(np.asarray(array)) for name, array in arrays.items()})
 
 
 def from_record(record: ArrayRecord) -> Arrays:
-    """Unpack a trusted record. Replies go through ``Layout.read`` instead."""
-    return {name: array.numpy() for name, array in record.items()}
+    """Return read-only views of a record's arrays. Replies go through ``Layout.read`` instead."""
+    return {name: decode(name, array) for name, array in record.items()}
 
 
 def payload_bytes(record: ArrayRecord) -> int:
@@ -31,20 +33,52 @@ def payload_bytes(record: ArrayRecord) -> int:
     return sum(math.prod(a.shape) * np.dtype(a.dtype).itemsize for a in record.values())
 
 
+def blocks(span: slice) -> Iterator[slice]:
+    """Cut a span into pieces whose float64 temporaries stay in the cache."""
+    return (slice(k, min(k + BLOCK, span.stop)) for k in range(span.start, span.stop, BLOCK))
+
+
 def decode(name: str, array: Array) -> NDArray[Any]:
     """Return a read-only view of an untrusted array, allocating nothing on its header's word."""
-    file = io.BytesIO(array.data)
+    data = array.data
     try:
-        newer = npy.read_magic(file) != (1, 0)
-        read_header = npy.read_array_header_2_0 if newer else npy.read_array_header_1_0
-        shape, fortran, dtype = read_header(file)
-        values = np.frombuffer(array.data, dtype, offset=file.tell())
+        digits = 2 if data[6:7] == b"\x01" else 4  # of the header's length, by the .npy version
+        start = 8 + digits + int.from_bytes(data[8 : 8 + digits], "little")
+        shape, fortran, dtype, dtype_name = _read_header(bytes(data[: min(start, LONGEST_HEADER)]))
+        values = np.frombuffer(data, dtype, offset=start)
         values = values.reshape(shape, order="F" if fortran else "C")
     except Exception:  # NumPy's header parser lets tokenizer and recursion errors through
         raise BadReplyError(f"array {name!r} is not a sound NumPy array") from None
-    if (shape, str(dtype)) != (tuple(array.shape), array.dtype):
+    if (shape, dtype_name) != (tuple(array.shape), array.dtype):
         raise BadReplyError(f"array {name!r} is not of the shape and dtype that it declares")
     return values
+
+
+# Reading or writing a header costs more than a small array does, and a model has few kinds.
+@functools.lru_cache(maxsize=1024)
+def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], str]:
+    file = io.BytesIO(header)
+    newer = npy.read_magic(file) != (1, 0)
+    shape, fortran, dtype = (npy.read_array_header_2_0 if newer else npy.read_array_header_1_0)(
+        file
+    )
+    return shape, fortran, dtype, str(dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, str]:
+    file = io.BytesIO()
+    about = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(file, about)
+    return file.getvalue(), str(dtype)
+
+
+def _encode(array: NDArray[Any]) -> Array:
+    if array.dtype.kind not in "fiub":
+        return Array(array)
+    header, dtype = _header(array.dtype, array.shape)
+    data = b"".join((header, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))
+    return Array(dtype, array.shape, "numpy.ndarray", data)
 
 
 class Layout:
@@ -106,11 +140,21 @@ class Layout:
             vector[span] = arrays[name].reshape(-1)
         return vector
 
-    def unflatten(self, vector: Vector, integers: Arrays) -> Arrays:
-        """Cut a vector into the model's arrays. Values beyond a dtype's range stop at its end."""
+    def unflatten(self, vector: Vector, integers: Arrays, step: Vector | None = None) -> Arrays:
+        """Cut a vector, plus any ``step``, into the model's arrays.
+
+        The sum is taken in float64, and values beyond a dtype's range stop at its end.
+        """
         arrays = dict(integers)
         for name, span in self.spans.items():
             limit = np.finfo(self.dtypes[name]).max
-            values = np.clip(vector[span], -limit, limit).astype(self.dtypes[name])
-            arrays[name] = values.reshape(self.shapes[name])
+            flat = np.empty(span.stop - span.start, self.dtypes[name])
+            for block in blocks(span):
+                values = vector[block]
+                if step is not None:
+                    values = np.add(values, step[block], dtype=np.float64)
+                flat[block.start - span.start : block.stop - span.start] = values.clip(
+                    -limit, limit
+                )
+            arrays[name] = flat.reshape(self.shapes[name])
         return {name: arrays[name] for name in self.shapes}

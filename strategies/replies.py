@@ -18,7 +18,7 @@ Metrics = dict[str, float | list[float]]
 def read_metrics(reply: Message) -> tuple[float, Metrics]:
     """Return a reply's sample count and its other finite metrics, or raise ``BadReplyError``."""
     if reply.has_error():
-        raise BadReplyError(_last_line(reply.error.reason) or f"error {reply.error.code}")
+        raise BadReplyError(reason_of(reply))
     found: Metrics = {}
     for record in reply.content.metric_records.values():
         for key, value in record.items():
@@ -29,6 +29,11 @@ def read_metrics(reply: Message) -> tuple[float, Metrics]:
     if isinstance(count, list) or not 0 <= count <= MAX_COUNT:
         raise BadReplyError(f"{COUNT_KEY!r} is {str(count)[:40]}, not a count of 0 or more")
     return count, {key: value for key, value in found.items() if _finite(value)}
+
+
+def reason_of(reply: Message) -> str:
+    """Return the cause that an error reply gives, in one printable line."""
+    return _last_line(reply.error.reason) or f"error {reply.error.code}"
 
 
 def model_record_name(reply: Message) -> str:

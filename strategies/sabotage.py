@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 from flwr.app import Message, MetricRecord, RecordDict
 
 from .compression import Compressor, read_model
@@ -97,7 +96,6 @@ def sabotage(
     for party, sent, reply in deliveries:
         if party in forged:
             update, count = forged[party]
-            moved = np.add(layout.flatten(sent), update, dtype=np.float64)
             metrics = MetricRecord({**read_metrics(reply)[1], COUNT_KEY: count})
-            arrays = to_record(layout.unflatten(moved, models[party]))
+            arrays = to_record(layout.unflatten(layout.flatten(sent), models[party], update))
             reply.content = RecordDict({"arrays": arrays, "metrics": metrics})

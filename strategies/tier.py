@@ -31,8 +31,7 @@ class Combined:
 
     def model(self, layout: Layout, step: Vector | None = None) -> Arrays:
         """Return the base moved by the update, or by ``step`` in its place."""
-        moved = np.add(self.base, self.update if step is None else step, dtype=np.float64)
-        return layout.unflatten(moved, self.integers)
+        return layout.unflatten(self.base, self.integers, self.update if step is None else step)
 
 
 class Tier:
@@ -41,7 +40,7 @@ class Tier:
     def __init__(
         self,
         place: Place,
-        base: Arrays,
+        base: Vector,
         layout: Layout,
         rule: TierRule,
         quorum: int,
@@ -53,7 +52,7 @@ class Tier:
         self.lost = False
         self._layout, self._rule, self._report, self._observer = layout, rule.rule, report, observer
         self._quorum, self._too_few = quorum, too_few
-        self._base = layout.flatten(base)
+        self._base = base
         self._aggregator = rule.aggregator(layout)
         self._aggregator.begin(self._base)
         self._fallback = None

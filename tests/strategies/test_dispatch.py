@@ -1,0 +1,47 @@
+import json
+import zlib
+
+import pytest
+from flwr.app import ConfigRecord
+
+from strategies import dispatch
+from strategies.errors import BadReplyError
+from strategies.roster import Party
+from strategies.rounds import RoundReport
+
+MEMBERS = [Party(0, 2, "client-0", "edge-0")]
+AT = ["edge-0", 1]
+
+
+def merged(text):
+    report = RoundReport()
+    record = ConfigRecord({"json": zlib.compress(text.encode())})
+    dispatch.merge(record, report, "edge-0", MEMBERS)
+    return report
+
+
+def account(answers=(), notes=()):
+    return json.dumps([answers, [], [], notes, [0, 0]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        account([[AT, "client-9", 1, {}]]),
+        account([[AT, "client-0", -1, {}]]),
+        account([[AT, "client-0", 1, {"loss": "low"}]]),
+        account([[AT, "client-0", 1, {"loss": float("nan")}]]),
+        "[" * 10**5,
+        " " * (dispatch.MAX_BYTES + 1) + account(),
+    ],
+    ids=["stranger", "count", "text", "nan", "deep", "huge"],
+)
+def test_an_account_that_is_not_sound_is_refused(text):
+    with pytest.raises(BadReplyError, match="cannot be read"):
+        merged(text)
+
+
+def test_an_edge_speaks_only_for_its_own_tier():
+    report = merged(account([[["cloud", 1], "client-0", 3, {}]], ["cloud: all is lost\x1b"]))
+    assert report.answers[0].place == ("edge-0", 1)
+    assert report.notes == ["edge-0: cloud: all is lost"]
