@@ -19,13 +19,15 @@ from fedflower.parts import check, name_of
 from fedflower.plugins.loading import load
 from fedflower.plugins.paths import is_plugin
 from fedflower.runs.result import PARTITION
-from fedflower.settings import Settings
+from fedflower.settings import NO_DATA, Settings
 
 OWN_LABEL_SHARE = 0.1
 
 
 def dataset_of(settings: Settings) -> Dataset:
     """Load the data set that the settings name."""
+    if settings.dataset == NO_DATA:
+        raise wrong("dataset", NO_DATA, "only a deployed cloud can do without data; name some.")
     return load_dataset(
         settings.dataset,
         settings.data_dir,
@@ -102,7 +104,7 @@ def _fitted(settings: Settings, dataset: Dataset) -> Settings:
         settings = _fixed(settings, {"clients": len(dataset.client_names)}, "the folders make it")
     owners = dataset.train.owners
     if owners is not None and SERVER not in owners and UNLABELLED in dataset.train.labels:
-        settings = _unless_given(settings, {"labels_at": "clients"})  # where the user put them
+        settings = unless_given(settings, {"labels_at": "clients"})  # where the user put them
     pool, _ = set_aside(dataset, settings.fraction_validation, settings.seed)
     fitting = {"num_labels": _usual_labels(settings, dataset, pool)}
     labels = (
@@ -110,8 +112,8 @@ def _fitted(settings: Settings, dataset: Dataset) -> Settings:
     )
     if settings.own_data:
         fitting["clients"] = max(1, min(settings.clients, len(pool) - labels))
-    settings = _unless_given(settings, fitting)
-    return _unless_given(settings, {"edges": min(settings.edges, settings.clients)})
+    settings = unless_given(settings, fitting)
+    return unless_given(settings, {"edges": min(settings.edges, settings.clients)})
 
 
 def _usual_labels(settings: Settings, dataset: Dataset, pool: np.typing.NDArray[np.int64]) -> int:
@@ -136,6 +138,7 @@ def _fixed(settings: Settings, facts: dict[str, object], source: str) -> Setting
     return settings.model_copy(update=facts)
 
 
-def _unless_given(settings: Settings, values: Mapping[str, object]) -> Settings:
+def unless_given(settings: Settings, values: Mapping[str, object]) -> Settings:
+    """Return the settings with these values for those that the user left alone."""
     fresh = {name: value for name, value in values.items() if name not in settings.model_fields_set}
     return settings.model_copy(update=fresh)

@@ -1,14 +1,16 @@
 """Starting and resuming a run from Python. The commands are thin layers over these."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedflower import privacy
-from fedflower.errors import wrong
+from fedflower.errors import InputError
+from fedflower.runs.deployment import Deployment
 from fedflower.runs.files import absolute
-from fedflower.runs.result import PARTITION, Run, saved_settings
-from fedflower.settings import RESUMABLE, Settings
-from fedflower.sources import normalise, resolve
+from fedflower.runs.result import Run
+from fedflower.settings import Settings
+from fedflower.sources import resolve, resumed_settings
 
 if TYPE_CHECKING:
     from fedflower.runner import Engine, Runner
@@ -52,19 +54,38 @@ def resume(
     """Continue the run in a folder from its latest checkpoint, and return it finished.
 
     ``changes`` may set ``rounds``, ``engine``, ``workers``, ``ray_address``, ``threads``,
-    ``device``, ``deadline``, and ``data_dir`` or ``dataset`` if the data has moved.
+    ``device``, ``precision``, ``deadline``, and ``data_dir`` or ``dataset`` if the data has moved.
+    A deployed run listens for its nodes again.
     The other arguments and the errors are those of ``run``.
     """
     folder = absolute(path)
-    for key, value in normalise(changes).items():
-        if key not in RESUMABLE:
-            raise wrong(key, value, f"a resume can change only {', '.join(RESUMABLE)}.")
-    settings = resolve(changes, saved_settings(folder))
-    if settings.saved_partition and (folder / PARTITION).exists():
-        # The run has its own copy of a saved partition, so the original may have gone.
-        settings = settings.model_copy(update={"partition": str(folder / PARTITION)})
+    settings = resumed_settings(folder, changes)
+    if deployment := Deployment.load(folder):
+        if deployment.listen is None:
+            raise InputError(f"{folder} ran on a SuperLink. To go on, repeat its flwr run command.")
+        given = changes | {"out": folder}
+        return deploy(given, None, deployment.listen, deployment.certs, quiet=quiet)
     runner, engine = _prepare(settings, verbose, quiet)
     return runner.resume(engine, folder)
+
+
+def deploy(
+    given: Mapping[str, object],
+    config: str | Path | None,
+    listen: str,
+    certs: str | None,
+    *,
+    quiet: bool,
+) -> Run:
+    """Be the cloud of a deployment over gRPC. This serves the commands, and is not public."""
+    resolve(given, config)  # so that a wrong key is refused at once
+    privacy.switch_off_reporting()
+    from fedflower.deployment.cloud import Cloud
+    from fedflower.deployment.grpc_cloud import serve_cloud
+    from fedflower.display import Display
+
+    display = Display(engine="deployed", quiet=quiet)
+    return serve_cloud(Cloud(given, config, display), listen, certs, display.say)
 
 
 def _prepare(settings: Settings, verbose: bool, quiet: bool) -> tuple["Runner", "Engine"]:

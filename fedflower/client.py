@@ -7,26 +7,51 @@ from fedflower.data.dataset import UNLABELLED
 from fedflower.experiment import Experiment
 from fedflower.faults.attacks import flips_labels
 from fedflower.learning import training
-from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
+from fedflower.learning.devices import (
+    Weights,
+    load_weights,
+    out_of_memory_advice,
+    to_device,
+    weights_of,
+)
 from fedflower.learning.evaluation import logits_of, score
 from fedflower.learning.methods import LocalData
 from fedflower.seeds import stream
+
+RESIDENT_BYTES = 2**30
 
 
 class Clients:
     """Plays any client of an experiment, with one copy of the data set and one model."""
 
+    @out_of_memory_advice()
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         self._model = experiment.new_model()
+        self._resident: dict[int, LocalData] = {}
+        self._room = RESIDENT_BYTES
         flips = flips_labels(experiment.settings.attack)
         self._label_flippers = frozenset(experiment.attackers if flips else ())
         self._flipped = to_device(
             np.arange(len(experiment.dataset.classes))[::-1], experiment.device
         )
 
+    def weights(self) -> Weights:
+        """Return the model as it stands."""
+        return weights_of(self._model)
+
     def local_data(self, party: int) -> LocalData:
-        """Return a client's samples, with only the labels that it is meant to have."""
+        """Return a client's samples, with only the labels that it is meant to have.
+
+        A GPU keeps them for the next time. On a CPU, that would copy the whole data set.
+        """
+        data = self._resident.get(party) or self._gather(party)
+        size = data.unlabelled.nbytes + data.labelled.nbytes
+        if party not in self._resident and not data.labels.is_cpu and size <= self._room:
+            self._resident[party], self._room = data, self._room - size
+        return data
+
+    def _gather(self, party: int) -> LocalData:
         experiment = self._experiment
         held, samples = experiment.holdings.clients[party], experiment.dataset.train
         if experiment.method.clients_have_all_labels:
@@ -40,6 +65,7 @@ class Clients:
             relabel=self._flipped if party in self._label_flippers else None,
         )
 
+    @out_of_memory_advice()
     def train(
         self, weights: Weights, party: int, number: int, edge_round: int, proximal_mu: float = 0.0
     ) -> tuple[Weights, dict[str, float]]:
@@ -54,6 +80,7 @@ class Clients:
         metrics = training.train(self._model, objective, recipe, rng, rate)
         return weights_of(self._model), metrics | {"num-examples": objective.size}
 
+    @out_of_memory_advice()
     def gradient(self, weights: Weights, party: int, number: int) -> Weights:
         """Return the gradient of the client's loss on all its data, for diagnostics."""
         settings = self._experiment.settings
@@ -61,6 +88,7 @@ class Clients:
         objective = self._objective(weights, party, rng)
         return training.gradient(self._model, objective, settings.batch_size, rng)
 
+    @out_of_memory_advice()
     def evaluate(self, weights: Weights, party: int) -> dict[str, float]:
         """Score ``weights`` on the client's share of the test split, which may be empty."""
         experiment = self._experiment

@@ -1,14 +1,19 @@
 """Flower's entry point for a client."""
 
 import functools
+import re
 
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedflower import privacy
 from fedflower.client import Clients
+from fedflower.deployment import brief, muster
+from fedflower.deployment.device import device_for
+from fedflower.errors import InputError, wrong
 from fedflower.experiment import Experiment
 from fedflower.learning.devices import Weights
+from fedflower.runs.deployment import Member
 from fedflower.settings import Value
 from fedflower.sources import resolve
 from fedflower.strategies import compression_mod, layout
@@ -34,6 +39,16 @@ def evaluate(message: Message, context: Context) -> Message:
     return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
 
+@app.query()
+def query(message: Message, context: Context) -> Message:
+    """Check that this deployed client fits the run, and say who it is and how much it holds."""
+    party = _party(message, context)
+    device = device_for(brief.text_of(message) or "", party or 0, context.node_config)
+    known = party is not None or "data" in context.node_config
+    member = Member(party, _stated("edge", context), device.size if known else None)
+    return muster.introduction([member], message)
+
+
 def prepare(context: Context) -> Clients:
     """Load what the run's first message would otherwise wait for."""
     return _clients(context.run_id, tuple(context.run_config.items()))
@@ -54,12 +69,29 @@ def _train(message: Message, context: Context) -> Message:
 
 
 def _unpack(message: Message, context: Context) -> tuple[Clients, Weights, int]:
-    clients = prepare(context)
-    arrays = message.content.array_records["arrays"]
-    # Our strategies say which party a simulated node plays; Flower's own leave it to the node.
+    party = _party(message, context)
+    if party is None:
+        raise InputError("this node's config has no partition-id.")
+    text = brief.text_of(message)  # a simulation has none, and shares the run-config instead
+    clients = device_for(text, party, context.node_config).clients if text else prepare(context)
+    return clients, layout.from_record(message.content.array_records["arrays"]), party
+
+
+def _party(message: Message, context: Context) -> int | None:
+    """Our strategies say which party a node plays; Flower's own leave it to the node."""
     config = message.content.config_records["config"]
-    party = config["party-id"] if "party-id" in config else context.node_config["partition-id"]
-    return clients, layout.from_record(arrays), int(str(party))
+    return (
+        int(str(config["party-id"])) if "party-id" in config else _stated("partition-id", context)
+    )
+
+
+def _stated(key: str, context: Context) -> int | None:
+    """Return a number from the node's config, where an edge may be 1, 'e1' or 'edge-1'."""
+    if (value := context.node_config.get(key)) is None:
+        return None
+    if not (number := re.fullmatch(r"(?:[a-z]+-?)?([0-9]{1,6})", str(value))):
+        raise wrong(key, value, "in a node's config, this must be a whole number from 0.")
+    return int(number[1])
 
 
 @functools.lru_cache(maxsize=1)

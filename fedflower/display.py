@@ -24,6 +24,7 @@ MAX_EDGES_SHOWN = 8
 NAMES_SHOWN = 10
 MAX_WARNINGS_SHOWN = 6
 LINES_IN_A_LOG = 20
+SPLITS = {"test": "Test", "validation": "Validation", "clients": "Clients'"}
 
 
 class Display:
@@ -86,7 +87,7 @@ class Display:
         with contextlib.nullcontext() if self._bar.disable else self._bar:
             yield
 
-    def round(self, number: int, accuracy: float, warnings: list[str]) -> None:
+    def round(self, number: int, accuracy: float | None, warnings: list[str]) -> None:
         """Show that a cloud round has ended."""
         if (hidden := len(warnings) - MAX_WARNINGS_SHOWN) > 0:
             # The last ones say what became of the round, so the cut is in the middle.
@@ -94,7 +95,7 @@ class Display:
         for warning in warnings:
             self.warn(f"round {number}, {warning}")
         self._times.append(time.monotonic())
-        label, detail = f"round {number}/{self._rounds}", f"accuracy {accuracy:.1%}"
+        label, detail = f"round {number}/{self._rounds}", f"accuracy {_percent(accuracy, 1)}"
         if len(self._times) > 1:  # the first round includes start-up, and would mislead
             pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
             detail += f", {_clock(pace * (self._rounds - number))} left"
@@ -109,7 +110,7 @@ class Display:
             each = [f"{party} {share:.0%}" for party, share in found.items()]
             self._out.print(f"Trimmed far more than the rest: {_listed(each)}")
         self._out.print(
-            f"{run.summary['split'].capitalize()} accuracy {run.accuracy:.2%} after "
+            f"{SPLITS[run.summary['split']]} accuracy {_percent(run.accuracy, 2)} after "
             f"{_many(run.summary['round'], 'round')}, in {_clock(time.monotonic() - self._began)}",
             style="bold green",
         )
@@ -118,6 +119,10 @@ class Display:
         """Say how to go on with a run that ended early."""
         command = f"fedflower resume {shlex.quote(str(folder))}"
         self._err.print(f"Run {status}. To go on from its last checkpoint: {command}")
+
+    def say(self, text: str) -> None:
+        """Show an event of a deployment, such as a node that joins."""
+        self._out.print(plain(text))
 
     def warn(self, text: str) -> None:
         """Show a warning, above the bar if there is one."""
@@ -142,6 +147,9 @@ def topology(experiment: Experiment, kind: str) -> Tree:
         known = experiment.dataset.train.labels != UNLABELLED
 
     def describe(clients: Iterable[int]) -> str:
+        if experiment.deployment:  # only they know which of their images have labels
+            sizes = [experiment.sizes[k] or 0 for k in clients]
+            return _many(len(sizes), "client") + f", {sum(sizes):,} images" * all(sizes) + rule
         held = [known[holdings.clients[k]] for k in clients]
         labelled = sum(int(each.sum()) for each in held)
         kinds = {"labelled": labelled, "unlabelled": sum(map(len, held)) - labelled}
@@ -171,6 +179,10 @@ def _many(count: int, noun: str) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return plain(", ".join(names[:NAMES_SHOWN]) + ", ..." * (len(names) > NAMES_SHOWN))
+
+
+def _percent(share: float | None, digits: int) -> str:
+    return "unknown" if share is None else f"{share:.{digits}%}"
 
 
 def _clock(seconds: float) -> str:

@@ -1,14 +1,17 @@
 """Settings turned into the things that they name. The server and every client build the same."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedflower import parts
 from fedflower.allocation import allocate
-from fedflower.data.dataset import Indices
+from fedflower.data.dataset import Dataset, Indices
+from fedflower.data.holdings import Holdings
 from fedflower.errors import wrong
 from fedflower.faults.placement import attackers
 from fedflower.learning.augment.views import AUGMENTATIONS
@@ -19,14 +22,17 @@ from fedflower.learning.plugged import plugged_method
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
 from fedflower.plugins.paths import is_plugin
+from fedflower.runs.deployment import Deployment
 from fedflower.seeds import seeded_globals, stream
 from fedflower.settings import Settings
+
+Allocate = Callable[[Settings], tuple[Settings, Dataset, Holdings]]
 
 
 class Experiment:
     """The data, who holds it, and how it is learnt. Building one checks those settings."""
 
-    def __init__(self, given: Settings) -> None:
+    def __init__(self, given: Settings, allocate: Allocate = allocate) -> None:
         # What needs no data is checked first, since data may take a download or a decode.
         self.device = pick_device(given.device)
         if is_plugin(given.method):
@@ -41,6 +47,8 @@ class Experiment:
         self.settings, self.dataset, self.holdings = allocate(given)
         settings, data = self.settings, self.dataset
         self._require_labels()
+        self.sizes: Sequence[int | None] = [len(held) for held in self.holdings.clients]
+        self.deployment: Deployment | None = None
         self.attackers = attackers(settings, self.holdings.edge)
         self.clients_train = (
             self.method.uses_unlabelled
@@ -58,12 +66,27 @@ class Experiment:
             momentum=settings.momentum,
             weight_decay=settings.weight_decay,
             clip_norm=settings.clip_norm,
+            precision=settings.precision,
         )
 
     @functools.cached_property
     def scoring_shares(self) -> list[Indices]:
         """Each client's share of the split that the model is scored on."""
         return self.holdings.scoring_shares(self.dataset, self.settings.seed)
+
+    def enrol(self, deployment: Deployment, *, edges_matter: bool) -> None:
+        """Take the sizes that deployed clients state, and their edges in place of the planned."""
+        members, planned, count = deployment.members, self.holdings.edge, self.settings.edges
+        self.deployment, self.sizes = deployment, [member.size for member in members]
+        if not edges_matter:
+            return
+        edge = np.array([planned[m.id] if m.edge is None else m.edge for m in members], np.int64)
+        if (found := np.unique(edge).tolist()) != list(range(count)):
+            advice = (
+                f"the clients are behind the edges {found}; each from 0 to {count - 1} needs one."
+            )
+            raise wrong("edges", count, advice)
+        self.holdings = dataclasses.replace(self.holdings, edge=edge)
 
     def new_model(self) -> nn.Module:
         """Return the seed's initial model, on the device."""

@@ -20,16 +20,17 @@ def line(
     settings: Settings,
     topology: str,
     number: int,
-    score: Score,
+    score: Score | None,
     trained: rounds.RoundReport,
     scored: rounds.RoundReport,
 ) -> Record:
-    """Return the line for one cloud round."""
-    record = {
+    """Return the line for one cloud round. A cloud that cannot score takes the clients' word."""
+    pooled: Record = dict(scored.metrics or {})
+    record: Record = {
         "round": number,
-        "accuracy": score.accuracy,
-        "loss": score.loss,
-        "per_class_accuracy": score.per_class,
+        "accuracy": score.accuracy if score else _number(pooled.get("accuracy")),
+        "loss": score.loss if score else _number(pooled.get("loss")),
+        "per_class_accuracy": score.per_class if score else None,
         "simulated_time": simulated_time(settings, topology, trained),
         "lost": trained.lost,
         "bytes": {link: trained.traffic[link] for link in LINKS},
@@ -91,6 +92,8 @@ def summary(
 ) -> Record:
     """Return the summary of a run. Its figures are the last round's, never the best one's."""
     data, last = experiment.dataset, lines[-1] if lines else {}
+    split = "test" if len(experiment.scoring) else "clients"
+    split = "validation" if len(experiment.holdings.validation) else split
     return {
         "format": FORMAT,
         "status": status,
@@ -100,7 +103,7 @@ def summary(
         "loss": score.loss if score else last.get("loss"),
         "per_class_accuracy": score.per_class if score else None,
         "confusion": score.confusion.tolist() if score else None,
-        "split": "validation" if len(experiment.holdings.validation) else "test",
+        "split": split,
         "data": data.fingerprint,
         "classes": data.classes,
         "client_folders": data.client_names,
@@ -114,6 +117,10 @@ def summary(
         "versions": {"fedflower": __version__, "python": platform.python_version()}
         | {name: version(name) for name in ("flwr", "torch", "numpy")},
     }
+
+
+def _number(metric: object) -> float | None:
+    return float(metric) if isinstance(metric, int | float) else None
 
 
 def _placed(event: rounds.Answer | rounds.Drop | rounds.Aggregation) -> Record:

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -11,31 +11,49 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedflower import records
+from fedflower.allocation import allocate
+from fedflower.deployment.holdings import allocate_at_cloud
 from fedflower.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.display import Display
 from fedflower.errors import InputError, RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.federation.kinds import choose
 from fedflower.runs.checkpoints import Checkpoint
+from fedflower.runs.deployment import Deployment
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
 from fedflower.server import Server
 from fedflower.settings import RESUMABLE, Settings
-from fedflower.strategies import RoundError, rounds
+from fedflower.strategies import RoundError, roster, rounds
 
 Engine = AbstractContextManager[Grid]
+RETURN_SECONDS = 30.0
 
 
 class Runner:
     """One run. Building it checks every setting and writes nothing."""
 
-    def __init__(self, settings: Settings, display: Display) -> None:
+    def __init__(self, settings: Settings, display: Display, *, deployed: bool = False) -> None:
         chosen_diagnostics(settings)
-        kind, plugin, settings = choose(settings)
-        self.experiment = Experiment(settings)
+        self._kind, self._plugin, settings = choose(settings)
+        self.experiment = Experiment(settings, allocate_at_cloud if deployed else allocate)
         self.settings, self._display = self.experiment.settings, display
-        self._server = Server(self.experiment)
-        self._federation = kind(self.experiment, self._server, plugin)
+        self.server = Server(self.experiment)
+        self._federation = self._kind(self.experiment, self.server, self._plugin)
+
+    def why_no_real_edges(self) -> str | None:
+        """Return why edges that are processes of their own cannot serve this run, if so."""
+        if self._plugin or self._federation.topology != "hierarchical":
+            return "with the cloud's strategy, clients dial the cloud itself"
+        if set(chosen_diagnostics(self.settings)) != {"none"}:
+            return "the cloud's diagnostics need clients' updates, which an edge keeps to itself"
+        return None
+
+    def enrol(self, deployment: Deployment, nodes: Sequence[int]) -> None:
+        """Work with the clients of a deployment, in order, in place of simulated ones."""
+        self.experiment.enrol(deployment, edges_matter=self._federation.topology == "hierarchical")
+        self._federation = self._kind(self.experiment, self.server, self._plugin)
+        self._federation.connect(nodes)
 
     def start(self, engine: Engine) -> Run:
         """Train from the beginning, in a new run folder. ``engine`` is entered only if needed."""
@@ -83,11 +101,13 @@ class Runner:
     def _run(self, folder: RunFolder, engine: Engine, checkpoint: Checkpoint | None) -> Run:
         done = checkpoint.round if checkpoint else 0
         with self._recording_failure(folder):
+            if self.experiment.deployment:  # first, so that no resume takes it for a simulation
+                self.experiment.deployment.save(folder.path)
             folder.begin(
                 self.settings, self.experiment.holdings.to_npz(self.experiment.dataset), done
             )
             self._summarise(folder, "running")
-            federation, parameters = self._federation, self._server.parameters
+            federation, parameters = self._federation, self.server.parameters
             self._display.begin(self.experiment, federation, parameters, folder.path, done)
             needs_clients = self.experiment.clients_train
             busy = needs_clients and done < self.settings.rounds
@@ -102,11 +122,11 @@ class Runner:
                 if checkpoint:
                     state = rounds.RoundState(done, checkpoint.model, checkpoint.memory)
                 else:
-                    state = rounds.RoundState(0, self._server.first_model())
+                    state = rounds.RoundState(0, self.server.first_model())
                     self._save(folder, state)
                 state = self._rounds(folder, grid, state)
             folder.write_model(state.arrays)
-            self._summarise(folder, "completed", score=self._server.score(state.arrays))
+            self._summarise(folder, "completed", score=self.server.score(state.arrays))
         run = Run.load(folder.path)
         self._display.end(run)
         return run
@@ -115,25 +135,28 @@ class Runner:
         self, folder: RunFolder, grid: Grid | None, state: rounds.RoundState
     ) -> rounds.RoundState:
         settings, federation = self.settings, self._federation
-        if grid:
+        if grid and not self.experiment.deployment:
             federation.connect(sorted(grid.get_node_ids()))
         while state.round < settings.rounds:
             began = time.monotonic()
-            watch = Diagnostics(settings, state.round + 1, self._server, folder)
+            watch = Diagnostics(settings, state.round + 1, self.server, folder)
             state, report = federation.play(grid, state, watch)
             scored = rounds.RoundReport()
             if grid and federation.strategy.fraction_evaluate:
                 scored = federation.strategy.evaluate_round(grid, state, None, settings.deadline)
-            score = self._server.score(state.arrays)
-            report.notes += records.collapse_notes(score, self.experiment)
+            score = self.server.score(state.arrays)
+            report.notes += records.collapse_notes(score, self.experiment) if score else []
             line = records.line(settings, federation.topology, state.round, score, report, scored)
             line |= {"server": federation.server_metrics, "diagnostics": watch.record()}
             folder.append_metrics(line | {"seconds": round(time.monotonic() - began, 3)})
             # A lost round leaves no checkpoint, so a resume tries it again.
             if not report.lost:
                 self._save(folder, state)
-            self._display.round(state.round, score.accuracy, report.warnings() + scored.warnings())
+            warnings = report.warnings() + scored.warnings()
+            self._display.round(state.round, line["accuracy"], warnings)
             rounds.stop_if_lost(state, report, min(rounds.MAX_LOST_ROUNDS, settings.rounds))
+            if grid and report.lost and self.experiment.deployment:
+                _wait_for_a_return(grid, min(settings.deadline, RETURN_SECONDS))
         return state
 
     def _summarise(self, folder: RunFolder, status: str, **outcome: Any) -> None:
@@ -165,3 +188,9 @@ class Runner:
             if isinstance(error, RoundError | OSError):
                 raise RunError(str(error)) from error
             raise
+
+
+def _wait_for_a_return(grid: Grid, seconds: float) -> None:
+    """Give lost nodes time to come back: without any, three rounds would be lost in an instant."""
+    before = set(grid.get_node_ids())
+    roster.wait_for_nodes(grid, lambda nodes: bool(nodes - before), seconds)

@@ -11,7 +11,13 @@ from fedflower.data.dataset import Indices
 from fedflower.errors import RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.learning import training
-from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
+from fedflower.learning.devices import (
+    Weights,
+    load_weights,
+    out_of_memory_advice,
+    to_device,
+    weights_of,
+)
 from fedflower.learning.evaluation import Score, logits_of, score
 from fedflower.learning.models import norms
 from fedflower.learning.objectives import CrossEntropy
@@ -23,13 +29,13 @@ CALIBRATION_BATCH = 250
 class Server:
     """The cloud's own data and model."""
 
+    @out_of_memory_advice()
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, settings = experiment, experiment.settings
         torch.set_num_threads(settings.threads)
         self._model = experiment.new_model()
-        self._initial = weights_of(self._model)
         self.layer_kinds = norms.layer_kinds(self._model)
-        self.buffers = self._initial.keys() - self.layer_kinds.keys()
+        self.buffers = self._model.state_dict().keys() - self.layer_kinds.keys()
         self.parameters = sum(parameter.numel() for parameter in self._model.parameters())
         labelled = experiment.dataset.train.take(experiment.holdings.server)
         self.has_labels = len(labelled) > 0
@@ -51,11 +57,15 @@ class Server:
         self._scoring_images = to_device(experiment.scoring.images, experiment.device)
         self._scoring_labels = to_device(experiment.scoring.labels, experiment.device)
 
+    def weights(self) -> Weights:
+        """Return the model as it stands: until the first training, the seed's initial one."""
+        return weights_of(self._model)
+
     def first_model(self) -> Weights:
         """Return the model for round 1, pretrained so that clients can label with it."""
         steps = self._experiment.settings.pretrain_steps
         recipe = self._experiment.recipe(steps=steps, batch_size=self._batch_size)
-        return self._train(self._initial, recipe, lambda _: 1.0, 0, 1)[0]
+        return self._train(self.weights(), recipe, lambda _: 1.0, 0, 1)[0]
 
     def train(
         self, weights: Weights, number: int, turn: int, turns: int
@@ -78,8 +88,10 @@ class Server:
         load_weights(self._model, weights)
         return self._finished()
 
-    def score(self, weights: Weights) -> Score:
-        """Score a model on the test split, or on the validation split where there is one."""
+    def score(self, weights: Weights) -> Score | None:
+        """Score a model on the validation split, or else the test split, if there is either."""
+        if not len(self._scoring_labels):
+            return None
         return score(self._logits(weights), self._scoring_labels)
 
     def score_edge(self, weights: Weights, edge: str) -> dict[str, float]:
@@ -98,6 +110,7 @@ class Server:
         members = {f"edge-{each}": np.flatnonzero(edge == each) for each in np.unique(edge)}
         return {name: np.concatenate([shares[k] for k in own]) for name, own in members.items()}
 
+    @out_of_memory_advice()
     def _logits(self, weights: Weights) -> torch.Tensor:
         load_weights(self._model, weights)
         return logits_of(self._model, self._scoring_images, self._experiment.views.plain)
@@ -108,6 +121,7 @@ class Server:
         norms.calibrate(self._model, map(self._experiment.views.plain, batches))
         return weights_of(self._model)
 
+    @out_of_memory_advice()
     def _train(
         self,
         weights: Weights,

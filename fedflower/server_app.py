@@ -5,6 +5,8 @@ import contextlib
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedflower.deployment.cloud import Cloud
+from fedflower.deployment.superlink import run_on_superlink
 from fedflower.display import Display
 from fedflower.errors import FedflowerError, InputError
 from fedflower.runner import Runner
@@ -12,6 +14,7 @@ from fedflower.sources import resolve
 from fedflower.strategies import roster
 
 NODE_SECONDS = 5.0  # simulated SuperNodes all register at once
+SIMULATED = ("InMemoryGrid", "InProcessGrid")  # the first is Flower's, and private
 
 app = ServerApp()
 
@@ -21,6 +24,9 @@ def main(grid: Grid, context: Context) -> None:
     """Run the experiment that the run-config describes, on the federation's nodes."""
     display = Display(engine="flwr run")
     try:
+        if type(grid).__name__ not in SIMULATED:
+            run_on_superlink(Cloud(context.run_config, None, display), grid, display.say)
+            return
         runner = Runner(resolve(context.run_config), display)
         if runner.experiment.clients_train:
             _require_nodes(grid, runner.settings.clients)

@@ -26,9 +26,14 @@ ALTERNATIVES = (
 # What a resume may change: how long the run is and where it runs, but not what it learns.
 RESUMABLE = (
     *("rounds", "deadline", "data-dir", "dataset"),
-    *("engine", "workers", "ray-address", "threads", "device"),
+    *("engine", "workers", "ray-address", "threads", "device", "precision"),
+)
+SIMULATION_ONLY = (
+    *("attack", "fraction-attackers", "attacker-placement", "hostile-edges"),
+    *("fraction-dropouts", "fraction-stragglers", "engine", "workers", "ray-address"),
 )
 USUAL_ATTACKERS = 0.2
+NO_DATA = "none"
 NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
 
 
@@ -40,7 +45,7 @@ def _absolute(path: object) -> object:
 def _set_or_path(value: object) -> object:
     """Take a known name for the set that it names, and what looks like a path for one."""
     text = str(value)
-    if isinstance(value, str) and name_of(text) in NAMED_SETS:
+    if isinstance(value, str) and (name_of(text) in NAMED_SETS or text == NO_DATA):
         return value
     if is_plugin(text) and not os.path.lexists(text):
         return pinned(text)
@@ -104,6 +109,8 @@ class Settings(BaseModel):
         ge=4,
         le=1024,
     )
+    classes: str | None = _setting(None, "For a cloud with dataset none: the classes, as cat,dog.")
+    colour: Literal["rgb", "grey"] = _setting("rgb", "For such a cloud: what images are read as.")
     fraction_test: float = _setting(
         0.2, "Share of your own labelled images to test on, if they have no test split.", gt=0, lt=1
     )
@@ -229,6 +236,9 @@ class Settings(BaseModel):
     )
     threads: int = _setting(1, "Torch threads for each party.", ge=1, le=1024)
     device: Literal["auto", "cpu", "cuda", "mps"] = _setting("auto", "auto prefers a GPU.")
+    precision: Literal["auto", "float32", "bfloat16"] = _setting(
+        "auto", "Of the arithmetic in training; auto is bfloat16 on a CUDA GPU that has it."
+    )
     seed: int = _setting(0, "Fixes every random draw.", ge=0, lt=2**63)
     keep_checkpoints: int = _setting(3, "How many of the latest checkpoints stay; 0: all.", ge=0)
     out: Location | None = _setting(None, "The run folder; unset: a new one under runs/.")
@@ -250,6 +260,10 @@ class Settings(BaseModel):
             )
         if self.keep_checkpoints == 1:
             raise wrong("keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0.")
+        if self.classes and self.dataset != NO_DATA:
+            raise wrong(
+                "classes", self.classes, "the data names them; this is for dataset = 'none'."
+            )
         self._consistent_faults()
         return self
 
@@ -269,6 +283,12 @@ class Settings(BaseModel):
     def simulates_faults(self) -> bool:
         """Whether any party is made to attack or to fail."""
         return self.attack != "none" or self.fraction_dropouts + self.fraction_stragglers > 0
+
+    @property
+    def share_drawn(self) -> float:
+        """The share of clients that is drawn for an edge round."""
+        wanted = self.clients_per_round
+        return wanted / self.clients if wanted else self.fraction_train or 1.0
 
     @property
     def own_data(self) -> bool:

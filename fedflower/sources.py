@@ -11,7 +11,8 @@ from pydantic_core import ErrorDetails
 
 from fedflower.errors import InputError, choose_from, nearest, wrong
 from fedflower.runs.files import absolute
-from fedflower.settings import ALTERNATIVES, FIELDS, UNSET, Settings
+from fedflower.runs.result import PARTITION, saved_settings
+from fedflower.settings import ALTERNATIVES, FIELDS, RESUMABLE, UNSET, Settings
 
 PRESETS = Path(__file__).parent / "presets"
 
@@ -44,6 +45,24 @@ def resolve(given: Mapping[str, object], config: str | Path | None = None) -> Se
         return Settings.model_validate(merged)
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def resumed_settings(
+    folder: Path, changes: Mapping[str, object], *, repeats_allowed: bool = False
+) -> Settings:
+    """Return a run's settings, with those ``changes`` that a resume may make."""
+    saved, changes = saved_settings(folder), normalise(changes)
+    before = resolve({}, saved).as_config()
+    for key, value in changes.items():
+        if key not in RESUMABLE and not (repeats_allowed and before.get(key) == value):
+            advice = f"a resume can change only {', '.join(RESUMABLE)}."
+            had = f"{folder} holds a run with {before.get(key)!r}, and " * repeats_allowed
+            raise wrong(key, value, had + advice)
+    settings = resolve({key: changes[key] for key in RESUMABLE if key in changes}, saved)
+    if settings.saved_partition and (folder / PARTITION).exists():
+        # The run has its own copy of a saved partition, so the original may have gone.
+        return settings.model_copy(update={"partition": str(folder / PARTITION)})
+    return settings
 
 
 def normalise(given: Mapping[str, object]) -> dict[str, object]:

@@ -18,9 +18,12 @@ if TYPE_CHECKING:
     from strategies import base as base
     from strategies import compression as compression
     from strategies import errors as errors
+    from strategies import exchange as exchange
     from strategies import flat as flat
     from strategies import layout as layout
     from strategies import observer as observer
+    from strategies import remote as remote
+    from strategies import replies as replies
     from strategies import roster as roster
     from strategies import rounds as rounds
     from strategies import rules as rules

@@ -21,6 +21,7 @@ from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, load_weights, pick_device, to_device
 from fedflower.learning.models import build_model
 from fedflower.runs.checkpoints import Checkpoints
+from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.files import Record
 from fedflower.runs.result import CHECKPOINTS, MODEL, PARTITION, SUMMARY, Run, saved_settings
 from fedflower.settings import Settings
@@ -123,7 +124,10 @@ class Trained:
         return dataset
 
     def _own_data(self, settings: Settings, dataset: Dataset) -> tuple[Split, dict[str, Indices]]:
-        holdings = Holdings.load(self._run.path / PARTITION, dataset)
+        deployed = (self._run.path / DEPLOYMENT).exists()
+        holdings = Holdings.load(self._run.path / PARTITION, dataset, deployed=deployed)
+        if not any(map(len, holdings.clients)):
+            return holdings.scoring_split(dataset), {}
         shares = holdings.scoring_shares(dataset, settings.seed)
         names = dataset.client_names or [f"client-{k}" for k in range(len(shares))]
         return holdings.scoring_split(dataset), dict(zip(names, shares, strict=True))

@@ -7,6 +7,10 @@ from collections.abc import Sequence
 import click
 
 from fedflower import __version__
+from fedflower.cli.certs import certs
+from fedflower.cli.client import client
+from fedflower.cli.cloud import cloud
+from fedflower.cli.edge import edge
 from fedflower.cli.evaluate import evaluate
 from fedflower.cli.partition import partition
 from fedflower.cli.predict import predict
@@ -18,7 +22,7 @@ FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
 
 
 @click.group(
-    commands=[run, resume, partition, evaluate, predict],
+    commands=[run, resume, partition, evaluate, predict, certs, cloud, edge, client],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -44,8 +44,8 @@ def natural(name: str) -> tuple[list[str | int], str]:
     return [int(p) if place % 2 else p.casefold() for place, p in enumerate(pieces)], name
 
 
-def list_folder(root: Path, layout: Layout) -> Listing:
-    """Return the samples under a folder."""
+def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -> Listing:
+    """Return the samples under a folder. Images in no class folder may count as unlabelled."""
     listing, images, others = Listing(), [], []
     for path, folders in _walk(root, (), frozenset()):
         if path.suffix.lower() in SUFFIXES:
@@ -71,7 +71,7 @@ def list_folder(root: Path, layout: Layout) -> Listing:
         label = None if entry.unlabelled or not names else names[0]
         in_training = entry.split in (None, "train")
         stray = entry.split is None and "train" in splits and label and not by_client
-        if not label and not (in_training and (owned or entry.unlabelled)):
+        if not label and not (in_training and (owned or entry.unlabelled or loose_unlabelled)):
             classless.append(entry.path)
         elif stray or (not in_training and entry.split != test):
             spare.append(entry.path)

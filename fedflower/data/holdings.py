@@ -41,8 +41,8 @@ class Holdings:
         return archive.getvalue()
 
     @classmethod
-    def load(cls, path: Path, dataset: Dataset) -> "Holdings":
-        """Read a ``partition.npz``, and check that it fits the data set."""
+    def load(cls, path: Path, dataset: Dataset, *, deployed: bool = False) -> "Holdings":
+        """Read a ``partition.npz`` and check it. Deployed clients may hold none of the data."""
         with open_archive(path) as saved:
 
             def indices(name: str, required: bool = False) -> Indices:
@@ -62,7 +62,8 @@ class Holdings:
             holdings = cls(
                 indices("server"), clients, edge, indices("labelled"), indices("validation")
             )
-            holdings._check(dataset)
+            if not deployed:
+                holdings._check(dataset)
         return holdings
 
     def scoring_split(self, dataset: Dataset) -> Split:

@@ -99,6 +99,45 @@ def load_own(
     return Dataset(train, held, tuple(classes), mean, std, False, tuple(clients), notes)
 
 
+def load_share(
+    path: Path, classes: Sequence[str], shape: Shape, fraction_test: float, owner: int
+) -> tuple[Split, Split, Sequence[str]]:
+    """Load a deployed client's files for a given model: its training split, test split and notes.
+
+    It may have any of the classes, or no label at all.
+    """
+    if not path.exists():
+        raise wrong("data", str(path), "there is no such folder or file.")
+    source = _from_folder(path, "classes", True) if path.is_dir() else _from_archive(path, False)
+    number = {name: place for place, name in enumerate(classes)}
+    if strange := sorted({label for label in source.labels if label} - number.keys(), key=natural):
+        raise wrong(
+            "data",
+            str(path),
+            f"it has the class {strange[0]!r}, and the cloud's are {', '.join(classes[:20])}. "
+            "Rename it, or put images of no known class in a folder called unlabeled.",
+        )
+    labels = np.array([number[label] if label else UNLABELLED for label in source.labels], np.int64)
+    test = np.array(source.test, bool) & (labels != UNLABELLED)
+    if fraction_test and not test.any() and (labels != UNLABELLED).any():
+        test = _seeded_test(labels, fraction_test)
+    order, training = np.argsort(test, kind="stable"), int((~test).sum())
+    if not training:
+        raise wrong("data", str(path), "it has no image to train on.")
+
+    def decode() -> tuple[int, Shape, Iterator[Images]]:
+        source.shapes()  # an archive is unpacked here
+        return len(order), shape, source.decode(order.tolist(), shape)
+
+    files = [source.files[k] for k in order] if path.is_dir() else source.files
+    pixels = cached(path, [classes, shape, fraction_test], files, training, decode).images
+    train, held = (
+        Split(pixels[part], labels[order[part]], np.full(len(order[part]), owner))
+        for part in (slice(training), slice(training, None))
+    )
+    return train, held, source.notes
+
+
 def _doubts(
     classes: list[str], mean: Sequence[float], std: Sequence[float], training: int
 ) -> Iterator[str]:
@@ -140,8 +179,8 @@ def _common_shape(shapes: set[Shape], side: int | None) -> Shape:
     return channels, side or DEFAULT_SIDE, side or DEFAULT_SIDE
 
 
-def _from_folder(root: Path, layout: Layout) -> _Source:
-    listing = list_folder(root, layout)
+def _from_folder(root: Path, layout: Layout, loose_unlabelled: bool = False) -> _Source:
+    listing = list_folder(root, layout, loose_unlabelled=loose_unlabelled)
     files = [sample.path for sample in listing.samples]
     return _Source(
         files,
@@ -170,13 +209,15 @@ def _each(read: Callable[[Path], T], files: Iterable[Path]) -> Iterator[T]:
         raise InputError(f"{len(faults):,} image(s) cannot be read. Mend or remove:{shown}{more}")
 
 
-def _from_archive(path: Path) -> _Source:
+def _from_archive(path: Path, needs_labels: bool = True) -> _Source:
     with open_archive(path) as arrays:
         archive = Archive(arrays)
-        archive.require("x", "train")
+        if needs_labels or not archive.count("unlabelled"):
+            archive.require("x", "train")
         splits = [split for split in ("train", "test", "unlabelled") if archive.count(split)]
+        bare = ["unlabelled", *(s for s in splits if not (needs_labels or archive.key("y", s)))]
         named = {
-            split: [None] * archive.count(split) if split == "unlabelled" else archive.labels(split)
+            split: [None] * archive.count(split) if split in bare else archive.labels(split)
             for split in splits
         }
         unused = ", ".join(archive.unused(splits))

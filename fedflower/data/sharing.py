@@ -55,6 +55,13 @@ def label_candidates(dataset: Dataset, pool: Indices, labels_at: str) -> Indices
     return pool[np.flatnonzero(may[pool])]
 
 
+def choose_labels(dataset: Dataset, candidates: Indices, count: int, seed: int) -> Indices:
+    """Return the samples that keep their label, taken from each class in turn."""
+    labels, rng = dataset.train.labels[candidates], stream(seed, "labels")
+    in_turn = np.lexsort((rng.random(len(candidates)), class_rank(labels, rng)))
+    return np.sort(candidates[in_turn[:count]])
+
+
 def share_out(dataset: Dataset, plan: Plan) -> Holdings:
     """Return who holds what. Images in a client's own folder stay with that client."""
     labels, owners = dataset.train.labels, dataset.train.owners
@@ -64,9 +71,8 @@ def share_out(dataset: Dataset, plan: Plan) -> Holdings:
         advice = f"it leaves {len(pool)} samples for labels and {plan.clients} clients; lower it."
         raise wrong("fraction-validation", plan.fraction_validation, advice)
     _check_sizes(plan, len(pool), len(candidates), len(dataset.classes))
-    rng = stream(plan.seed, "labels")
-    in_turn = np.lexsort((rng.random(len(candidates)), class_rank(labels[candidates], rng)))
-    chosen, nothing = np.sort(candidates[in_turn[: plan.num_labels]]), np.empty(0, np.int64)
+    chosen = choose_labels(dataset, candidates, plan.num_labels, plan.seed)
+    nothing = np.empty(0, np.int64)
     server, labelled = (chosen, nothing) if plan.labels_at == "server" else (nothing, chosen)
 
     if owners is None:

@@ -21,7 +21,7 @@ from fedflower.server import Server
 from fedflower.strategies import base, roster, rounds, tier_rule
 
 # Queued work keeps workers busy while a slow client holds up the head of the window.
-WINDOW_PER_WORKER, SMALLEST_PER_WORKER = 8, 2
+WINDOW_PER_WORKER, WINDOW_BYTES = 8, 2**27
 
 Outcome = tuple[rounds.RoundState, rounds.RoundReport]
 
@@ -52,10 +52,10 @@ class Federation(ABC):
 
     def connect(self, node_ids: Sequence[int]) -> None:
         """Have these nodes play the clients, in order."""
-        holdings = self._experiment.holdings
+        edge = self._experiment.holdings.edge
         parties = (
-            roster.Party(k, node_ids[k], f"client-{k}", f"edge-{holdings.edge[k]}", len(held))
-            for k, held in enumerate(holdings.clients)
+            roster.Party(k, node_ids[k], f"client-{k}", f"edge-{edge[k]}", size)
+            for k, size in enumerate(self._experiment.sizes)
         )
         self.strategy.use_roster(roster.Roster(parties))
 
@@ -89,7 +89,7 @@ class Federation(ABC):
             watch.server(model, trained)
         return trained
 
-    def _instance(self, kind: type[base.RoundStrategy], *args: int, **options: Any) -> Any:
+    def _instance(self, kind: Any, *args: object, **options: Any) -> Any:
         """Build one of our strategies, or the user's subclass of it."""
         if self._plugin is None:
             return kind(*args, **options)
@@ -100,8 +100,7 @@ class Federation(ABC):
         return strategy
 
     def _shared_options(self, fraction_train: float) -> dict[str, Any]:
-        settings, workers = self._settings, workers_for(self._settings)
-        fitting = base.WINDOW_BYTES // (4 * self._server.parameters)
+        settings = self._settings
         return {
             "fraction_train": fraction_train,
             "fraction_evaluate": settings.fraction_evaluate,
@@ -112,16 +111,23 @@ class Federation(ABC):
             "cloud_quorum": settings.cloud_quorum,
             "too_few": settings.too_few,
             "buffers": self._server.buffers,
-            "window": max(SMALLEST_PER_WORKER * workers, min(WINDOW_PER_WORKER * workers, fitting)),
+            "window": self._window(),
             "seed": settings.seed,
         }
+
+    def _window(self) -> int:
+        """Return the most messages in flight. Real clients all work at once."""
+        if self._experiment.deployment:
+            return self._settings.clients
+        workers, fitting = workers_for(self._settings), WINDOW_BYTES // 4 // self._server.parameters
+        return max(workers + 1, min(WINDOW_PER_WORKER * workers, fitting))
 
     def _draw(self, pools: Sequence[int]) -> tuple[float, list[int]]:
         """Return the share of clients to draw, and how many that takes from each pool."""
         wanted, clients = self._settings.clients_per_round, self._settings.clients
         if wanted and wanted > clients:
             raise wrong("clients-per-round", wanted, f"there are {clients} clients; use no more.")
-        fraction = wanted / clients if wanted else self._settings.fraction_train or 1.0
+        fraction = self._settings.share_drawn
         drawn = [roster.number_drawn(size, fraction) for size in pools]
         if wanted and sum(drawn) != wanted:
             advice = f"each edge draws the same share of its clients, which makes {sum(drawn)}."

@@ -10,13 +10,14 @@ from flwr.serverapp.strategy import Strategy
 
 from fedflower import parts, strategies
 from fedflower.diagnostics import Diagnostics
+from fedflower.engines.grpc.identity import Identity
 from fedflower.errors import wrong
 from fedflower.federation.aggregation import COMPRESSORS
 from fedflower.federation.base import Federation, Outcome
 from fedflower.plugins.loading import Plugin, load
 from fedflower.plugins.paths import is_plugin
 from fedflower.settings import Settings, grouped_defaults
-from fedflower.strategies import base, flat, layout, rounds
+from fedflower.strategies import base, flat, layout, remote, rounds
 
 
 class Hierarchy(Federation):
@@ -27,9 +28,14 @@ class Hierarchy(Federation):
     def _build(self) -> Any:
         settings = self._settings
         fraction, drawn = self._draw(np.bincount(self._experiment.holdings.edge).tolist())
+        kind: type[base.RoundStrategy] = strategies.HierarchicalStrategy
+        edges: object = settings.edges
+        if (deployment := self._experiment.deployment) and deployment.real_edges:
+            nodes = [Identity("edge", number) for number in range(settings.edges)]
+            kind, edges = remote.CloudStrategy, {str(node): node.node_id for node in nodes}
         return self._instance(
-            strategies.HierarchicalStrategy,
-            settings.edges,
+            kind,
+            edges,
             settings.edge_rounds,
             edge_rule=self._rule("edge", min(drawn)),
             cloud_rule=self._rule("cloud", settings.edges),

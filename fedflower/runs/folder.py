@@ -17,6 +17,7 @@ import tomli_w
 from fedflower.errors import InputError, wrong
 from fedflower.runs import files
 from fedflower.runs.checkpoints import Arrays, Checkpoints
+from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.result import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, SUMMARY
 from fedflower.settings import Settings
 
@@ -37,12 +38,13 @@ class RunFolder:
         try:
             path = Path(settings.out) if settings.out else _fresh_path(settings.dataset)
             path.mkdir(parents=True, exist_ok=True)
-            _require_empty(path)
+            require_empty(path)
         except OSError as error:
             advice = f"cannot make this folder ({error.strerror}); choose another."
             raise wrong("out", settings.out or "runs", advice) from None
         with cls.open(path) as folder:
-            _require_empty(path)  # again, now that nobody else can start here
+            require_empty(path)  # again, now that nobody else can start here
+            (path / DEPLOYMENT).unlink(missing_ok=True)  # of a cloud that was killed as it began
             yield folder
 
     @classmethod
@@ -106,11 +108,12 @@ class RunFolder:
         files.replace(self.path / SUMMARY, files.to_json(summary, indent=2))
 
 
-def _require_empty(path: Path) -> None:
+def require_empty(path: Path) -> None:
+    """Refuse a folder that holds anything, for a new run."""
     if (path / CONFIG).exists():
         advice = f"it holds a run already. Choose another, or go on with: fedflower resume {path}"
         raise wrong("out", str(path), advice)
-    if any(not entry.name.startswith(".") for entry in path.iterdir()):
+    if any(not (e.name.startswith(".") or e.name == DEPLOYMENT) for e in path.iterdir()):
         raise wrong("out", str(path), "this folder is not empty; choose a new or an empty one.")
 
 

@@ -1,0 +1,59 @@
+"""``fedflower client``."""
+
+import tomllib
+
+import click
+
+from fedflower.cli import nodes
+from fedflower.cli.options import setting_flags
+from fedflower.errors import wrong
+from fedflower.runs.files import absolute
+from fedflower.settings import Value
+from fedflower.sources import resolve
+
+
+@click.command()
+@nodes.parent_flags
+@click.option("--client-id", type=int, metavar="N", help="From 0.")
+@nodes.security_flags
+@click.option("--data", metavar="PATH", help="Its own folder or .npz; else a named set's share.")
+@setting_flags(["data-dir", "device", "threads"], defaults=False)
+@click.option("--model", metavar="TEXT", help="The cloud's model, if that is a plug-in.")
+@click.option("--method", metavar="TEXT", help="The cloud's method, if that is a plug-in.")
+@click.option("--app", metavar="MODULE:APP", help="Host this Flower ClientApp instead.")
+@click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="For that app; repeat it.")
+def client(
+    parent: str,
+    patience: float,
+    client_id: int | None,
+    certs: str | None,
+    insecure: bool,
+    data: str | None,
+    app: str | None,
+    node_config: tuple[str, ...],
+    **flags: str | None,
+) -> None:
+    """Be a client: train on local files, with the settings that the parent sends."""
+    identity, credentials = nodes.identify("client", client_id, certs, insecure)
+    config = resolve(flags).as_config()
+    config = {key: config[key] for key in config if flags.get(key.replace("-", "_"))}
+    if data:
+        if not absolute(data).exists():
+            raise wrong("data", data, "there is no such folder or file.")
+        config["data"] = str(absolute(data))
+    from fedflower.deployment.host import Host  # Flower takes a second, which --help should not
+    from fedflower.engines.grpc.node import serve
+
+    host = Host(identity, app, config | dict(map(_entry, node_config)))
+    serve(parent, identity, credentials, host.answer, say=nodes.say, patience=patience)
+
+
+def _entry(pair: str) -> tuple[str, Value]:
+    key, equals, text = (piece.strip() for piece in pair.partition("="))
+    if not (key and equals):
+        raise wrong("node-config", pair, "write it as KEY=VALUE.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text
+    return key, value if isinstance(value, Value) else text

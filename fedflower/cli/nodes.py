@@ -1,0 +1,71 @@
+"""What the commands of a deployment share: how a node proves who it is, and what it prints."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import click
+
+from fedflower import privacy
+from fedflower.engines.grpc.identity import Identity, Role
+from fedflower.errors import InputError, plain
+from fedflower.runs.files import absolute
+
+if TYPE_CHECKING:
+    from fedflower.engines.grpc.certificates import Credentials
+
+F = TypeVar("F", bound=Callable[..., object])
+PATIENCE = 3600.0
+
+
+def security_flags(command: F) -> F:
+    """Add ``--certs`` and ``--insecure``."""
+    certs = click.option(
+        "--certs", metavar="DIR", help="This node's folder from fedflower certs; it fixes the id."
+    )
+    insecure = click.option("--insecure", is_flag=True, help="Plain text; anybody can be anybody.")
+    return certs(insecure(command))
+
+
+def parent_flags(command: F) -> F:
+    """Add ``--parent`` and ``--patience``."""
+    parent = click.option("--parent", required=True, metavar="HOST:PORT", help="Whom to dial.")
+    patience = click.option(
+        "--patience",
+        type=click.FloatRange(0, min_open=True),
+        default=PATIENCE,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long to go on dialling a parent that is away.",
+    )
+    return parent(patience(command))
+
+
+def certs_folder(certs: str | None, insecure: bool) -> str | None:
+    """Return the folder of certificates, or ``None`` where plain text was asked for."""
+    if bool(certs) == insecure:
+        raise InputError(
+            "give either --certs DIR, with a folder made by fedflower certs, or --insecure for "
+            "plain text without authentication."
+        )
+    return str(absolute(certs)) if certs else None
+
+
+def identify(
+    role: Role, number: int | None, certs: str | None, insecure: bool
+) -> tuple[Identity, "Credentials | None"]:
+    """Return who this node is, and its proof."""
+    privacy.switch_off_reporting()
+    if folder := certs_folder(certs, insecure):
+        from fedflower.engines.grpc.certificates import load_credentials
+
+        credentials = load_credentials(folder, role, number)
+        return credentials.identity, credentials
+    if number is None:
+        raise InputError(f"without a certificate, say which {role} this is with --{role}-id.")
+    return Identity(role, number), None
+
+
+def say(text: str) -> None:
+    """Print one line of a node's log."""
+    click.echo(f"{time.strftime('%H:%M:%S')} {plain(text)}")

@@ -1,0 +1,43 @@
+"""The cloud as a ServerApp on a stock SuperLink, where edges are groups of SuperNodes."""
+
+from collections.abc import Callable
+
+from flwr.serverapp import Grid
+
+from fedflower.deployment import muster
+from fedflower.deployment.brief import briefing
+from fedflower.deployment.cloud import Cloud
+from fedflower.errors import InputError
+from fedflower.runs.deployment import Deployment, Member
+from fedflower.runs.result import Run
+
+
+def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Run:
+    """Ask each SuperNode for its id, its edge and its size, and train with them."""
+    settings, heard = cloud.settings, dict[int, Member]()
+
+    def missing() -> list[str]:
+        fresh = sorted(set(grid.get_node_ids()) - heard.keys())
+        briefed = briefing(grid, cloud.brief)
+        for node, answer in muster.ask(briefed, fresh, settings.deadline, lambda _: None).items():
+            if isinstance(answer, str) or len(answer) != 1:
+                raise InputError(f"SuperNode {node} cannot take part: {answer}")
+            heard[node] = answer[0]
+        absent = settings.clients - len(heard)
+        return [f"{absent} more SuperNode(s), as clients = {settings.clients}"] * (absent > 0)
+
+    muster.wait_for(missing, settings.deadline, say)
+    nodes = _by_party(heard, settings.clients)
+    shares = cloud.runner.experiment.sizes
+    members = [Member(k, heard[n].edge, heard[n].size or shares[k]) for k, n in enumerate(nodes)]
+    return cloud.train(grid, cloud.saved or Deployment(members, real_edges=False), nodes)
+
+
+def _by_party(heard: dict[int, Member], clients: int) -> list[int]:
+    """Return each client's node. Nodes that state no id take the free ones, in order."""
+    stated: dict[int, int] = {}
+    for node, member in heard.items():
+        if member.id is not None and (other := stated.setdefault(member.id, node)) != node:
+            raise InputError(f"SuperNodes {other} and {node} both have partition-id={member.id}.")
+    others = iter(sorted(heard.keys() - stated.values()))
+    return [stated[party] if party in stated else next(others) for party in range(clients)]

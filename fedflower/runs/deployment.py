@@ -1,0 +1,45 @@
+"""``deployment.json``: where a deployed run listens, and who took part behind which edge."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedflower.errors import InputError
+from fedflower.runs import files
+
+DEPLOYMENT = "deployment.json"
+
+
+class Member(NamedTuple):
+    """A deployed client: its number, its edge and its images, each as far as it is known."""
+
+    id: Any
+    edge: Any
+    size: int | None
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """``listen`` is ``None`` on a SuperLink, and ``certs`` is ``None`` for plain text."""
+
+    members: list[Member]
+    real_edges: bool
+    listen: str | None = None
+    certs: str | None = None
+
+    def save(self, folder: Path) -> None:
+        """Write the file."""
+        record = asdict(self) | {"members": [member._asdict() for member in self.members]}
+        files.replace(folder / DEPLOYMENT, files.to_json(record))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Deployment | None":
+        """Return a run's deployment, or ``None`` if it was simulated."""
+        if not (path := folder / DEPLOYMENT).exists():
+            return None
+        try:
+            record = json.loads(path.read_bytes())
+            return cls(**record | {"members": [Member(**each) for each in record["members"]]})
+        except (OSError, ValueError, TypeError, KeyError):
+            raise InputError(f"{path} is damaged; restore it from a copy.") from None

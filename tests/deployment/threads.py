@@ -1,0 +1,81 @@
+"""A whole deployment in one process: real gRPC on loopback, with a thread for each node."""
+
+import functools
+import socket
+import threading
+from concurrent.futures import Future
+
+from fedflower import api
+from fedflower.deployment import device
+from fedflower.deployment.edge import Edge
+from fedflower.deployment.host import Host
+from fedflower.engines.grpc.grid import listen
+from fedflower.engines.grpc.identity import Identity
+from fedflower.engines.grpc.node import serve
+from tests.helpers import TINY
+
+LIGHT = TINY | {"model": "logistic", "clients": 4, "rounds": 2, "deadline": 60}
+PATIENCE = 30
+_one_at_a_time = threading.Lock()  # torch's generator is global
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def background(work, *arguments, **options):
+    result = Future()
+
+    def attempt():
+        try:
+            result.set_result(work(*arguments, **options))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    return result
+
+
+def cloud(port, **settings):
+    return background(api.deploy, LIGHT | settings, None, str(port), None, quiet=True)
+
+
+def edge(number, parent, port, rule=None):
+    who = Identity("edge", number)
+    worker = Edge(who, rule, print)
+
+    def work():
+        with listen(port, who, None, admit=worker.admit) as grid:
+            serve(parent, who, None, functools.partial(worker.answer, grid), patience=PATIENCE)
+
+    return background(work)
+
+
+def client(number, parent, app=None, **config):
+    who = Identity("client", number)
+    host = Host(who, app, config)
+
+    def answer(message):
+        with _one_at_a_time:
+            return host.answer(message)
+
+    return background(serve, parent, who, None, answer, patience=PATIENCE)
+
+
+def remember_all_devices(monkeypatch):
+    """A process keeps one client warm, and here it plays several."""
+    monkeypatch.setattr(device, "_device", functools.cache(device._device.__wrapped__))
+
+
+def deployed(behind, configs=None, rule=None, **settings):
+    """Run with client k behind the edge ``behind[k]``, or at the cloud for ``None``."""
+    port = free_port()
+    ports = {number: free_port() for number in set(behind) - {None}}
+    nodes = [edge(number, port, ports[number], rule) for number in ports]
+    configs = configs or [{}] * len(behind)
+    nodes += [client(k, ports.get(e, port), **configs[k]) for k, e in enumerate(behind)]
+    run = cloud(port, clients=len(behind), **settings).result(120)
+    assert [node.result(30) for node in nodes] == [None] * len(nodes)
+    return run
