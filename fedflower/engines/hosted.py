@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from flwr.app import Context, Message, RecordDict, UserConfigValue
+import numpy as np
+import ray.util
+from flwr.app import Array, Context, Message, RecordDict, UserConfigValue
 from flwr.clientapp import ClientApp
 
 from fedflower import privacy
+
+IN_PLACE_BYTES = 2**20
 
 _here: list["HostedApp"] = []
 
@@ -25,6 +30,7 @@ class HostedApp:
     def install(self, run_id: int) -> None:
         """Become the app of this process."""
         privacy.prepare_app_process()
+        send_arrays_in_place()
         _here[:] = [self]
         if self.prepare:
             self.prepare(Context(run_id, 0, {}, RecordDict(), dict(self.run_config)))
@@ -39,3 +45,18 @@ class HostedApp:
 def installed() -> HostedApp:
     """Return the app of this process. Ray pickles this function as its name."""
     return _here[0]
+
+
+def send_arrays_in_place() -> None:
+    """Have Ray write large arrays straight to shared memory; bytes it would first copy twice."""
+    ray.util.register_serializer(Array, serializer=_packed, deserializer=_unpacked)
+
+
+def _packed(array: Array) -> tuple[Any, ...]:
+    data = np.frombuffer(array.data, np.uint8) if len(array.data) > IN_PLACE_BYTES else array.data
+    return array.dtype, array.shape, array.stype, data
+
+
+def _unpacked(fields: tuple[Any, ...]) -> Array:
+    dtype, shape, stype, data = fields
+    return Array(dtype, tuple(shape), stype, bytes(data))

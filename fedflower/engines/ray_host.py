@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import threading
+from typing import Any
 
 from ray._private.node import Node  # private; ray.init cannot leave out the processes below
 from ray._private.parameter import RayParams
@@ -19,6 +20,15 @@ from ray._private.parameter import RayParams
 import psutil  # type: ignore[import-untyped]  # Ray brings it along, and puts it on the path
 
 EXIT_SECONDS = 2.0
+TUNING: dict[str, Any] = {
+    # By default a second's worth of messages piles up in shared memory before it is freed.
+    "free_objects_period_milliseconds": 0,
+    # Up to this size, a message is quicker inside its call than through shared memory.
+    "max_direct_call_object_size": 4_000_000,
+    # Only the dashboard would read these.
+    "task_events_report_interval_ms": 0,
+    "enable_metrics_collection": False,
+}
 
 
 class _LeanNode(Node):
@@ -40,6 +50,7 @@ def main(folder: str, cpus: int, gpus: int, verbose: bool) -> None:
             include_dashboard=False,
             include_log_monitor=verbose,  # type: ignore[arg-type]
             no_monitor=True,  # the autoscaler
+            _system_config=TUNING,
         )
         node = _LeanNode(options, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         answer = {"address": node.address}

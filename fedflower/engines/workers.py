@@ -52,6 +52,7 @@ class Worker:
         self._actor_type = actor_type.options(**plan.resources, scheduling_strategy="SPREAD")
         self._install = functools.partial(plan.app.install, run_id)
         self._actor: Any = None
+        hosted.send_arrays_in_place()
 
     def start(self) -> None:
         """Return once there is an actor with the app loaded, or the engine is stopping.

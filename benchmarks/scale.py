@@ -1,0 +1,152 @@
+"""Large models, many clients and a Ray cluster, each with the real command on Flower's engine.
+
+    python benchmarks/scale.py --data-dir DIR [memory] [clients] [cluster]
+
+Memory is the peak resident size of the server's process, with torch's libraries and the pages
+that it shares with Ray. Clients take one step, so that the times are the engine's.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+from timing import Timing, fedflower_run, timed
+
+from fedflower import Run, privacy
+
+GB = 1e9
+LIGHT = {"method": "supervised", "partition": "iid", "augment": "none", "device": "cpu"}
+LIGHT |= {"edge_rounds": "1", "local_steps": "1", "batch_size": "4", "workers": "2"}
+LARGE_MODEL = "mlp,hidden=3224/3224"  # 45 MB on the digits
+
+
+def run(out: Path, **settings: object) -> Timing:
+    """Run the command, and refuse a result in which any client was dropped."""
+    timing = timed(fedflower_run(**{**LIGHT, **settings, "out": out}))
+    if dropped := [line["dropped"] for line in Run.load(out).metrics if line["dropped"]]:
+        raise SystemExit(f"{out.name} dropped clients: {dropped[0]}")
+    return timing
+
+
+def memory(folder: Path, _data_dir: str) -> None:
+    """Send a 45 MB model to 100 clients on 10 edges."""
+    peaks = {}
+    for rule in ("weighted-mean", "trimmed-mean,count=1"):
+        out = folder / rule.partition(",")[0]
+        timing = run(out, model=LARGE_MODEL, clients=100, edges=10, rounds=1, edge_rule=rule)
+        size, peaks[rule] = (out / "model.safetensors").stat().st_size, timing.peak
+        click.echo(
+            f"100 clients, {size / 1e6:.0f} MB, {rule}: server peak {timing.peak / GB:.2f} GB, "
+            f"whole run {timing.total:.0f} s"
+        )
+    mean, robust = peaks.values()
+    click.echo(f"  target: under 1.5 GB with a mean: {'met' if mean < 1.5 * GB else 'MISSED'}")
+    click.echo(f"  the robust rule adds {(robust - mean) / size:.1f} updates; an edge has 10")
+
+
+def clients(folder: Path, data_dir: str) -> None:
+    """Draw 100 and then 1,000 of 10,000 MNIST clients on 100 edges."""
+    many = {"dataset": "mnist", "data_dir": data_dir, "clients": 10_000, "edges": 100}
+    timings = []
+    for drawn in (100, 1000):
+        out = folder / f"drawn-{drawn}"
+        timing = run(out, **many, model="logistic", rounds=4, clients_per_round=drawn)
+        timings.append(timing)
+        click.echo(
+            f"{drawn:,} of 10,000 clients: start-up {timing.start_up:.0f} s, "
+            f"{timing.round:.2f} s a round, server peak {timing.peak / GB:.2f} GB"
+        )
+    few, more = timings
+    click.echo(f"  target: start-up under a minute: {'met' if few.start_up < 60 else 'MISSED'}")
+    click.echo(
+        f"  10 times the clients drawn: {more.round / few.round:.1f} times the time, "
+        f"{more.peak / few.peak:.2f} times the memory"
+    )
+
+
+def cluster(folder: Path, _data_dir: str) -> None:
+    """Run on two Ray nodes of one CPU each, and compare the model with that of a local run."""
+    settings = {"rounds": 4, "local_steps": 20}
+    run(folder / "local", **settings)
+    with two_nodes() as (address, sessions), ThreadPoolExecutor(1) as pool:
+        attached = pool.submit(run, folder / "cluster", **settings, ray_address=address)
+        seen: Counter[int] = Counter()
+        while not attached.done():
+            seen.update(sessions_with("ray::ClientAppActor.run"))
+            time.sleep(0.1)
+        attached.result()
+        time.sleep(2)
+        left = len(sessions_with("ray::ClientAppActor") & sessions)
+        alive = len(sessions_with("raylet/raylet") & sessions)
+    local, remote = ((folder / name / "model.safetensors") for name in ("local", "cluster"))
+    same = local.read_bytes() == remote.read_bytes()
+    click.echo(
+        f"two Ray nodes: clients trained on {len(seen.keys() & sessions)}; the model is "
+        f"{'the same as' if same else 'DIFFERENT FROM'} the local run's; afterwards {alive} "
+        f"nodes are up, and {left} hold a worker of ours"
+    )
+
+
+@contextlib.contextmanager
+def two_nodes() -> Iterator[tuple[str, set[int]]]:
+    """Start a cluster on loopback, and yield its address and each node's process session."""
+    privacy.switch_off_reporting()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address, sessions = f"127.0.0.1:{port}", set()
+    start = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--num-cpus=1"]
+    start += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    with contextlib.ExitStack() as stack:
+        logs = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={logs}"]
+        for role in (head, [f"--address={address}"]):
+            node = subprocess.Popen(
+                [*start, *role],
+                stdout=subprocess.PIPE,
+                text=True,
+                env={**os.environ, **privacy.ray_environment(), "PYTHONUNBUFFERED": "1"},
+                start_new_session=True,
+            )
+            stack.enter_context(node)
+            stack.callback(os.killpg, node.pid, signal.SIGKILL)
+            sessions.add(node.pid)
+            if not any("Ray runtime started" in line for line in node.stdout or ()):
+                raise SystemExit("a Ray node did not start")
+        yield address, sessions
+
+
+def sessions_with(title: str) -> set[int]:
+    """Return the sessions in which a process has this in the first word of its command."""
+    listing = subprocess.run(["ps", "-eww", "-o", "pid=,args="], capture_output=True, text=True)
+    found = set()
+    for pid, program, *_ in map(str.split, listing.stdout.splitlines()):
+        with contextlib.suppress(ProcessLookupError):
+            found |= {os.getsid(int(pid))} if title in program else set()
+    return found
+
+
+PARTS = {"memory": memory, "clients": clients, "cluster": cluster}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--data-dir", default="", help="Where MNIST lies.")
+def main(parts: tuple[str, ...], data_dir: str) -> None:
+    """Run the parts that are named, or all."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in parts or PARTS:
+            PARTS[name](Path(folder), data_dir)
+
+
+if __name__ == "__main__":
+    main()
