@@ -1,5 +1,7 @@
+import contextlib
 import gzip
 import os
+import re
 import signal
 import struct
 import subprocess
@@ -79,6 +81,25 @@ def python(code, **options):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def commands_in(page, language="sh"):
+    """Return the code blocks of a page of the manual."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
+
+
+def shell(script):
+    """Run a script that must not fail, and end whatever it leaves running."""
+    env = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(["bash", "-ec", script], env=env, start_new_session=True, **pipes) as bash:
+        try:
+            shown = bash.communicate()[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(bash.pid, signal.SIGKILL)
+    assert bash.returncode == 0, shown
+    return shown
 
 
 def write_idx(path, array):
