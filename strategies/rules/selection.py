@@ -15,7 +15,7 @@ import numpy as np
 
 from . import Vector, require_finite
 
-LARGEST_NETWORK = 32
+LARGEST_NETWORK, CACHE_LINE = 64, 64
 NETWORK_COLUMNS, SORTED_VALUES = 2**15, 2**18
 VALUES_FOR_A_THREAD, MAX_THREADS = 2**21, 8
 
@@ -42,68 +42,84 @@ def _by_network(
     vectors: Sequence[Vector], cut: int, result: Vector, width: int, blocks: Sequence[slice]
 ) -> None:
     count = len(vectors)
-    scratch = np.empty((count + 1, width), result.dtype)
-    network, middle = _network(count, cut)
+    program, ends_in = _program(count, cut)
+    scratch, total = _aligned_rows(count + 1, width, result.dtype), np.empty(width)
     for columns in blocks:
-        block = scratch[:, : len(result[columns])]
-        _gather(vectors, columns, block[:count])
-        rows = list(block)
-        for first, second, spare, lower, upper in network:
-            if lower:
-                np.minimum(rows[first], rows[second], out=rows[spare])
-            if upper:
-                np.maximum(rows[first], rows[second], out=rows[second])
-        _average(block[middle], result[columns])
+        out = result[columns]
+        rows = [*(vector[columns] for vector in vectors), *scratch[:, : len(out)]]
+        for compare, first, second, target in program:
+            compare(rows[first], rows[second], out=rows[target])
+        require_finite(np.array([rows[ends_in[0]].min(), rows[ends_in[-1]].max()]))
+        middle, sums = [rows[k] for k in ends_in[cut : count - cut]], total[: len(out)]
+        sums[:] = middle[0]
+        with np.errstate(over="ignore", invalid="ignore"):
+            for row in middle[1:]:
+                sums += row
+        _average(sums, middle, out)
 
 
 def _by_sorting(
     vectors: Sequence[Vector], cut: int, result: Vector, width: int, blocks: Sequence[slice]
 ) -> None:
     count = len(vectors)
-    scratch = np.empty((count, width + 16), result.dtype)  # rows a power of two apart collide
+    scratch = _aligned_rows(count, width, result.dtype)
     turned = np.empty((width, count), result.dtype)
     for columns in blocks:
-        size = len(result[columns])
-        _gather(vectors, columns, scratch[:, :size])
-        turned[:size] = scratch[:, :size].T
-        turned[:size].sort(axis=1)
-        _average(turned[:size, cut : count - cut].T, result[columns])
+        out = result[columns]
+        block, ordered = scratch[:, : len(out)], turned[: len(out)]
+        ordered[:] = np.stack([vector[columns] for vector in vectors], out=block).T
+        ordered.sort(axis=1)
+        require_finite(ordered[:, [0, -1]])  # NaN sorts last
+        middle = ordered[:, cut : count - cut].T
+        with np.errstate(over="ignore", invalid="ignore"):
+            sums = np.einsum("ij->j", middle, dtype=np.result_type(middle, np.float64))
+        _average(sums, middle, out)
 
 
-def _gather(vectors: Sequence[Vector], columns: slice, block: Vector) -> None:
-    np.stack([vector[columns] for vector in vectors], out=block)
-    require_finite(np.array([block.min(), block.max()]))
-
-
-def _average(rows: Vector, out: Vector) -> None:
-    """Write the mean of the rows. Where their sum overflows, it is taken again from shares."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        total = np.einsum("ij->j", rows, dtype=np.result_type(rows.dtype, np.float64))
-    if np.isfinite(total).all():
-        np.divide(total, len(rows), out=out, casting="same_kind")
+def _average(sums: Vector, rows: Any, out: Vector) -> None:
+    """Write the mean of the rows. Where their sum has overflowed, it is taken from shares."""
+    if out.itemsize < sums.itemsize or np.isfinite(sums).all():
+        np.divide(sums, len(rows), out=out, casting="same_kind")
     else:
         limit = np.finfo(out.dtype).max
         with np.errstate(over="ignore"):
-            out[:] = np.divide(rows, len(rows), dtype=np.float64).sum(axis=0).clip(-limit, limit)
+            out[:] = np.divide(rows, len(rows)).sum(axis=0).clip(-limit, limit)
+
+
+def _aligned_rows(rows: int, width: int, dtype: np.dtype[Any]) -> Vector:
+    """Return rows that begin on cache lines, an odd number of them apart, so that none collide."""
+    stride = (width * dtype.itemsize // CACHE_LINE + 1 | 1) * CACHE_LINE
+    raw = np.empty(rows * stride + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + rows * stride].view(dtype).reshape(rows, -1)[:, :width]
 
 
 @functools.cache
-def _network(count: int, cut: int) -> tuple[list[tuple[int, int, int, bool, bool]], list[int]]:
-    """Return the comparisons that the middle values depend on, and the rows that they end in.
+def _program(count: int, cut: int) -> tuple[list[tuple[np.ufunc, int, int, int]], list[int]]:
+    """Return the calls that single out the middle values, and the row that each rank ends in.
 
-    Each reads two rows, and writes the lower values to the spare row and the upper ones over
-    the second, if anything later needs them. The first row is then the spare one.
+    Rows below ``count`` are the inputs, which are only read. The middle stays unsorted. The
+    lowest and highest values are found too, because any NaN or infinity ends up there.
     """
-    needed, kept = set(range(cut, count - cut)), []
+    unordered = set(range(max(cut, 1), count - max(cut, 1)))
+    needed, kept = unordered | {0, count - 1}, []
     for low, high in reversed(list(_merge_exchange(count))):
-        if low in needed or high in needed:
+        if {low, high} & needed and not {low, high} <= unordered:
             kept.append((low, high, low in needed, high in needed))
             needed |= {low, high}
-    row, spare, network = list(range(count)), count, []
+            unordered -= {low, high}
+    program: list[tuple[np.ufunc, int, int, int]] = []
+    row, free = list(range(count)), list(range(count, 2 * count + 1))
     for low, high, lower, upper in reversed(kept):
-        network.append((row[low], row[high], spare, lower, upper))
-        row[low], spare = spare, row[low]
-    return network, row[cut : count - cut]
+        first, second = row[low], row[high]
+        if lower:
+            row[low] = free.pop()
+            program.append((np.minimum, first, second, row[low]))
+        free += [each for each in (first, second) if each >= count]
+        if upper:
+            row[high] = free.pop()
+            program.append((np.maximum, first, second, row[high]))
+    return program, row
 
 
 def _merge_exchange(count: int) -> Iterator[tuple[int, int]]:
