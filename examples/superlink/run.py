@@ -235,7 +235,7 @@ PLACE = click.Path(exists=True, resolve_path=True, path_type=Path)
 @click.option("--edges", type=click.IntRange(1), help="Edges, which share the nodes in blocks: 2.")
 @click.option("--app", type=PLACE, default=CHECKOUT, help="The folder of a Flower app.")
 @click.option("--config", type=click.File("rb"), help="The run-config, as a TOML file.")
-@click.option("--data", type=PLACE, multiple=True, help="A node's own files. Give it for each.")
+@click.option("--data", type=PLACE, multiple=True, help="Own files of the next node; repeat it.")
 @click.option("--data-dir", type=PLACE, help="Where the nodes find a named data set.")
 def main(
     nodes: int | None,
@@ -250,17 +250,16 @@ def main(
         given = tomllib.load(config) if config else None
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--config") from None
-    nodes = nodes or len(data) or 2
+    nodes = nodes or max(len(data), 2)
     edges = edges or min(nodes, 2)
-    if edges > nodes or len(data) not in (0, nodes):
-        raise click.UsageError("Each edge needs a node, and --data is for all nodes or none.")
+    if edges > nodes or len(data) > nodes:
+        raise click.UsageError("Each edge needs a node, and so does each --data.")
     run_config: dict[str, Any] = given or {}
     if app == CHECKOUT:
         run_config = {"clients": nodes, "edges": edges} | (TINY if given is None else given)
+    own = [*data, *[None] * (nodes - len(data))]
     node_configs = [
-        node_config(
-            k, k * edges // nodes, {"data": data[k] if data else None, "data-dir": data_dir}
-        )
+        node_config(k, k * edges // nodes, {"data": own[k], "data-dir": data_dir})
         for k in range(nodes)
     ]
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
