@@ -5,6 +5,10 @@
     python benchmarks/wire.py superlink   the same round on a stock SuperLink, which has no edges
     python benchmarks/wire.py large       the same processes with a 200 MB model
     python benchmarks/wire.py many        200 clients on 4 edges, 50 to a process
+    python benchmarks/wire.py traffic     bytes on the cloud's links, with and without edges
+
+The last trains on the digits with the real commands. In the others, the cloud and the edges run
+those commands' strategies, with no run folder and no evaluation.
 
 A client sends back the model that it got, so a round is transport and averaging alone. Every
 round must count every client and leave the model as it was, and every process must exit with 0.
@@ -12,30 +16,33 @@ round must count every client and leave the model as it was, and every process m
 
 import logging
 import os
+import re
 import resource
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 import numpy as np
 import tomli_w
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
+from numpy.typing import NDArray
 
 from fedflower.engines.grpc.authority import Authority
 from fedflower.engines.grpc.certificates import load_credentials
 from fedflower.engines.grpc.grid import listen
 from fedflower.engines.grpc.identity import Identity, Role
 from fedflower.engines.grpc.node import serve
-from fedflower.strategies import HierarchicalStrategy, roster
+from fedflower.strategies import HierarchicalStrategy, remote, roster, rounds
 
 
 class Case(NamedTuple):
@@ -72,64 +79,72 @@ def train(message, context):
 SERVER_APP = """
 from pathlib import Path
 from flwr.serverapp import ServerApp
-from wire import CASES, time_rounds
+from wire import CASES, HierarchicalStrategy, time_rounds
 
 app = ServerApp()
 
 @app.main()
 def main(grid, context):
     case = CASES["superlink"]._replace(rounds=context.run_config["rounds"])
-    seconds = time_rounds(grid, case, nodes=case.clients, edges=case.edges)
+    strategy = HierarchicalStrategy(case.edges, min_available_nodes=case.clients)
+    seconds = time_rounds(grid, strategy, case, case.clients)
     Path(context.run_config["out"]).write_text(" ".join(map(str, seconds)))
 """
 
 
-def reply(message: Message, arrays: ArrayRecord, metrics: MetricRecord) -> Message:
-    """Return a node's answer to a training message."""
-    return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
-
-
 def no_op(message: Message) -> Message:
     """Send the model back, with a weight of one example."""
-    arrays = message.content.array_records["arrays"]
-    return reply(message, arrays, MetricRecord({"num-examples": 1}))
+    content = {"arrays": message.content["arrays"], "metrics": MetricRecord({"num-examples": 1})}
+    return Message(RecordDict(content), reply_to=message)
 
 
-def edge_handler(grid: Grid, clients: int) -> Callable[[Message], Message]:
-    """Return what an edge does with the cloud's message: one round with its own clients."""
-    strategy = HierarchicalStrategy(edges=1, fraction_evaluate=0, min_available_nodes=clients)
-
-    def handle(message: Message) -> Message:
-        result = strategy.start(grid, message.content.array_records["arrays"], num_rounds=1)
-        return reply(message, result.arrays, result.train_metrics_clientapp[1])
-
-    return handle
+def members(edge: int, count: int) -> list[roster.Party]:
+    """Return an edge's clients, where each edge has ``count``."""
+    clients = (Identity("client", k) for k in range(edge * count, (edge + 1) * count))
+    return [roster.Party(c.number, c.node_id, str(c), f"edge-{edge}") for c in clients]
 
 
-def time_rounds(grid: Grid, case: Case, *, nodes: int, edges: int) -> list[float]:
-    """Be the cloud of ``nodes`` nodes in ``edges`` groups, and return each round's seconds."""
-    rng, values = np.random.default_rng(0), round(case.megabytes * 1e6 / 4 / ARRAYS)
-    model = ArrayRecord([rng.random(values, np.float32) for _ in range(ARRAYS)])
+def cloud_strategy(case: Case) -> HierarchicalStrategy:
+    """Return the strategy of ``fedflower cloud``, whose nodes are the edges."""
+    edges, each = range(case.edges), case.clients // case.edges
+    strategy = remote.CloudStrategy({f"edge-{k}": Identity("edge", k).node_id for k in edges}, 1)
+    strategy.use_roster(roster.Roster(party for k in edges for party in members(k, each)))
+    return strategy
+
+
+def time_rounds(grid: Grid, strategy: HierarchicalStrategy, case: Case, nodes: int) -> list[float]:
+    """Wait for ``nodes`` nodes, and return the seconds of each cloud round."""
+    values = round(case.megabytes * 1e6 / 4 / ARRAYS)
+
+    def array(seed: int) -> NDArray[np.float32]:
+        return np.random.default_rng(seed).random(values, np.float32)
+
+    state = rounds.RoundState(0, {str(k): array(k) for k in range(ARRAYS)})
     roster.wait_for_nodes(grid, lambda present: len(present) >= nodes, PATIENCE)
-    moments: list[float] = []
-    result = HierarchicalStrategy(edges, fraction_evaluate=0, min_available_nodes=nodes).start(
-        grid, model, case.rounds, evaluate_fn=lambda *_: moments.append(time.perf_counter())
-    )
-    counted = [each["num-examples"] for each in result.train_metrics_clientapp.values()]
-    if counted != [case.clients] * case.rounds:
-        raise click.ClickException(f"The rounds counted {counted} of {case.clients} clients.")
-    if any(result.arrays[name].data != array.data for name, array in model.items()):
+    seconds = []
+    for _ in range(case.rounds):
+        began = time.perf_counter()
+        state, report = strategy.train_round(grid, state, None, PATIENCE)
+        seconds.append(time.perf_counter() - began)
+        if report.metrics is None or report.metrics["num-examples"] != case.clients:
+            raise click.ClickException(f"A round missed clients: {list(report.warnings())}")
+    if not all(np.array_equal(state.arrays[str(k)], array(k)) for k in range(ARRAYS)):
         raise click.ClickException("The model has changed.")
-    return [float(each) for each in np.diff(moments)]
+    return seconds
 
 
-def on_our_wire(case: Case, folder: Path) -> list[float]:
-    """Run a case with this process as the cloud, and print each kind's peak memory."""
+def certify(case: Case, folder: Path) -> None:
+    """Make the certificates of all nodes."""
     authority = Authority(folder)
     counts: dict[Role, int] = {"cloud": 1, "edge": case.edges, "client": case.clients}
     for role, count in counts.items():
         for number in range(count):
             authority.add(Identity(role, number), [], days=1)
+
+
+def on_our_wire(case: Case, folder: Path) -> list[float]:
+    """Run a case with this process as the cloud, and print each kind's peak memory."""
+    certify(case, folder)
     with ExitStack() as stack:
         processes: dict[str, list[subprocess.Popen[str]]] = {"edge": [], "clients": []}
 
@@ -147,7 +162,7 @@ def on_our_wire(case: Case, folder: Path) -> list[float]:
                 port = int(edge.stdout.readline() if edge.stdout else "")
                 for first in range(number * each, (number + 1) * each, case.clients_per_process):
                     start("clients", port, first, case.clients_per_process)
-            seconds = time_rounds(grid, case, nodes=case.edges, edges=1)
+            seconds = time_rounds(grid, cloud_strategy(case), case, case.edges)
         peaks = {"cloud": megabytes(resource.getrusage(resource.RUSAGE_SELF))}
         peaks |= {kind: max(map(peak_at_exit, group)) for kind, group in processes.items()}
     click.echo(f"Peak MB of a process: {', '.join(f'{k} {v:,.0f}' for k, v in peaks.items())}")
@@ -175,6 +190,69 @@ def on_a_superlink(case: Case, folder: Path) -> list[float]:
     return [float(each) for each in (folder / "seconds.txt").read_text().split()]
 
 
+class Meter:
+    """A TCP relay to a port on loopback. It counts both directions, with TLS and all."""
+
+    def __init__(self, target: int) -> None:
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self.port = self._server.getsockname()[1]
+        self.reads: list[int] = []
+        threading.Thread(target=self._accept, args=[target], daemon=True).start()
+
+    def _accept(self, target: int) -> None:
+        while True:
+            pair = self._server.accept()[0], socket.create_connection(("127.0.0.1", target))
+            for ends in (pair, pair[::-1]):
+                threading.Thread(target=self._pass, args=ends, daemon=True).start()
+
+    def _pass(self, source: socket.socket, sink: socket.socket) -> None:
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                self.reads.append(len(data))
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+
+def cloud_bytes(case: Case, edge_rounds: int, certs: Path, out: Path, *, real_edges: bool) -> int:
+    """Train with the real commands, and return all bytes that passed the cloud's port."""
+    with ExitStack() as stack:
+        logs: dict[subprocess.Popen[bytes], Path] = {}
+
+        def start(name: str, flags: str, *more: str) -> subprocess.Popen[bytes]:
+            command = [sys.executable, "-um", "fedflower", name.partition("-")[0], *flags.split()]
+            command += [*more, "--certs", str(certs / name)]
+            with (path := out.with_name(f"{out.name}-{name}.log")).open("wb") as log:
+                process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+            stack.callback(process.kill)
+            logs[process] = path
+            return process
+
+        def pause() -> None:
+            for process, log in logs.items():
+                if process.poll():
+                    raise click.ClickException(f"{log.stem} failed: {log.read_text()}")
+            time.sleep(0.1)
+
+        def port_of(process: subprocess.Popen[bytes]) -> int:
+            while not (found := re.search(r"istening on port (\d+)", logs[process].read_text())):
+                pause()
+            return int(found[1])
+
+        settings = f"--clients {case.clients} --edges {case.edges} --rounds {case.rounds}"
+        flags = f"--listen 0 {settings} --edge-rounds {edge_rounds} --device cpu --threads 1"
+        meter = Meter(port_of(start("cloud", flags, "--out", str(out))))
+        parents = [meter.port] * case.edges
+        if real_edges:
+            flags = f"--parent {meter.port} --listen 0"
+            parents = list(map(port_of, [start(f"edge-{k}", flags) for k in range(case.edges)]))
+        for k in range(case.clients):
+            parent = parents[k * case.edges // case.clients]
+            start(f"client-{k}", f"--parent {parent} --device cpu --threads 1")
+        while any(process.poll() != 0 for process in logs):
+            pause()
+    return sum(meter.reads)
+
+
 def peak_at_exit(process: subprocess.Popen[str]) -> float:
     """Wait for a process to end well, and return its peak memory in MB."""
     _, status, usage = os.wait4(process.pid, 0)
@@ -196,17 +274,37 @@ def main() -> None:
 
 
 @click.command()
-@click.option("--rounds", type=click.IntRange(1), help="In place of the case's own number.")
+@click.option(
+    "--rounds", "count", type=click.IntRange(1), help="In place of the case's own number."
+)
 @click.pass_context
-def measure(context: click.Context, /, rounds: int | None) -> None:
+def measure(context: click.Context, /, count: int | None) -> None:
     """Run this case."""
     name = str(context.info_name)
-    case = CASES[name]._replace(rounds=rounds or CASES[name].rounds)
+    case = CASES[name]._replace(rounds=count or CASES[name].rounds)
     with tempfile.TemporaryDirectory() as folder:
         seconds = (on_a_superlink if name == "superlink" else on_our_wire)(case, Path(folder))
     click.echo(
         f"{name}: {len(seconds)} rounds of {case.clients} clients with {case.megabytes:g} MB: "
         f"median {statistics.median(seconds):.3f} s, from {min(seconds):.3f} to {max(seconds):.3f}"
+    )
+
+
+@main.command()
+def traffic() -> None:
+    """Count the bytes of whole runs at the cloud's socket."""
+    case, edge_rounds = CASES["no-op"]._replace(rounds=3), 3
+    with tempfile.TemporaryDirectory() as name:
+        certify(case, certs := Path(name, "certs"))
+        tiers, flat = Path(name, "tiers"), Path(name, "flat")
+        few = cloud_bytes(case, edge_rounds, certs, tiers, real_edges=True)
+        many = cloud_bytes(case, edge_rounds, certs, flat, real_edges=False)
+        same = len({(run / "model.safetensors").read_bytes() for run in (tiers, flat)}) == 1
+    click.echo(
+        f"traffic: {case.rounds} rounds of {edge_rounds} edge rounds, {case.clients} clients: "
+        f"{few:,} bytes through {case.edges} edges and {many:,} without, a ratio of "
+        f"{many / few:.2f}, where clients x edge rounds / edges is "
+        f"{case.clients * edge_rounds / case.edges:g}. The models {'agree' if same else 'DIFFER'}."
     )
 
 
@@ -221,7 +319,12 @@ def be_an_edge(folder: str, parent: str, number: int, clients: int) -> None:
     with listen(0, own.identity, own) as grid:
         click.echo(grid.port)
         roster.wait_for_nodes(grid, lambda present: len(present) >= clients, PATIENCE)
-        serve(parent, own.identity, own, edge_handler(grid, clients), patience=PATIENCE)
+        strategy = remote.EdgeStrategy(members(number, clients), 1)
+
+        def answer(message: Message) -> Message:
+            return strategy.answer(grid, message, PATIENCE)[0]
+
+        serve(parent, own.identity, own, answer, patience=PATIENCE)
 
 
 @main.command("clients", hidden=True)
