@@ -117,10 +117,11 @@ def row(*cells: object) -> None:
 
 
 def check() -> None:
-    """Compare three steps with the CPU's, and the accuracy that each precision trains to."""
+    """Compare a step with the CPU's, and the accuracy that each precision trains to."""
 
     def update(client: Client, precision: Precision) -> torch.Tensor:
-        after = client.serve(3, 32, precision)
+        client.serve(1, 32, precision)  # so that the next step comes from a graph
+        after = client.serve(1, 32, precision)
         return torch.cat([torch.tensor(after[k] - w).flatten() for k, w in client.first.items()])
 
     def accuracy(client: Client, precision: Precision) -> str:
@@ -128,21 +129,19 @@ def check() -> None:
         x, y = (to_device(each, CUDA) for each in (splits()[1].images, splits()[1].labels))
         return f"{score(logits_of(client.model, x, VIEWS.plain), y).accuracy:.1%}"
 
-    row("Model", "Method", *TOLERANCES)
+    row("Model", "Method", *TOLERANCES, "bfloat16 with torch's GroupNorm")
     agree = True
     for network in NETWORKS:
         for method in ("supervised", "consistency,threshold=0", "alternate,threshold=0,balance=0"):
-            wanted, client = (
-                update(Client(network, method, CPU), "float32"),
-                Client(network, method),
-            )
-            errors = {
-                p: float((update(client, p) - wanted).norm() / wanted.norm()) for p in TOLERANCES
-            }
-            agree &= all(error <= TOLERANCES[p] for p, error in errors.items())
-            row(network, method, *(f"{error:.4f}" for error in errors.values()))
+            wanted = update(Client(network, method, CPU), "float32")
+            ours, stock = Client(network, method), Client(network, method)
+            _with_torchs_norm(stock.model)
+            updates = [*(update(ours, each) for each in TOLERANCES), update(stock, "bfloat16")]
+            errors = [float((each - wanted).norm() / wanted.norm()) for each in updates]
+            agree &= all(map(float.__le__, errors, TOLERANCES.values()))
+            row(network, method, *(f"{error:.3f}" for error in errors))
         client = Client(network, "supervised")
-        row(network, "accuracy after 600 steps", *(accuracy(client, p) for p in TOLERANCES))
+        row(network, "accuracy after 600 steps", *(accuracy(client, p) for p in TOLERANCES), "")
     if not agree:
         raise click.ClickException(f"CUDA is further from the CPU than {TOLERANCES} allows.")
 
