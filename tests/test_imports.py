@@ -32,7 +32,8 @@ import importlib, pkgutil, sys
 sys.modules.update(flwr=None, ray=None, pydantic=None)
 for name in ("fedflower.learning", "fedflower.data"):
     for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):
-        print(importlib.import_module(module.name).__name__)
+        if module.name != "fedflower.learning.models.group_norm":  # Triton may be missing
+            print(importlib.import_module(module.name).__name__)
 """
     assert "fedflower.learning.methods" in python(code)
 
