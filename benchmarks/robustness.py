@@ -89,7 +89,7 @@ def cell(settings: Settings, folder: Path) -> str:
     if status not in ("completed", "failed"):
         shutil.rmtree(folder, ignore_errors=True)
         with contextlib.suppress(fedflower.RunError), contextlib.redirect_stderr(io.StringIO()):
-            fedflower.run(**settings, out=folder, quiet=True, keep_checkpoints=2)
+            fedflower.run(**settings, out=folder, quiet=True, report="no")
     run = fedflower.Run.load(folder)
     return f"{100 * (run.accuracy or 0):.1f}" if run.summary["status"] == "completed" else "stopped"
 

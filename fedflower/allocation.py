@@ -66,7 +66,8 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
 def all_labelled(settings: Settings) -> bool:
     """Tell whether the method gives clients a label for every image."""
     if is_plugin(settings.method):
-        return bool(getattr(load("method", settings.method).target, "supervised", False))
+        loss = load("method", settings.method).bound(("model", "weak", "strong", "labels"))
+        return bool(getattr(loss, "supervised", False))
     return name_of(settings.method) == "supervised"
 
 

@@ -17,7 +17,7 @@ from fedflower.data.dataset import UNLABELLED
 from fedflower.errors import plain
 from fedflower.experiment import Experiment
 from fedflower.federation.base import Federation
-from fedflower.runs.result import Run
+from fedflower.runs.result import REPORT, Run
 from fedflower.runs.suspects import suspects, trimmed_shares
 
 MAX_EDGES_SHOWN = 8
@@ -30,10 +30,11 @@ SPLITS = {"test": "Test", "validation": "Validation", "clients": "Clients'"}
 class Display:
     """A topology, a progress bar and a result. Outside a terminal, the bar becomes lines."""
 
-    def __init__(self, *, engine: str, quiet: bool = False) -> None:
-        self._engine = engine
+    def __init__(self, *, engine: str, quiet: bool = False, silent: bool = False) -> None:
+        self._engine, quiet = engine, quiet or silent
         self._out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
         self._err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+        self._err.quiet = silent
         self._bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=24),
@@ -114,6 +115,11 @@ class Display:
             f"{_many(run.summary['round'], 'round')}, in {_clock(time.monotonic() - self._began)}",
             style="bold green",
         )
+        if (alone := run.summary["baseline_accuracy"]) is not None and run.accuracy is not None:
+            gain = f"{100 * (run.accuracy - alone):+.2f} points"
+            self._out.print(f"The labels alone reach {alone:.2%}: {gain} from unlabelled images")
+        if (run.path / REPORT).exists():
+            self._out.print(f"Report: {run.path / REPORT}")
 
     def stopped(self, status: str, folder: Path) -> None:
         """Say how to go on with a run that ended early."""

@@ -13,6 +13,7 @@ from fedflower.allocation import allocate
 from fedflower.data.dataset import Dataset, Indices
 from fedflower.data.holdings import Holdings
 from fedflower.errors import wrong
+from fedflower.faults.attacks import flips_labels
 from fedflower.faults.placement import attackers
 from fedflower.learning.augment.views import AUGMENTATIONS
 from fedflower.learning.devices import pick_device
@@ -37,6 +38,11 @@ class Experiment:
         self.device = pick_device(given.device)
         if is_plugin(given.method):
             self.method = plugged_method(given.method)
+            if flips_labels(given.attack) and self.method.uses_unlabelled:
+                advice = (
+                    "the method makes its own pseudo-labels, which cannot be flipped from here."
+                )
+                raise wrong("attack", given.attack, advice)
         else:
             self.method = parts.build("method", given.method, METHODS)
         self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)

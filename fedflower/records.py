@@ -11,7 +11,7 @@ from fedflower.learning.evaluation import Score
 from fedflower.runs.files import Record
 from fedflower.runs.result import FORMAT
 from fedflower.settings import Settings
-from fedflower.strategies import rounds
+from fedflower.strategies import replies, rounds
 
 LINKS = ("client_to_edge", "edge_to_cloud", "cloud_to_edge", "edge_to_client")
 
@@ -56,6 +56,7 @@ def simulated_time(settings: Settings, topology: str, report: rounds.RoundReport
     for answer in report.answers:
         steps = answer.metrics.get("steps", 0)
         if answer.place.edge_round and not isinstance(steps, list):
+            steps = min(max(steps, 0), replies.MAX_COUNT)  # it is only the client's word
             waits.append((answer.place, steps * settings.step_delay + settings.edge_delay))
     longest: dict[rounds.Place, float] = {}
     for place, wait in waits:
@@ -89,6 +90,7 @@ def summary(
     *,
     score: Score | None = None,
     error: str | None = None,
+    baseline: float | None = None,
 ) -> Record:
     """Return the summary of a run. Its figures are the last round's, never the best one's."""
     data, last = experiment.dataset, lines[-1] if lines else {}
@@ -100,6 +102,7 @@ def summary(
         "error": error,
         "round": last.get("round", 0),
         "accuracy": score.accuracy if score else last.get("accuracy"),
+        "baseline_accuracy": baseline,
         "loss": score.loss if score else last.get("loss"),
         "per_class_accuracy": score.per_class if score else None,
         "confusion": score.confusion.tolist() if score else None,
@@ -109,7 +112,7 @@ def summary(
         "client_folders": data.client_names,
         "topology": federation.topology,
         "attackers": federation.adversary.parties,
-        "tolerated": federation.bound.clients,
+        "tolerated": federation.bound.always,
         "input": {"shape": data.shape, "mean": data.mean, "std": data.std},
         "seconds": round(sum(each["seconds"] for each in lines), 3),
         "simulated_time": sum(each["simulated_time"] for each in lines),

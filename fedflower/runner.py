@@ -15,13 +15,15 @@ from fedflower.allocation import allocate
 from fedflower.deployment.holdings import allocate_at_cloud
 from fedflower.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.display import Display
+from fedflower.engines.launch import launch
 from fedflower.errors import InputError, RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.federation.kinds import choose
+from fedflower.previews import preview_of
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import Run
+from fedflower.runs.result import BASELINE, CONFIG, Run
 from fedflower.server import Server
 from fedflower.settings import RESUMABLE, Settings
 from fedflower.strategies import RoundError, roster, rounds
@@ -40,6 +42,12 @@ class Runner:
         self.settings, self._display = self.experiment.settings, display
         self.server = Server(self.experiment)
         self._federation = self._kind(self.experiment, self.server, self._plugin)
+        self._deployed = deployed
+        if self.settings.baseline == "yes":
+            if not self.experiment.method.uses_unlabelled:
+                raise wrong("baseline", "yes", f"{settings.method} uses no unlabelled images.")
+            if deployed and self.settings.labels_at == "clients":
+                raise wrong("baseline", "yes", "the cloud would need the clients' labels for it.")
 
     def why_no_real_edges(self) -> str | None:
         """Return why edges that are processes of their own cannot serve this run, if so."""
@@ -107,6 +115,7 @@ class Runner:
                 self.settings, self.experiment.holdings.to_npz(self.experiment.dataset), done
             )
             self._summarise(folder, "running")
+            preview_of(self.experiment).save(folder.path)
             federation, parameters = self._federation, self.server.parameters
             self._display.begin(self.experiment, federation, parameters, folder.path, done)
             needs_clients = self.experiment.clients_train
@@ -126,7 +135,9 @@ class Runner:
                     self._save(folder, state)
                 state = self._rounds(folder, grid, state)
             folder.write_model(state.arrays)
-            self._summarise(folder, "completed", score=self.server.score(state.arrays))
+            score, baseline = self.server.score(state.arrays), self._baseline(folder)
+            self._summarise(folder, "completed", score=score, baseline=baseline)
+            self._report(folder)
         run = Run.load(folder.path)
         self._display.end(run)
         return run
@@ -159,6 +170,25 @@ class Runner:
                 _wait_for_a_return(grid, min(settings.deadline, RETURN_SECONDS))
         return state
 
+    def _baseline(self, folder: RunFolder) -> float | None:
+        """Return what the labels alone reach, from a run of its own inside this one's folder."""
+        if self.settings.baseline == "no":
+            return None
+        self._display.say("Training on the labels alone, to compare")
+        path = folder.path / BASELINE
+        changes = {"method": "labels-only", "baseline": "no", "report": "no", "diagnostics": "none"}
+        where = {"engine": "in-process", "ray_address": None, "out": str(path)}
+        settings = self.settings.model_copy(update=changes | where)
+        runner = Runner(settings, Display(engine="", silent=True), deployed=self._deployed)
+        engine = launch(runner.settings, runner.experiment.device, verbose=False)
+        return (
+            runner.resume(engine, path) if (path / CONFIG).exists() else runner.start(engine)
+        ).accuracy
+
+    def _report(self, folder: RunFolder) -> None:
+        if self.settings.report == "yes":
+            folder.write_report()
+
     def _summarise(self, folder: RunFolder, status: str, **outcome: Any) -> None:
         about = self.experiment, self._federation, folder.metrics()
         folder.write_summary(records.summary(*about, status, **outcome))
@@ -176,10 +206,12 @@ class Runner:
             yield
         except BaseException as error:
             status = "failed" if isinstance(error, Exception) else "interrupted"
-            with contextlib.suppress(OSError):  # a full disk must not hide the first error
+            with contextlib.suppress(OSError, InputError):  # these must not hide the first error
                 if folder.has_begun():
                     self._display.stopped(status, folder.path)
                     self._summarise(folder, status, error=str(error) or None)
+                    if status == "failed":
+                        self._report(folder)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 advice = "Free some space; what was saved before is whole."
                 raise RunError(

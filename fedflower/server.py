@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from fedflower.data.dataset import Indices
+from fedflower.engines.resources import workers_for
 from fedflower.errors import RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.learning import training
@@ -18,9 +20,10 @@ from fedflower.learning.devices import (
     to_device,
     weights_of,
 )
-from fedflower.learning.evaluation import Score, logits_of, score
+from fedflower.learning.evaluation import BATCH, Score, logits_of, score
 from fedflower.learning.models import norms
 from fedflower.learning.objectives import CrossEntropy
+from fedflower.plugins.paths import is_plugin
 from fedflower.seeds import stream
 
 CALIBRATION_BATCH = 250
@@ -54,6 +57,9 @@ class Server:
         ):
             key = "batch-size" if settings.batch_size == 1 else "server-batch-size"
             raise wrong(key, 1, "BatchNorm needs 2 or more; raise it, or use norm=group.")
+        on_local_cores = settings.engine == "simulation" and not settings.ray_address
+        shareable = experiment.device.type == "cpu" and not is_plugin(settings.model)
+        self._scorers = workers_for(settings) if on_local_cores and shareable else 1
         self._scoring_images = to_device(experiment.scoring.images, experiment.device)
         self._scoring_labels = to_device(experiment.scoring.labels, experiment.device)
 
@@ -113,7 +119,14 @@ class Server:
     @out_of_memory_advice()
     def _logits(self, weights: Weights) -> torch.Tensor:
         load_weights(self._model, weights)
-        return logits_of(self._model, self._scoring_images, self._experiment.views.plain)
+        view, images = self._experiment.views.plain, self._scoring_images
+        if self._scorers == 1 or len(images) <= BATCH:
+            return logits_of(self._model, images, view)
+        # The workers' cores are idle meanwhile. The batches are the same, and so are the bits.
+        with ThreadPoolExecutor(self._scorers) as pool:
+            return torch.cat(
+                list(pool.map(lambda x: logits_of(self._model, x, view), images.split(BATCH)))
+            )
 
     def _finished(self) -> Weights:
         images = self._objective.images

@@ -27,11 +27,13 @@ ALTERNATIVES = (
 RESUMABLE = (
     *("rounds", "deadline", "data-dir", "dataset"),
     *("engine", "workers", "ray-address", "threads", "device", "precision"),
+    *("baseline", "report"),
 )
 SIMULATION_ONLY = (
     *("attack", "fraction-attackers", "attacker-placement", "hostile-edges"),
     *("fraction-dropouts", "fraction-stragglers", "engine", "workers", "ray-address"),
 )
+DEMO_KEYS = {*RESUMABLE, "seed", "out", "report"} - {"rounds"}  # with only these, a run is the demo
 USUAL_ATTACKERS = 0.2
 NO_DATA = "none"
 NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
@@ -95,7 +97,7 @@ class Settings(BaseModel):
 
     # Data
     dataset: Annotated[str, BeforeValidator(_set_or_path)] = _setting(
-        "digits", f"{', '.join(NAMED_SETS)}; or the path of your own folder or .npz."
+        "digits", f"{', '.join(NAMED_SETS)}; your own folder or .npz; for a cloud, none."
     )
     data_dir: Location | None = _setting(
         None, "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower."
@@ -118,7 +120,7 @@ class Settings(BaseModel):
         0.0, "Share of training data to score on in place of the test split.", ge=0, lt=1
     )
     num_labels: int = _setting(
-        10, "Samples that keep their label, balanced over classes; 0 under supervised.", ge=0
+        10, "Samples that keep their label; under supervised 0, and with own data it depends.", ge=0
     )
     labels_at: Literal["server", "clients"] = _setting("server", "Who holds those samples.")
     label_partition: Pluggable = _setting("iid", "How clients share them: iid or two-classes.")
@@ -211,6 +213,10 @@ class Settings(BaseModel):
     server_views: Literal["weak", "strong"] = _setting("strong", "The views that it trains on.")
 
     # Measuring
+    baseline: Literal["yes", "no"] = _setting(
+        "no", "Also train on the labels alone, to see what the rest adds; in the demo, yes."
+    )
+    report: Literal["yes", "no"] = _setting("yes", "Write report.html at the end.")
     diagnostics: str = _setting(
         "none",
         "Any of diversity, gradient-diversity, divergence, edge-accuracy, snapshots; join by +.",
@@ -246,6 +252,8 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _dependent_defaults(cls, given: dict[str, object]) -> dict[str, object]:
+        if given.keys() <= DEMO_KEYS and given.get("dataset", "digits") == "digits":
+            given = {"baseline": "yes"} | given
         if name_of(str(given.get("strategy"))) == "grouped":
             given = grouped_defaults(given)
         if given.get("attack", "none") != "none" and str(given.get("hostile-edges", 0)) == "0":

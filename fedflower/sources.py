@@ -79,21 +79,32 @@ def normalise(given: Mapping[str, object]) -> dict[str, object]:
             continue
         if key in layer:
             raise wrong(name, value, f"{key} is given twice; keep one.")
-        if isinstance(value, bool) and key in FIELDS and FIELDS[key].annotation is not bool:
+        if key in FIELDS and typing.get_args(FIELDS[key].annotation) == ("yes", "no"):
+            value = {"true": "yes", "false": "no"}.get(str(value).lower(), value)
+        if isinstance(value, bool) and key in FIELDS:
             raise wrong(key, value, f"this is no switch. {FIELDS[key].description}")
         layer[key] = value.strip() if isinstance(value, str) else value
     return layer
 
 
 def read_file(path: Path) -> dict[str, object]:
-    """Read a TOML file of settings, in the encodings that editors and shells save."""
+    """Read a file of settings."""
+    values = read_toml(path, "config")
+    try:
+        return normalise(values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def read_toml(path: Path, key: str) -> dict[str, object]:
+    """Read the TOML file that ``key`` names, in the encodings that editors and shells save."""
     try:
         raw = path.read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-        values = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
-        raise wrong("config", str(path), f"cannot read it ({error.strerror}).") from None
+        raise wrong(key, str(path), f"cannot read it ({error.strerror}).") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8.") from None
@@ -102,10 +113,6 @@ def read_file(path: Path) -> dict[str, object]:
             f"{path} is not TOML: {error}. Write a setting a line, like rounds = 10 or "
             "dataset = 'mnist', with text and Windows paths in straight single quotes."
         ) from None
-    try:
-        return normalise(values)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -10,7 +10,7 @@ from .foreign import Foreign
 from .layout import Layout, blocks
 from .rounds import Answer
 from .rules import Shares, Vector, judged, name_of
-from .rules.filters import NearestNeighbourMixing
+from .rules.filters import Clip
 
 Outcome = tuple[Vector | None, Shares | None]
 
@@ -134,7 +134,7 @@ class Collected:
         for step, left_out in zip((*self._filters, self._rule), shares, strict=False):
             if left_out is not None:
                 kept = (1 - left_out) * (1 if kept is None else kept)
-            if isinstance(step, NearestNeighbourMixing):
+            if not isinstance(step, Clip):  # another filter may mix or reorder them
                 break
         return None if kept is None else 1 - kept
 

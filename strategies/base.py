@@ -109,7 +109,7 @@ class RoundStrategy(Strategy):
         """Bring the roster up to date, before each cloud round."""
 
     @abstractmethod
-    def bound(self, hostile_edges: int = 0) -> Bound:
+    def bad_client_bound(self, hostile_edges: int = 0) -> Bound:
         """Return how many bad clients the rules are sure to tolerate, among those enrolled."""
 
     def use_roster(self, roster: Roster) -> None:
@@ -149,7 +149,7 @@ class RoundStrategy(Strategy):
         try:
             if num_rounds:
                 self._enrol(grid, timeout)
-                _announce(self.bound())
+                _announce(self.bad_client_bound())
             while state.round < num_rounds:
                 log.info("[CLOUD ROUND %d/%d]", state.round + 1, num_rounds)
                 state, report = self.train_round(grid, state, train_config, timeout)

@@ -3,22 +3,29 @@
 An edge that cuts b values from each end stays, in every coordinate, within its honest
 clients' range until it has b + 1 bad ones. A cloud that cuts B stays within the sound edges'
 range until B + 1 edges are spoiled. So it takes the sum of the B + 1 smallest b + 1 to break it.
+
+Bad clients can also send nothing usable. Where that makes an edge sit out, the cloud may trim
+less, and fewer of them suffice.
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
+from . import stock
 from .rules import name_of
-from .rules.filters import Chain, steps_of
-from .rules.geometric import GeometricMedian
-from .rules.krum import Krum
+from .rules.trimmed import Median, TrimmedMean
 from .tier_rule import AnyRule, is_mean, min_updates, trimmed
 
 
 class Bound(NamedTuple):
-    """The bad clients that are tolerated wherever they sit, if any number is sure, in words too."""
+    """The bad clients that are tolerated wherever they sit, if any number is sure.
+
+    ``clients`` holds while all of them send an update, and ``always`` whatever they do.
+    """
 
     clients: int | None
+    always: int | None
     statement: str | None
     warnings: list[str]
 
@@ -28,6 +35,9 @@ def two_tier_bound(
     drawn: Mapping[str, int],
     cloud_rule: AnyRule | None,
     hostile_edges: int = 0,
+    *,
+    edge_quorum: int = 1,
+    too_few: str = "skip",
 ) -> Bound:
     """Return the bound for edges that draw so many clients. Plain means get no statement."""
     sizes = sorted(drawn.values())
@@ -39,26 +49,44 @@ def two_tier_bound(
         if trimmed(rule, updates) == 0
     ]
     if all(is_mean(rule) for _, rule, _ in tiers):
-        return Bound(0, None, warnings)
-    for _, rule, updates in tiers:
-        if _cut(rule, updates) is None:
-            resists = isinstance(rule, Chain) or type(steps_of(rule)[-1]) in (Krum, GeometricMedian)
-            kind = "" if resists else ", as far as is known"
+        return Bound(0, 0, None, warnings)
+    for _, rule, _ in tiers:
+        if not (is_mean(rule) or _only_trims(rule)):
             text = f"No number of bad clients is sure to be tolerated: {name_of(rule)} has no"
-            return Bound(None, f"{text} such bound{kind}.", warnings)
-    spare = (_cut(cloud_rule, len(sizes)) or 0 if cloud_rule else 0) - hostile_edges
-    if spare < 0:
+            return Bound(None, None, f"{text} such bound.", warnings)
+
+    def edges_to_spoil(edges: int) -> int:
+        return (_cut(cloud_rule, edges) if cloud_rule else 0) + 1 - hostile_edges
+
+    if edges_to_spoil(len(sizes)) < 1:
         text = f"The cloud's rule does not tolerate {hostile_edges} hostile edge(s)."
-        return Bound(None, text, warnings)
-    breaking = sorted((_cut(edge_rule, size) or 0) + 1 for size in sizes)
-    clients = sum(breaking[: spare + 1]) - 1
+        return Bound(None, None, text, warnings)
+    clients = sum(_cut(edge_rule, size) + 1 for size in sizes[: edges_to_spoil(len(sizes))]) - 1
+
+    needed, falls_back = min_updates(edge_rule), too_few == "mean"
+    spoil = [_cut(edge_rule, size) + 1 for size in sizes]
+    if falls_back and needed > 1:  # enough stay silent to force a plain mean, and one more lies
+        spoil = [max(1, min(k, size - needed + 2)) for k, size in zip(spoil, sizes, strict=True)]
+    silence = [size - max(edge_quorum, 1 if falls_back else needed) + 1 for size in sizes]
+    spoiling, silencing = (list(accumulate(sorted(each), initial=0)) for each in (spoil, silence))
+    fewest = 1 if falls_back or not cloud_rule else min_updates(cloud_rule)
+    always = -1 + min(
+        silencing[len(sizes) - edges] + spoiling[max(0, edges_to_spoil(edges))]
+        for edges in range(min(fewest, len(sizes)), len(sizes) + 1)
+    )
+
     beside = f" beside {hostile_edges} hostile edge(s)" if hostile_edges else ""
     text = f"Sure to tolerate {clients} bad client{'s' * (clients != 1)}{beside}, wherever they sit"
-    return Bound(clients, f"{text}, while all drawn clients reply.", warnings)
+    text += ", while all drawn clients send an update"
+    text += f"; {always} if bad ones may also send none, or NaN." if always < clients else "."
+    return Bound(clients, always, text, warnings)
 
 
-def _cut(rule: AnyRule, updates: int) -> int | None:
-    if is_mean(rule):
-        return 0
-    cut = None if isinstance(rule, Chain) else trimmed(rule, updates)
-    return 0 if cut and updates < min_updates(rule) else cut  # too few fall back on a mean
+def _only_trims(rule: AnyRule) -> bool:
+    """Tell whether a rule is one of the trims, and no subclass has changed what it computes."""
+    ours = type(rule).__call__ in (TrimmedMean.__call__, Median.__call__)
+    return ours or stock.trimmed(rule, 1) is not None
+
+
+def _cut(rule: AnyRule, updates: int) -> int:
+    return trimmed(rule, updates) or 0 if updates >= min_updates(rule) else 0  # else a mean

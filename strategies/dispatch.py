@@ -13,15 +13,27 @@ from .replies import MAX_COUNT, MAX_REASON
 from .roster import Party
 from .rounds import Aggregation, Answer, Drop, Place, RoundReport
 
-MAX_BYTES = 2**25
+MAX_BYTES, MAX_PACKED_BYTES = 2**25, 2**19
+METRICS_BYTES = (2**14, 2**8, 0)
 LINKS = ("client_to_edge", "edge_to_client")
 
 
 def pack(report: RoundReport) -> ConfigRecord:
     """Return who answered, who was dropped and what was trimmed. It holds no update."""
     traffic = [report.traffic[link] for link in LINKS]
-    lists = [report.answers, report.dropped, report.aggregations, report.notes, traffic]
-    return ConfigRecord({"json": zlib.compress(json.dumps(lists).encode(), 1)})
+    answers, notes = report.answers, report.notes
+    # One client's bulky metrics must not cost the edge its place in the round.
+    for longest in (*METRICS_BYTES, None):
+        text = json.dumps([answers, report.dropped, report.aggregations, notes, traffic]).encode()
+        packed = zlib.compress(text, 1)
+        if longest is None or (len(packed) <= MAX_PACKED_BYTES and len(text) <= MAX_BYTES):
+            break
+        answers = [
+            each if len(json.dumps(each.metrics)) <= longest else each._replace(metrics={})
+            for each in answers
+        ]
+        notes = [*report.notes, f"left out the metrics that took over {longest} bytes"]
+    return ConfigRecord({"json": packed})
 
 
 def merge(record: ConfigRecord, report: RoundReport, tier: str, members: Sequence[Party]) -> None:

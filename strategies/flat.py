@@ -30,7 +30,7 @@ class FlatStrategy(RoundStrategy):
         """Log the inner strategy's settings."""
         self.inner.summary()
 
-    def bound(self, hostile_edges: int = 0) -> Bound:
+    def bad_client_bound(self, hostile_edges: int = 0) -> Bound:
         """Return how many bad clients the inner strategy is sure to tolerate."""
         fraction = getattr(self.inner, "fraction_train", 1.0)
         drawn = number_drawn(len(self._roster.parties), fraction)

@@ -6,6 +6,7 @@ run with it is as repeatable as any other.
 
 import contextlib
 import random
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -54,13 +55,14 @@ class Foreign:
 
     def __init__(self, strategy: Strategy, tier: str, seed: int) -> None:
         self.strategy, self._tier, self._seed = strategy, tier, seed
+        self.config_keys: set[str] = set()
         self._step = 0
         self._nodes: dict[str, int] = {}
         self._shown = Layout({"": np.zeros(0)})
 
     def leave_the_draw_to_the_tier(self) -> None:
         """Have the strategy take every node that it is shown, however few."""
-        inner = getattr(self.strategy, "strategy", self.strategy)  # inside Flower's DP wrappers
+        inner = stock.unwrapped(self.strategy)
         for name in stock.DRAW:
             if hasattr(inner, name):
                 setattr(inner, name, 1)
@@ -77,8 +79,8 @@ class Foreign:
         """Call ``configure_train`` or ``configure_evaluate``, and return each party's request."""
         self._step = step
         self._nodes = {name: FIRST_NODE_ID + number for name, number in parties.items()}
-        # A server optimiser could make a variance negative, so it gets no buffers.
-        hidden = layout.buffers if stock.is_optimiser(self.strategy) else ()
+        # A server optimiser or added noise could make a variance negative.
+        hidden = () if stock.only_averages(self.strategy) else layout.buffers
         shown = {name: model[name] for name in layout.spans if name not in hidden}
         self._shown, record = Layout(shown), to_record(shown)
         names = {node: name for name, node in self._nodes.items()}
@@ -122,6 +124,7 @@ class Foreign:
 
     def _request(self, content: RecordDict, model: ArrayRecord) -> Request:
         config = {k: v for record in content.config_records.values() for k, v in record.items()}
+        self.config_keys |= config.keys()
         sent = next(iter(content.array_records.values()), model)
         return Request(config, None if sent is model else self._checked(sent, finite=True))
 
@@ -152,6 +155,8 @@ class Foreign:
         before = random.getstate(), np.random.get_state()  # noqa: NPY002
         random.seed(seed)
         np.random.seed(seed)  # noqa: NPY002
+        if torch := sys.modules.get("torch"):  # not restored: each training seeds it anew
+            torch.default_generator.manual_seed(seed)
         what = f"{hook} of the strategy {name_of(self.strategy)}"
         try:
             yield getattr(self.strategy, hook)

@@ -101,7 +101,7 @@ class GroupedStrategy(RoundStrategy):
         log.info("\tGroups: %r on a share %g of clients", self.group_rule, self.fraction_train)
         log.info("\tCloud: %r; the server trains: %s", self.cloud_rule, bool(self.server_train))
 
-    def bound(self, hostile_edges: int = 0) -> Bound:
+    def bad_client_bound(self, hostile_edges: int = 0) -> Bound:
         """Return how many bad clients the rules are sure to tolerate, among those enrolled.
 
         The cloud's rule adds nothing: a spoiled group keeps its model, and any may be next.
@@ -109,9 +109,9 @@ class GroupedStrategy(RoundStrategy):
         size = number_drawn(len(self._roster.parties), self.fraction_train) // self.groups
         sizes = dict.fromkeys(self._names, size)
         both = two_tier_bound(self.group_rule, sizes, self.cloud_rule)
-        own = two_tier_bound(self.group_rule, sizes, None)
+        own = two_tier_bound(self.group_rule, sizes, None, too_few=self.too_few)
         statement = own.statement or (both.statement and "Sure to tolerate 0 bad clients.")
-        return Bound(own.clients, statement, both.warnings)
+        return Bound(own.clients, own.always, statement, both.warnings)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

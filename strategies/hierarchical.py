@@ -116,11 +116,12 @@ class HierarchicalStrategy(RoundStrategy):
         log.info("\tEdges: %r on a share %g of clients", self.edge_rule, self.fraction_train)
         log.info("\tCloud: %r with momentum %g", self.cloud_rule, self.cloud_momentum)
 
-    def bound(self, hostile_edges: int = 0) -> Bound:
+    def bad_client_bound(self, hostile_edges: int = 0) -> Bound:
         """Return how many bad clients the rules are sure to tolerate, among those enrolled."""
         edges = self._roster.edges
         drawn = {edge: number_drawn(len(edges[edge]), self.fraction_train) for edge in edges}
-        return two_tier_bound(self.edge_rule, drawn, self.cloud_rule, hostile_edges)
+        rules = self.edge_rule, drawn, self.cloud_rule, hostile_edges
+        return two_tier_bound(*rules, edge_quorum=self.edge_quorum, too_few=self.too_few)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

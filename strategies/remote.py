@@ -119,6 +119,8 @@ class CloudStrategy(HierarchicalStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Draw among all clients, and ask each edge for its share of them."""
+        if not self.fraction_evaluate:
+            return []
         rng = stream(self.seed, "evaluate", server_round)
         asked: dict[str, list[int]] = {}
         for party in draw(self._roster.parties, self.fraction_evaluate, rng):

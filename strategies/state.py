@@ -1,7 +1,7 @@
 """The state of a rule or a strategy, kept among the arrays that a round hands to the next.
 
-An object offers its state as torch's modules do: ``state_dict()`` returns arrays or numbers
-by name, and ``load_state_dict(state)`` takes them back, as arrays.
+An object offers its state as torch's modules do: ``state_dict()`` returns arrays, numbers
+or ``None`` by name, and ``load_state_dict(state)`` takes them back, numbers as arrays.
 """
 
 import numpy as np
@@ -20,7 +20,9 @@ def offers_state(holder: object) -> bool:
 def save_state(holder: object, memory: Arrays, owner: str) -> None:
     """Replace the entries of ``owner`` in ``memory`` by a copy of the object's state."""
     if offers_state(holder):
-        _replace(memory, f"state/{owner}/", _offered(holder))
+        state, unset = _offered(holder)
+        _replace(memory, f"state/{owner}/", state)
+        _replace(memory, f"unset/{owner}/", dict.fromkeys(unset, np.empty(0)))
     if stock.is_optimiser(holder):
         _replace(memory, f"moments/{owner}/", stock.moments(holder))
 
@@ -29,14 +31,15 @@ def load_state(holder: object, memory: Arrays, owner: str) -> None:
     """Give an object the state that was saved for ``owner``, if any was."""
     if stock.is_optimiser(holder):
         stock.restore_moments(holder, _entries(memory, f"moments/{owner}/"))
-    if offers_state(holder) and (state := _entries(memory, f"state/{owner}/")):
+    unset = dict.fromkeys(_entries(memory, f"unset/{owner}/"))
+    if offers_state(holder) and (state := _entries(memory, f"state/{owner}/") | unset):
         try:
             holder.load_state_dict(state)  # type: ignore[attr-defined]
         except Exception as error:
             raise RoundError(f"load_state_dict of {name_of(holder)} raised {error!r}") from error
 
 
-def _offered(holder: object) -> Arrays:
+def _offered(holder: object) -> tuple[Arrays, list[str]]:
     try:
         offered = holder.state_dict().items()  # type: ignore[attr-defined]
         state = {str(name): np.asarray(value) for name, value in offered if value is not None}
@@ -47,7 +50,7 @@ def _offered(holder: object) -> Arrays:
             raise RoundError(
                 f"state_dict of {name_of(holder)} has {name!r}, which is no array or number"
             )
-    return state
+    return state, [str(name) for name, value in offered if value is None]
 
 
 def _replace(memory: Arrays, prefix: str, state: Arrays) -> None:

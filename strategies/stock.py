@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg
+from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
 
 from .layout import Arrays
 
 # Optimiser state. ``current_arrays`` is not: it is set before each step.
 MOMENTS = ("m_t", "v_t", "momentum_vector")
-HANDLED = (*MOMENTS, "current_arrays")
 DRAW = ("fraction_train", "min_train_nodes", "min_available_nodes")
 
 
@@ -20,19 +19,40 @@ def min_updates(strategy: object) -> int:
 
 def trimmed(strategy: object, updates: int) -> int | None:
     """Return how many values the strategy cuts from each end, if it is of that kind."""
-    if isinstance(strategy, FedTrimmedAvg):
+    combines = getattr(type(strategy), "aggregate_train", None)
+    if isinstance(strategy, FedTrimmedAvg) and combines is FedTrimmedAvg.aggregate_train:
         return int(strategy.beta * updates)
-    return (updates - 1) // 2 if isinstance(strategy, FedMedian) else None
+    return (updates - 1) // 2 if combines is FedMedian.aggregate_train else None
+
+
+def unwrapped(strategy: object) -> object:
+    """Return the strategy inside one of Flower's wrappers for differential privacy."""
+    inner = getattr(strategy, "strategy", None)
+    return inner if isinstance(inner, Strategy) else strategy
 
 
 def is_optimiser(strategy: object) -> bool:
-    """Tell whether the strategy moves the model by more than an average of the replies."""
-    return isinstance(strategy, FedOpt | FedAvgM)
+    """Tell whether the strategy has moments."""
+    return isinstance(unwrapped(strategy), FedOpt | FedAvgM)
+
+
+def only_averages(strategy: object) -> bool:
+    """Tell whether, as far as is known, the strategy adds neither a step nor noise."""
+    return not is_optimiser(strategy) and unwrapped(strategy) is strategy
+
+
+def accounted_for(strategy: object) -> tuple[str, ...]:
+    """Return the attributes that change between rounds, but need no saving by their owner."""
+    inner = unwrapped(strategy)
+    names: tuple[str, ...] = (*DRAW, *MOMENTS) if is_optimiser(strategy) else DRAW
+    if inner is not strategy and type(inner).__module__.startswith("flwr."):
+        names += ("strategy",)
+    return names if only_averages(strategy) else (*names, "current_arrays")
 
 
 def forget_model(strategy: object) -> None:
     """Have FedAvgM start from the next model that it is given, not from its own last result."""
-    if isinstance(strategy, FedAvgM):
+    if isinstance(strategy := unwrapped(strategy), FedAvgM):
         strategy.current_arrays = None
 
 
@@ -40,7 +60,7 @@ def moments(strategy: object) -> Arrays:
     """Return a server optimiser's state."""
     state: Arrays = {}
     for name in MOMENTS:
-        held: Any = getattr(strategy, name, None) or {}
+        held: Any = getattr(unwrapped(strategy), name, None) or {}
         pairs = held.items() if isinstance(held, dict) else enumerate(held)
         state |= {f"{name}/{key}": array for key, array in pairs}
     return state
@@ -51,4 +71,5 @@ def restore_moments(strategy: object, state: Arrays) -> None:
     for name in MOMENTS:
         held = {k.removeprefix(f"{name}/"): a for k, a in state.items() if k.startswith(f"{name}/")}
         if held:
-            setattr(strategy, name, list(held.values()) if name == "momentum_vector" else held)
+            value = list(held.values()) if name == "momentum_vector" else held
+            setattr(unwrapped(strategy), name, value)

@@ -61,7 +61,7 @@ class Tier:
             self._fallback.begin(self._base)
         self._integers: list[Arrays] = []
         self._senders: list[Answer] = []
-        self._abstentions = 0
+        self._abstentions = self._drops = 0
 
     def receive(
         self, party: str, reply: Message, sent: Arrays, compressor: Compressor | None
@@ -103,6 +103,7 @@ class Tier:
 
     def drop(self, party: str, reason: str) -> None:
         """Name a party whose reply cannot be used."""
+        self._drops += 1
         self._report.dropped.append(Drop(self.place, party, reason))
 
     def finish(self) -> Combined | None:
@@ -126,6 +127,9 @@ class Tier:
                 return None
             self._report.notes.append(f"{self.place}: {why}; took their plain mean instead")
             aggregator, cut = self._fallback, None
+        if cut == 0 and trimmed(self._rule, updates + self._abstentions + self._drops):
+            note = f"the rule trims none of the {updates} updates left, so it is a plain mean"
+            self._report.notes.append(f"{self.place}: {note}")
         update, left_out = aggregator.finish()
         if update is None or not np.isfinite(update).all():
             fault = "is no model" if update is None else "has non-finite values"

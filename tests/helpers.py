@@ -34,6 +34,7 @@ TINY = {
     "cloud_momentum": 0.5,
     "threads": 1,
     "device": "cpu",
+    "report": "no",
 }
 
 
@@ -92,7 +93,9 @@ def shell(script):
     """Run a script that must not fail, and end whatever it leaves running."""
     env = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(["bash", "-ec", script], env=env, start_new_session=True, **pipes) as bash:
+    with subprocess.Popen(
+        ["bash", "-ec", script], env=env, start_new_session=True, **pipes
+    ) as bash:
         try:
             shown = bash.communicate()[0]
         finally:

@@ -28,7 +28,8 @@ def edge(
     from fedflower.engines.grpc import grid, node
 
     worker = Edge(identity, edge_rule, nodes.say)
-    with grid.listen(listen, identity, credentials, admit=worker.admit, say=nodes.say) as clients:
+    with grid.listen(listen, identity, credentials, say=nodes.say) as clients:
         nodes.say(f"{identity} is listening on port {clients.port}")
         answer = functools.partial(worker.answer, clients)
         node.serve(parent, identity, credentials, answer, say=nodes.say, patience=patience)
+        worker.linger(clients)

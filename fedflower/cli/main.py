@@ -14,15 +14,17 @@ from fedflower.cli.edge import edge
 from fedflower.cli.evaluate import evaluate
 from fedflower.cli.partition import partition
 from fedflower.cli.predict import predict
+from fedflower.cli.report import report
 from fedflower.cli.resume import resume
 from fedflower.cli.run import run
+from fedflower.cli.sweep import sweep
 from fedflower.errors import FedflowerError, InputError
 
 FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
 
 
 @click.group(
-    commands=[run, resume, partition, evaluate, predict, certs, cloud, edge, client],
+    commands=[run, resume, report, partition, evaluate, predict, sweep, certs, cloud, edge, client],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

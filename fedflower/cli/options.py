@@ -25,7 +25,7 @@ def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F]
             text = field.description or ""
             if defaults and field.default is not None:
                 text += f"  [default: {field.default}]"
-            command = click.option(f"--{key}", metavar=_metavar(field.annotation), help=text)(
+            command = click.option(f"--{key}", metavar=metavar(field.annotation), help=text)(
                 command
             )
         return command
@@ -81,7 +81,8 @@ def with_unknown(
     return given
 
 
-def _metavar(annotation: object) -> str:
+def metavar(annotation: object) -> str:
+    """Return the word that stands for a setting's value, or the values that it can take."""
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is typing.Literal:
         return "|".join(arguments)

@@ -50,6 +50,10 @@ class Cloud:
             buffers=tuple(sorted(self.runner.server.buffers)),
         )
 
+    def is_finished(self) -> bool:
+        """Tell whether the run that is resumed has had all its rounds."""
+        return bool(self._resumed and len(Run.load(self._resumed).metrics) >= self.settings.rounds)
+
     def train(self, grid: Grid, deployment: Deployment, nodes: list[int]) -> Run:
         """Run the rounds with these members, each of which is played by one of ``nodes``."""
         self.runner.enrol(deployment, nodes)

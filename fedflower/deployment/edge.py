@@ -24,15 +24,14 @@ class Edge:
     def __init__(self, identity: Identity, rule: str | None, say: Callable[[str], None]) -> None:
         self._identity, self._rule, self._say = identity, rule, say
         self._text: str | None = None
-        self._heard: dict[int, Member] = {}
+        self._roll = muster.Roll(say)
         self._members: list[roster.Party] = []
         self._strategy: remote.EdgeStrategy | None = None
 
-    def admit(self, node: Identity) -> str | None:
-        """Return why a client has no place here, once the run has begun."""
-        if self._members and node.node_id not in {party.node_id for party in self._members}:
-            return f"the run began without {node} behind {self._identity}"
-        return None
+    def linger(self, grid: GrpcGrid) -> None:
+        """Give clients that are dialling time to connect, so that they hear the goodbye."""
+        members = {party.node_id for party in self._members}
+        roster.wait_for_nodes(grid, lambda ids: set() < members <= ids, muster.REDIAL_SECONDS)
 
     def answer(self, grid: GrpcGrid, message: Message) -> Message:
         """Return the reply to one of the cloud's messages."""
@@ -41,35 +40,23 @@ class Edge:
             if text != self._text:
                 self._settings = brief.settings_for(briefs.FOR_EDGES, {"edge-rule": self._rule})
                 self._options = _options(self._settings, brief)
-                self._text, self._heard, self._members, self._strategy = text, {}, [], None
+                self._text, self._strategy = text, None
         except InputError as error:
             raise Refusal(str(error)) from None
+        clients = briefs.briefing(grid, brief)
         if message.metadata.message_type == MessageType.QUERY:
             self._members, self._strategy = [], None  # a new run is gathering
-            return muster.introduction(self._ask(grid, brief), message)
+            # Who a client is comes from its certificate, not from what it says.
+            heard = self._roll.call(clients, self._settings.deadline).items()
+            present = [Member(who.number, None, said[0].size) for who, said in heard if said]
+            return muster.introduction(present, message)
         strategy = self._strategy_for(message)
-        for node in map(Identity.of_node, grid.get_node_ids()):
-            if reason := self.admit(node):
-                grid.dismiss(node.node_id, reason)
-        clients = briefs.briefing(grid, brief)
+        for node in set(grid.get_node_ids()) - {party.node_id for party in self._members}:
+            grid.dismiss(node, f"the run began without it behind {self._identity}")
         reply, report = strategy.answer(clients, message, self._settings.deadline)
         for warning in report.warnings():
             self._say(f"Warning: {warning}")
         return reply
-
-    def _ask(self, grid: GrpcGrid, brief: briefs.Brief) -> list[Member]:
-        connected = grid.get_node_ids()
-        self._heard = {node: self._heard[node] for node in connected if node in self._heard}
-        fresh = [node for node in connected if node not in self._heard]
-        clients, deadline = briefs.briefing(grid, brief), self._settings.deadline
-        answers = muster.ask(clients, fresh, deadline, lambda node: Identity.of_node(node).number)
-        for node, answer in answers.items():
-            who = Identity.of_node(node)
-            if isinstance(answer, str) or len(answer) != 1:
-                self._say(f"{who} cannot take part: {answer}")
-            else:  # who it is comes from its certificate, not from what it says
-                self._heard[node] = Member(who.number, None, answer[0].size)
-        return list(self._heard.values())
 
     def _strategy_for(self, message: Message) -> remote.EdgeStrategy:
         listed: Any = message.content.config_records["members"]

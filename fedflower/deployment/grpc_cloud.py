@@ -12,6 +12,8 @@ from fedflower.engines.grpc.identity import Identity
 from fedflower.runs.deployment import Deployment, Member
 from fedflower.runs.result import Run
 
+REJOIN_SECONDS = 120.0  # after which a resumed run goes on with those who are there
+
 
 def serve_cloud(cloud: Cloud, address: str, certs: str | None, say: Callable[[str], None]) -> Run:
     """Wait for everybody, train, and say goodbye."""
@@ -20,10 +22,20 @@ def serve_cloud(cloud: Cloud, address: str, certs: str | None, say: Callable[[st
     with listen(address, Identity("cloud"), credentials, admit=door.admit, say=say) as grid:
         say(f"Listening on port {grid.port}, {'with mutual TLS' if certs else 'in plain text'}")
         deployment = cloud.saved or door.gather(grid)
-        nodes = [Identity("client", member.id).node_id for member in deployment.members]
-        return cloud.train(
-            grid, dataclasses.replace(deployment, listen=address, certs=certs), nodes
-        )
+        clients = [Identity("client", member.id) for member in deployment.members]
+        edges = [Identity("edge", number) for number in range(cloud.settings.edges)]
+        children = edges if deployment.real_edges else clients
+
+        def absent() -> list[str]:
+            connected = set(grid.get_node_ids())
+            return [str(child) for child in children if child.node_id not in connected]
+
+        if cloud.saved and not cloud.is_finished():
+            muster.wait_for(absent, min(cloud.settings.deadline, REJOIN_SECONDS), say)
+        placed = dataclasses.replace(deployment, listen=address, certs=certs)
+        run = cloud.train(grid, placed, [client.node_id for client in clients])
+        muster.wait_for(absent, muster.REDIAL_SECONDS, say)  # so that they hear the goodbye
+        return run
 
 
 class _Door:
@@ -32,14 +44,15 @@ class _Door:
     def __init__(self, cloud: Cloud, say: Callable[[str], None]) -> None:
         self._cloud, self._settings, self._say = cloud, cloud.settings, say
         self._real_edges = cloud.saved.real_edges if cloud.saved else None
-        self._heard: dict[int, list[Member]] = {}
-        self._said: set[str] = set()
+        self._no_edges = cloud.runner.why_no_real_edges()
+        self._members: list[Member] = []
+        self._roll = muster.Roll(say)
 
     def admit(self, node: Identity) -> str | None:
         """Return why a node has no place in this run, if it has none."""
         count = self._settings.edges if node.role == "edge" else self._settings.clients
-        if node.role == "edge" and (reason := self._cloud.runner.why_no_real_edges()):
-            return reason
+        if node.role == "edge" and self._no_edges:
+            return self._no_edges
         if node.number >= count:
             return f"the run has {node.role}s = {count}, so ids end at {count - 1}"
         if self._real_edges is not None and self._real_edges != (node.role == "edge"):
@@ -50,52 +63,46 @@ class _Door:
 
     def gather(self, grid: GrpcGrid) -> Deployment:
         """Return the members, once all of them have joined and loaded their data."""
-        muster.wait_for(lambda: self._missing(grid), self._settings.deadline, self._say)
-        members = {member.id: member for each in self._heard.values() for member in each}
-        self._real_edges = bool(self._real_edges)
-        return Deployment([members[k] for k in sorted(members)], self._real_edges)
-
-    def _missing(self, grid: GrpcGrid) -> list[str]:
-        nodes = [Identity.of_node(node) for node in grid.get_node_ids()]
-        if any(node.role == "edge" for node in nodes):
-            self._real_edges = True
-        for node in nodes:
+        muster.require_all(lambda: self._missing(grid), self._settings.deadline, self._say)
+        for node in map(Identity.of_node, grid.get_node_ids()):
             if reason := self.admit(node):
                 grid.dismiss(node.node_id, reason)
-        self._listen_to(grid)
+        return Deployment(sorted(self._members), bool(self._real_edges))
+
+    def _missing(self, grid: GrpcGrid) -> list[str]:
+        """Return who is missing. The first kind of node to be complete decides the topology."""
+        direct, behind = self._heard(grid)
         where: dict[int, Member] = {}
-        twice = []
-        for member in (member for each in self._heard.values() for member in each):
-            if (first := where.setdefault(member.id, member)) is not member:
-                twice.append(f"client-{member.id} to leave edge-{first.edge} or edge-{member.edge}")
-        served = {member.edge for member in where.values()}
-        edges = range(self._settings.edges if self._real_edges else 0)
-        clients = range(self._settings.clients)
-        return [
-            *(f"edge-{k} with a client" for k in edges if k not in served),
-            *(f"client-{k}" for k in clients if k not in where),
+        twice = [
+            f"client-{member.id} to leave edge-{first.edge} or edge-{member.edge}"
+            for member in behind
+            if (first := where.setdefault(member.id, member)) is not member
+        ]
+        served, clients = {member.edge for member in behind}, range(self._settings.clients)
+        with_edges = [
+            *(f"edge-{k} with a client" for k in range(self._settings.edges) if k not in served),
+            *(
+                f"client-{k}" + " to dial an edge" * (k in direct)
+                for k in clients
+                if k not in where
+            ),
             *twice,
         ]
+        without = [f"client-{k}" for k in clients if k not in direct]
+        if with_edges and without:
+            return with_edges if behind or not (direct or self._no_edges) else without
+        self._real_edges = not with_edges
+        self._members = behind if self._real_edges else list(direct.values())
+        return []
 
-    def _listen_to(self, grid: GrpcGrid) -> None:
-        """Ask the edges, and each client that has not answered yet. Ids come from certificates."""
-        connected = grid.get_node_ids()
-        known = () if self._real_edges else self._heard.keys() & connected
-        self._heard = {node: self._heard[node] for node in known}
-        fresh = [node for node in connected if node not in self._heard]
+    def _heard(self, grid: GrpcGrid) -> tuple[dict[int, Member], list[Member]]:
+        """Return the clients at the cloud, and those behind edges. Ids come from certificates."""
+        direct, behind = {}, []
         briefed = briefing(grid, self._cloud.brief)
-        for node, answer in muster.ask(briefed, fresh, self._settings.deadline, _number).items():
-            who = Identity.of_node(node)
-            if isinstance(answer, str):
-                if (text := f"{who} cannot take part: {answer}") not in self._said:
-                    self._said.add(text)
-                    self._say(text)
-            elif who.role == "edge":
-                ours = (m for m in answer if m.id is not None and m.id < self._settings.clients)
-                self._heard[node] = [member._replace(edge=who.number) for member in ours]
-            else:
-                self._heard[node] = [Member(who.number, None, m.size) for m in answer[:1]]
-
-
-def _number(node: int) -> int:
-    return Identity.of_node(node).number
+        for who, members in self._roll.call(briefed, self._settings.deadline).items():
+            if who.role == "edge":
+                ours = (m for m in members if m.id is not None and m.id < self._settings.clients)
+                behind += [member._replace(edge=who.number) for member in ours]
+            elif members:
+                direct[who.number] = Member(who.number, None, members[0].size)
+        return direct, behind

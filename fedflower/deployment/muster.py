@@ -1,5 +1,6 @@
 """Asking nodes who they are, until every client of the run has been heard of."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fedflower.engines.grpc.identity import Identity
 from fedflower.errors import RunError
 from fedflower.runs.deployment import Member
 from fedflower.strategies import exchange, replies
 
 RECORD, UNSTATED = "members", -1
-POLL_SECONDS, REMINDER_SECONDS, NAMES_SHOWN = 0.2, 10.0, 8
+POLL_SECONDS, REMINDER_SECONDS, NAMES_SHOWN = 0.5, 10.0, 8
+REDIAL_SECONDS = 3.0  # longer than a node pauses between two attempts
 
 
 def introduction(members: Iterable[Member], query: Message) -> Message:
@@ -34,21 +37,48 @@ def ask(
     return {node: _members(reply) for node, reply in zip(nodes, answers, strict=True)}
 
 
-def wait_for(missing: Callable[[], list[str]], seconds: float, say: Callable[[str], None]) -> None:
-    """Return once nobody is missing. Meanwhile say who is, and in the end give up."""
+class Roll:
+    """Asks all the nodes of a gRPC Grid each time, since one may have been replaced meanwhile."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = functools.lru_cache(maxsize=1024)(say)  # each complaint once
+
+    def call(self, grid: Grid, timeout: float) -> dict[Identity, list[Member]]:
+        """Return whom each node that can take part stands for."""
+        heard = {}
+        answers = ask(grid, grid.get_node_ids(), timeout, lambda n: Identity.of_node(n).number)
+        for node, answer in answers.items():
+            if isinstance(answer, str):
+                self._say(f"{Identity.of_node(node)} cannot take part: {answer}")
+            else:
+                heard[Identity.of_node(node)] = answer
+        return heard
+
+
+def wait_for(missing: Callable[[], list[str]], seconds: float, say: Callable[[str], None]) -> str:
+    """Wait until nobody is missing, saying who is. Return the names of any who still are."""
     began = reminded = time.monotonic()
     while absent := missing():
         more = f" and {len(absent) - NAMES_SHOWN:,} more" if len(absent) > NAMES_SHOWN else ""
         names, now = ", ".join(absent[:NAMES_SHOWN]) + more, time.monotonic()
         if now - began > seconds:
-            raise RunError(
-                f"{names} did not join within deadline = {seconds:g} s. Start them, or set "
-                "clients and edges to the numbers that there are."
-            )
+            return names
         if now - reminded > max(REMINDER_SECONDS, (now - began) / 2):
             reminded = now
             say(f"Waiting for {names}")
         time.sleep(POLL_SECONDS)
+    return ""
+
+
+def require_all(
+    missing: Callable[[], list[str]], seconds: float, say: Callable[[str], None]
+) -> None:
+    """Wait until nobody is missing, or end the run."""
+    if names := wait_for(missing, seconds, say):
+        raise RunError(
+            f"{names} did not join within deadline = {seconds:g} s. Start them, or set clients "
+            "and edges to the numbers that there are."
+        )
 
 
 def _members(reply: Message) -> list[Member] | str:

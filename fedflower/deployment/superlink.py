@@ -15,18 +15,28 @@ from fedflower.runs.result import Run
 def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Run:
     """Ask each SuperNode for its id, its edge and its size, and train with them."""
     settings, heard = cloud.settings, dict[int, Member]()
+    unfit: dict[int, str] = {}
 
     def missing() -> list[str]:
-        fresh = sorted(set(grid.get_node_ids()) - heard.keys())
+        fresh = sorted(set(grid.get_node_ids()) - heard.keys() - unfit.keys())
         briefed = briefing(grid, cloud.brief)
         for node, answer in muster.ask(briefed, fresh, settings.deadline, lambda _: None).items():
-            if isinstance(answer, str) or len(answer) != 1:
-                raise InputError(f"SuperNode {node} cannot take part: {answer}")
-            heard[node] = answer[0]
+            if (
+                isinstance(answer, str)
+                or len(answer) != 1
+                or (answer[0].id or 0) >= settings.clients
+            ):
+                reason = answer if isinstance(answer, str) else "its id is not one of this run's"
+                unfit[node] = f"SuperNode {node} cannot take part: {reason}"
+                say(unfit[node])
+            else:
+                heard[node] = answer[0]
         absent = settings.clients - len(heard)
+        if absent > 0 and len(unfit) >= absent:  # nobody else is to be expected
+            raise InputError(next(iter(unfit.values())))
         return [f"{absent} more SuperNode(s), as clients = {settings.clients}"] * (absent > 0)
 
-    muster.wait_for(missing, settings.deadline, say)
+    muster.require_all(missing, settings.deadline, say)
     nodes = _by_party(heard, settings.clients)
     shares = cloud.runner.experiment.sizes
     members = [Member(k, heard[n].edge, heard[n].size or shares[k]) for k, n in enumerate(nodes)]

@@ -6,7 +6,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedflower import parts, strategies
 from fedflower.errors import wrong
-from fedflower.plugins.loading import load
+from fedflower.plugins.loading import Plugin, load
 from fedflower.plugins.paths import is_plugin
 from fedflower.strategies import base, compression, rules, tier_rule
 
@@ -54,6 +54,14 @@ def require_enough(key: str, spelling: str, rule: tier_rule.AnyRule, updates: in
     raise wrong(key, spelling, advice)
 
 
+def require_honoured(plugin: Plugin, strategy: object) -> None:
+    """Refuse a strategy that promises privacy only if clients do what ours do not."""
+    if any(
+        kind.__name__.startswith("DifferentialPrivacyClientSide") for kind in type(strategy).__mro__
+    ):
+        raise plugin.refusal("fedflower's clients do not clip; use the ServerSide wrapper.")
+
+
 def _step(key: str, spelling: str) -> Any:
     if not is_plugin(spelling):
         return parts.build(key, spelling, RULES)
@@ -62,5 +70,8 @@ def _step(key: str, spelling: str) -> Any:
         raise plugin.refusal("this has tiers of its own; give it as strategy.")
     step = plugin.bound(("updates", "counts"))
     if not (callable(step) or isinstance(step, Strategy)):
-        raise plugin.refusal("it must be a function (updates, counts), or a Flower strategy.")
+        raise plugin.refusal(
+            "it must be a function (updates, counts), or a flwr.serverapp.strategy."
+        )
+    require_honoured(plugin, step)
     return step

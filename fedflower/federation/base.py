@@ -34,6 +34,7 @@ class Federation(ABC):
     def __init__(self, experiment: Experiment, server: Server, plugin: Plugin | None) -> None:
         self._experiment, self._settings, self._server = experiment, experiment.settings, server
         self._plugin = plugin
+        self._config_keys = {"server-round", "proximal-mu", "gradient-in-edge-round"}  # are heeded
         self.warnings: list[str] = []
         self.server_metrics: dict[str, float] | None = None
         self.plugin_state = PluginState()
@@ -43,7 +44,7 @@ class Federation(ABC):
         if self._settings.simulates_faults:
             self.strategy.saboteur = self.adversary
         self.connect(range(self._settings.clients))  # the bound needs the roster, not its nodes
-        self.bound = self.strategy.bound(self._settings.hostile_edges)
+        self.bound = self.strategy.bad_client_bound(self._settings.hostile_edges)
         self.warnings += self.bound.warnings
 
     @abstractmethod
@@ -79,6 +80,11 @@ class Federation(ABC):
         config, deadline = watch.train_config(), self._settings.deadline
         state, report = self.strategy.train_round(grid, state, config, deadline, watch)
         self.plugin_state.record(self.strategy, state.memory)
+        foreign = (rule.foreign for rule in self.strategy.tier_rules.values() if rule.foreign)
+        if ignored := {key for each in foreign for key in each.config_keys} - self._config_keys:
+            self._config_keys |= ignored
+            keys = ", ".join(sorted(ignored))
+            report.notes.append(f"fedflower's own clients ignore these config keys: {keys}")
         return state, report
 
     def _train_server(
@@ -142,7 +148,7 @@ class Federation(ABC):
         if self._settings.too_few != "mean":
             require_enough(key, spelling, rule, updates, senders)
         self._require_quorum(tier, updates, senders)
-        self.plugin_state.watch_rule(key, spelling, rule)
+        self.plugin_state.watch_rule(key, rule)
         return rule
 
     def _require_quorum(self, tier: str, replies: int, senders: str) -> None:

@@ -12,12 +12,12 @@ from fedflower import parts, strategies
 from fedflower.diagnostics import Diagnostics
 from fedflower.engines.grpc.identity import Identity
 from fedflower.errors import wrong
-from fedflower.federation.aggregation import COMPRESSORS
+from fedflower.federation.aggregation import COMPRESSORS, require_enough, require_honoured
 from fedflower.federation.base import Federation, Outcome
 from fedflower.plugins.loading import Plugin, load
 from fedflower.plugins.paths import is_plugin
 from fedflower.settings import Settings, grouped_defaults
-from fedflower.strategies import base, flat, layout, remote, rounds
+from fedflower.strategies import base, flat, layout, remote, rounds, stock
 
 
 class Hierarchy(Federation):
@@ -120,6 +120,8 @@ class Flat(Federation):
         if type(inner).start is not Strategy.start:
             self.warnings.append(f"start() of {plugin.name} is not called, only its hooks")
         fraction, [drawn] = self._draw([settings.clients])
+        require_honoured(plugin, inner)
+        require_enough("strategy", plugin.spelling, inner, drawn, "the clients drawn")
         self._require_quorum("edge", drawn, "the clients drawn")
         self._require_quorum("cloud", drawn, "the clients drawn")
         options = self._shared_options(fraction) | {"min_available_nodes": None}
@@ -128,12 +130,12 @@ class Flat(Federation):
             "fraction_evaluate", settings.fraction_evaluate
         )
         self._pass_on_shares(plugin, inner, drawn)
-        self.plugin_state.watch_rule("strategy", plugin.spelling, inner)
+        self.plugin_state.watch_rule("strategy", inner)
         return flat.FlatStrategy(inner, settings.edge_rounds, **options)
 
-    def _pass_on_shares(self, plugin: Plugin, inner: Strategy, drawn: int) -> None:
+    def _pass_on_shares(self, plugin: Plugin, outer: Strategy, drawn: int) -> None:
         """Set the attributes by which Flower's strategies draw, unless an option has."""
-        settings = self._settings
+        settings, inner = self._settings, stock.unwrapped(outer)
         wanted = {}
         if drawn < settings.clients:  # Flower rounds down, in floating point
             wanted["fraction_train"] = (drawn + 0.5) / settings.clients

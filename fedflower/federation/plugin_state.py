@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedflower import parts
 from fedflower.plugins.hidden_state import Watch
-from fedflower.plugins.paths import is_plugin
 from fedflower.strategies import base, layout, rules, state, stock
 
 UNSAVED = "unsaved/"
@@ -21,24 +19,25 @@ class PluginState:
         self._watches: list[tuple[Watch, Instances]] = []
         self._attacks: Sequence[Any] = ()
 
-    def watch_rule(self, key: str, spelling: str, rule: object) -> None:
+    def watch_rule(self, key: str, rule: object) -> None:
         """Watch each plug-in in a rule, at every tier that has it."""
-        steps = zip(parts.steps_of(spelling), rules.filters.steps_of(rule), strict=True)
-        for place, (name, step) in enumerate(steps):
+        for place, step in enumerate(rules.filters.steps_of(rule)):
 
             def instances(strategy: base.RoundStrategy, place: int = place) -> Iterator[object]:
                 return (
                     own.steps[place] for own in strategy.tier_rules.values() if own.rule is rule
                 )
 
-            if is_plugin(name):
-                saved = stock.HANDLED if stock.is_optimiser(step) else ()
-                self._watches.append((Watch(key, step, (*saved, *stock.DRAW)), instances))
+            if not type(step).__module__.startswith(rules.__name__):
+                self._watches.append((Watch(key, step, stock.accounted_for(step)), instances))
 
     def watch_subclass(self, strategy: object, plain: object, name: str) -> None:
         """Watch what a subclass of one of our strategies adds to a ``plain`` one."""
         vars(strategy)["__name__"] = name
         self._watches.append((Watch("strategy", strategy, vars(plain)), lambda own: [own]))
+        for name in ("edge_rule", "group_rule", "cloud_rule"):
+            if (rule := getattr(strategy, name, None)) is not getattr(plain, name, None):
+                self.watch_rule("strategy's rule", rule)
 
     def watch_attacks(self, attacks: Sequence[Any]) -> None:
         """Watch the attacks that are plug-ins."""

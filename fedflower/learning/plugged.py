@@ -48,8 +48,13 @@ def plugged_method(spelling: str) -> Method:
     loss = plugin.bound(("model", "weak", "strong", "labels"))
     if not callable(loss):
         raise plugin.refusal("it must be a function (model, weak, strong, labels) -> loss.")
-    kind = _OwnSupervised if getattr(plugin.target, "supervised", False) else _OwnUnlabelled
+    kind = _OwnSupervised if getattr(loss, "supervised", False) else _OwnUnlabelled
     return kind(plugin=plugin, loss=loss)
+
+
+def _is_constant_zero(loss: Tensor | float) -> bool:
+    value = torch.as_tensor(loss)
+    return not value.requires_grad and value.numel() == 1 and value.item() == 0
 
 
 def _in_the_usual_layout(_model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -104,6 +109,8 @@ class _OwnLoss(Objective):
             raise
         except Exception as error:
             raise RunError(f"{what} raised {described(error)}") from error
+        if isinstance(loss, Tensor | int | float) and _is_constant_zero(loss):  # nothing to learn
+            return 0 * next(each for each in model.parameters() if each.requires_grad).sum()
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             found = (
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__

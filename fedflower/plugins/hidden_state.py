@@ -22,13 +22,17 @@ PLAIN_DATA = (
 class Watch:
     """Compares the instances of a plug-in with what it was before it first ran.
 
-    It sees an instance's attributes, a function's defaults, closure and attributes, and the
-    plain data at the top of the plug-in's module. ``saved`` names what a checkpoint does hold.
+    It sees an instance's and its class's attributes, a function's defaults, closure and
+    attributes, and the plain data at the top of the plug-in's module. ``saved`` names what a
+    checkpoint does hold.
     """
 
     def __init__(self, key: str, plugin: object, saved: Collection[str] = ()) -> None:
         self.key, self.name = key, getattr(plugin, "__name__", type(plugin).__name__)
         self._offers_state = hasattr(plugin, "state_dict") and hasattr(plugin, "load_state_dict")
+        if self._offers_state and plugin.state_dict.__module__.startswith("torch."):  # type: ignore[attr-defined]
+            self._offers_state = False  # a torch module's holds only what is registered
+            saved = (*saved, "_parameters", "_buffers", "_modules")
         self._saved = saved
         self._first = {} if self._offers_state else self._digests(plugin)
         self._changed: list[str] = []
@@ -54,6 +58,13 @@ class Watch:
 def _holdings(plugin: Any) -> Iterator[tuple[str, object]]:
     if isinstance(plugin, functools.partial):
         plugin = plugin.func
+    plugin = plugin.__self__ if inspect.ismethod(plugin) else plugin
+    for kind in type(plugin).__mro__:
+        for name, value in vars(kind).items():
+            if inspect.ismemberdescriptor(value) and not name.startswith("__"):  # a slot
+                yield name, getattr(plugin, name, None)
+            elif isinstance(value, PLAIN_DATA) and not name.startswith("_"):
+                yield f"{kind.__name__}.{name}", value
     yield from getattr(plugin, "__dict__", {}).items()
     if inspect.isfunction(plugin):
         yield "its default arguments", (plugin.__defaults__, plugin.__kwdefaults__)

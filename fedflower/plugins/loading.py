@@ -1,11 +1,12 @@
 """Loading a plug-in with its options. Whatever goes wrong, the message names it."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,23 +46,29 @@ class Plugin:
             return self.target(*args, **given | self.options)
 
     def bound(self, arguments: tuple[str, ...]) -> Any:
-        """Return what to call with ``arguments``: a class's instance, or a function with options.
+        """Return what to call with ``arguments``: a function with its options, or an instance.
 
-        It carries the plug-in's name, and asks to be copied for each tier.
+        A class, or a function that needs only its options, makes the instance. The result
+        carries the plug-in's name, and asks to be copied for each tier.
         """
         made = self.target
-        if isinstance(made, type) or (self.options and not callable(made)):
-            made = self.call()
-        elif inspect.isroutine(made) or self.options:
+        if isinstance(made, type):
+            # Slots would leave no room for the two marks.
+            slotted = "__slots__" in vars(made)
+            kind = (
+                type(made.__name__, (made,), {"__module__": made.__module__}) if slotted else made
+            )
+            made = dataclasses.replace(self, target=kind).call()
+        elif callable(made) and (inspect.isroutine(made) or self.options):
             made = functools.update_wrapper(functools.partial(made, **self.options), made)
-        if callable(made):
-            try:
-                inspect.signature(made, follow_wrapped=False).bind(*arguments)
-            except TypeError as error:
-                raise self.refusal(f"it must take ({', '.join(arguments)}): {error}.") from None
-            except ValueError:  # written in C
-                pass
-        with contextlib.suppress(AttributeError, TypeError):  # it may have slots
+            if _misfit(made, arguments) and not _misfit(made, ()):
+                made = self.call()
+                made = _Made(made, self.call) if inspect.isroutine(made) else made
+        elif self.options:
+            raise self.refusal("it is an object already, so it takes no options.")
+        if callable(made) and (misfit := _misfit(made, arguments)):
+            raise self.refusal(f"it must take ({', '.join(arguments)}): {misfit}.")
+        with contextlib.suppress(TypeError):  # a number, say, which the caller will refuse
             vars(made).update(__name__=self.name, one_for_each_tier=True)
         return made
 
@@ -74,6 +81,33 @@ class Plugin:
             raise
         except Exception as error:
             raise self.refusal(f"{doing} raised {described(error)}.") from error
+
+
+class _Made(functools.partial[Any]):
+    """A closure from a factory. It cannot be copied, so a copy is made by the factory again."""
+
+    _factory: Callable[[], Any]
+
+    def __new__(cls, function: Callable[..., Any], factory: Callable[[], Any]) -> "_Made":
+        made = super().__new__(cls, function)
+        vars(made).update(vars(function), _factory=factory)
+        return made
+
+    def __deepcopy__(self, memo: object) -> "_Made":
+        copy = _Made(self._factory(), self._factory)
+        vars(copy).update(vars(self))
+        return copy
+
+
+def _misfit(function: Callable[..., object], arguments: tuple[str, ...]) -> str | None:
+    """Return why a function cannot be called with so many arguments, if it cannot."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        return str(error)
+    except ValueError:  # written in C
+        pass
+    return None
 
 
 def load(key: str, spelling: str) -> Plugin:

@@ -39,12 +39,25 @@ def import_module(where: str) -> ModuleType:
         sys.path.append(str(top.parent))  # for its neighbours; last, so that it shadows nothing
     importlib.invalidate_caches()
     name, origin = top.stem, top / "__init__.py" if top.is_dir() else top
+    if top == file and re.search(rb"^from \.", file.read_bytes(), re.M):
+        return _in_bare_package(file)
     if not (name.isidentifier() and _origin(name) == origin):  # such as the user's `strategies`
-        name = f"plugin_{hashlib.sha256(os.fsencode(origin)).hexdigest()[:12]}"
+        name = _alias(origin)
         if name not in sys.modules:
             _execute(name, origin)
     inside = file.with_suffix("").relative_to(top.parent).parts[1:]
     return importlib.import_module(".".join([name, *(p for p in inside if p != "__init__")]))
+
+
+def _alias(path: Path) -> str:
+    return f"plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+
+
+def _in_bare_package(file: Path) -> ModuleType:
+    """Import a file that has relative imports, from a folder without ``__init__.py``."""
+    name = _alias(file.parent)
+    sys.modules.setdefault(name, ModuleType(name)).__path__ = [str(file.parent)]
+    return importlib.import_module(f"{name}.{file.stem}")
 
 
 def _execute(name: str, file: Path) -> None:

@@ -18,7 +18,16 @@ from fedflower.errors import InputError, wrong
 from fedflower.runs import files
 from fedflower.runs.checkpoints import Arrays, Checkpoints
 from fedflower.runs.deployment import DEPLOYMENT
-from fedflower.runs.result import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, SUMMARY
+from fedflower.runs.result import (
+    CHECKPOINTS,
+    CONFIG,
+    METRICS,
+    MODEL,
+    PARTITION,
+    REPORT,
+    SUMMARY,
+    Run,
+)
 from fedflower.settings import Settings
 
 LOCK = ".lock"
@@ -102,6 +111,12 @@ class RunFolder:
         folder.mkdir(parents=True, exist_ok=True)
         contiguous = {key: np.array(array, order="C") for key, array in model.items()}
         files.replace(folder / f"{name}.safetensors", safetensors.numpy.save(contiguous))
+
+    def write_report(self) -> None:
+        """Replace ``report.html``."""
+        from fedflower.runs.report.pages import page_for  # matplotlib takes a second
+
+        files.replace(self.path / REPORT, page_for([Run.load(self.path)]))
 
     def write_summary(self, summary: files.Record) -> None:
         """Replace ``summary.json``."""

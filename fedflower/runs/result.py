@@ -10,6 +10,7 @@ from fedflower.runs.files import Record, absolute, read_lines
 FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 MODEL, PARTITION, CHECKPOINTS = "model.safetensors", "partition.npz", "checkpoints"
+REPORT, BASELINE = "report.html", "labels-only"
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,9 @@ def require_finite(values: Vector) -> None:
 
 def judged(rule: Rule, updates: Sequence[Vector], counts: Sequence[float]) -> Verdict:
     """Call a rule, and learn how much of each update it left out, if it can tell."""
-    if "judge" in vars(type(rule)):  # not inherited: a subclass may have its own __call__
-        verdict: Verdict = rule.judge(updates, counts)  # type: ignore[attr-defined]
+    # Only our own classes: a subclass may have another __call__, or another use for the name.
+    if type(rule).__module__.startswith(__name__) and hasattr(rule, "judge"):
+        verdict: Verdict = rule.judge(updates, counts)
         return verdict
     return rule(updates, counts), None
 

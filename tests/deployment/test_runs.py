@@ -131,13 +131,14 @@ def train(message, context):
     calls = context.state.setdefault("calls", MetricRecord({"calls": 0}))
     calls["calls"] += 1
     seen = {"lr": context.run_config["lr"], "k": context.node_config["partition-id"]}
+    seen["steps"] = 1e308
     metrics = MetricRecord({"num-examples": context.node_config["n"], **calls, **seen})
     content = RecordDict({"arrays": message.content["arrays"], "metrics": metrics})
     return Message(content, reply_to=message)
 """)
     run = deployed([0, 1], [{"app": "theirs:app", "n": n} for n in (5, 8)])
     last = {each["party"]: each for each in run.metrics[-1]["participants"]}
-    assert last["client-1"]["metrics"] == {"calls": 4, "lr": 0.1, "k": 1}
+    assert last["client-1"]["metrics"] == {"calls": 4, "lr": 0.1, "k": 1, "steps": 1e308}
     assert last["edge-1"]["examples"] == 8
 
 
@@ -151,6 +152,22 @@ def test_a_finished_run_resumes_for_more_rounds_where_it_listened():
     assert model_bytes(run.path) == model_bytes(simulated.path)
     with pytest.raises(InputError, match=r"lr = 0.5: .* holds a run with 0.1"):
         threads.cloud(port, out=run.path, clients=2, lr=0.5, lr_schedule="constant").result(30)
+
+
+def test_a_stray_edge_does_not_drive_out_the_clients_at_the_cloud():
+    port = free_port()
+    cloud, stray = threads.cloud(port, clients=2), threads.edge(0, port, free_port())
+    first = threads.client(0, port)
+    with pytest.raises(TimeoutError):
+        first.result(2)
+    nodes = [first, threads.client(1, port)]
+    with pytest.raises(InputError, match="no use for an edge"):
+        stray.result(30)
+    run = cloud.result(30)
+    assert [node.result(30) for node in nodes] == [None, None]
+    again = [threads.client(k, port) for k in range(2)]  # a finished run only says goodbye
+    assert threads.cloud(port, clients=2, out=run.path).result(30).accuracy == run.accuracy
+    assert [node.result(30) for node in again] == [None, None]
 
 
 def test_nodes_that_have_no_place_are_told_why_and_the_missing_are_named():
@@ -237,7 +254,9 @@ def on_superlink(*configs):
 
 
 def test_supernodes_state_their_id_and_edge_or_are_given_them():
-    on_superlink({"partition-id": 3, "edge": "edge-1"}, {}, {"partition-id": 0, "edge": 0}, {})
+    on_superlink(
+        {"partition-id": 3, "edge": "edge-1"}, {}, {"partition-id": 0}, {}, {"partition-id": 4}
+    )
     assert model_bytes("a") == model_bytes(tiny_run(**LIGHT).path)
     with pytest.raises(InputError, match="repeat its flwr run command"):
         fedflower.resume("a")

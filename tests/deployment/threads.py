@@ -47,7 +47,7 @@ def edge(number, parent, port, rule=None):
     worker = Edge(who, rule, print)
 
     def work():
-        with listen(port, who, None, admit=worker.admit) as grid:
+        with listen(port, who, None) as grid:
             serve(parent, who, None, functools.partial(worker.answer, grid), patience=PATIENCE)
 
     return background(work)

@@ -1,7 +1,10 @@
 """A user's file with a plug-in of each kind."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
+from flwr.serverapp import strategy
 from torch import nn
 
 from fedflower.strategies import HierarchicalStrategy
@@ -26,10 +29,44 @@ class Heavy:
 
 class Saved(Heavy):
     def state_dict(self):
-        return {"velocity": self.velocity}
+        return {"velocity": self.velocity, "spare": None}
 
     def load_state_dict(self, state):
-        self.velocity = state["velocity"]
+        self.velocity, _ = state["velocity"], state["spare"]
+
+
+@dataclass(slots=True)
+class Slotted:
+    velocity: object = 0
+
+    __call__ = Heavy.__call__
+
+
+class Torchy(nn.Module):
+    velocity = 0
+    forward = Heavy.__call__
+
+
+def heavy(keep=0.5):
+    velocity = 0
+
+    def rule(updates, counts):
+        nonlocal velocity
+        velocity = velocity * keep + np.mean(updates, axis=0)
+        return velocity
+
+    return rule
+
+
+def private(side="Server"):
+    wrapper = getattr(strategy, f"DifferentialPrivacy{side}SideFixedClipping")
+    return wrapper(strategy.FedAdam(), 0.01, 1.0, 4)
+
+
+class Tutorial(strategy.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        config["lr"] = 0.5
+        return super().configure_train(server_round, arrays, config, grid)
 
 
 class Louder(HierarchicalStrategy):

@@ -55,6 +55,7 @@ def test_all_kinds_at_once_on_both_engines_and_after_a_resume_elsewhere(capsys):
     "settings",
     [
         {"edge_rule": "mine.py:Saved"},
+        {"strategy": "mine.py:private"},
         {"edge_rule": f"{FLOWER}:FedAvgM,server-momentum=0.9"},
         {"strategy": f"{FLOWER}:FedYogi", "fraction_evaluate": 0.5},
         {"strategy": f"{ROOT}/examples/custom_strategy.py:Smoothed,keep=0.3"},
@@ -69,10 +70,24 @@ def test_state_that_is_offered_survives_a_resume(settings, capsys):
     assert "cannot restore" not in capsys.readouterr().err
 
 
-def test_a_resume_names_state_that_was_not_offered(capsys):
-    resumed(edge_rule="mine.py:Heavy")
-    words = "the edge-rule mine.py:Heavy holds state that the checkpoint cannot restore (velocity)"
+@pytest.mark.parametrize("name", ["Heavy", "Slotted", "Torchy", "heavy"])
+def test_each_edge_has_its_own_state_and_a_resume_names_what_was_not_offered(name, capsys):
+    own, offered = (light(edge_rule=f"mine.py:{each}") for each in (name, "Saved"))
+    assert model_bytes(own.path) == model_bytes(offered.path)
+    fedflower.resume(own.path, rounds=3, quiet=True)
+    words = f"edge-rule mine.py:{name} holds state that the checkpoint cannot restore (velocity)"
     assert words in capsys.readouterr().err
+
+
+def test_what_our_clients_would_not_do_is_refused_or_announced():
+    with pytest.raises(InputError, match="clients do not clip"):
+        light(strategy="mine.py:private,side=Client")
+    with pytest.raises(InputError, match="cannot be flipped"):
+        light(method="mine.py:agree", attack="label-flip")
+    with pytest.raises(InputError, match="needs 11 updates and gets 4"):
+        light(strategy=f"{FLOWER}:Bulyan,num-malicious-nodes=2")
+    notes = [line["notes"] for line in light(strategy="mine.py:Tutorial").metrics]
+    assert notes == [["fedflower's own clients ignore these config keys: lr"], []]
 
 
 def test_a_resume_names_state_in_a_module_too(capsys):
@@ -109,9 +124,10 @@ def test_a_supervised_method_and_torch_datasets():
     assert run.metrics[0]["server"]["steps"] == 0
 
 
-def test_a_package_may_be_called_strategies_and_import_its_neighbours():
+@pytest.mark.parametrize("marker", ["__init__.py", "README"])
+def test_a_package_may_be_called_strategies_and_import_its_neighbours(marker):
     Path("strategies").mkdir()
-    Path("strategies/__init__.py").write_text("")
+    Path("strategies", marker).write_text("")
     Path("strategies/tools.py").write_text("from numpy import mean")
     Path("strategies/own.py").write_text("from .tools import mean\nrule = lambda u, c: mean(u, 0)")
     assert resumed(edge_rule="strategies.own:rule").summary["status"] == "completed"

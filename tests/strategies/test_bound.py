@@ -39,7 +39,7 @@ def test_within_the_bound_every_coordinate_stays_in_the_honest_range(system, dat
     strategy, members = system
     clients = sum(map(len, members))
     order = data.draw(st.permutations(range(clients)) | st.just(worst_first(strategy, members)))
-    bad = order[: strategy.bound().clients]
+    bad = order[: strategy.bad_client_bound().clients]
     values = [data.draw(st.tuples(*[ANYTHING if k in bad else HONEST] * 2)) for k in range(clients)]
     counts = [data.draw(st.integers(1, 10**9)) for _ in range(clients)]
     start = f32(*data.draw(st.tuples(HONEST, HONEST)))
@@ -49,10 +49,43 @@ def test_within_the_bound_every_coordinate_stays_in_the_honest_range(system, dat
     assert (result <= honest.max(axis=0) + 1e-4).all()
 
 
+@given(systems(), st.sampled_from(["skip", "mean"]), st.integers(1, 3), st.data())
+def test_within_the_lower_bound_bad_clients_may_also_send_nan(system, too_few, quorum, data):
+    strategy, members = system
+    strategy.too_few, strategy.edge_quorum = too_few, min(quorum, *map(len, members))
+    clients = sum(map(len, members))
+    bad = data.draw(st.permutations(range(clients)))[: strategy.bad_client_bound().always]
+    lies = {k: data.draw(st.sampled_from([1e9, np.nan])) for k in bad}
+    assert final(strategy, fixed(*(([lies.get(k, 0)], 1) for k in range(clients))), f32(0)) == 0
+
+
+def test_one_nan_that_silences_a_small_edge_lowers_the_bound(caplog):
+    rules = {"edge_rule": TrimmedMean(count=2), "cloud_rule": TrimmedMean(fraction=0.2)}
+    values = [np.nan, *[0] * 4, *[1000] * 3, *[0] * 17]
+    strategy = HierarchicalStrategy(5, **rules)
+    assert final(strategy, fixed(*(([value], 1) for value in values)), f32(0)) == 250
+    assert strategy.bad_client_bound()[:2] == (5, 3)
+    assert "trims none of the 4 updates left" in caplog.text
+
+
+def test_a_subclass_that_computes_something_else_has_no_bound_and_keeps_its_names():
+    class Soft(TrimmedMean):
+        def __call__(self, updates, counts):
+            return self.judge(updates)
+
+        def judge(self, updates):
+            return np.mean(updates, axis=0)
+
+    strategy = HierarchicalStrategy(1, edge_rule=Soft(count=1))
+    strategy.bound = 3.0
+    assert final(strategy, fixed(([0], 1), ([0], 1), ([9], 1)), f32(0)) == 3
+    assert strategy.bad_client_bound().clients is None
+
+
 @given(systems())
 def test_one_more_in_the_worst_places_breaks_it(system):
     strategy, members = system
-    bad = worst_first(strategy, members)[: strategy.bound().clients + 1]
+    bad = worst_first(strategy, members)[: strategy.bad_client_bound().clients + 1]
     replies = [([1e9 * (k in bad)], 1) for k in range(sum(map(len, members)))]
     assert final(strategy, fixed(*replies), f32(0)) > 1e6
 

@@ -1,13 +1,14 @@
 import json
 import zlib
 
+import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 
 from strategies import dispatch
 from strategies.errors import BadReplyError
 from strategies.roster import Party
-from strategies.rounds import RoundReport
+from strategies.rounds import Answer, Place, RoundReport
 
 MEMBERS = [Party(0, 2, "client-0", "edge-0")]
 AT = ["edge-0", 1]
@@ -39,6 +40,16 @@ def account(answers=(), notes=()):
 def test_an_account_that_is_not_sound_is_refused(text):
     with pytest.raises(BadReplyError, match="cannot be read"):
         merged(text)
+
+
+def test_bulky_metrics_are_left_out_so_that_the_account_fits():
+    bulky = {"losses": np.random.default_rng(0).random(10**5).tolist()}
+    sent = [Answer(Place(*AT), "client-0", 3, metrics) for metrics in (bulky, {"loss": 1.0})]
+    record, report = dispatch.pack(RoundReport(sent)), RoundReport()
+    assert len(record["json"]) < 1000
+    dispatch.merge(record, report, "edge-0", MEMBERS)
+    assert [answer.metrics for answer in report.answers] == [{}, {"loss": 1.0}]
+    assert "left out the metrics" in report.notes[0]
 
 
 def test_an_edge_speaks_only_for_its_own_tier():

@@ -1,0 +1,38 @@
+"""Write what follows from the definition of the settings: their table, and Flower's keys.
+
+python docs/generate.py
+"""
+
+from pathlib import Path
+
+from fedflower.cli.options import metavar
+from fedflower.settings import FIELDS
+
+ROOT = Path(__file__).parent.parent
+
+
+def table() -> str:
+    """Return a row for each setting."""
+    rows = ["", "| Key | Value | Default | Meaning |", "|---|---|---|---|"]
+    for key, field in FIELDS.items():
+        default = "" if field.default is None else f"`{field.default}`"
+        kind = metavar(field.annotation).replace("|", ", ")
+        rows.append(f"| `{key}` | {kind} | {default} | {field.description} |")
+    return "\n".join(rows)
+
+
+def generated() -> dict[Path, str]:
+    """Return each file's text, in which all that follows one line is written anew."""
+    tails = {
+        "docs/settings.md": ("<!-- The rest is written by docs/generate.py. -->", table()),
+        "pyproject.toml": ('preset = ""', "\n".join(f'{key} = ""' for key in FIELDS)),
+    }
+    return {
+        ROOT / name: f"{(ROOT / name).read_text().partition(line)[0]}{line}\n{tail}\n"
+        for name, (line, tail) in tails.items()
+    }
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_text(text)

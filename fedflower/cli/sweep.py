@@ -1,0 +1,63 @@
+"""``fedflower sweep``."""
+
+from pathlib import Path
+
+import click
+
+from fedflower.cli.options import PASS_UNKNOWN, with_unknown
+from fedflower.cli.tables import print_table
+from fedflower.errors import InputError, RunError, plain, wrong
+from fedflower.runs import files
+from fedflower.sweeps import results
+from fedflower.sweeps.grid import Cell, read_sweep
+from fedflower.sweeps.running import run_cells
+
+CSV, PLOT = "results.csv", "results.png"
+
+
+@click.command(context_settings=PASS_UNKNOWN, options_metavar="FILE [OPTIONS] [--SETTING VALUE]...")
+@click.option(
+    "--out", metavar="DIR", help="For the runs and results; unset: runs/ and FILE's name."
+)
+@click.option("--jobs", type=click.IntRange(1), default=1, metavar="N", help="Runs at once.")
+@click.pass_context
+def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
+    """Run a grid of settings and seeds, and give the mean and spread over the seeds.
+
+    FILE is a TOML file of settings in which a list is an axis, like seeds = [0, 1, 2]. Run the
+    same command again to go on: finished runs are skipped, and the others resumed.
+    """
+    named: list[str] = []
+    flags = with_unknown({}, context.args, named)
+    if len(named) != 1:
+        raise InputError("name one sweep file: fedflower sweep FILE")
+    cells, its_out = read_sweep(files.absolute(named[0]), flags)
+    _require_a_sound_cell(cells)
+    folder = files.absolute(out or its_out or Path("runs", Path(named[0]).stem))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        outcomes = run_cells(cells, folder, jobs, lambda text: click.echo(plain(text)))
+        rows = results.rows_of(outcomes)
+        print_table(*results.table(rows))
+        files.replace(folder / CSV, results.as_csv(rows))
+        files.replace(folder / PLOT, results.as_plot(rows))
+    except OSError as error:
+        raise wrong("out", str(folder), f"cannot write there ({error.strerror}).") from None
+    except KeyboardInterrupt:
+        click.echo("Sweep interrupted. The same command goes on with it.", err=True)
+        raise
+    click.echo(f"\n{CSV} and {PLOT} are in {plain(folder)}")
+    if failed := sum(row.failed for row in rows):
+        raise RunError(f"{failed} of {len(cells)} runs failed; see {folder / 'logs'}.")
+
+
+def _require_a_sound_cell(cells: list[Cell]) -> None:
+    """Refuse a mistake that all cells share. One that only some have fails only those."""
+    first = None
+    for cell in cells:
+        try:
+            cell.settings()
+            return
+        except InputError as error:
+            first = first or error
+    raise InputError(str(first))

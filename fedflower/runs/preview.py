@@ -1,0 +1,39 @@
+"""``preview.npz``: what a report shows of the data, so that it needs only the run folder."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedflower.runs import files
+
+PREVIEW = "preview.npz"
+
+
+class Preview(NamedTuple):
+    """Each client's images in all and in each class, and a few images with their views.
+
+    ``views`` is 8-bit, of shape (3, images, channels, height, width): plain, weak and strong.
+    """
+
+    sizes: NDArray[Any]
+    class_counts: NDArray[Any]
+    views: NDArray[Any]
+
+    def save(self, folder: Path) -> None:
+        """Write the file."""
+        archive = io.BytesIO()
+        np.savez_compressed(archive, **self._asdict())
+        files.replace(folder / PREVIEW, archive.getvalue())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Preview | None":
+        """Return a run's preview, if it has a sound one."""
+        try:
+            with np.load(folder / PREVIEW) as saved:
+                return cls(*(saved[name] for name in cls._fields))
+        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+            return None

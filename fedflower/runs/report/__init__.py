@@ -1,0 +1,1 @@
+"""Reports: one page that needs no network, from run folders alone."""

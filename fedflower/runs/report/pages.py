@@ -1,0 +1,126 @@
+"""Putting the panels together: the page of one run, and the page that compares several."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from fedflower.errors import InputError, plain
+from fedflower.runs.preview import Preview
+from fedflower.runs.report import charts, parties, progress, templates
+from fedflower.runs.result import BASELINE, CONFIG, Run, saved_settings
+from fedflower.settings import FIELDS, RESUMABLE, UNSET, Value
+from fedflower.sources import read_file
+
+MAIN_SETTINGS = ("dataset", "model", "method", "num-labels", "clients", "edges", "rounds", "seed")
+MOST_NOTES, MOST_IN_A_LABEL = 8, 4
+BORDERS = {"-": "solid", "--": "dashed", ":": "dotted", "-.": "double"}
+
+
+def page_for(runs: Sequence[Run]) -> bytes:
+    """Return the report of one run, or the comparison of several."""
+    try:
+        template, content = (
+            ("run", _of_one(runs[0])) if len(runs) == 1 else ("runs", _of_many(runs))
+        )
+    except (KeyError, TypeError, IndexError, AttributeError) as error:
+        folders = ", ".join(str(run.path) for run in runs)
+        raise InputError(f"the records in {folders} are damaged ({error!r}).") from error
+    environment = jinja2.Environment(
+        loader=jinja2.DictLoader(templates.TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: plain(value) if type(value) is str else value,
+    )
+    environment.filters["percent"] = lambda share: "-" if share is None else f"{share:.1%}"
+    environment.filters["number"] = "{:,}".format
+    return environment.get_template(template).render(content).encode()
+
+
+def settings_of(run: Run) -> dict[str, Value]:
+    """Return a run's settings. What its version did not know has the default."""
+    saved: dict[str, Any] = read_file(saved_settings(run.path))
+    unset = dict.fromkeys(("local-steps", "server-steps", "fraction-train"))
+    values = {key: field.default for key, field in FIELDS.items() if key != "out"} | unset | saved
+    return {key: UNSET if value is None else value for key, value in values.items()}
+
+
+def _of_one(run: Run) -> dict[str, Any]:
+    settings, preview = settings_of(run), Preview.load(run.path)
+    topology = run.summary.get("topology", settings["strategy"])
+    who = parties.Parties(run, preview, topology)
+    shown = {str(settings["method"]): run}
+    if (run.path / BASELINE / CONFIG).exists():
+        shown["labels only"] = Run.load(run.path / BASELINE)
+    notes = [f"Round {line['round']}: {note}" for line in run.metrics for note in line["notes"]]
+    has_clients = settings["method"] != "labels-only" or settings["labels-at"] == "clients"
+    defaults = {key: UNSET if f.default is None else f.default for key, f in FIELDS.items()}
+    return _curves(shown) | {
+        "title": run.path.name,
+        "run": _result(run),
+        "baseline": run.summary.get("baseline_accuracy"),
+        "settings": settings,
+        "main": [
+            k for k in settings if k in MAIN_SETTINGS or settings[k] not in (defaults[k], UNSET)
+        ],
+        "topology": topology,
+        "labels": who.labels,
+        "branches": who.branches() if has_clients else ([], 0),
+        "tables": list(filter(None, [has_clients and who.classes_held(), parties.confusion(run)])),
+        "rows": who.rows(),
+        "notes": (notes[-MOST_NOTES:], max(0, len(notes) - MOST_NOTES)),
+        "views": [list(map(charts.address_of, row)) for row in (preview.views if preview else ())],
+    }
+
+
+def _of_many(runs: Sequence[Run]) -> dict[str, Any]:
+    settings = [settings_of(run) for run in runs]
+    differing = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
+    root = Path(os.path.commonpath([run.path.parent for run in runs]))
+    folders = [str(run.path.relative_to(root)) for run in runs]
+    return _curves(dict(zip(folders, runs, strict=True)), settings, differing) | {
+        "title": f"{len(runs)} runs compared",
+        "differing": differing,
+        "runs": list(zip(folders, map(_result, runs), settings, strict=True)),
+        "shared": {key: value for key, value in settings[0].items() if key not in differing},
+    }
+
+
+def _curves(
+    runs: Mapping[str, Run], settings: Sequence[Mapping[str, Value]] = (), keys: Sequence[str] = ()
+) -> dict[str, Any]:
+    telling: list[str] = []
+    for key in sorted(keys, key=lambda key: key in RESUMABLE):  # those that matter come first
+        before, after = (
+            {(*(each[k] for k in ks),) for each in settings} for ks in (telling, [*telling, key])
+        )
+        if len(keys) <= MOST_IN_A_LABEL or len(after) > len(before):
+            telling.append(key)
+    labels = [", ".join(f"{key} = {each[key]}" for key in telling) for each in settings]
+    if len(set(labels)) < len(runs):  # the settings do not tell them apart
+        labels = list(runs)
+    styles = map(charts.style_of, range(len(runs)))
+    return {
+        "legend": [(name, c, BORDERS[d]) for name, (c, d) in zip(labels, styles, strict=True)],
+        "learning": progress.learning_curves(runs),
+        "inner": progress.accepted_curve(runs) + progress.diversity_curves(runs),
+    }
+
+
+def _result(run: Run) -> dict[str, Any]:
+    lines = run.metrics
+    return {
+        "accuracy": run.accuracy,
+        "split": run.summary.get("split", "test"),
+        "status": run.summary.get("status", "running"),
+        "error": run.summary.get("error"),
+        "rounds": len(lines),
+        "seconds": round(sum(line["seconds"] for line in lines)),
+        "to_edges": sum(line["bytes"]["client_to_edge"] for line in lines) / 1e6,
+        "to_cloud": sum(line["bytes"]["edge_to_cloud"] for line in lines) / 1e6,
+        "device": run.summary.get("device", ""),
+        "versions": run.summary.get("versions", {}),
+        "tolerated": run.summary.get("tolerated"),
+    }

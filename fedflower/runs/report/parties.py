@@ -1,0 +1,146 @@
+"""The panels about the clients and edges of one run."""
+
+import zipfile
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedflower.runs.preview import Preview
+from fedflower.runs.report import charts
+from fedflower.runs.report.progress import Picture
+from fedflower.runs.result import PARTITION, Run
+from fedflower.runs.suspects import suspects, trimmed_shares
+
+MOST_EDGES, MOST_CLIENTS, MOST_ROWS, MOST_COLUMNS = 12, 60, 25, 500
+
+
+class Client(NamedTuple):
+    """One client in the topology."""
+
+    number: int
+    name: str
+    size: int
+    suspect: bool
+
+
+class Branch(NamedTuple):
+    """An edge, or all the clients where there is none, with the first of its clients."""
+
+    name: str
+    size: int
+    images: int
+    clients: list[Client]
+    suspect: bool
+
+
+class Row(NamedTuple):
+    """A party that was dropped or trimmed."""
+
+    name: str
+    dropped: int
+    reason: str
+    trimmed: float | None
+    suspect: bool
+    attacker: bool
+
+
+class Parties:
+    """Who took part in a run, and what became of their updates."""
+
+    def __init__(self, run: Run, preview: Preview | None, topology: str) -> None:
+        self._run, self._preview, self._topology = run, preview, topology
+        self._edge, self._sizes, self.labels = _holdings(run, preview)
+        self._shares = trimmed_shares(run.metrics)
+        self.suspects = suspects(self._shares)
+
+    def branches(self) -> tuple[list[Branch], int]:
+        """Return the first edges, those with suspects before the others, and how many remain."""
+        edges = self._edge * (self._topology == "hierarchical")
+        branches = []
+        for edge in np.unique(edges):
+            members = np.flatnonzero(edges == edge)
+            ranked = sorted(members.tolist(), key=lambda k: f"client-{k}" not in self.suspects)
+            name = f"edge-{edge}" if self._topology == "hierarchical" else "all clients"
+            clients = [self._client(k) for k in sorted(ranked[:MOST_CLIENTS])]
+            images = int(self._sizes[members].sum())
+            branches.append(Branch(name, len(members), images, clients, name in self.suspects))
+        if len(branches) > MOST_EDGES:
+            branches.sort(key=lambda b: not (b.suspect or any(c.suspect for c in b.clients)))
+        return branches[:MOST_EDGES], max(0, len(branches) - MOST_EDGES)
+
+    def classes_held(self) -> Picture | None:
+        """Return each client's mix of classes. Beyond some hundreds, neighbours share a column."""
+        if self._preview is None or not self._preview.class_counts.any():
+            return None
+        by_edge = self._topology == "hierarchical"
+        order = np.argsort(self._edge * by_edge, kind="stable")
+        pooled = -(-len(order) // MOST_COLUMNS)
+        counts = np.add.reduceat(self._preview.class_counts[order], range(0, len(order), pooled))
+        shares = (counts / counts.sum(axis=1, keepdims=True).clip(min=1)).T
+        columns: dict[float, str] = {k: str(order[k * pooled]) for k in range(len(counts))}
+        ends = np.cumsum(np.bincount(self._edge)) / pooled - 0.5
+        if by_edge:
+            middles = (ends + np.append(-0.5, ends[:-1])) / 2
+            columns = {middle: f"edge-{edge}" for edge, middle in enumerate(middles.tolist())}
+        rows: dict[float, str] = dict(enumerate(self._run.summary["classes"]))
+        across = "clients" + f", {pooled} to a column" * (pooled > 1)
+        titles = "class", across, "share of the client's images"
+        figure = charts.heatmap(
+            shares, rows, columns, titles, borders=ends[:-1].tolist() if by_edge else ()
+        )
+        return Picture(charts.address_of(figure), "Classes held by each client")
+
+    def rows(self) -> tuple[list[Row], int]:
+        """Return the parties with most to answer for, and the number of the others."""
+        reasons: dict[str, Counter[str]] = {}
+        for drop in (drop for line in self._run.metrics for drop in line["dropped"]):
+            reasons.setdefault(drop["party"], Counter())[drop["reason"]] += 1
+        attackers = set(self._run.summary.get("attackers", ()))
+        rows = [
+            Row(
+                self._named(party),
+                reasons[party].total() if party in reasons else 0,
+                reasons[party].most_common(1)[0][0] if party in reasons else "",
+                self._shares.get(party),
+                party in self.suspects,
+                party in attackers,
+            )
+            for party in reasons.keys() | {p for p, share in self._shares.items() if share}
+        ]
+        rows.sort(key=lambda row: (not row.suspect, -row.dropped, -(row.trimmed or 0), row.name))
+        return rows[:MOST_ROWS], max(0, len(rows) - MOST_ROWS)
+
+    def _client(self, number: int) -> Client:
+        party = f"client-{number}"
+        return Client(number, self._named(party), int(self._sizes[number]), party in self.suspects)
+
+    def _named(self, party: str) -> str:
+        folders = self._run.summary.get("client_folders") or ()
+        number = party.removeprefix("client-")
+        known = number.isdigit() and int(number) < len(folders)
+        return f"{party} ({folders[int(number)]})" if known else party
+
+
+def confusion(run: Run) -> Picture | None:
+    """Return what each class was taken for, once the run is complete."""
+    if not run.summary.get("confusion"):
+        return None
+    counts = np.array(run.summary["confusion"])
+    names: dict[float, str] = dict(enumerate(run.summary["classes"]))
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+    titles = "true class", "predicted class", "share of the true class"
+    figure = charts.heatmap(shares, names, names, titles, numbers=counts)
+    return Picture(charts.address_of(figure), "Confusion matrix")
+
+
+def _holdings(run: Run, preview: Preview | None) -> tuple[NDArray[Any], NDArray[Any], int]:
+    """Return each client's edge and size, and the server's labels."""
+    try:
+        with np.load(run.path / PARTITION) as saved:
+            edge = saved["edge"]
+            sizes = (len(saved[f"client-{k}"]) for k in range(len(edge)))
+            return edge, preview.sizes if preview else np.fromiter(sizes, int), len(saved["server"])
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        return np.empty(0, int), np.empty(0, int), 0

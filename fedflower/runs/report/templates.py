@@ -1,0 +1,152 @@
+"""The pages' Jinja templates. They are Python strings because a Flower app cannot carry HTML."""
+
+FRAME = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,">
+<title>{{ title }} - fedflower</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff;
+  max-width: 1120px; margin: 0 auto; padding: 20px; overflow-wrap: anywhere }
+h1 { font-size: 22px; margin: 0 0 14px }
+h2 { font-size: 17px; margin: 30px 0 10px; padding-top: 12px; border-top: 1px solid #dde3ea }
+small, .quiet, summary { color: #586574 }
+.row { display: flex; flex-wrap: wrap; gap: 10px }
+.figure { background: #f1f5f9; border-radius: 8px; padding: 10px 12px; font-size: 13px }
+.figure b { display: block; font-size: 23px }
+.pair { background: #f1f5f9; border-radius: 5px; padding: 2px 8px; font-size: 13px }
+.problem { background: #fdeee4; border-radius: 8px; padding: 10px 16px }
+.charts { display: grid; gap: 10px;
+  grid-template-columns: repeat(auto-fill, minmax(min(var(--least, 320px), 100%), 1fr)) }
+.charts img { width: 100% }
+figure { margin: 0 }
+details { margin-top: 8px }
+figcaption { font-weight: 600 }
+.line { display: inline-block; width: 26px; margin-right: 6px; vertical-align: middle }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: break-word }
+th, td { text-align: left; padding: 3px 12px 3px 6px; border-bottom: 1px solid #e9edf2 }
+.bar { display: inline-block; width: 120px; height: 9px; background: #e9edf2; margin-right: 8px }
+.bar i { display: block; height: 100%; background: #0072b2 }
+tr.suspect { background: #fdeee4; font-weight: 600 }
+tr.suspect .bar i { background: #d55e00 }
+.cloud { width: fit-content; margin: 0 auto; padding: 8px 20px; border-radius: 8px;
+  background: #0072b2; color: #fff; text-align: center }
+.stem { width: 0; height: 14px; margin: 0 auto; border-left: 2px solid #9fb2c4 }
+.edges { display: grid; grid-template-columns: repeat(auto-fit, minmax(170px, 1fr)) }
+.edges > div { border-top: 2px solid #9fb2c4; padding: 0 6px 12px; text-align: center }
+.edge { display: inline-block; background: #dcecf7; border-radius: 8px; padding: 5px 14px }
+.clients { display: flex; flex-wrap: wrap; justify-content: center; gap: 3px; font-size: 11px }
+.clients span { background: #e9edf2; border-radius: 9px; padding: 1px 7px }
+.edge.suspect, .clients .suspect { background: #b84e00; color: #fff }
+.views img { display: block; width: 64px; image-rendering: pixelated }
+.views td, .views th { border: 0; padding: 2px 4px }
+</style>
+</head>
+<body>
+<h1>{{ title }}</h1>
+{% macro pairs(values, keys) %}<div class="row" style="gap: 5px; margin-top: 10px">
+{% for key in keys if values[key] != "" %}
+<span class="pair">{{ key }} = <b>{{ values[key] }}</b></span>{% endfor %}</div>{% endmacro %}
+{% macro line(entry) %}<span class="line"
+  style="border-top: 3px {{ entry[2] }} {{ entry[1] }}"></span>{% endmacro %}
+{% macro charts(heading, pictures) %}{% if pictures %}<h2>{{ heading }}</h2>
+{% if legend | length > 1 %}<div class="row">
+{% for entry in legend %}<span>{{ line(entry) }}{{ entry[0] }}</span>{% endfor %}</div>{% endif %}
+<div class="charts">
+{% for each in pictures %}<img src="{{ each.address }}" alt="{{ each.caption }}">{% endfor %}
+</div>{% endif %}{% endmacro %}
+{% block content scoped %}{% endblock %}
+</body>
+</html>
+"""
+
+RUN = """{% extends "frame" %}{% block content %}
+<div class="row">
+<div class="figure"><b>{{ run.accuracy | percent }}</b>{{ run.split }} accuracy</div>
+{% if baseline is not none and run.accuracy is not none %}
+<div class="figure"><b>{{ baseline | percent }}</b>with the labels alone</div>
+<div class="figure"><b>{{ "%+.1f" | format(100 * (run.accuracy - baseline)) }} points</b>
+from the unlabelled images</div>{% endif %}
+<div class="figure"><b>{{ run.rounds }} of {{ settings.rounds }}</b>rounds, {{ run.status }}</div>
+<div class="figure"><b>{{ run.seconds | number }} s</b>in rounds, on {{ run.device }}</div>
+{% if run.to_edges %}<div class="figure"><b>{{ "%.1f" | format(run.to_edges) }} MB</b>from clients
+{%- if run.to_cloud %}, {{ "%.1f" | format(run.to_cloud) }} from edges{% endif %}</div>{% endif %}
+</div>
+{% if run.error %}<p class="problem">{{ run.error }}</p>{% endif %}
+{{ pairs(settings, main) }}
+<details><summary>All settings and versions</summary>
+{{ pairs(settings, settings) }}{{ pairs(run.versions, run.versions) }}</details>
+
+{% if branches[0] %}<h2>Topology</h2>
+<div class="cloud"><b>cloud</b><br>{{ labels | number }} labelled images,
+{{ settings["strategy" if topology == "flat" else "cloud-rule"] }}</div><div class="stem"></div>
+<div class="edges">{% for branch in branches[0] %}<div><div class="stem"></div>
+<div class="edge{{ ' suspect' if branch.suspect else '' }}"><b>{{ branch.name }}</b>
+{%- if topology == "grouped" %}, dealt into {{ settings.edges }} groups{% endif %}<br>
+{{ branch.size | number }} client{{ "s" if branch.size != 1 else "" }}
+{%- if branch.images %}, {{ branch.images | number }} images{% endif %}
+{% if topology != "flat" %}<br>{{ settings["edge-rule"] }}{% endif %}</div><div class="stem"></div>
+<div class="clients">{% for client in branch.clients %}<span
+class="{{ 'suspect' if client.suspect else '' }}"
+title="{{ client.name }}: {{ client.size | number }} images">{{ client.number }}</span>{% endfor %}
+{% if branch.size > branch.clients | length %}
+<small>and {{ (branch.size - branch.clients | length) | number }} more</small>{% endif %}
+</div></div>{% endfor %}</div>
+{% if branches[1] %}<p class="quiet">And {{ branches[1] | number }} more edges.</p>{% endif %}
+{% endif %}
+
+{{ charts("Accuracy and loss", learning) }}
+
+{% if tables %}<h2>Classes</h2><div class="charts" style="--least: 440px">
+{% for each in tables %}<figure><figcaption>{{ each.caption }}</figcaption>
+<img src="{{ each.address }}" alt="{{ each.caption }}"></figure>{% endfor %}</div>{% endif %}
+
+{{ charts("What the clients learn from", inner) }}
+
+{% if rows[0] %}<h2>Dropped and trimmed</h2>
+<p class="quiet">A suspect lost far more of its updates than the typical party did. Unusual but
+honest data can do that too.{% if run.tolerated %} These rules are sure to tolerate
+{{ run.tolerated }} bad client(s).{% endif %}</p>
+<div class="scroll"><table>
+<tr><th>Party<th>Share of its updates trimmed<th>Times dropped<th>Mostly because<th></tr>
+{% for row in rows[0] %}<tr class="{{ 'suspect' if row.suspect else '' }}"><td>{{ row.name }}
+<td>{% if row.trimmed is not none %}<span class="bar"><i
+style="width: {{ [row.trimmed, 1] | min | percent }}"></i></span>{{ row.trimmed | percent }}
+{% endif %}<td>{{ row.dropped or "" }}<td>{{ row.reason }}
+<td>{{ (["suspect"] * row.suspect + ["simulated attacker"] * row.attacker) | join(", ") }}</tr>
+{% endfor %}</table></div>
+{% if rows[1] %}<p class="quiet">And {{ rows[1] | number }} more, in metrics.jsonl.</p>{% endif %}
+{% endif %}
+
+{% if notes[0] %}<h2>Warnings</h2><ul>
+{% if notes[1] %}<li class="quiet">{{ notes[1] | number }} earlier ones are in metrics.jsonl.
+{% endif %}{% for note in notes[0] %}<li>{{ note }}{% endfor %}</ul>{% endif %}
+
+{% if views %}<h2>Views</h2><div class="scroll"><table class="views">
+{% for row in views %}{% set kind = ("image", "weak", "strong")[loop.index0] %}<tr><th>{{ kind }}
+{% for address in row %}<td><img src="{{ address }}" alt="{{ kind }}">{% endfor %}</tr>
+{% endfor %}</table></div>{% endif %}
+{% endblock %}"""
+
+RUNS = """{% extends "frame" %}{% block content %}
+<div class="scroll"><table>
+<tr><th><th>Run<th>Accuracy{% for key in differing %}<th>{{ key }}{% endfor %}
+<th>Rounds<th>Seconds<th>MB from clients<th>MB from edges</tr>
+{% for folder, run, settings in runs %}<tr><td>{{ line(legend[loop.index0]) }}<td>{{ folder }}
+<td><b>{{ run.accuracy | percent }}</b> <small>{{ run.split }}</small>
+{% for key in differing %}<td>{{ settings[key] }}{% endfor %}
+<td>{{ run.rounds }}{% if run.status != "completed" %}, {{ run.status }}{% endif %}
+<td>{{ run.seconds | number }}<td>{{ "%.1f" | format(run.to_edges) }}
+<td>{{ "%.1f" | format(run.to_cloud) }}</tr>{% endfor %}
+</table></div>
+<details><summary>Settings that they share</summary>{{ pairs(shared, shared) }}</details>
+{{ charts("Accuracy and loss", learning) }}
+{{ charts("What the clients learn from", inner) }}
+{% endblock %}"""
+
+TEMPLATES = {"frame": FRAME, "run": RUN, "runs": RUNS}

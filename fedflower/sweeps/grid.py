@@ -1,0 +1,95 @@
+"""Reading a sweep file: settings, of which a list is an axis, and ``[cases.NAME]`` tables."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedflower.errors import InputError, wrong
+from fedflower.settings import ALTERNATIVES, RESUMABLE, Settings
+from fedflower.sources import normalise, read_toml, resolve
+
+CASE, MOST_CELLS, LONGEST_NAME = "case", 100_000, 80
+# These say where a cell runs and not what it learns, so changing them repeats nothing.
+INCIDENTAL = {*RESUMABLE, "keep-checkpoints"} - {"rounds", "dataset", "precision"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run. ``row`` has its value on each axis but the seed's."""
+
+    row: dict[str, object]
+    given: dict[str, object]
+
+    def settings(self) -> Settings:
+        """Return the settings, or raise ``InputError``."""
+        return resolve(self.given)
+
+    @property
+    def label(self) -> str:
+        """What tells it from the other cells."""
+        return label_of(self.row | {"seed": self.given.get("seed", 0)})
+
+    def folder(self, out: Path) -> Path:
+        """Return its run folder. The name ends in a digest, so other settings get another."""
+        stated = self.settings().model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
+        learnt = {"seed": 0} | {key: stated[key] for key in stated.keys() - INCIDENTAL}
+        digest = hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()[:10]
+        name = re.sub(r"[^a-z0-9.]+", "-", self.label.lower())[-LONGEST_NAME:].strip("-.")
+        return next(out.glob(f"*-{digest}"), out / f"{name}-{digest}")
+
+
+def label_of(row: Mapping[str, object]) -> str:
+    """Return a row's values in words."""
+    return ", ".join(str(v) if key == CASE else f"{key}={v}" for key, v in row.items())
+
+
+def read_sweep(path: Path, flags: Mapping[str, object]) -> tuple[list[Cell], str | None]:
+    """Return a file's cells, one seed after another, and its ``out``. ``flags`` win over it."""
+    values = read_toml(path, "sweep")
+    cases = values.pop("cases", {"": {}})
+    if not (isinstance(cases, dict) and cases and all(isinstance(c, dict) for c in cases.values())):
+        raise InputError(f"{path}: write each case as a table, like [cases.baseline].")
+    try:
+        shared, last = _layer(values), normalise(flags)
+        out = shared.pop("out", None)
+        merged = {name: _over(_over(shared, _layer(case)), last) for name, case in cases.items()}
+        cells = [cell for name, case in merged.items() for cell in _cells(name, case)]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    seeds = list(dict.fromkeys(cell.given.get("seed") for cell in cells))
+    return sorted(cells, key=lambda c: seeds.index(c.given.get("seed"))), str(out) if out else None
+
+
+def _layer(values: Mapping[str, object]) -> dict[str, object]:
+    if "seeds" in values and "seed" in values:
+        raise InputError("give seed or seeds, not both.")
+    if not isinstance(values.get("seeds", []), list):
+        raise wrong("seeds", values["seeds"], "list them, as in [0, 1, 2].")
+    return normalise({"seed" if key == "seeds" else key: value for key, value in values.items()})
+
+
+def _over(lower: dict[str, object], upper: dict[str, object]) -> dict[str, object]:
+    replaced = {key for pair in ALTERNATIVES if upper.keys() & set(pair) for key in pair}
+    return {key: value for key, value in lower.items() if key not in replaced} | upper
+
+
+def _cells(case: str, values: dict[str, object]) -> Iterator[Cell]:
+    if "out" in values:
+        raise wrong("out", values["out"], "it belongs at the top of the file, for the whole sweep.")
+    axes = {key: value for key, value in values.items() if isinstance(value, list)}
+    for key, axis in axes.items():
+        if not axis or any(isinstance(each, list | dict) for each in axis):
+            raise wrong(key, axis, "an axis is a list of one or more plain values.")
+        if len(set(axis)) < len(axis):
+            raise wrong(key, axis, "a value stands twice.")
+    if (count := math.prod(map(len, axes.values()))) > MOST_CELLS:
+        raise InputError(f"it has {count:,} cells; the limit is {MOST_CELLS:,}.")
+    for point in itertools.product(*axes.values()):
+        chosen = dict(zip(axes, point, strict=True))
+        row = ({CASE: case} if case else {}) | {k: v for k, v in chosen.items() if k != "seed"}
+        yield Cell(row, values | chosen)
