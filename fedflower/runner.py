@@ -128,12 +128,7 @@ class Runner:
                 self._display.progress(done, self.settings.rounds),
                 engine if busy else contextlib.nullcontext() as grid,  # starts during pretraining
             ):
-                if checkpoint:
-                    state = rounds.RoundState(done, checkpoint.model, checkpoint.memory)
-                else:
-                    state = rounds.RoundState(0, self.server.first_model())
-                    self._save(folder, state)
-                state = self._rounds(folder, grid, state)
+                state = self._rounds(folder, grid, self._first_state(folder, checkpoint))
             folder.write_model(state.arrays)
             score, baseline = self.server.score(state.arrays), self._baseline(folder)
             self._summarise(folder, "completed", score=score, baseline=baseline)
@@ -141,6 +136,13 @@ class Runner:
         run = Run.load(folder.path)
         self._display.end(run)
         return run
+
+    def _first_state(self, folder: RunFolder, checkpoint: Checkpoint | None) -> rounds.RoundState:
+        if checkpoint:
+            return rounds.RoundState(checkpoint.round, checkpoint.model, checkpoint.memory)
+        state = rounds.RoundState(0, self.server.first_model())
+        self._save(folder, state)
+        return state
 
     def _rounds(
         self, folder: RunFolder, grid: Grid | None, state: rounds.RoundState

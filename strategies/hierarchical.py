@@ -1,7 +1,7 @@
 """Client-edge-cloud training: HierFAVG (Liu et al. 2020, arXiv 1905.06641) with any rules."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, starmap
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
@@ -210,7 +210,9 @@ class HierarchicalStrategy(RoundStrategy):
         if combined := tier.finish():
             model = combined.model(current.layout)
             self._observer.tier(tier.place, base, model)
-            current.models[edge], current.weights[edge] = to_record(model), combined.weight
+            current.weights[edge] = combined.weight
+            del tier, combined  # their float64 sum is twice the model's size
+            current.models[edge] = to_record(model)
         elif not tier.lost:
             current.abstaining.add(edge)
 
@@ -218,7 +220,9 @@ class HierarchicalStrategy(RoundStrategy):
         self, number: int, uplinks: Iterable[tuple[str, Message]]
     ) -> ArrayRecord | None:
         current, place = self._current(), Place("cloud")
-        deliveries: Iterable[Delivery] = (Delivery(e, current.start, up) for e, up in uplinks)
+        deliveries: Iterable[Delivery] = starmap(
+            lambda edge, reply: Delivery(edge, current.start, reply), uplinks
+        )
         if self.saboteur and any(map(self.saboteur.is_bad, self._roster.edges)):
             deliveries = list(deliveries)
             sabotage(
@@ -227,6 +231,7 @@ class HierarchicalStrategy(RoundStrategy):
         tier = self._tier(place, current.start, self.cloud_rule, self.cloud_quorum)
         for edge, sent, reply in deliveries:
             tier.receive(edge, reply, sent, self.edge_compression)
+            del reply  # or it would stay through the next edge's step, as in a generator's frame
         combined = tier.finish()
         self._report.lost = tier.lost
         if combined is None:
