@@ -4,28 +4,19 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import grpc
 import ray
 
-from fedflower.engines.ray_session import cluster_ray
-from fedflower.engines.resources import Machine, places
+from fedflower.engines.ray_process import python_path
+from fedflower.engines.ray_session import connection
+from fedflower.engines.resources import Machine, Request, places
 from fedflower.errors import InputError, RunError, wrong
 
 PROBE_SECONDS = 5.0
 ATTACH_SECONDS = 45.0
 # Ray itself would retry a wrong address for minutes.
 PROBE = "/ray.rpc.NodeInfoGcsService/GetClusterId"
-
-
-@dataclass(frozen=True)
-class Request:
-    """A cluster, and what each worker needs of it. ``device`` is the setting."""
-
-    address: str
-    threads: int = 1
-    device: str = "cpu"
 
 
 def require_cluster(address: str) -> None:
@@ -52,7 +43,8 @@ def attach(
     request: Request, workers: int, warn: Callable[[str], None], verbose: bool
 ) -> Iterator[tuple[int, dict[str, float]]]:
     """Connect, and yield how many of the workers have room and what each of them reserves."""
-    with cluster_ray(request.address, verbose) as connected:
+    runtime = {"env_vars": {"PYTHONPATH": python_path()}}
+    with connection(lambda: request.address, verbose, runtime_env=runtime) as connected:
         try:
             connected.result(ATTACH_SECONDS)
         except Exception as error:

@@ -10,6 +10,9 @@ from flwr.app import Message
 
 from fedflower.errors import RunError
 
+START_SECONDS = 300.0  # for Ray, and again for each worker
+GLANCE_SECONDS = 0.1  # between looks for a reason to give up; a reply ends the wait at once
+
 
 @dataclass(eq=False)
 class Job:

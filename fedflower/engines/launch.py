@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable, Iterator
 
 import torch
-from flwr.app import Context
 from flwr.serverapp import Grid
 
 from fedflower import client_app
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.engines.resources import workers_for
+from fedflower.engines.resources import Request, workers_for
+from fedflower.engines.simulation import simulation
 from fedflower.errors import wrong
 from fedflower.settings import Settings
 
@@ -32,7 +32,7 @@ def launch(
         advice = "the in-process engine uses no Ray; use engine = 'simulation', or '' here."
         raise wrong("ray-address", settings.ray_address, advice)
     if settings.ray_address:
-        from fedflower.engines.cluster import require_cluster
+        from fedflower.engines.cluster import require_cluster  # late, since it imports Ray
 
         require_cluster(settings.ray_address)
     return _engine(settings, device, verbose, warn)
@@ -47,10 +47,6 @@ def _engine(
         if settings.engine == "in-process":
             yield InProcessGrid(client_app.app, settings.clients, run_config)
             return
-        # Imported late, since only this engine needs Ray.
-        from fedflower.engines.cluster import Request
-        from fedflower.engines.simulation import simulation
-
         address = settings.ray_address
         with simulation(
             client_app.app,
@@ -60,15 +56,11 @@ def _engine(
             gpus=torch.cuda.device_count() if device.type == "cuda" else 0,
             on=Request(address, settings.threads, settings.device) if address else None,
             deadline=settings.deadline,
-            prepare=_load_data,
+            prepare=client_app.prepare,
             warn=warn,
             verbose=verbose,
         ) as grid:
             yield grid
-
-
-def _load_data(context: Context) -> None:
-    client_app._clients(context.run_id, tuple(context.run_config.items()))
 
 
 @contextlib.contextmanager

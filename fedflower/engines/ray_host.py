@@ -1,7 +1,7 @@
 """A program that runs a private Ray until its input closes, and then leaves nothing of it.
 
-The input is a pipe from the run, so it closes however the run ends, SIGKILL included. The one
-line of output is JSON with Ray's ``address``, or with the ``error`` that kept it from starting.
+The input is a pipe from the run, so it closes however the run ends, SIGKILL included. Each line
+of output is JSON: Ray's ``address`` once it has started, and an ``error`` if it fails.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from typing import Any
 
 from ray._private.node import Node  # private; ray.init cannot leave out the processes below
@@ -19,7 +20,8 @@ from ray._private.parameter import RayParams
 # isort: split
 import psutil  # type: ignore[import-untyped]  # Ray brings it along, and puts it on the path
 
-EXIT_SECONDS = 2.0
+EXIT_SECONDS, WATCH_SECONDS = 1.0, 0.5
+VITAL = frozenset({"raylet", "gcs_server"})
 TUNING: dict[str, Any] = {
     # By default a second's worth of messages piles up in shared memory before it is freed.
     "free_objects_period_milliseconds": 0,
@@ -52,13 +54,19 @@ def main(folder: str, cpus: int, gpus: int, verbose: bool) -> None:
             no_monitor=True,  # the autoscaler
             _system_config=TUNING,
         )
-        node = _LeanNode(options, head=True, shutdown_at_exit=False, ray_init_cluster=True)
-        answer = {"address": node.address}
+        node: Any = _LeanNode(options, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        _say(address=node.address)
+        while not (dead := VITAL.intersection(name for name, _ in node.dead_processes())):
+            time.sleep(WATCH_SECONDS)
+        _say(error=f"its {min(dead)} process died")
     except Exception as error:
-        answer = {"error": f"{type(error).__name__}: {error}"}
-    with contextlib.suppress(BrokenPipeError):
-        print(json.dumps(answer), flush=True)
+        _say(error=f"{type(error).__name__}: {error}")
     watcher.join()  # Linux kills Ray's processes when the thread that started them ends
+
+
+def _say(**news: str) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        print(json.dumps(news), flush=True)
 
 
 def _end_with_input(folder: str) -> None:

@@ -17,6 +17,14 @@ class Machine(NamedTuple):
     gpus: int
 
 
+class Request(NamedTuple):
+    """A Ray cluster, and what each worker needs of it. ``device`` is the setting."""
+
+    address: str
+    threads: int = 1
+    device: str = "cpu"
+
+
 def workers_for(settings: Settings) -> int:
     """Return the number of workers: as set, or else as many as the cores allow."""
     affinity = getattr(os, "sched_getaffinity", None)

@@ -17,14 +17,10 @@ from flwr.app import Context, UserConfigValue
 from flwr.clientapp import ClientApp
 
 from fedflower import privacy
-from fedflower.engines import cluster
-from fedflower.engines.dispatch import Dispatcher
-from fedflower.engines.flower_runtime import Runtime
-from fedflower.engines.hosted import HostedApp
-from fedflower.engines.ray_session import STOP_SECONDS, private_ray
-from fedflower.engines.resources import gpu_share
+from fedflower.engines.dispatch import GLANCE_SECONDS, START_SECONDS, Dispatcher
+from fedflower.engines.ray_process import STOP_SECONDS, private_ray
+from fedflower.engines.resources import Request, gpu_share
 from fedflower.engines.simulation_grid import SimulationGrid
-from fedflower.engines.workers import GLANCE_SECONDS, START_SECONDS, Plan
 
 log = logging.getLogger("fedflower")
 
@@ -37,7 +33,7 @@ def simulation(
     *,
     workers: int,
     gpus: int = 0,
-    on: cluster.Request | None = None,
+    on: Request | None = None,
     deadline: float = 3600.0,
     prepare: Callable[[Context], object] | None = None,
     warn: Callable[[str], None] = log.warning,
@@ -45,7 +41,7 @@ def simulation(
 ) -> Iterator[SimulationGrid]:
     """Yield the Grid of a simulation, and stop all its processes afterwards.
 
-    The Grid comes at once, with all its nodes. Ray and the workers start behind it, and
+    The Grid comes early, with all its nodes. Ray and the workers start behind it, and
     messages wait for them.
 
     Parameters
@@ -65,12 +61,20 @@ def simulation(
         # Flower writes an id for its telemetry into its home, even when that is switched off.
         stack.enter_context(privacy.environment(FLWR_HOME=str(privacy.scratch_home())))
         dispatcher = Dispatcher()
+        if not on:
+            address = stack.enter_context(private_ray(workers, gpus, verbose, dispatcher.close))
+        # These take two seconds to import, which is the time that Ray needs to start.
+        from fedflower.engines import cluster, ray_session
+        from fedflower.engines.flower_runtime import Runtime
+        from fedflower.engines.hosted import HostedApp
+        from fedflower.engines.workers import Plan
+
         await_ray: Callable[[], None]
         if on:
             workers, resources = stack.enter_context(cluster.attach(on, workers, warn, verbose))
             await_ray = dispatcher.check
         else:
-            connected = stack.enter_context(private_ray(workers, gpus, verbose))
+            connected = stack.enter_context(ray_session.connection(address, verbose))
             resources = {"num_cpus": 1, "num_gpus": gpu_share(workers, gpus)}
             await_ray = functools.partial(_await, connected, "Ray", dispatcher)
         plan = Plan(HostedApp(app, dict(run_config), prepare), resources, deadline, warn)

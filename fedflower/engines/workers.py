@@ -12,12 +12,10 @@ from flwr.app import Context, Error, Message
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
 from fedflower.engines import hosted
-from fedflower.engines.dispatch import Dispatcher, Job
+from fedflower.engines.dispatch import GLANCE_SECONDS, START_SECONDS, Dispatcher, Job
 from fedflower.errors import RunError
 
-START_SECONDS = 300.0
 START_ATTEMPTS = 3
-GLANCE_SECONDS = 0.1  # between looks for a reason to give up; a reply ends the wait at once
 GRACE_SECONDS = 1.0  # the server's own deadline comes first, if it is watching
 UNKNOWN_ERROR = 0  # Flower's code for an error that no ClientApp raised
 

@@ -1,5 +1,6 @@
 """The setting ray-address, against a Ray that the test starts on loopback."""
 
+import contextlib
 import os
 import socket
 from pathlib import Path
@@ -10,10 +11,10 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedflower import InputError
-from fedflower.engines.cluster import Request, require_cluster
+from fedflower.engines.cluster import require_cluster
 from fedflower.engines.hosted import IN_PLACE_BYTES
-from fedflower.engines.ray_session import private_ray
-from fedflower.engines.resources import Machine, places
+from fedflower.engines.ray_process import private_ray
+from fedflower.engines.resources import Machine, Request, places
 from fedflower.engines.simulation import simulation
 from tests.helpers import tiny_run
 
@@ -29,9 +30,10 @@ def test_a_run_takes_the_room_that_is_free_and_leaves_the_cluster_as_it_was():
         def pid(self):
             return os.getpid()
 
-    with private_ray(cpus=2, gpus=0, verbose=False) as connected:
-        connected.result()
-        address = ray.get_runtime_context().gcs_address
+    with private_ray(2, 0, False, lambda _: None) as started, contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        address = started()
+        ray.init(address)
         where = {"name": "bystander", "namespace": "theirs"}
         bystander = ray.remote(Bystander).options(**where, num_cpus=1, lifetime="detached").remote()
         pid = ray.get(bystander.pid.remote())
