@@ -1,6 +1,6 @@
 """How a tier feeds its rule: as a running sum where that is possible, else all at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -42,13 +42,19 @@ class RunningMean:
 
     def add(self, model: Vector, sender: Answer) -> None:
         """Add one update to the sum."""
+        self.add_pieces([(slice(0, len(model)), model)], sender)
+
+    def add_pieces(self, pieces: Iterable[tuple[slice, Vector]], sender: Answer) -> None:
+        """Add a model whose vector was never joined, as its spans and their values."""
         weight = sender.examples if self._weighted else 1
-        may_overflow = model.itemsize > 4
+        may_overflow = self._base.itemsize > 4
         total = self._sum.copy() if may_overflow else self._sum
-        for block in blocks(slice(0, len(model))):
-            update = np.subtract(model[block], self._base[block], dtype=np.float64)
-            update *= weight
-            total[block] += update
+        for span, values in pieces:
+            base, sums = self._base[span], total[span]
+            for block in blocks(slice(0, len(values))):
+                update = np.subtract(values[block], base[block], dtype=np.float64)
+                update *= weight
+                sums[block] += update
         if may_overflow and not np.isfinite(total).all():
             raise BadReplyError("its values are so large that they overflow a float64 sum")
         self._sum = total

@@ -1,5 +1,6 @@
 """Sending messages through a bounded window, and handing out the replies in order."""
 
+import gc
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -57,6 +58,9 @@ class Exchange(Iterator[Message]):
         self._flights: deque[_InFlight] = deque()
 
     def __next__(self) -> Message:
+        # Each use of Flower's ``array_records`` and the like leaves a reference cycle, which would
+        # keep replies alive long after their turn. Collecting young objects takes microseconds.
+        gc.collect(1)
         while len(self._flights) < self._window and (message := next(self._unsent, None)):
             self._send(message)
         if not self._flights:

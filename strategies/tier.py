@@ -89,11 +89,14 @@ class Tier:
 
     def add(self, arrays: Arrays, sender: Answer) -> None:
         """Add a model that is known to fit the layout."""
-        vector = self._layout.flatten(arrays)
+        pieces = [(span, arrays[name].reshape(-1)) for name, span in self._layout.spans.items()]
         with np.errstate(over="ignore", invalid="ignore"):  # the result is checked
-            self._aggregator.add(vector, sender)
+            if isinstance(self._aggregator, RunningMean):
+                self._aggregator.add_pieces(pieces, sender)
+            else:
+                self._aggregator.add(self._layout.flatten(arrays), sender)
             if self._fallback:
-                self._fallback.add(vector, sender)
+                self._fallback.add_pieces(pieces, sender)
         self._integers.append({name: arrays[name].copy() for name in self._layout.integers})
         self._senders.append(sender)
 

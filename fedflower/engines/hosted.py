@@ -1,5 +1,6 @@
 """What runs inside a Ray worker: the ClientApp, which arrives once and not with each message."""
 
+import gc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,7 @@ class HostedApp:
 
     def __call__(self, message: Message, context: Context) -> Message:
         """Answer a message. Flower refuses a change to the run-config in its own context."""
+        gc.collect(1)  # earlier messages hang in the reference cycles of Flower's record views
         config = dict(self.run_config)
         own = Context(context.run_id, context.node_id, context.node_config, context.state, config)
         return self.app(message, own)

@@ -2,13 +2,17 @@
 
 import gc
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import torch
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedflower.runs.folder import RunFolder
+from strategies.exchange import Exchange
 from tests.engines.processes import psutil
 from tests.helpers import tiny_run, write_mnist
+from tests.strategies.nodes import f32, fixed, record
 
 IMAGES = 8000
 DATA_BYTES = IMAGES * 28 * 28
@@ -62,3 +66,17 @@ def test_memory_is_flat_in_rounds_and_holds_no_data_for_each_client(monkeypatch)
     (server_early, worker_early), (server, worker) = measured_run(monkeypatch, 200, "simulation")
     assert server < 1.1 * server_early
     assert 0 < worker < 1.1 * worker_early
+
+
+def test_a_reply_is_freed_after_its_turn_without_waiting_for_the_garbage_collector():
+    grid, alive = fixed(*[([1], 1)] * 5), []
+    content = RecordDict({"arrays": record(w=f32(0)), "config": ConfigRecord()})
+    messages = [Message(content, node, "train") for node in grid.get_node_ids()]
+    gc.disable()
+    try:
+        for reply in Exchange(grid, messages, window=1, timeout=60):
+            alive.append(weakref.ref(reply.content.array_records["arrays"]))
+            assert [each() for each in alive[:-1]] == [None] * (len(alive) - 1)
+    finally:
+        gc.enable()
+    assert len(alive) == 5
