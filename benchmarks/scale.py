@@ -8,16 +8,13 @@ that it shares with Ray. Clients take one step, so that the times are the engine
 
 import contextlib
 import os
-import signal
-import socket
 import subprocess
-import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import click
 from timing import Timing, fedflower_run, timed
@@ -78,61 +75,47 @@ def cluster(folder: Path, _data_dir: str) -> None:
     """Run on two Ray nodes of one CPU each, and compare the model with that of a local run."""
     settings = {"rounds": 4, "local_steps": 20}
     run(folder / "local", **settings)
-    with two_nodes() as (address, sessions), ThreadPoolExecutor(1) as pool:
+    with two_nodes() as address, ThreadPoolExecutor(1) as pool:
+        nodes = {pid for pid, parent in processes("raylet/raylet").items() if parent == os.getpid()}
         attached = pool.submit(run, folder / "cluster", **settings, ray_address=address)
-        seen: Counter[int] = Counter()
+        busy: set[int] = set()
         while not attached.done():
-            seen.update(sessions_with("ray::ClientAppActor.run"))
+            busy.update(processes("ray::ClientAppActor.run").values())
             time.sleep(0.1)
         attached.result()
         time.sleep(2)
-        left = len(sessions_with("ray::ClientAppActor") & sessions)
-        alive = len(sessions_with("raylet/raylet") & sessions)
+        left = nodes.intersection(processes("ray::ClientAppActor").values())
+        alive = nodes.intersection(processes("raylet/raylet"))
     local, remote = ((folder / name / "model.safetensors") for name in ("local", "cluster"))
     same = local.read_bytes() == remote.read_bytes()
     click.echo(
-        f"two Ray nodes: clients trained on {len(seen.keys() & sessions)}; the model is "
-        f"{'the same as' if same else 'DIFFERENT FROM'} the local run's; afterwards {alive} "
-        f"nodes are up, and {left} hold a worker of ours"
+        f"two Ray nodes: clients trained on {len(busy & nodes)}; the model is "
+        f"{'the same as' if same else 'DIFFERENT FROM'} the local run's; afterwards {len(alive)} "
+        f"nodes are up, and {len(left)} hold a worker of ours"
     )
 
 
 @contextlib.contextmanager
-def two_nodes() -> Iterator[tuple[str, set[int]]]:
-    """Start a cluster on loopback, and yield its address and each node's process session."""
+def two_nodes() -> Iterator[str]:
+    """Start a cluster on loopback, where ``ray start`` allows only one node; yield its address."""
     privacy.switch_off_reporting()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    address, sessions = f"127.0.0.1:{port}", set()
-    start = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--num-cpus=1"]
-    start += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    from ray.cluster_utils import Cluster
+
     with contextlib.ExitStack() as stack:
-        logs = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={logs}"]
-        for role in (head, [f"--address={address}"]):
-            node = subprocess.Popen(
-                [*start, *role],
-                stdout=subprocess.PIPE,
-                text=True,
-                env={**os.environ, **privacy.ray_environment(), "PYTHONUNBUFFERED": "1"},
-                start_new_session=True,
-            )
-            stack.enter_context(node)
-            stack.callback(os.killpg, node.pid, signal.SIGKILL)
-            sessions.add(node.pid)
-            if not any("Ray runtime started" in line for line in node.stdout or ()):
-                raise SystemExit("a Ray node did not start")
-        yield address, sessions
+        logs = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+        with privacy.environment(**privacy.ray_environment(), RAY_TMPDIR=stack.enter_context(logs)):
+            nodes: Any = Cluster()
+            stack.callback(nodes.shutdown)
+            for _ in range(2):
+                nodes.add_node(num_cpus=1, include_dashboard=False)
+        yield nodes.address
 
 
-def sessions_with(title: str) -> set[int]:
-    """Return the sessions in which a process has this in the first word of its command."""
-    listing = subprocess.run(["ps", "-eww", "-o", "pid=,args="], capture_output=True, text=True)
-    found = set()
-    for pid, program, *_ in map(str.split, listing.stdout.splitlines()):
-        with contextlib.suppress(ProcessLookupError):
-            found |= {os.getsid(int(pid))} if title in program else set()
-    return found
+def processes(title: str) -> dict[int, int]:
+    """Return the parent of each process that has this in the first word of its command."""
+    listing = subprocess.check_output(["ps", "-eww", "-o", "pid=,ppid=,args="], text=True)
+    rows = (line.split() for line in listing.splitlines())
+    return {int(pid): int(parent) for pid, parent, *words in rows if words and title in words[0]}
 
 
 PARTS = {"memory": memory, "clients": clients, "cluster": cluster}
