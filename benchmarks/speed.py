@@ -53,7 +53,7 @@ def run_stock(settings: Settings, folder: Path) -> Timing:
 @click.command(help=__doc__)
 @click.argument("methods", nargs=-1, type=click.Choice(list(TARGETS)))
 @click.option("--data-dir", default="", help="Where MNIST lies.")
-@click.option("--rounds", default=12, type=click.IntRange(2), show_default=True)
+@click.option("--rounds", default=10, type=click.IntRange(2), show_default=True)
 @click.option("--workers", default=2, type=click.IntRange(1), show_default=True)
 def main(methods: tuple[str, ...], data_dir: str, rounds: int, workers: int) -> None:
     """Time a pair of runs for each method."""

@@ -34,7 +34,7 @@ def require_cluster(address: str) -> None:
                 raise _wrong(
                     address,
                     "no Ray cluster answers there. Use the address that `ray start --head` "
-                    "prints, or '' for a private Ray on this machine.",
+                    "prints, or 'local' for a private Ray on this machine.",
                 ) from None
 
 

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fedflower import client_app
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.engines.resources import Request, workers_for
+from fedflower.engines.resources import Request, cluster_address, workers_for
 from fedflower.engines.simulation import simulation
 from fedflower.errors import wrong
 from fedflower.settings import Settings
@@ -28,13 +28,14 @@ def launch(
 
     Entering it is quick: workers start, import torch and load the data in the background.
     """
-    if settings.ray_address and settings.engine == "in-process":
-        advice = "the in-process engine uses no Ray; use engine = 'simulation', or '' here."
-        raise wrong("ray-address", settings.ray_address, advice)
-    if settings.ray_address:
+    address = cluster_address(settings)
+    if address and settings.engine == "in-process":
+        advice = "the in-process engine uses no Ray; use engine = 'simulation', or 'local' here."
+        raise wrong("ray-address", address, advice)
+    if address:
         from fedflower.engines.cluster import require_cluster  # late, since it imports Ray
 
-        require_cluster(settings.ray_address)
+        require_cluster(address)
     return _engine(settings, device, verbose, warn)
 
 
@@ -47,7 +48,7 @@ def _engine(
         if settings.engine == "in-process":
             yield InProcessGrid(client_app.app, settings.clients, run_config)
             return
-        address = settings.ray_address
+        address = cluster_address(settings)
         with simulation(
             client_app.app,
             settings.clients,

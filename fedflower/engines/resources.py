@@ -25,12 +25,17 @@ class Request(NamedTuple):
     device: str = "cpu"
 
 
+def cluster_address(settings: Settings) -> str | None:
+    """Return the cluster to attach to. A resume can unset nothing, so it says ``local``."""
+    return None if settings.ray_address == "local" else settings.ray_address
+
+
 def workers_for(settings: Settings) -> int:
     """Return the number of workers: as set, or else as many as the cores allow."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     usual = min(max(1, cores // settings.threads), MAX_DEFAULT_WORKERS)
-    if settings.ray_address:  # this machine's cores say nothing of the cluster's
+    if cluster_address(settings):  # this machine's cores say nothing of the cluster's
         usual = MAX_DEFAULT_WORKERS
     return min(settings.workers or usual, settings.clients)
 

@@ -10,7 +10,7 @@ import ray
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedflower import InputError
+from fedflower import InputError, resume
 from fedflower.engines.cluster import require_cluster
 from fedflower.engines.hosted import IN_PLACE_BYTES
 from fedflower.engines.ray_process import private_ray
@@ -71,6 +71,14 @@ def test_a_port_without_ray_and_the_in_process_engine_are_refused_before_anythin
         with pytest.raises(InputError, match="the in-process engine uses no Ray"):
             tiny_run(ray_address=address, out="a")
     assert not Path("a").exists()
+
+
+def test_a_resume_can_leave_the_cluster_behind():
+    config = tiny_run(rounds=1, out="a").path / "config.toml"
+    config.write_text(config.read_text().replace('ray-address = ""', 'ray-address = "gone:6379"'))
+    with pytest.raises(InputError, match="or 'local' here"):
+        resume("a", rounds=2)
+    assert len(resume("a", rounds=2, ray_address="local", quiet=True).metrics) == 2
 
 
 @pytest.mark.parametrize(
