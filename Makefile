@@ -3,13 +3,21 @@ BIN := .venv/bin
 # A command to put in front of everything that starts Flower or Ray, such as a network sandbox.
 SANDBOX ?=
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow lint install
 
 demo: install
 	$(SANDBOX) $(BIN)/python run_sim.py
 
 test: install
-	$(SANDBOX) $(BIN)/python -m pytest
+	$(SANDBOX) $(BIN)/python -m pytest -n 2 -m 'not slow'
+
+# Real SuperNodes take minutes. They run on the installed Flower, and on 1.39, whose wire is gRPC.
+test-slow: install .venv/flower-1.39
+	$(SANDBOX) $(BIN)/python -m pytest -m slow
+	PYTHONPATH=$(CURDIR)/.venv/flower-1.39 $(SANDBOX) $(BIN)/python -m pytest -m slow
+
+.venv/flower-1.39: | install
+	$(BIN)/python -m pip install --no-deps --target $@ 'flwr==1.39.*'
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Print tables of rule against attack on MNIST, with 50 clients on 5 edges.
 
-    python benchmarks/robustness.py supervised alternate packed --data-dir DIR
+    python benchmarks/robustness.py supervised alternate labels-only packed --data-dir DIR
 
 Finished runs under --out are read, not repeated. A cell is the last round's test accuracy, or
 "stopped" where the run ended in an error.
@@ -42,11 +42,13 @@ SUPERVISED = SHARED | {
 }
 ALTERNATE = SHARED | {
     "partition": "skew,r=0.4",
-    "model": "cnn,width=8",
+    "model": "cnn,width=8,depth=3",
+    "augment": "standard,chance=1,cutout=0.4",
     "num_labels": 100,
-    "pretrain_steps": 200,
-    "rounds": 6,
-    "local_steps": 10,
+    "pretrain_steps": 400,
+    "rounds": 4,
+    "local_steps": 25,
+    "lr": 0.05,
     "batch_size": 16,
 }
 RULES = (
@@ -68,6 +70,7 @@ def _packed(attackers: int, placement: str) -> Settings:
 TABLES = {
     "supervised": Table(SUPERVISED, BY_RULE, BY_ATTACK),
     "alternate": Table(ALTERNATE, BY_RULE, BY_ATTACK),
+    "labels-only": Table(ALTERNATE, {"labels-only": {"method": "labels-only"}}, {"none": {}}),
     "packed": Table(
         SUPERVISED | {"edge_rule": "trimmed-mean,count=2", "attack": "sign-flip,scale=100"},
         {rule: {"cloud_rule": rule} for rule in ("weighted-mean", "trimmed-mean,count=1")},

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from fedflower import Run
-from tests.helpers import ROOT
+from tests.helpers import ROOT, commands_in
 
 
 @pytest.mark.slow
@@ -22,8 +22,17 @@ def test_supernodes_train_on_their_own_files_or_their_share():
         "rounds = 1\nedge-rounds = 1\nlocal-steps = 2\npretrain-steps = 2\nserver-steps = 2\n"
         'method = "consistency"\ndevice = "cpu"\nout = "a"\n'
     )
-    script = ROOT / "examples" / "superlink" / "run.py"
-    command = [sys.executable, script, "--nodes", "2", "--data", "own", "--config", "run.toml"]
+    _, script = commands_in("docs/deployment.md")[1].split()
+    command = [
+        sys.executable,
+        ROOT / script,
+        "--nodes",
+        "2",
+        "--data",
+        "own",
+        "--config",
+        "run.toml",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
             shown = process.communicate()[0].decode()

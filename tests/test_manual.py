@@ -1,0 +1,77 @@
+"""The manual's examples run, and its generated parts are up to date."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from fedflower import sources
+from fedflower.cli.main import main
+from fedflower.sweeps.grid import read_sweep
+from tests.helpers import ROOT, commands_in
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+SHORT = {"rounds": 1, "local-steps": 1, "pretrain-steps": 5, "server-steps": 1}
+
+
+@pytest.fixture
+def _shortened(monkeypatch):
+    """Every new run is cut short, below whatever the example sets."""
+    brief = SHORT | {"engine": "in-process", "report": "no"}
+
+    def resolve(given, config=None):
+        return sources.resolve(brief | sources.normalise(given), config)
+
+    monkeypatch.setattr("fedflower.api.resolve", resolve)
+    shutil.copytree(ROOT / "examples", "examples")
+    for k in range(24):
+        Path(f"photos/{'ab'[k % 2]}").mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), k).save(f"photos/{'ab'[k % 2]}/{k}.png")
+    Image.new("L", (28, 28)).save("seven.png")
+
+
+def run_commands(page):
+    lines = [line for block in commands_in(page) for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line[:10] == "fedflower "]
+    for command in commands:
+        main(command)
+    return len(commands)
+
+
+@pytest.mark.usefixtures("_shortened")
+def test_the_readmes_examples_run(capsys):
+    assert run_commands("README.md") >= 8
+    for block in commands_in("README.md", "python"):
+        exec(block, {})
+    assert "client_to_edge" in capsys.readouterr().out
+    assert Path("runs/a/report.html").exists()
+
+
+@pytest.mark.usefixtures("_shortened")
+@pytest.mark.parametrize("page", ["docs/plug-ins.md", "docs/robustness.md"])
+def test_other_pages_commands_run(page):
+    assert run_commands(page) == len(list(Path("runs").iterdir())) > 0
+
+
+def test_the_sweep_example_has_twelve_cells():
+    Path("attack.toml").write_text(commands_in("docs/reports.md", "toml")[0])
+    assert len({cell.folder(Path()) for cell in read_sweep(Path("attack.toml"), {})[0]}) == 12
+
+
+def test_the_table_of_settings_and_flowers_keys_are_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["generated"]().items():
+        assert path.read_text() == text, "run python docs/generate.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_somewhere(page):
+    for target, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor
