@@ -38,8 +38,9 @@ NETWORKS = ("resnet18", "wrn28")
 LR, MOMENTUM, DECAY = 0.01, 0.9, 5e-4
 MESSAGES = ((16, 64), (100, 32))  # steps and batch size
 LOADER_WORKERS = 8
-# The distance between the two updates, as a share of the CPU's update.
-TOLERANCES: dict[Precision, float] = {"float32": 0.05, "bfloat16": 0.2}
+# The distance between the two updates, as a share of the CPU's update. Rounding flips
+# ReLUs, so torch's own bfloat16 on a CPU is already 0.25 away with WRN-28-2.
+TOLERANCES: dict[Precision, float] = {"float32": 0.05, "bfloat16": 0.35}
 
 
 @functools.cache
@@ -230,6 +231,7 @@ def main(sections: tuple[str, ...]) -> None:
     threads = torch.get_num_threads()
     for name in sections or ("check", "speed", "parts"):
         torch.set_num_threads(threads if name == "check" else 1)  # a worker's default
+        torch.backends.cudnn.allow_tf32 = name != "check"  # on is torch's default
         click.echo()
         SECTIONS[name]()
 
