@@ -3,12 +3,10 @@
     python benchmarks/gpu.py [check] [speed] [parts] [compile]
 
 Without a word it runs the first three. It needs neither Flower nor Ray, and downloads nothing:
-the images are the bundled digits, enlarged and tinted to CIFAR's shape. It switches on
-CUDA graphs and our GroupNorm, unless FEDFLOWER_EXPERIMENTAL_CUDA is 0.
+the images are the bundled digits, enlarged and tinted to CIFAR's shape.
 """
 
 import functools
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -25,7 +23,7 @@ from fedflower.data.dataset import Split
 from fedflower.data.digits import digits
 from fedflower.learning.arithmetic import Precision
 from fedflower.learning.augment.views import RandomViews
-from fedflower.learning.devices import EXPERIMENTAL, Weights, load_weights, to_device, weights_of
+from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
 from fedflower.learning.evaluation import logits_of, score
 from fedflower.learning.methods import METHODS, LocalData
 from fedflower.learning.models import MODELS, build_model, norms
@@ -227,7 +225,6 @@ def main(sections: tuple[str, ...]) -> None:
     if not torch.cuda.is_available():
         raise click.ClickException("torch finds no CUDA GPU on this machine.")
     click.echo(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    os.environ.setdefault(EXPERIMENTAL, "1")
     threads = torch.get_num_threads()
     for name in sections or ("check", "speed", "parts"):
         torch.set_num_threads(threads if name == "check" else 1)  # a worker's default

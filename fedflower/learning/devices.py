@@ -1,6 +1,5 @@
 """Choosing the device, and moving arrays to and from it."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +14,6 @@ Weights = dict[str, NDArray[Any]]
 
 # torch keeps pinned memory for good, so an array as large as a data set goes without.
 MOST_PINNED_BYTES = 2**25
-EXPERIMENTAL = "FEDFLOWER_EXPERIMENTAL_CUDA"
 
 
 def pick_device(name: str) -> torch.device:
@@ -28,11 +26,6 @@ def pick_device(name: str) -> torch.device:
     if not present[name]:
         raise wrong("device", name, "torch finds no such GPU on this machine; use cpu or auto.")
     return torch.device(name)
-
-
-def experimental() -> bool:
-    """Tell whether the user asks for CUDA graphs and our GroupNorm, which are unmeasured."""
-    return os.environ.get(EXPERIMENTAL) == "1"
 
 
 @contextmanager

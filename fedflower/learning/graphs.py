@@ -17,7 +17,7 @@ from torch import nn
 
 from fedflower.learning.arithmetic import Precision, autocast
 from fedflower.learning.descent import Descent, Options
-from fedflower.learning.devices import experimental, tensors_of, to_device
+from fedflower.learning.devices import tensors_of, to_device
 from fedflower.learning.formulas import Batch, Formula, Outcome
 
 MOST_GRAPHS = 8  # for one model; a party's data gives rise to two or three
@@ -32,7 +32,7 @@ def can_replay(model: nn.Module, device: torch.device) -> bool:
     Foreign code may count steps or draw with NumPy, which a graph would silently freeze. So
     every layer must be torch's or ours and have no hook, unless the model says ``replayable``.
     """
-    if device.type != "cuda" or not experimental():
+    if device.type != "cuda":
         return False
     if hasattr(model, "replayable"):
         return bool(model.replayable)

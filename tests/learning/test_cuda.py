@@ -12,7 +12,6 @@ from torch import nn
 from fedflower.errors import RunError
 from fedflower.learning import training
 from fedflower.learning.devices import (
-    EXPERIMENTAL,
     load_weights,
     out_of_memory_advice,
     pick_device,
@@ -38,8 +37,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA G
 
 
 @pytest.fixture(autouse=True)
-def _every_part_and_full_float32(monkeypatch):
-    monkeypatch.setenv(EXPERIMENTAL, "1")
+def _full_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
@@ -102,12 +100,12 @@ def test_a_result_does_not_depend_on_the_messages_before_it(network, replayed):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("experimental", ["1", "0"])
+@pytest.mark.parametrize("graphs", [True, False])
 @pytest.mark.parametrize("method", EVERY_METHOD)
-def test_no_step_waits_for_the_gpu(method, experimental, monkeypatch):
+def test_no_step_waits_for_the_gpu(method, graphs, monkeypatch):
     monkeypatch.setattr(training, "PIXELS_AT_ONCE_ON_CUDA", 1)  # views are made in every step
     model, rng = model_on("cuda"), np.random.default_rng(0)
-    monkeypatch.setenv(EXPERIMENTAL, experimental)
+    model.replayable = graphs
     serve(model, method, labelled=20)
 
     def rate(done):
@@ -127,7 +125,7 @@ def test_no_step_waits_for_the_gpu(method, experimental, monkeypatch):
 
 @pytest.mark.parametrize("method", EVERY_METHOD)
 def test_plain_steps_agree_with_the_cpu(method, replayed, monkeypatch):
-    monkeypatch.delenv(EXPERIMENTAL)
+    monkeypatch.setattr(nn.Module, "replayable", False, raising=False)
     ours, theirs = (
         serve(model_on(d), method, labelled=20, precision="float32") for d in ("cuda", "cpu")
     )

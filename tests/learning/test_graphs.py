@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedflower.learning import graphs
-from fedflower.learning.devices import EXPERIMENTAL, load_weights, weights_of
+from fedflower.learning.devices import load_weights, weights_of
 from tests.learning.parties import EVERY_METHOD, distance, model_on, serve
 
 CUDA = torch.device("cuda")
@@ -49,11 +49,6 @@ class Tape(TorchDispatchMode):
             for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
                 if torch.is_tensor(old):
                     old.copy_(new)
-
-
-@pytest.fixture(autouse=True)
-def _switched_on(monkeypatch):
-    monkeypatch.setenv(EXPERIMENTAL, "1")
 
 
 @pytest.fixture
@@ -134,8 +129,3 @@ def test_foreign_code_is_replayed_only_if_the_model_vouches_for_it():
     assert not graphs.can_replay(ours, CUDA)
     model.replayable = True
     assert graphs.can_replay(model, CUDA)
-
-
-def test_graphs_are_off_unless_asked_for(monkeypatch):
-    monkeypatch.delenv(EXPERIMENTAL)
-    assert not graphs.can_replay(model_on("meta"), CUDA)

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedflower.learning.devices import experimental
-
 Norm = Literal["batch", "static-batch", "group", "filter-response"]
 
 
@@ -32,14 +30,11 @@ class GroupNorm(nn.GroupNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalise each group of channels in each image."""
-        if x.is_cuda and self._suits_our_kernels(x) and (kernel := _group_norm_kernel()):
+        # Our kernels take channels in blocks of 16, 32 or 64, which must hold whole groups.
+        fits = self.num_channels % 16 == 0 and 64 % (self.num_channels // self.num_groups) == 0
+        if x.is_cuda and x.dtype == torch.bfloat16 and fits and (kernel := _group_norm_kernel()):
             return kernel(x, self.num_groups, self.weight, self.bias, self.eps)
         return super().forward(x)
-
-    def _suits_our_kernels(self, x: Tensor) -> bool:
-        # They take channels in blocks of 16, 32 or 64, which must hold whole groups.
-        fits = self.num_channels % 16 == 0 and 64 % (self.num_channels // self.num_groups) == 0
-        return fits and x.dtype == torch.bfloat16 and experimental()
 
 
 class FilterResponseNorm(nn.Module):
