@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fedflower.data.dataset import Indices
-from fedflower.engines.resources import workers_for
+from fedflower.engines.resources import cluster_address, workers_for
 from fedflower.errors import RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.learning import training
@@ -57,7 +57,7 @@ class Server:
         ):
             key = "batch-size" if settings.batch_size == 1 else "server-batch-size"
             raise wrong(key, 1, "BatchNorm needs 2 or more; raise it, or use norm=group.")
-        on_local_cores = settings.engine == "simulation" and not settings.ray_address
+        on_local_cores = settings.engine == "simulation" and not cluster_address(settings)
         shareable = experiment.device.type == "cpu" and not is_plugin(settings.model)
         self._scorers = workers_for(settings) if on_local_cores and shareable else 1
         self._scoring_images = to_device(experiment.scoring.images, experiment.device)
@@ -125,7 +125,9 @@ class Server:
         # The workers' cores are idle meanwhile. The batches are the same, and so are the bits.
         with ThreadPoolExecutor(self._scorers) as pool:
             return torch.cat(
-                list(pool.map(lambda x: logits_of(self._model, x, view), images.split(BATCH)))
+                list(
+                    pool.map(lambda x: logits_of(self._model, x, view), torch.split(images, BATCH))
+                )
             )
 
     def _finished(self) -> Weights:

@@ -238,7 +238,7 @@ class Settings(BaseModel):
         None, "Clients that train at once; unset: cores / threads, at most 8.", ge=1
     )
     ray_address: str | None = _setting(
-        None, "HOST:PORT of a Ray cluster to simulate on; unset: a private Ray on this machine."
+        None, "HOST:PORT of a Ray cluster to simulate on; unset or local: a private Ray."
     )
     threads: int = _setting(1, "Torch threads for each party.", ge=1, le=1024)
     device: Literal["auto", "cpu", "cuda", "mps"] = _setting("auto", "auto prefers a GPU.")
