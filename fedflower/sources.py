@@ -51,7 +51,7 @@ def resumed_settings(
     folder: Path, changes: Mapping[str, object], *, repeats_allowed: bool = False
 ) -> Settings:
     """Return a run's settings, with those ``changes`` that a resume may make."""
-    saved, changes = saved_settings(folder), normalise(changes)
+    changes, saved = normalise(changes), saved_settings(folder)
     before = resolve({}, saved).as_config()
     for key, value in changes.items():
         if key not in RESUMABLE and not (repeats_allowed and before.get(key) == value):

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -8,6 +10,11 @@ privacy.switch_off_reporting()
 # Property tests draw the same examples on every run.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Flower's Bulyan collects garbage for each array, which is slow with torch's objects about."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

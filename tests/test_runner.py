@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
-import torch
 from flwr.serverapp.strategy import FedAvg
 
 import fedflower
 from fedflower import allocation, client_app
 from fedflower.client import Clients
 from fedflower.engines.in_process import InProcessGrid
+from fedflower.learning.descent import Descent
 from fedflower.learning.devices import weights_of
 from fedflower.server import Server
 from strategies.layout import to_record
@@ -32,8 +32,8 @@ def test_supervised_clients_learn_without_server_labels():
 
 
 def test_steps_and_aggregations_are_counted_exactly(monkeypatch):
-    steps, step = [], torch.optim.SGD.step
-    monkeypatch.setattr(torch.optim.SGD, "step", lambda self: steps.append(step(self)))
+    steps, step = [], Descent.step
+    monkeypatch.setattr(Descent, "step", lambda *given: steps.append(1) or step(*given))
     run = tiny_run(method="supervised", clients=4, fraction_train=1, local_steps=3, rounds=2)
     by_client, by_tier = Counter(), Counter()
     for line in run.metrics:
@@ -106,7 +106,7 @@ def test_the_client_app_works_under_flowers_fedavg():
 def test_the_run_folder_holds_the_result_and_repeats_the_run():
     run = tiny_run(out="a", edge_rule="median", local_epochs=0.05, local_steps=None)
     assert {file.name for file in run.path.glob("[!.]*")} == {
-        *("config.toml", "partition.npz", "metrics.jsonl"),
+        *("config.toml", "partition.npz", "metrics.jsonl", "preview.npz"),
         *("checkpoints", "model.safetensors", "summary.json"),
     }
     summary = json.loads((run.path / "summary.json").read_text())
@@ -127,8 +127,8 @@ def test_the_run_folder_holds_the_result_and_repeats_the_run():
 def break_clients(monkeypatch, broken):
     train = Clients.train
 
-    def faulty(self, weights, party, number, edge_round):
-        trained, metrics = train(self, weights, party, number, edge_round)
+    def faulty(self, weights, party, number, *rest):
+        trained, metrics = train(self, weights, party, number, *rest)
         if broken(party, number):
             trained["output.bias"][0] = np.nan
         return trained, metrics
