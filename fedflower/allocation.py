@@ -15,11 +15,12 @@ from fedflower.data.holdings import Holdings
 from fedflower.data.partitions import LABEL_PARTITIONS, PARTITIONS
 from fedflower.data.sharing import Plan, label_candidates, set_aside, share_out
 from fedflower.errors import wrong
+from fedflower.locations import NO_DATA
 from fedflower.parts import check, name_of
 from fedflower.plugins.loading import load
 from fedflower.plugins.paths import is_plugin
 from fedflower.runs.result import PARTITION
-from fedflower.settings import NO_DATA, Settings
+from fedflower.settings import Settings
 
 OWN_LABEL_SHARE = 0.1
 

@@ -16,16 +16,17 @@ from fedflower.deployment.holdings import allocate_at_cloud
 from fedflower.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.display import Display
 from fedflower.engines.launch import launch
-from fedflower.errors import InputError, RunError, wrong
+from fedflower.errors import RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.federation.kinds import choose
 from fedflower.previews import preview_of
+from fedflower.resuming import require_same_run
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import BASELINE, CONFIG, Run
 from fedflower.server import Server
-from fedflower.settings import RESUMABLE, Settings
+from fedflower.settings import Settings
 from fedflower.strategies import RoundError, roster, rounds
 
 Engine = AbstractContextManager[Grid]
@@ -75,36 +76,8 @@ class Runner:
                 self._display.warn, expected=bool(folder.metrics())
             )
             if checkpoint:
-                self._require_same_run(folder, checkpoint)
+                require_same_run(self.experiment, folder, checkpoint, self._display.warn)
             return self._run(folder, engine, checkpoint)
-
-    def _require_same_run(self, folder: RunFolder, checkpoint: Checkpoint) -> None:
-        if checkpoint.data != self.experiment.dataset.fingerprint:
-            raise InputError(
-                f"dataset = {self.settings.dataset!r} is not the data that {folder.path} was "
-                "trained on. Restore it, or start a new run."
-            )
-        now = self.settings.as_config()
-        for key, value in checkpoint.settings.items():
-            # A saved partition's path may differ; its content is compared next.
-            if key not in (*RESUMABLE, "partition") and now.get(key) != value:
-                advice = f"the run was trained with {value!r}; undo the change to its config.toml."
-                raise wrong(key, now.get(key), advice)
-        if not folder.has_partition(self.experiment.holdings.to_npz(self.experiment.dataset)):
-            raise InputError(
-                f"{folder.path}: config.toml no longer gives the partition in partition.npz. "
-                "Undo the change to it, or start a new run."
-            )
-        if checkpoint.round > self.settings.rounds:
-            raise InputError(
-                f"rounds = {self.settings.rounds}: the run is already at round "
-                f"{checkpoint.round}; use that or more."
-            )
-        if checkpoint.settings["rounds"] != now["rounds"] and "cosine" in self.settings.lr_schedule:
-            self._display.warn(
-                "the new rounds stretch the cosine schedule from here on, so config.toml alone "
-                "no longer repeats this run"
-            )
 
     def _run(self, folder: RunFolder, engine: Engine, checkpoint: Checkpoint | None) -> Run:
         done = checkpoint.round if checkpoint else 0
@@ -183,13 +156,15 @@ class Runner:
         settings = self.settings.model_copy(update=changes | where)
         runner = Runner(settings, Display(engine="", silent=True), deployed=self._deployed)
         engine = launch(runner.settings, runner.experiment.device, verbose=False)
-        return (
-            runner.resume(engine, path) if (path / CONFIG).exists() else runner.start(engine)
-        ).accuracy
+        run = runner.resume(engine, path) if (path / CONFIG).exists() else runner.start(engine)
+        return run.accuracy
 
     def _report(self, folder: RunFolder) -> None:
-        if self.settings.report == "yes":
-            folder.write_report()
+        try:
+            if self.settings.report == "yes":
+                folder.write_report()
+        except Exception as error:  # the run's result stands without its picture
+            self._display.warn(f"no report was written ({error}); fedflower report tries again")
 
     def _summarise(self, folder: RunFolder, status: str, **outcome: Any) -> None:
         about = self.experiment, self._federation, folder.metrics()
@@ -208,7 +183,7 @@ class Runner:
             yield
         except BaseException as error:
             status = "failed" if isinstance(error, Exception) else "interrupted"
-            with contextlib.suppress(OSError, InputError):  # these must not hide the first error
+            with contextlib.suppress(OSError):  # a full disk must not hide the first error
                 if folder.has_begun():
                     self._display.stopped(status, folder.path)
                     self._summarise(folder, status, error=str(error) or None)

@@ -3,16 +3,15 @@
 The defaults are the ``digits`` demo.
 """
 
-import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from fedflower.errors import wrong
+from fedflower.locations import NAMED_SETS, NO_DATA, Location, PartitionOrPath, Pluggable, SetOrPath
 from fedflower.parts import name_of
-from fedflower.plugins.paths import is_plugin, pinned
-from fedflower.runs.files import absolute
+from fedflower.plugins.paths import is_plugin
 
 Value = bool | int | float | str
 UNSET = ""  # TOML and Flower's run-config have no null
@@ -35,41 +34,6 @@ SIMULATION_ONLY = (
 )
 DEMO_KEYS = {*RESUMABLE, "seed", "out", "report"} - {"rounds"}  # with only these, a run is the demo
 USUAL_ATTACKERS = 0.2
-NO_DATA = "none"
-NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
-
-
-def _absolute(path: object) -> object:
-    """Fix a path now, because workers and a later resume may run in another directory."""
-    return str(absolute(path)) if isinstance(path, str | Path) else path
-
-
-def _set_or_path(value: object) -> object:
-    """Take a known name for the set that it names, and what looks like a path for one."""
-    text = str(value)
-    if isinstance(value, str) and (name_of(text) in NAMED_SETS or text == NO_DATA):
-        return value
-    if is_plugin(text) and not os.path.lexists(text):
-        return pinned(text)
-    is_path = isinstance(value, Path) or Path(text).name != text or Path(text).suffix
-    return _absolute(value) if is_path or os.path.lexists(text) else value
-
-
-def _partition_or_path(value: object) -> object:
-    if is_plugin(text := str(value)):
-        return pinned(text)
-    is_path = Path(name_of(text)).name != name_of(text) or text.lower().endswith(".npz")
-    return _absolute(value) if is_path or isinstance(value, Path) else value
-
-
-def _pinned(value: object) -> object:
-    if callable(value) or hasattr(value, "aggregate_train"):
-        raise ValueError("a resume must find it again, so name it as FILE.py:NAME")
-    return pinned(value) if isinstance(value, str) else value
-
-
-Location = Annotated[str, BeforeValidator(_absolute)]
-Pluggable = Annotated[str, BeforeValidator(_pinned)]
 
 
 def grouped_defaults(given: dict[str, object]) -> dict[str, object]:
@@ -96,7 +60,7 @@ class Settings(BaseModel):
     )
 
     # Data
-    dataset: Annotated[str, BeforeValidator(_set_or_path)] = _setting(
+    dataset: SetOrPath = _setting(
         "digits", f"{', '.join(NAMED_SETS)}; your own folder or .npz; for a cloud, none."
     )
     data_dir: Location | None = _setting(
@@ -124,7 +88,7 @@ class Settings(BaseModel):
     )
     labels_at: Literal["server", "clients"] = _setting("server", "Who holds those samples.")
     label_partition: Pluggable = _setting("iid", "How clients share them: iid or two-classes.")
-    partition: Annotated[str, BeforeValidator(_partition_or_path)] = _setting(
+    partition: PartitionOrPath = _setting(
         "skew,r=0.4",
         "Who holds what: iid, skew, dirichlet, shards, classes, unequal; or a saved .npz.",
     )

@@ -6,24 +6,24 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, get_args
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from .bound import Bound
 from .compression import Compressor
 from .errors import BadReplyError, RoundError
-from .exchange import Exchange, InOrder
+from .exchange import Exchange, InOrder, address
 from .layout import Arrays, Layout, from_record, payload_bytes, to_record
 from .observer import Observer
+from .open_round import OpenRound
 from .replies import mean_metrics, read_metrics
 from .roster import Party, Roster, draw, stream, wait_for_nodes
 from .rounds import Answer, Drop, Place, RoundReport, RoundState, stop_if_lost
-from .rules import Vector, name_of
+from .rules import name_of
 from .sabotage import Saboteur, interfere
 from .state import load_state, save_state
 from .tier import Tier, TooFew
@@ -33,28 +33,6 @@ log = logging.getLogger("flwr")  # where a Flower user already looks
 
 WINDOW_BYTES, SMALLEST_WINDOW = 2**28, 8
 START_SECONDS = 30.0
-
-
-@dataclass
-class OpenRound:
-    """A cloud round in progress. An edge is in ``models`` once it has combined an update."""
-
-    start: Arrays
-    layout: Layout
-    edge_round: int = 1
-    models: dict[str, ArrayRecord] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)
-    abstaining: set[str] = field(default_factory=set)
-    config: dict[str, Any] = field(default_factory=dict)  # what the cloud's rule tells clients
-    _flat: tuple[Arrays, Vector] | None = None
-
-    def vector_of(self, model: Arrays) -> Vector:
-        """Return a model's vector. The tiers that begin from ``start`` share one."""
-        if model is not self.start:
-            return self.layout.flatten(model)
-        if self._flat is None or self._flat[0] is not model:
-            self._flat = model, self.layout.flatten(model)
-        return self._flat[1]
 
 
 class RoundStrategy(Strategy):
@@ -368,12 +346,6 @@ def require_whole(name: str, value: object, least: int = 1) -> int:
     if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
     return int(value)
-
-
-def address(party: Party, kind: str, arrays: ArrayRecord, config: dict[str, Any]) -> Message:
-    """Return a party's message, under the record names that Flower's own strategies use."""
-    own = ConfigRecord(config | {"party-id": party.id})
-    return Message(RecordDict({"arrays": arrays, "config": own}), party.node_id, kind)
 
 
 def _announce(bound: Bound) -> None:

@@ -7,8 +7,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from .base import RoundStrategy, address
+from .base import RoundStrategy
 from .bound import Bound, two_tier_bound
+from .exchange import address
 from .foreign import Foreign, Request
 from .layout import Arrays, Layout, from_record, to_record
 from .roster import Party, Roster, number_drawn

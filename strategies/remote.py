@@ -20,9 +20,9 @@ from flwr.app import (
 from flwr.serverapp import Grid
 
 from . import dispatch
-from .base import START_SECONDS, address
+from .base import START_SECONDS
 from .errors import BadReplyError
-from .exchange import UNKNOWN_ERROR, InOrder, unaddressed
+from .exchange import UNKNOWN_ERROR, InOrder, address, unaddressed
 from .hierarchical import HierarchicalStrategy
 from .layout import Arrays, from_record
 from .replies import mean_metrics, reason_of

@@ -6,7 +6,8 @@ import pytest
 from fedflower import InputError
 from fedflower.allocation import allocate
 from fedflower.data.catalogue import DATASETS
-from fedflower.settings import FIELDS, NAMED_SETS
+from fedflower.locations import NAMED_SETS
+from fedflower.settings import FIELDS
 from fedflower.sources import preset_names, resolve
 from tests.helpers import ROOT
 

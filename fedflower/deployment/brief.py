@@ -16,8 +16,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedflower import parts
 from fedflower.errors import InputError, plain
+from fedflower.locations import NAMED_SETS
 from fedflower.plugins.paths import is_plugin, pinned
-from fedflower.settings import FIELDS, NAMED_SETS, Settings, Value
+from fedflower.settings import FIELDS, Settings, Value
 from fedflower.sources import resolve
 
 RECORD, VERSION = "brief", 1

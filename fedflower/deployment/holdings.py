@@ -8,7 +8,8 @@ from fedflower.data.holdings import Holdings
 from fedflower.data.own import DEFAULT_SIDE
 from fedflower.data.sharing import choose_labels, label_candidates, set_aside
 from fedflower.errors import wrong
-from fedflower.settings import NO_DATA, Settings
+from fedflower.locations import NO_DATA
+from fedflower.settings import Settings
 
 USUAL_MEAN, USUAL_STD = 0.5, 0.25
 

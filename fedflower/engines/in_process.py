@@ -5,18 +5,17 @@ import itertools
 import logging
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from flwr.app import Context, Error, Message, RecordDict, UserConfigValue
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid
 
+from fedflower.engines.base_grid import BaseGrid
 from fedflower.engines.identity import SERVER_NODE_ID, assume_identity
 
 CLIENT_APP_RAISED = 2  # Flower's error code
 
 
-class InProcessGrid(Grid):
+class InProcessGrid(BaseGrid):
     """Answers each message as it is pushed, so a debugger can step from server to client.
 
     Nodes have Flower's ``partition-id`` and ``num-partitions``. No deadline applies, since
@@ -29,7 +28,6 @@ class InProcessGrid(Grid):
         run_id = secrets.randbits(63)
         assume_identity(run_id)
         self._app = app
-        self._run: Any = None
         self._ids = itertools.count(1)
         self._replies: dict[str, Message] = {}
         shared = dict(run_config or {})
@@ -39,26 +37,6 @@ class InProcessGrid(Grid):
             )
             for k, node in enumerate(range(SERVER_NODE_ID + 1, SERVER_NODE_ID + 1 + nodes))
         }
-
-    def set_run(self, run: Any) -> None:
-        """Remember Flower's description of the run."""
-        self._run = run
-
-    @property
-    def run(self) -> Any:
-        """What ``set_run`` was given."""
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        """Return a new message, as ``Message(...)`` does."""
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         """Return the ids of all nodes."""

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedflower.engines.base_grid import BaseGrid
 from fedflower.engines.dispatch import Dispatcher
 
 LONGEST_WAIT = 1.0  # a message's clock may start, or start again, during a wait
 
 
-class SimulationGrid(Grid):
+class SimulationGrid(BaseGrid):
     """The Grid of a simulation. Every method that waits raises ``RunError`` if the engine stops."""
 
     def __init__(
@@ -29,17 +30,6 @@ class SimulationGrid(Grid):
     def run(self) -> Any:
         """Flower's description of the run."""
         return self._grid.run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        """Return a new message, as ``Message(...)`` does."""
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> Iterable[int]:
         """Return the ids of all nodes."""

@@ -25,6 +25,11 @@ class LocalData:
     labels: Tensor
     relabel: Tensor | None = None
 
+    @property
+    def targets(self) -> Tensor:
+        """What the party learns for its labelled images."""
+        return self.labels if self.relabel is None else self.relabel[self.labels]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
@@ -37,8 +42,7 @@ class Method:
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
         """Return the loss of a client that has just received ``model``."""
-        labels = data.labels if data.relabel is None else data.relabel[data.labels]
-        labelled = objectives.CrossEntropy(data.labelled, labels, views.weak)
+        labelled = objectives.CrossEntropy(data.labelled, data.targets, views.weak)
         if not (self.uses_unlabelled and len(data.unlabelled)):
             return labelled
         unlabelled = self._unlabelled(model, data, views, rng)

@@ -75,8 +75,7 @@ class _OwnSupervised(_Own):
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        labels = data.labels if data.relabel is None else data.relabel[data.labels]
-        return _OwnLoss(self, data.labelled, labels, views)
+        return _OwnLoss(self, data.labelled, data.targets, views)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +85,7 @@ class _OwnUnlabelled(_Own):
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        labels = data.labels if data.relabel is None else data.relabel[data.labels]
-        labelled = objectives.CrossEntropy(data.labelled, labels, views.weak)
+        labelled = objectives.CrossEntropy(data.labelled, data.targets, views.weak)
         unlabelled = _OwnLoss(self, data.unlabelled, None, views)
         return objectives.WithLabels(unlabelled, labelled) if labelled.size else unlabelled
 

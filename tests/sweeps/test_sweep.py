@@ -41,6 +41,7 @@ def test_a_cell_keeps_its_folder_unless_what_it_learns_changes():
     ("text", "words"),
     [
         ("rouds = [1]", "Did you mean 'rounds'"),
+        ("", "is empty"),
         ("lr = []", "one or more plain values"),
         ("seeds = 3", r"list them, as in \[0, 1, 2\]"),
         ("seed = [1, 1]", "stands twice"),

@@ -4,11 +4,10 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from flwr.app import Message, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import Message
 
+from fedflower.engines.base_grid import BaseGrid
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials
@@ -20,7 +19,7 @@ from fedflower.engines.identity import assume_identity
 from fedflower.errors import InputError
 
 
-class GrpcGrid(Grid):
+class GrpcGrid(BaseGrid):
     """The nodes that are connected to this process. Any thread may use it.
 
     A node that is lost, or cut off for breaking the protocol, gives an error reply to each of
@@ -30,7 +29,6 @@ class GrpcGrid(Grid):
     def __init__(self, listener: Listener, port: int) -> None:
         self.port = port
         self._listener = listener
-        self._run: Any = None
         self._numbers = itertools.count(1)
         self._requests: dict[str, Request] = {}
 
@@ -43,26 +41,6 @@ class GrpcGrid(Grid):
     def bytes_received(self) -> int:
         """Bytes received from all nodes so far, without what HTTP/2 and TLS add."""
         return self._listener.traffic.received
-
-    def set_run(self, run: Any) -> None:
-        """Remember Flower's description of the run."""
-        self._run = run
-
-    @property
-    def run(self) -> Any:
-        """What ``set_run`` was given."""
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        """Return a new message, as ``Message(...)`` does."""
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         """Return the ids of the connected nodes, in order."""

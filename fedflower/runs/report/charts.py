@@ -22,6 +22,7 @@ DASHES = ("-", "--", ":", "-.")
 MOST_TICKS, LONGEST_TICK, MOST_NUMBERED = 25, 18, 12
 STYLE: Any = {
     "text.parse_math": False,
+    "text.usetex": False,
     "svg.fonttype": "none",  # the browser has fonts for more scripts than matplotlib does
     "svg.hashsalt": "fedflower",
     "font.size": 9,
