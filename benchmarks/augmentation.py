@@ -25,7 +25,7 @@ from fedflower.learning.training import batches
 SIZE, STEPS = 64, 20
 SHAPES = ((3, 32, 32), (1, 28, 28))
 # The mean number of operations on an image, and fedflower's chance for each of its two.
-WORK = {"1 operation (our default)": (1, 0.5), "2 operations (torchvision's)": (2, 1.0)}
+WORK = {"1 operation (SSFL's)": (1, 0.5), "2 operations (the default of both)": (2, 1.0)}
 
 
 def images_a_second(source: Callable[[], Iterable[object]]) -> float:

@@ -38,19 +38,21 @@ FEDAVG: dict[str, Any] = {
 
 
 def engine_alone(experiment: Experiment) -> float:
-    """Return the seconds to build a message, push it to a client that echoes it, and pull that."""
+    """Return the seconds of a round trip to a client that only unpacks and packs the model."""
     app, model = ClientApp(), layout.to_record(weights_of(experiment.new_model()))
 
     @app.train()
     def echo(message: Message, _context: Context) -> Message:
-        return Message(message.content, reply_to=message)
+        arrays = layout.to_record(layout.from_record(message.content.array_records["arrays"]))
+        return Message(RecordDict({"arrays": arrays}), reply_to=message)
 
     grid = InProcessGrid(app, 1)
     [node] = grid.get_node_ids()
 
     def exchange() -> None:
         content = RecordDict({"arrays": model, "config": ConfigRecord({"server-round": 1})})
-        [_] = grid.send_and_receive([Message(content, node, "train")])
+        [reply] = grid.send_and_receive([Message(content, node, "train")])
+        layout.from_record(reply.content.array_records["arrays"])
 
     return min(timeit.repeat(exchange, number=CLIENTS, repeat=ROUNDS)) / CLIENTS
 

@@ -3,7 +3,8 @@
     python benchmarks/rules.py
 
 Flower's side is the stacking and the function that FedTrimmedAvg and FedMedian apply to each
-array, here on 20 arrays. Unpacking the replies is left out on both sides.
+array, here on 20 arrays. Unpacking the replies is left out on both sides. Ours uses the cores, and
+is also timed on one thread, like Flower's. "Reads" is that time over the time to read the inputs.
 """
 
 import functools
@@ -11,15 +12,17 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import click
 import numpy as np
 from flwr.serverapp.strategy.fedtrimmedavg import trim_mean
 
-from fedflower.strategies import Median, TrimmedMean
+from strategies import Median, TrimmedMean
+from strategies.rules import selection
 
 SIZES = ((10, 11_000_000), (50, 2_000_000), (100, 1_000_000))
-ARRAYS, FRACTION = 20, 0.2
+ARRAYS, FRACTION, REPEATS = 20, 0.2, 3
 
 
 def best(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
@@ -60,19 +63,24 @@ def main(shrink: int) -> None:
         "trimmed mean": (TrimmedMean(fraction=FRACTION), lambda a: trim_mean(a, FRACTION)),
         "median": (Median(), lambda a: np.median(a, axis=0)),
     }
-    click.echo("| Updates | Rule | Flower | Ours | Faster | Reads | Scratch | Difference |")
-    click.echo("|---" * 8 + "|")
+    click.echo(
+        "| Updates | Rule | Flower | Ours | Faster | On one thread | Reads | Scratch | Difference |"
+    )
+    click.echo("|---" * 9 + "|")
     for count, size in SIZES:
         rng = np.random.default_rng(0)
         updates = [rng.standard_normal(size // shrink, np.float32) for _ in range(count)]
-        read, _ = best(functools.partial(read_once, updates), 5)
+        read, _ = best(functools.partial(read_once, updates), REPEATS)
         for name, (rule, flowers) in rules.items():
             work = functools.partial(rule, updates, [1] * count)
-            ours, result = best(work, 5)
-            theirs, expected = best(functools.partial(by_array, flowers, updates), 2)
+            ours, result = best(work, REPEATS)
+            with mock.patch.object(selection, "MAX_THREADS", 1):
+                alone, _ = best(work, REPEATS)
+            theirs, expected = best(functools.partial(by_array, flowers, updates), REPEATS)
             click.echo(
                 f"| {count} x {size / shrink / 1e6:g}M | {name} | {theirs:.2f} s | {ours:.3f} s "
-                f"| {theirs / ours:.1f} | {ours / read:.1f} | {scratch_bytes(work) / 1e6:.1f} MB "
+                f"| {theirs / ours:.1f} | {theirs / alone:.1f} | {alone / read:.0f} "
+                f"| {scratch_bytes(work) / 1e6:.1f} MB "
                 f"| {np.abs(result - np.concatenate(expected)).max():.0e} |"
             )
 

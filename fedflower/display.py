@@ -117,7 +117,10 @@ class Display:
         )
         if (alone := run.summary["baseline_accuracy"]) is not None and run.accuracy is not None:
             gain = f"{100 * (run.accuracy - alone):+.2f} points"
-            self._out.print(f"The labels alone reach {alone:.2%}: {gain} from unlabelled images")
+            source = (
+                "clients, attackers included" if run.summary["attackers"] else "unlabelled images"
+            )
+            self._out.print(f"The labels alone reach {alone:.2%}: {gain} from {source}")
         if (run.path / REPORT).exists():
             self._out.print(f"Report: {run.path / REPORT}")
 

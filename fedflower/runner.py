@@ -16,7 +16,7 @@ from fedflower.deployment.holdings import allocate_at_cloud
 from fedflower.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.display import Display
 from fedflower.engines.launch import launch
-from fedflower.errors import RunError, wrong
+from fedflower.errors import FedflowerError, RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.federation.kinds import choose
 from fedflower.previews import preview_of
@@ -154,9 +154,18 @@ class Runner:
         changes = {"method": "labels-only", "baseline": "no", "report": "no", "diagnostics": "none"}
         where = {"engine": "in-process", "ray_address": None, "out": str(path)}
         settings = self.settings.model_copy(update=changes | where)
-        runner = Runner(settings, Display(engine="", silent=True), deployed=self._deployed)
-        engine = launch(runner.settings, runner.experiment.device, verbose=False)
-        run = runner.resume(engine, path) if (path / CONFIG).exists() else runner.start(engine)
+        try:
+            runner = Runner(settings, Display(engine="", silent=True), deployed=self._deployed)
+            engine = launch(runner.settings, runner.experiment.device, verbose=False)
+            run = runner.resume(engine, path) if (path / CONFIG).exists() else runner.start(engine)
+        except FedflowerError as error:  # this run's own result stands without it
+            self._display.warn(f"no baseline, as the run on the labels alone failed: {error}")
+            return None
+        if notes := [note for line in run.metrics for note in line["notes"]]:
+            if runner.experiment.clients_train and not any(x["aggregations"] for x in run.metrics):
+                self._display.warn(f"no baseline, as the labels alone trained nothing: {notes[0]}")
+                return None
+            self._display.warn(f"on the labels alone, {notes[-1]}")
         return run.accuracy
 
     def _report(self, folder: RunFolder) -> None:

@@ -1,10 +1,13 @@
 """``fedflower report``."""
 
+from pathlib import Path
+
 import click
 
 from fedflower.errors import plain, wrong
 from fedflower.runs import files
-from fedflower.runs.result import REPORT, Run
+from fedflower.runs.result import CONFIG, REPORT, Run
+from fedflower.sweeps.running import CSV, LOGS, PLOT
 
 COMPARISON = "comparison.html"
 
@@ -13,8 +16,12 @@ COMPARISON = "comparison.html"
 @click.argument("folders", metavar="RUN...", nargs=-1, required=True)
 @click.option("--out", metavar="FILE.html", help=f"Not RUN/{REPORT}, or {COMPARISON} for several.")
 def report(folders: tuple[str, ...], out: str | None) -> None:
-    """Write a run's report, finished or not; or a page that compares several runs."""
-    runs = list({run.path.resolve(): run for run in map(Run.load, folders)}.values())
+    """Write a run's report, finished or not; or a page that compares several runs.
+
+    A sweep's folder stands for all its runs.
+    """
+    paths = [run for folder in folders for run in _runs_in(files.absolute(folder))]
+    runs = list({run.path.resolve(): run for run in map(Run.load, paths or folders)}.values())
     target = files.absolute(out or (runs[0].path / REPORT if len(runs) == 1 else COMPARISON))
     if target.suffix.lower() not in (".html", ".htm"):
         raise wrong("out", out, "give a file that ends in .html.")
@@ -27,3 +34,12 @@ def report(folders: tuple[str, ...], out: str | None) -> None:
     except OSError as error:
         raise wrong("out", str(target), f"cannot write it ({error.strerror}).") from None
     click.echo(plain(target))
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """Return a run's folder, or a sweep's runs; and nothing for what lies beside those."""
+    if (path / CONFIG).exists():
+        return [path]
+    if path.name in (LOGS, CSV, PLOT):
+        return []
+    return sorted(config.parent for config in path.glob(f"*/{CONFIG}")) or [path]

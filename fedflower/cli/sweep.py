@@ -10,9 +10,7 @@ from fedflower.errors import InputError, RunError, plain, wrong
 from fedflower.runs import files
 from fedflower.sweeps import results
 from fedflower.sweeps.grid import Cell, read_sweep
-from fedflower.sweeps.running import run_cells
-
-CSV, PLOT = "results.csv", "results.png"
+from fedflower.sweeps.running import CSV, LOGS, PLOT, run_cells
 
 
 @click.command(context_settings=PASS_UNKNOWN, options_metavar="FILE [OPTIONS] [--SETTING VALUE]...")
@@ -48,7 +46,7 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
         raise
     click.echo(f"\n{CSV} and {PLOT} are in {plain(folder)}")
     if failed := sum(row.failed for row in rows):
-        raise RunError(f"{failed} of {len(cells)} runs failed; see {folder / 'logs'}.")
+        raise RunError(f"{failed} of {len(cells)} runs failed; see {folder / LOGS}.")
 
 
 def _require_a_sound_cell(cells: list[Cell]) -> None:

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedflower import parts
 from fedflower.errors import InputError, wrong
+from fedflower.plugins.paths import is_plugin
 from fedflower.settings import ALTERNATIVES, RESUMABLE, Settings
 from fedflower.sources import normalise, read_toml, resolve
 
@@ -20,10 +22,14 @@ INCIDENTAL = {*RESUMABLE, "keep-checkpoints"} - {"rounds", "dataset", "precision
 
 @dataclass(frozen=True)
 class Cell:
-    """One run. ``row`` has its value on each axis but the seed's."""
+    """One run. ``row`` has its value on each axis but the seed's.
+
+    ``varied`` are the settings that are not the same in all cells of the sweep.
+    """
 
     row: dict[str, object]
     given: dict[str, object]
+    varied: frozenset[str] = frozenset()
 
     def settings(self) -> Settings:
         """Return the settings, or raise ``InputError``."""
@@ -35,9 +41,12 @@ class Cell:
         return label_of(self.row | {"seed": self.given.get("seed", 0)})
 
     def folder(self, out: Path) -> Path:
-        """Return its run folder. The name ends in a digest, so other settings get another."""
+        """Return its run folder. The name ends in a digest, so a change gets another."""
         stated = self.settings().model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
-        learnt = {"seed": 0} | {key: stated[key] for key in stated.keys() - INCIDENTAL}
+        learnt = {"seed": 0} | {k: stated[k] for k in stated.keys() - (INCIDENTAL - self.varied)}
+        steps = (step for value in learnt.values() for step in parts.steps_of(str(value)))
+        files = {Path(parts.name_of(s).rpartition(":")[0]) for s in steps if is_plugin(s)}
+        learnt |= {str(f): hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.is_file()}
         digest = hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()[:10]
         name = re.sub(r"[^a-z0-9.]+", "-", self.label.lower())[-LONGEST_NAME:].strip("-.")
         return next(out.glob(f"*-{digest}"), out / f"{name}-{digest}")
@@ -59,10 +68,15 @@ def read_sweep(path: Path, flags: Mapping[str, object]) -> tuple[list[Cell], str
     try:
         shared, last = _layer(values), normalise(flags)
         out = shared.pop("out", None)
+        if "baseline" in shared | last:
+            raise InputError('leave out baseline, and list method = ["alternate", "labels-only"].')
         merged = {name: _over(_over(shared, _layer(case)), last) for name, case in cases.items()}
         cells = [cell for name, case in merged.items() for cell in _cells(name, case)]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    keys = {key for cell in cells for key in cell.given}
+    varied = frozenset(key for key in keys if len({str(c.given.get(key)) for c in cells}) > 1)
+    cells = [Cell(cell.row, cell.given, varied) for cell in cells]
     seeds = list(dict.fromkeys(cell.given.get("seed") for cell in cells))
     return sorted(cells, key=lambda c: seeds.index(c.given.get("seed"))), str(out) if out else None
 

@@ -15,6 +15,7 @@ from fedflower.settings import RESUMABLE
 from fedflower.sweeps.grid import Cell
 
 POLL_SECONDS, STOP_SECONDS = 0.05, 30.0
+LOGS, CSV, PLOT = "logs", "results.csv", "results.png"
 
 
 class Outcome(NamedTuple):
@@ -30,6 +31,7 @@ def run_cells(
 ) -> list[Outcome]:
     """Skip the cells that are finished, resume those that are not, and start the others."""
     outcomes: dict[int, Outcome] = {}
+    shared: dict[str, Path] = {}  # by digest: two cells with the same settings share a run
     active: dict[Path, tuple[int, subprocess.Popen[bytes]]] = {}
 
     def note(place: int, run: Run | None, error: str | None, how: str = "") -> None:
@@ -49,7 +51,7 @@ def run_cells(
         for place, cell in enumerate(cells):
             try:
                 folder = cell.folder(out)
-                # Two cells with the same settings share a run.
+                folder = shared.setdefault(folder.name.rpartition("-")[2], folder)
                 wait_while(lambda: len(active) >= jobs or folder in active)  # noqa: B023
                 if run := _finished(folder):
                     note(place, run, None, " (finished before)")
@@ -69,7 +71,7 @@ def _finished(folder: Path) -> Run | None:
 
 
 def _log(folder: Path) -> Path:
-    return folder.parent / "logs" / f"{folder.name}.log"
+    return folder.parent / LOGS / f"{folder.name}.log"
 
 
 def _start(cell: Cell, folder: Path) -> subprocess.Popen[bytes]:

@@ -97,6 +97,15 @@ def test_the_baseline_is_the_labels_only_run(capsys):
         tiny_run(method="supervised", baseline=True)
 
 
+@pytest.mark.parametrize(("too_few", "words"), [("skip", "trained nothing"), ("error", "failed")])
+def test_a_baseline_that_cannot_train_is_withheld_and_the_run_stands(too_few, words, capsys):
+    few = {"clients": 22, "labels_at": "clients", "edge_rule": "trimmed-mean,count=5"}
+    brief = {"fraction_train": 1, "edge_rounds": 1, "method": "consistency", "too_few": too_few}
+    run = tiny_run(**LIGHT, **few, **brief, baseline=True)
+    assert (run.summary["status"], run.summary["baseline_accuracy"]) == ("completed", None)
+    assert words in capsys.readouterr().err
+
+
 def test_only_the_demo_has_a_baseline_unasked():
     given = [{}, {"preset": "digits", "seed": 1, "out": "a"}, {"rounds": 2}, {"dataset": "mnist"}]
     assert [resolve(each).baseline for each in given] == ["yes", "yes", "no", "no"]
@@ -129,10 +138,10 @@ def test_a_run_in_progress_with_ten_thousand_clients_and_a_hundred_classes_stays
 
 
 def test_runs_are_compared_by_the_settings_that_differ():
-    runs = [tiny_run(**LIGHT, lr=lr, out=f"<{lr}>") for lr in (0.1, 0.01)]
-    main(["report", *(str(run.path) for run in runs)])
+    runs = [tiny_run(**LIGHT, lr=lr, out=f"sweep/<{lr}>") for lr in (0.01, 0.1)]
+    main(["report", "sweep"])
     page = Path("comparison.html").read_text()
-    assert re.findall(r"</span>(\w+ = [^<]*)</span>", page)[:2] == ["lr = 0.1", "lr = 0.01"]
+    assert re.findall(r"</span>(\w+ = [^<]*)</span>", page)[:2] == ["lr = 0.01", "lr = 0.1"]
     assert all(f"{run.accuracy:.1%}" in page for run in runs)
     assert "&lt;0.01&gt;" in page
 

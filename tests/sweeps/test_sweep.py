@@ -37,6 +37,16 @@ def test_a_cell_keeps_its_folder_unless_what_it_learns_changes():
     assert same.folder(Path()) == first.folder(Path()) != other.folder(Path())
 
 
+def test_any_axis_and_an_edited_plugin_give_runs_of_their_own():
+    Path("rule.py").write_text("1")
+    cells = cells_of("deadline = [1, 2]\nedge-rule = 'clip+rule.py:f'")
+    for content in "12":
+        Path("rule.py").write_text(content)
+        for cell in cells:
+            cell.folder(Path()).mkdir()
+    assert len(list(Path().glob("deadline-*"))) == 4
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -52,7 +52,7 @@ def _of_one(run: Run) -> dict[str, Any]:
     topology = run.summary.get("topology", settings["strategy"])
     who = parties.Parties(run, preview, topology)
     shown = {str(settings["method"]): run}
-    if (run.path / BASELINE / CONFIG).exists():
+    if settings["baseline"] == "yes" and (run.path / BASELINE / CONFIG).exists():
         shown["labels only"] = Run.load(run.path / BASELINE)
     notes = [f"Round {line['round']}: {note}" for line in run.metrics for note in line["notes"]]
     has_clients = settings["method"] != "labels-only" or settings["labels-at"] == "clients"

@@ -72,7 +72,8 @@ class Parties:
 
     def classes_held(self) -> Picture | None:
         """Return each client's mix of classes. Beyond some hundreds, neighbours share a column."""
-        if self._preview is None or not self._preview.class_counts.any():
+        known = "classes" in self._run.summary and len(self._edge)
+        if not (known and self._preview and self._preview.class_counts.any()):
             return None
         by_edge = self._topology == "hierarchical"
         order = np.argsort(self._edge * by_edge, kind="stable")

@@ -71,7 +71,8 @@ RUN = """{% extends "frame" %}{% block content %}
 {% if baseline is not none and run.accuracy is not none %}
 <div class="figure"><b>{{ baseline | percent }}</b>with the labels alone</div>
 <div class="figure"><b>{{ "%+.1f" | format(100 * (run.accuracy - baseline)) }} points</b>
-from the unlabelled images</div>{% endif %}
+from {{ "clients, attackers included" if settings.attack != "none" else "unlabelled images" }}
+</div>{% endif %}
 <div class="figure"><b>{{ run.rounds }} of {{ settings.rounds }}</b>rounds, {{ run.status }}</div>
 <div class="figure"><b>{{ run.seconds | number }} s</b>in rounds, on {{ run.device }}</div>
 {% if run.to_edges %}<div class="figure"><b>{{ "%.1f" | format(run.to_edges) }} MB</b>from clients
