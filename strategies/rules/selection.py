@@ -1,8 +1,8 @@
 """The mean of the middle values of each coordinate, at close to the speed of memory.
 
 Columns are taken in blocks that stay in the cache, so scratch memory does not grow with the
-model. Few updates go through a network of ``minimum`` and ``maximum`` calls on whole rows;
-many are transposed and sorted with NumPy's vectorised sort.
+model. Up to 128 updates go through a network of ``minimum`` and ``maximum`` calls on whole rows;
+more are transposed and sorted with NumPy's vectorised sort.
 """
 
 import functools
@@ -15,8 +15,8 @@ import numpy as np
 
 from . import Vector, require_finite
 
-LARGEST_NETWORK, CACHE_LINE = 64, 64
-NETWORK_COLUMNS, SORTED_VALUES = 2**15, 2**18
+LARGEST_NETWORK, CACHE_LINE = 128, 64
+NETWORK_COLUMNS, NETWORK_VALUES, SORTED_VALUES = 2**15, 5 * 2**19, 2**18
 VALUES_FOR_A_THREAD, MAX_THREADS = 2**21, 8
 
 
@@ -24,7 +24,8 @@ def middle_mean(vectors: Sequence[Vector], cut: int, dtype: np.dtype[Any]) -> Ve
     """Return each coordinate's mean without its ``cut`` lowest and ``cut`` highest values."""
     result = np.empty(len(vectors[0]), dtype)
     few = len(vectors) <= LARGEST_NETWORK
-    width = NETWORK_COLUMNS if few else max(1, SORTED_VALUES // len(vectors))
+    values = NETWORK_VALUES if few else SORTED_VALUES
+    width = max(1, min(NETWORK_COLUMNS, values // len(vectors)))
     blocks = [slice(start, start + width) for start in range(0, len(result), width)]
     threads = min(_cores(), MAX_THREADS, len(result) * len(vectors) // VALUES_FOR_A_THREAD)
     fill: Callable[[Sequence[slice]], None] = functools.partial(

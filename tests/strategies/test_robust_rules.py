@@ -110,7 +110,7 @@ def test_each_round_records_how_much_of_each_update_was_trimmed():
     assert shares(NearestNeighbourMixing(f=1) + Median(), [0], [1], [2], [99]) == [0.25, 0, 0, 0.75]
 
 
-@given(st.integers(1, 80), st.integers(0, 39), st.integers(0, 2**32))
+@given(st.integers(1, 160), st.integers(0, 79), st.integers(0, 2**32))
 def test_the_network_and_the_sort_select_what_a_plain_sort_does(count, cut, seed):
     cut = min(cut, (count - 1) // 2)
     table = np.random.default_rng(seed).integers(-9, 9, (count, 300)).astype(np.float32)
@@ -118,7 +118,7 @@ def test_the_network_and_the_sort_select_what_a_plain_sort_does(count, cut, seed
     np.testing.assert_array_equal(TrimmedMean(count=cut)(list(table), [1] * count), f32(*plain))
 
 
-@pytest.mark.parametrize("count", [1, 2, 9, 80])
+@pytest.mark.parametrize("count", [1, 2, 9, 130])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_value_that_is_not_finite_is_refused_wherever_it_is(count, bad):
     for place in range(count):
@@ -126,7 +126,7 @@ def test_a_value_that_is_not_finite_is_refused_wherever_it_is(count, bad):
             Median()(points(*(bad if k == place else k for k in range(count))), [1] * count)
 
 
-@pytest.mark.parametrize("count", [7, 80])
+@pytest.mark.parametrize("count", [7, 130])
 def test_blocks_and_threads_change_nothing(monkeypatch, count):
     updates = list(np.random.default_rng(0).normal(size=(count, 1001)).astype(np.float32))
     whole = TrimmedMean(count=2)(updates, [1] * count)
