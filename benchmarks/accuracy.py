@@ -1,6 +1,5 @@
-"""Run the experiments behind docs/results.md, and print their tables.
+"""Run the MNIST experiments behind docs/results.md, and print their tables.
 
-    python benchmarks/accuracy.py demo
     python benchmarks/accuracy.py mnist --data-dir DIR
 
 Each run is the real command, timed from start to exit. Finished runs under --out are read, not
@@ -30,11 +29,6 @@ class Suite(NamedTuple):
 
 WITH_AND_WITHOUT = {"alternate": "", "labels-only": "--method labels-only"}
 SUITES = {
-    "demo": Suite(
-        "",
-        WITH_AND_WITHOUT | {"labels-only-tuned": "--method labels-only --server-steps 60"},
-        range(5),
-    ),
     "mnist": Suite("--preset mnist", WITH_AND_WITHOUT, range(3)),
     "hierfavg": Suite(
         "--preset hierfavg-mnist --partition classes,per-client=1 --rounds 20",
