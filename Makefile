@@ -11,7 +11,7 @@ demo: install
 test: install
 	$(SANDBOX) $(BIN)/python -m pytest -n 2 -m 'not slow'
 
-# Real SuperNodes take minutes. They run on the installed Flower, and on 1.39, whose wire is gRPC.
+# Tests on a real SuperLink take minutes. They run on the installed Flower, and on 1.39, whose wire is gRPC.
 test-slow: install .venv/flower-1.39
 	$(SANDBOX) $(BIN)/python -m pytest -m slow
 	PYTHONPATH=$(CURDIR)/.venv/flower-1.39 $(SANDBOX) $(BIN)/python -m pytest -m slow

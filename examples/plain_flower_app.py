@@ -3,6 +3,7 @@
     python examples/plain_flower_app.py
 
 Six clients fit a line by gradient descent, each on its own points.
+Flower and Ray start here as they come, so their own usage reports are on unless you turn them off.
 """
 
 import numpy as np

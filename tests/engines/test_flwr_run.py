@@ -45,6 +45,7 @@ def flwr(tmp_path):
             link.terminate()
 
 
+@pytest.mark.slow
 def test_flwr_run_gives_the_in_process_model(flwr, tmp_path):
     settings = {key.replace("_", "-"): value for key, value in TINY.items()}
     Path("run.toml").write_text(tomli_w.dumps(settings | {"out": str(tmp_path / "a")}))
