@@ -124,5 +124,5 @@ def _ticks(axes: Axes, rows: Mapping[float, str], columns: Mapping[float, str]) 
         shown = list(labels)[:: -(-len(labels) // MOST_TICKS)]
         texts = [plain(labels[place]) for place in shown]
         texts = [t if len(t) <= LONGEST_TICK else t[: LONGEST_TICK - 1] + "…" for t in texts]
-        crowded = axis is axes.xaxis and len(texts) * max(map(len, texts)) > 50
+        crowded = axis is axes.xaxis and len(texts) * (1 + max(map(len, texts))) > 50
         axis.set_ticks(shown, texts, rotation=90 * crowded)

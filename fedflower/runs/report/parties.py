@@ -13,7 +13,7 @@ from fedflower.runs.report.progress import Picture
 from fedflower.runs.result import PARTITION, Run
 from fedflower.runs.suspects import suspects, trimmed_shares
 
-MOST_EDGES, MOST_CLIENTS, MOST_ROWS, MOST_COLUMNS = 12, 60, 25, 500
+MOST_EDGES, MOST_CLIENTS, MOST_ROWS, MOST_COLUMNS = 12, 20, 25, 500
 
 
 class Client(NamedTuple):
