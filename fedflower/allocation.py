@@ -17,7 +17,7 @@ from fedflower.data.sharing import Plan, label_candidates, set_aside, share_out
 from fedflower.errors import wrong
 from fedflower.locations import NO_DATA
 from fedflower.parts import check, name_of
-from fedflower.plugins.loading import load
+from fedflower.plugins.loading import METHOD_ARGUMENTS, load
 from fedflower.plugins.paths import is_plugin
 from fedflower.runs.result import PARTITION
 from fedflower.settings import Settings
@@ -67,7 +67,7 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
 def all_labelled(settings: Settings) -> bool:
     """Tell whether the method gives clients a label for every image."""
     if is_plugin(settings.method):
-        loss = load("method", settings.method).bound(("model", "weak", "strong", "labels"))
+        loss = load("method", settings.method).bound(METHOD_ARGUMENTS)
         return bool(getattr(loss, "supervised", False))
     return name_of(settings.method) == "supervised"
 

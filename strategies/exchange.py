@@ -87,7 +87,7 @@ class Exchange(Iterator[Message]):
             began = flight.sent + self._window * self._timeout + WORKER_START_SECONDS
         if (left := began + self._timeout - now) > 0:
             return left
-        flight.reply = failure(flight.request, f"no reply within {self._timeout:g} s")
+        flight.reply = _failure(flight.request, f"no reply within {self._timeout:g} s")
         if abandon := getattr(self._grid, "abandon", None):
             abandon(flight.message_id)
         return 0.0
@@ -103,7 +103,7 @@ class Exchange(Iterator[Message]):
         if reason is None:
             # One at a time: a Grid leaves a refused message out of the ids without saying which.
             message_id = next(iter(self._grid.push_messages([message])), None)
-        refusal = None if message_id else failure(message, reason or "the node is not connected")
+        refusal = None if message_id else _failure(message, reason or "the node is not connected")
         self._flights.append(_InFlight(message, message_id, time.monotonic(), refusal))
 
     def _collect(self) -> None:
@@ -129,6 +129,6 @@ def unaddressed(answer: RecordDict | Error) -> Message:
     return Message(answer, reply_to=request)
 
 
-def failure(request: Message, reason: str) -> Message:
+def _failure(request: Message, reason: str) -> Message:
     """Return the error reply that stands for a node's missing one."""
     return Message(Error(UNKNOWN_ERROR, reason), reply_to=request)

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from fedflower.data.dataset import Shape
 from fedflower.errors import RunError
-from fedflower.learning import objectives
 from fedflower.learning.augment.views import Views
 from fedflower.learning.methods import LocalData, Method
 from fedflower.learning.training import Objective
-from fedflower.plugins.loading import Plugin, described, load, parameters_of
+from fedflower.plugins.loading import METHOD_ARGUMENTS, Plugin, described, load, parameters_of
 
 
 def plugged_model(spelling: str, shape: Shape, classes: int) -> nn.Module:
@@ -45,7 +44,7 @@ def plugged_model(spelling: str, shape: Shape, classes: int) -> nn.Module:
 def plugged_method(spelling: str) -> Method:
     """Return the method whose loss is the user's ``(model, weak, strong, labels) -> loss``."""
     plugin = load("method", spelling)
-    loss = plugin.bound(("model", "weak", "strong", "labels"))
+    loss = plugin.bound(METHOD_ARGUMENTS)
     if not callable(loss):
         raise plugin.refusal("it must be a function (model, weak, strong, labels) -> loss.")
     kind = _OwnSupervised if getattr(loss, "supervised", False) else _OwnUnlabelled
@@ -82,12 +81,10 @@ class _OwnSupervised(_Own):
 class _OwnUnlabelled(_Own):
     uses_unlabelled = True
 
-    def objective(
+    def _unlabelled(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        labelled = objectives.CrossEntropy(data.labelled, data.targets, views.weak)
-        unlabelled = _OwnLoss(self, data.unlabelled, None, views)
-        return objectives.WithLabels(unlabelled, labelled) if labelled.size else unlabelled
+        return _OwnLoss(self, data.unlabelled, None, views)
 
 
 class _OwnLoss(Objective):

@@ -15,6 +15,7 @@ from fedflower import parts
 from fedflower.errors import FedflowerError, InputError, choose_from, nearest, wrong
 from fedflower.plugins import paths
 
+METHOD_ARGUMENTS = ("model", "weak", "strong", "labels")
 WORDS = {"true": True, "false": False, "none": None}
 
 

@@ -3,7 +3,6 @@
 import functools
 import socket
 import threading
-from concurrent.futures import Future
 
 from fedflower import api
 from fedflower.deployment import device
@@ -12,6 +11,7 @@ from fedflower.deployment.host import Host
 from fedflower.engines.grpc.grid import listen
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import serve
+from tests.engines.grpc.peers import in_thread
 from tests.helpers import TINY
 
 LIGHT = TINY | {"model": "logistic", "clients": 4, "rounds": 2, "deadline": 60}
@@ -25,21 +25,8 @@ def free_port():
         return free.getsockname()[1]
 
 
-def background(work, *arguments, **options):
-    result = Future()
-
-    def attempt():
-        try:
-            result.set_result(work(*arguments, **options))
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    return result
-
-
 def cloud(port, **settings):
-    return background(api.deploy, LIGHT | settings, None, str(port), None, quiet=True)
+    return in_thread(api.deploy, LIGHT | settings, None, str(port), None, quiet=True)
 
 
 def edge(number, parent, port, rule=None):
@@ -50,7 +37,7 @@ def edge(number, parent, port, rule=None):
         with listen(port, who, None) as grid:
             serve(parent, who, None, functools.partial(worker.answer, grid), patience=PATIENCE)
 
-    return background(work)
+    return in_thread(work)
 
 
 def client(number, parent, app=None, **config):
@@ -61,7 +48,7 @@ def client(number, parent, app=None, **config):
         with _one_at_a_time:
             return host.answer(message)
 
-    return background(serve, parent, who, None, answer, patience=PATIENCE)
+    return in_thread(serve, parent, who, None, answer, patience=PATIENCE)
 
 
 def remember_all_devices(monkeypatch):
