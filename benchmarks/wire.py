@@ -42,7 +42,7 @@ from fedflower.engines.grpc.certificates import load_credentials
 from fedflower.engines.grpc.grid import listen
 from fedflower.engines.grpc.identity import Identity, Role
 from fedflower.engines.grpc.node import serve
-from fedflower.strategies import HierarchicalStrategy, remote, roster, rounds
+from fedflower.strategies import HierarchicalStrategy, enrolment, remote, roster, rounds
 
 
 class Case(NamedTuple):
@@ -120,7 +120,7 @@ def time_rounds(grid: Grid, strategy: HierarchicalStrategy, case: Case, nodes: i
         return np.random.default_rng(seed).random(values, np.float32)
 
     state = rounds.RoundState(0, {str(k): array(k) for k in range(ARRAYS)})
-    roster.wait_for_nodes(grid, lambda present: len(present) >= nodes, PATIENCE)
+    enrolment.wait_for_nodes(grid, lambda present: len(present) >= nodes, PATIENCE)
     seconds = []
     for _ in range(case.rounds):
         began = time.perf_counter()
@@ -318,7 +318,7 @@ def be_an_edge(folder: str, parent: str, number: int, clients: int) -> None:
     own = load_credentials(folder, "edge", number)
     with listen(0, own.identity, own) as grid:
         click.echo(grid.port)
-        roster.wait_for_nodes(grid, lambda present: len(present) >= clients, PATIENCE)
+        enrolment.wait_for_nodes(grid, lambda present: len(present) >= clients, PATIENCE)
         strategy = remote.EdgeStrategy(members(number, clients), 1)
 
         def answer(message: Message) -> Message:

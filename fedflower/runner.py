@@ -27,7 +27,7 @@ from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import BASELINE, CONFIG, Run
 from fedflower.server import Server
 from fedflower.settings import Settings
-from fedflower.strategies import RoundError, roster, rounds
+from fedflower.strategies import RoundError, enrolment, rounds
 
 Engine = AbstractContextManager[Grid]
 RETURN_SECONDS = 30.0
@@ -211,4 +211,4 @@ class Runner:
 def _wait_for_a_return(grid: Grid, seconds: float) -> None:
     """Give lost nodes time to come back: without any, three rounds would be lost in an instant."""
     before = set(grid.get_node_ids())
-    roster.wait_for_nodes(grid, lambda nodes: bool(nodes - before), seconds)
+    enrolment.wait_for_nodes(grid, lambda nodes: bool(nodes - before), seconds)

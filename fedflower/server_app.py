@@ -11,7 +11,7 @@ from fedflower.display import Display
 from fedflower.errors import FedflowerError, InputError
 from fedflower.runner import Runner
 from fedflower.sources import resolve
-from fedflower.strategies import roster
+from fedflower.strategies import enrolment
 
 NODE_SECONDS = 5.0  # simulated SuperNodes all register at once
 SIMULATED = ("InMemoryGrid", "InProcessGrid")  # the first is Flower's, and private
@@ -37,7 +37,7 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _require_nodes(grid: Grid, clients: int) -> None:
-    nodes = len(roster.wait_for_nodes(grid, lambda nodes: len(nodes) >= clients, NODE_SECONDS))
+    nodes = len(enrolment.wait_for_nodes(grid, lambda nodes: len(nodes) >= clients, NODE_SECONDS))
     if nodes < clients:
         raise InputError(
             f"clients = {clients}, but the federation has {nodes} SuperNodes. Add to flwr run: "

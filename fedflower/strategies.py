@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     # Not public: the modules that fedflower's own runner uses.
     from strategies import base as base
     from strategies import compression as compression
+    from strategies import enrolment as enrolment
     from strategies import errors as errors
     from strategies import exchange as exchange
     from strategies import flat as flat

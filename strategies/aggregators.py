@@ -1,13 +1,13 @@
 """How a tier feeds its rule: as a running sum where that is possible, else all at once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from .errors import BadReplyError, RoundError
 from .foreign import Foreign
-from .layout import Layout, blocks
+from .layout import Arrays, Layout, blocks
 from .rounds import Answer
 from .rules import Shares, Vector, judged, name_of
 from .rules.filters import Clip
@@ -21,8 +21,8 @@ class Aggregator(Protocol):
     def begin(self, base: Vector) -> None:
         """Start afresh from this model."""
 
-    def add(self, model: Vector, sender: Answer) -> None:
-        """Take one checked model, whose vector the aggregator may keep."""
+    def add(self, arrays: Arrays, sender: Answer) -> None:
+        """Take one checked model. The aggregator keeps none of its arrays."""
 
     def finish(self) -> Outcome:
         """Return the combined update, if any, and how much of each model it leaves out."""
@@ -31,8 +31,8 @@ class Aggregator(Protocol):
 class RunningMean:
     """A mean in float64, whose memory does not grow with the number of clients."""
 
-    def __init__(self, weighted: bool) -> None:
-        self._weighted = weighted
+    def __init__(self, layout: Layout, *, weighted: bool) -> None:
+        self._layout, self._weighted = layout, weighted
 
     def begin(self, base: Vector) -> None:
         """Start afresh from this model."""
@@ -40,17 +40,13 @@ class RunningMean:
         self._sum = np.zeros(len(base))
         self._weight = 0.0
 
-    def add(self, model: Vector, sender: Answer) -> None:
-        """Add one update to the sum."""
-        self.add_pieces([(slice(0, len(model)), model)], sender)
-
-    def add_pieces(self, pieces: Iterable[tuple[slice, Vector]], sender: Answer) -> None:
-        """Add a model whose vector was never joined, as its spans and their values."""
+    def add(self, arrays: Arrays, sender: Answer) -> None:
+        """Add one update to the sum, without joining its arrays into a vector."""
         weight = sender.examples if self._weighted else 1
         may_overflow = self._base.itemsize > 4
         total = self._sum.copy() if may_overflow else self._sum
-        for span, values in pieces:
-            base, sums = self._base[span], total[span]
+        for name, span in self._layout.spans.items():
+            values, base, sums = arrays[name].reshape(-1), self._base[span], total[span]
             for block in blocks(slice(0, len(values))):
                 update = np.subtract(values[block], base[block], dtype=np.float64)
                 update *= weight
@@ -80,8 +76,9 @@ class Collected:
         self._held: list[Vector] = []
         self._senders: list[Answer] = []
 
-    def add(self, model: Vector, sender: Answer) -> None:
+    def add(self, arrays: Arrays, sender: Answer) -> None:
         """Keep one update."""
+        model = self._layout.flatten(arrays)
         self._held.append(model if self._whole_models else self._update(model))
         self._senders.append(sender)
 

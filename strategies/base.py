@@ -1,4 +1,4 @@
-"""What the strategies share: the loop over cloud rounds, the roster and client evaluation."""
+"""What the strategies share: the loop over cloud rounds, and client evaluation."""
 
 import functools
 import logging
@@ -6,7 +6,6 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from numbers import Integral
 from typing import Any, get_args
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
@@ -15,24 +14,24 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from .bound import Bound
 from .compression import Compressor
+from .enrolment import START_SECONDS
 from .errors import BadReplyError, RoundError
 from .exchange import Exchange, InOrder, address
 from .layout import Arrays, Layout, from_record, payload_bytes, to_record
 from .observer import Observer
 from .open_round import OpenRound
 from .replies import mean_metrics, read_metrics
-from .roster import Party, Roster, draw, stream, wait_for_nodes
+from .roster import Party, Roster, draw, stream
 from .rounds import Answer, Drop, Place, RoundReport, RoundState, stop_if_lost
-from .rules import name_of
+from .rules import require_whole
 from .sabotage import Saboteur, interfere
 from .state import load_state, save_state
 from .tier import Tier, TooFew
-from .tier_rule import AnyRule, TierRule, min_updates
+from .tier_rule import AnyRule, TierRule
 
 log = logging.getLogger("flwr")  # where a Flower user already looks
 
 WINDOW_BYTES, SMALLEST_WINDOW = 2**28, 8
-START_SECONDS = 30.0
 
 
 class RoundStrategy(Strategy):
@@ -313,39 +312,6 @@ class RoundStrategy(Strategy):
     def _admit_newcomers(self, grid: Grid) -> None:
         if not self._roster_is_fixed:
             self._roster = self._roster.with_newcomers(grid.get_node_ids())
-
-    def _connected(self, grid: Grid, least: int, timeout: float) -> set[int]:
-        """Wait for ``min_available_nodes``, or else for at least ``least`` and no new arrival."""
-        wanted = max(least, self.min_available_nodes or 0)
-        previous: set[int] = set()
-
-        def enough(nodes: set[int]) -> bool:
-            nonlocal previous
-            settled, previous = nodes == previous, nodes
-            return len(nodes) >= wanted and (settled or self.min_available_nodes is not None)
-
-        seconds = timeout if self.min_available_nodes else min(timeout, START_SECONDS)
-        nodes = wait_for_nodes(grid, enough, seconds)
-        if len(nodes) < wanted:
-            raise RoundError(f"{len(nodes)} nodes connected in {seconds:g} s; {wanted} are needed")
-        return nodes
-
-    def _require_enough(self, name: str, rule: AnyRule, updates: int, source: str) -> None:
-        """Refuse a quorum or a rule that could never be met, unless the rule has a fallback."""
-        kind = "cloud_quorum" if name == "cloud_rule" else "edge_quorum"
-        if updates < getattr(self, kind):
-            raise ValueError(f"{kind} is {getattr(self, kind)}, but {source} {updates}")
-        if updates < min_updates(rule) and self.too_few != "mean":
-            raise ValueError(
-                f"{name} {name_of(rule)} needs {min_updates(rule)} updates, but {source} {updates}"
-            )
-
-
-def require_whole(name: str, value: object, least: int = 1) -> int:
-    """Return an argument that must be a whole number of at least ``least``."""
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
-    return int(value)
 
 
 def _announce(bound: Bound) -> None:

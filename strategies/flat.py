@@ -9,6 +9,7 @@ from flwr.serverapp.strategy import Strategy
 
 from .base import RoundStrategy
 from .bound import Bound, two_tier_bound
+from .enrolment import connected
 from .exchange import address
 from .foreign import Foreign, Request
 from .layout import Arrays, Layout, from_record, to_record
@@ -85,7 +86,8 @@ class FlatStrategy(RoundStrategy):
 
     def _enrol(self, grid: Grid, timeout: float) -> None:
         if not self._roster.parties:
-            self._roster = Roster.in_blocks(self._connected(grid, 1, timeout), 1)
+            nodes = connected(grid, 1, self.min_available_nodes, timeout)
+            self._roster = Roster.in_blocks(nodes, 1)
 
     def _tier_of(self, party: Party) -> str:
         return "cloud"

@@ -8,12 +8,14 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from .base import RoundStrategy, log, require_whole
+from .base import RoundStrategy, log
 from .bound import Bound, two_tier_bound
 from .compression import Compressor
+from .enrolment import connected, require_enough, require_quorum
 from .layout import Arrays, to_record
 from .roster import Party, Roster, draw, number_drawn, stream
 from .rounds import Answer, Place
+from .rules import require_whole
 from .rules.means import Mean
 from .tier import TooFew
 from .tier_rule import AnyRule, rule_or
@@ -183,12 +185,16 @@ class GroupedStrategy(RoundStrategy):
         if self._roster.parties:
             self._admit_newcomers(grid)
         else:
-            self._roster = Roster.in_blocks(self._connected(grid, self.groups, timeout), 1)
+            nodes = connected(grid, self.groups, self.min_available_nodes, timeout)
+            self._roster = Roster.in_blocks(nodes, 1)
         drawn = number_drawn(len(self._roster.parties), self.fraction_train)
         if drawn < self.groups:
             raise ValueError(f"groups is {self.groups}, but only {drawn} clients are drawn")
-        self._require_enough("cloud_rule", self.cloud_rule, self.groups, "groups are")
-        self._require_enough("group_rule", self.group_rule, drawn // self.groups, "a group has")
+        groups, members = (self.groups, "groups are"), (drawn // self.groups, "a group has")
+        require_quorum("cloud_quorum", self.cloud_quorum, *groups)
+        require_enough("cloud_rule", self.cloud_rule, self.too_few, *groups)
+        require_quorum("edge_quorum", self.edge_quorum, *members)
+        require_enough("group_rule", self.group_rule, self.too_few, *members)
 
     def _tier_of(self, party: Party) -> str:
         return self._period.groups[party.node_id]

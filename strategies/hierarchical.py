@@ -7,15 +7,16 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from .base import START_SECONDS, RoundStrategy, log, require_whole
+from .base import RoundStrategy, log
 from .bound import Bound, two_tier_bound
 from .compression import Compressor
+from .enrolment import connected, require_enough, require_quorum, wait_for_named
 from .exchange import UNKNOWN_ERROR, unaddressed
 from .layout import Layout, from_record, payload_bytes, to_record
 from .replies import COUNT_KEY, MAX_COUNT
-from .roster import Party, Roster, draw, number_drawn, stream, wait_for_nodes
+from .roster import Party, Roster, draw, number_drawn, stream
 from .rounds import Place
-from .rules import Vector
+from .rules import Vector, require_whole
 from .rules.means import WeightedMean
 from .sabotage import Delivery, sabotage
 from .tier import TooFew
@@ -163,19 +164,20 @@ class HierarchicalStrategy(RoundStrategy):
 
     def _enrol(self, grid: Grid, timeout: float) -> None:
         if self._roster_is_fixed and not self._waited:
-            # A node that is still absent after this is dropped by name in each round.
-            wait_for_nodes(grid, set(self._roster.by_node).issubset, min(timeout, START_SECONDS))
+            wait_for_named(grid, self._roster.by_node, timeout)
             self._waited = True
         if self._roster.parties:
             self._admit_newcomers(grid)
         else:
-            self._roster = Roster.in_blocks(
-                self._connected(grid, self._edges, timeout), self._edges
-            )
-        self._require_enough("cloud_rule", self.cloud_rule, len(self._roster.edges), "edges are")
+            nodes = connected(grid, self._edges, self.min_available_nodes, timeout)
+            self._roster = Roster.in_blocks(nodes, self._edges)
+        edges = len(self._roster.edges), "edges are"
+        require_quorum("cloud_quorum", self.cloud_quorum, *edges)
+        require_enough("cloud_rule", self.cloud_rule, self.too_few, *edges)
         for edge, members in self._roster.edges.items():
-            drawn = number_drawn(len(members), self.fraction_train)
-            self._require_enough("edge_rule", self.edge_rule, drawn, f"{edge} draws")
+            drawn = number_drawn(len(members), self.fraction_train), f"{edge} draws"
+            require_quorum("edge_quorum", self.edge_quorum, *drawn)
+            require_enough("edge_rule", self.edge_rule, self.too_few, *drawn)
 
     def _open_round(self, arrays: ArrayRecord) -> None:
         super()._open_round(arrays)

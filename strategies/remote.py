@@ -20,13 +20,13 @@ from flwr.app import (
 from flwr.serverapp import Grid
 
 from . import dispatch
-from .base import START_SECONDS
+from .enrolment import wait_for_named
 from .errors import BadReplyError
 from .exchange import UNKNOWN_ERROR, InOrder, address, unaddressed
 from .hierarchical import HierarchicalStrategy
 from .layout import Arrays, from_record
 from .replies import mean_metrics, reason_of
-from .roster import Party, Roster, draw, stream, wait_for_nodes
+from .roster import Party, Roster, draw, stream
 from .rounds import Drop, Place, RoundReport, RoundState
 
 ROUNDS_REMEMBERED = 3  # a resumed cloud may ask for a round again
@@ -143,7 +143,7 @@ class CloudStrategy(HierarchicalStrategy):
 
     def _enrol(self, grid: Grid, timeout: float) -> None:
         if not self._waited:
-            wait_for_nodes(grid, set(self._order).issubset, min(timeout, START_SECONDS))
+            wait_for_named(grid, self._order, timeout)
             self._waited = True
 
     def _position(self, node_id: int) -> int:

@@ -1,15 +1,11 @@
 """Who takes part, behind which edge, and who is drawn."""
 
 import math
-import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.serverapp import Grid
-
-POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -84,11 +80,3 @@ def draw(members: Sequence[Party], fraction: float, rng: np.random.Generator) ->
     """Draw a share of the members uniformly, without replacement, in random order."""
     chosen = rng.choice(len(members), number_drawn(len(members), fraction), replace=False)
     return [members[place] for place in chosen]
-
-
-def wait_for_nodes(grid: Grid, enough: Callable[[set[int]], bool], seconds: float) -> set[int]:
-    """Return the connected nodes as soon as they are enough, or when the time is up."""
-    end = time.monotonic() + seconds
-    while not enough(nodes := set(grid.get_node_ids())) and time.monotonic() < end:
-        time.sleep(POLL_SECONDS)
-    return nodes

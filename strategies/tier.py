@@ -57,7 +57,7 @@ class Tier:
         self._aggregator.begin(self._base)
         self._fallback = None
         if too_few == "mean" and min_updates(self._rule) > 1:
-            self._fallback = RunningMean(weighted=False)
+            self._fallback = RunningMean(layout, weighted=False)
             self._fallback.begin(self._base)
         self._integers: list[Arrays] = []
         self._senders: list[Answer] = []
@@ -89,14 +89,10 @@ class Tier:
 
     def add(self, arrays: Arrays, sender: Answer) -> None:
         """Add a model that is known to fit the layout."""
-        pieces = [(span, arrays[name].reshape(-1)) for name, span in self._layout.spans.items()]
         with np.errstate(over="ignore", invalid="ignore"):  # the result is checked
-            if isinstance(self._aggregator, RunningMean):
-                self._aggregator.add_pieces(pieces, sender)
-            else:
-                self._aggregator.add(self._layout.flatten(arrays), sender)
+            self._aggregator.add(arrays, sender)
             if self._fallback:
-                self._fallback.add_pieces(pieces, sender)
+                self._fallback.add(arrays, sender)
         self._integers.append({name: arrays[name].copy() for name in self._layout.integers})
         self._senders.append(sender)
 

@@ -33,7 +33,7 @@ class TierRule:
     def aggregator(self, layout: Layout) -> Aggregator:
         """Return the aggregator for one step. A subclass of a mean is called like any rule."""
         if type(self.rule) in (Mean, WeightedMean):
-            return RunningMean(weighted=type(self.rule) is WeightedMean)
+            return RunningMean(layout, weighted=type(self.rule) is WeightedMean)
         return Collected(self.steps, self.foreign, layout)
 
     def save(self, memory: Arrays) -> None:

@@ -15,7 +15,7 @@ from fedflower.errors import InputError
 from fedflower.federation.aggregation import COMPRESSORS, build_rule
 from fedflower.runs.deployment import Member
 from fedflower.settings import Settings
-from fedflower.strategies import remote, roster
+from fedflower.strategies import enrolment, remote, roster
 
 
 class Edge:
@@ -31,7 +31,7 @@ class Edge:
     def linger(self, grid: GrpcGrid) -> None:
         """Give clients that are dialling time to connect, so that they hear the goodbye."""
         members = {party.node_id for party in self._members}
-        roster.wait_for_nodes(grid, lambda ids: set() < members <= ids, muster.REDIAL_SECONDS)
+        enrolment.wait_for_nodes(grid, lambda ids: set() < members <= ids, muster.REDIAL_SECONDS)
 
     def answer(self, grid: GrpcGrid, message: Message) -> Message:
         """Return the reply to one of the cloud's messages."""

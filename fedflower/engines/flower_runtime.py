@@ -20,8 +20,9 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation  # deprecated
 from flwr.simulation.ray_transport.ray_actor import ClientAppActor  # private
 
+from fedflower.engines.codes import UNKNOWN_ERROR
 from fedflower.engines.dispatch import Dispatcher, Job
-from fedflower.engines.workers import UNKNOWN_ERROR, Plan, Worker
+from fedflower.engines.workers import Plan, Worker
 
 
 class Runtime:

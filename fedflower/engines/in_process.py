@@ -10,9 +10,8 @@ from flwr.app import Context, Error, Message, RecordDict, UserConfigValue
 from flwr.clientapp import ClientApp
 
 from fedflower.engines.base_grid import BaseGrid
+from fedflower.engines.codes import CLIENT_APP_RAISED
 from fedflower.engines.identity import SERVER_NODE_ID, assume_identity
-
-CLIENT_APP_RAISED = 2  # Flower's error code
 
 
 class InProcessGrid(BaseGrid):

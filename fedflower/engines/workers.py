@@ -12,12 +12,12 @@ from flwr.app import Context, Error, Message
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
 from fedflower.engines import hosted
+from fedflower.engines.codes import UNKNOWN_ERROR
 from fedflower.engines.dispatch import GLANCE_SECONDS, START_SECONDS, Dispatcher, Job
 from fedflower.errors import RunError
 
 START_ATTEMPTS = 3
 GRACE_SECONDS = 1.0  # the server's own deadline comes first, if it is watching
-UNKNOWN_ERROR = 0  # Flower's code for an error that no ClientApp raised
 
 
 @dataclass(frozen=True)

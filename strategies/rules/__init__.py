@@ -56,7 +56,8 @@ def name_of(rule: object) -> str:
     return getattr(rule, "__name__", None) or (type(rule).__name__ if plain else repr(rule))
 
 
-def require_count(name: str, value: object, least: int = 0) -> None:
-    """Refuse an option that is not a whole number of at least ``least``."""
+def require_whole(name: str, value: object, least: int = 1) -> int:
+    """Return an argument that must be a whole number of at least ``least``."""
     if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of {least} or more, not {value}.")
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+    return int(value)

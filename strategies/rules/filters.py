@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from . import Shares, Vector, as_vectors, min_updates, name_of, require_count
+from . import Shares, Vector, as_vectors, min_updates, name_of, require_whole
 from .geometry import blends, norm, squared_distances
 
 Filtered = tuple[list[Vector], Shares]
@@ -74,7 +74,7 @@ class NearestNeighbourMixing(Filter):
     f: int = 1
 
     def __post_init__(self) -> None:
-        require_count("f", self.f)
+        require_whole("f", self.f, least=0)
 
     @property
     def min_updates(self) -> int:

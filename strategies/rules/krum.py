@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import Vector, Verdict, as_vectors, require_count
+from . import Vector, Verdict, as_vectors, require_whole
 from .geometry import blends, squared_distances
 
 
@@ -24,9 +24,9 @@ class Krum:
     keep: int | None = 1
 
     def __post_init__(self) -> None:
-        require_count("f", self.f)
+        require_whole("f", self.f, least=0)
         if self.keep is not None:
-            require_count("keep", self.keep, least=1)
+            require_whole("keep", self.keep)
 
     @property
     def min_updates(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import Shares, Vector, Verdict, as_vectors, require_count
+from . import Shares, Vector, Verdict, as_vectors, require_whole
 from .selection import middle_mean
 
 COORDINATES_SAMPLED = 2**14  # evenly spaced, to tell how much of each update was cut
@@ -35,7 +35,7 @@ class TrimmedMean:
         if self.count is not None and self.fraction is not None:
             raise ValueError("give a count or a fraction, not both.")
         if self.count is not None:
-            require_count("count", self.count)
+            require_whole("count", self.count, least=0)
         if self.fraction is not None and not 0 <= self.fraction < 0.5:
             raise ValueError(
                 f"fraction is cut from each end, so it must be at least 0 and below 0.5, "

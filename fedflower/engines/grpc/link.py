@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 from flwr.app import Error, Message, RecordDict
 
+from fedflower.engines.codes import NODE_UNAVAILABLE
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.codec import Assembly, Packet, with_content
 from fedflower.engines.grpc.identity import Identity
@@ -91,7 +92,7 @@ class Link:
     def fail(self, reason: str) -> None:
         """Give an error reply to every request, open or yet to come. The first reason holds."""
         if self._failure is None:
-            self._failure = Error(protocol.NODE_UNAVAILABLE, reason)
+            self._failure = Error(NODE_UNAVAILABLE, reason)
         for request in filter(None, (self._asked, *self._queue)):
             request.answer(self._failure)
         self._queue.clear()

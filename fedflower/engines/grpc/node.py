@@ -7,6 +7,7 @@ from concurrent.futures import wait
 
 from flwr.app import Error, Message
 
+from fedflower.engines.codes import CLIENT_APP_RAISED
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials
@@ -87,7 +88,7 @@ def _work(
         event_loop().call_soon_threadsafe(desk.finish, job, packet, last)
 
     def failure(reason: str) -> Packet:
-        error = Error(protocol.CLIENT_APP_RAISED, protocol.words(reason))
+        error = Error(CLIENT_APP_RAISED, protocol.words(reason))
         return Packet.of(Message(error, reply_to=job.message))
 
     if not desk.wants(job):

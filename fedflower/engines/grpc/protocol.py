@@ -26,8 +26,6 @@ PING_SECONDS, PING_TIMEOUT_SECONDS = 10.0, 20.0
 PARTING_SECONDS = 5.0  # how long last words get to arrive
 MAX_REASON = 2000
 
-CLIENT_APP_RAISED, NODE_UNAVAILABLE = 2, 5  # Flower's error codes
-
 
 class ProtocolError(Exception):
     """The peer sent something that it should not have. The text says what."""
