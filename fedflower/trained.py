@@ -88,6 +88,7 @@ class Trained:
             "split": self._run.summary["split"] if own else "test",
             **part(right),
             "loss": whole.loss,
+            "also_in_training": None if own else self._also_in_training(split.images),
             "classes": {
                 name: part(right[split.labels == k]) for k, name in enumerate(self.classes)
             },
@@ -122,6 +123,19 @@ class Trained:
                 "hold images that the model was trained on. Give separate data with --dataset."
             )
         return dataset
+
+    def _also_in_training(self, pixels: Images) -> int | None:
+        """Count the images that the run's own training files hold too, if those are at hand."""
+        if not (self._settings.own_data and Path(self._settings.dataset).exists()):
+            return None
+        try:
+            dataset = dataset_of(self._settings)
+        except InputError:
+            return None
+        if dataset.fingerprint != self._run.summary["data"]:
+            return None
+        known = {hash(image.tobytes()) for image in dataset.train.images}
+        return sum(hash(image.tobytes()) in known for image in pixels)
 
     def _own_data(self, settings: Settings, dataset: Dataset) -> tuple[Split, dict[str, Indices]]:
         deployed = (self._run.path / DEPLOYMENT).exists()

@@ -18,6 +18,12 @@ def evaluate(folder: str, number: int | None, device: str, as_json: bool, **data
     from fedflower.trained import Trained  # torch takes seconds, which --help should not
 
     result = Trained(folder, number, device).evaluate(data)
+    if repeated := result["also_in_training"]:
+        click.echo(
+            f"Warning: {repeated:,} of these {result['examples']:,} images are also in the run's "
+            "training data, so the score may be too high.",
+            err=True,
+        )
     if as_json:
         click.echo(to_json(result, indent=2).decode(), nl=False)
         return

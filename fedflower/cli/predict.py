@@ -20,7 +20,12 @@ def predict(folder: str, paths: tuple[Path, ...], number: int | None, device: st
     from fedflower.data.folders import image_files
     from fedflower.trained import Trained  # torch takes seconds, which --help should not
 
-    files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
+    files = []
+    for path in paths:
+        found, notes = image_files(path) if path.is_dir() else ([path], [])
+        files += found
+        for note in notes:
+            click.echo(f"Warning: {plain(note)}", err=True)
     faults = []
     for result in Trained(folder, number, device).predict(files):
         if isinstance(result, InputError):

@@ -14,6 +14,7 @@ from fedflower.errors import InputError, wrong
 
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 MAX_FILES = 2_000_000
+NO_IMAGE = "of no known image type"
 
 
 class Sample(NamedTuple):
@@ -54,7 +55,7 @@ def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -
             others.append(path)
         if len(images) + len(others) > MAX_FILES:
             raise wrong("dataset", str(root), f"it has over {MAX_FILES:,} files; use a part.")
-    listing.skip(others, "of no known image type")
+    listing.skip(others, NO_IMAGE)
     if not images:
         kinds = ", ".join(sorted(SUFFIXES))
         raise wrong("dataset", str(root), f"there is no image in it; these endings count: {kinds}.")
@@ -82,12 +83,13 @@ def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -
     return listing
 
 
-def image_files(folder: Path) -> list[Path]:
-    """Return the images anywhere under a folder."""
-    found = [path for path, _ in _walk(folder, (), frozenset()) if path.suffix.lower() in SUFFIXES]
-    if not found:
+def image_files(folder: Path) -> tuple[list[Path], list[str]]:
+    """Return the images anywhere under a folder, and a note on any other files."""
+    listing, files = Listing(), [path for path, _ in _walk(folder, (), frozenset())]
+    listing.skip([path for path in files if path.suffix.lower() not in SUFFIXES], NO_IMAGE)
+    if not (found := [path for path in files if path.suffix.lower() in SUFFIXES]):
         raise InputError(f"{folder} holds no image.")
-    return found
+    return found, listing.notes
 
 
 def _walk(

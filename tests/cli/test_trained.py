@@ -70,3 +70,23 @@ def test_predict_needs_only_the_run_and_goes_on_past_a_bad_file(fruit, capsys):
     assert [name for _, name, _ in lines[1:]] == ["[b]plum\\t"] * 8
     assert all(1 / 3 < float(confidence) <= 1 for *_, confidence in lines)
     assert "bad.jpg: it is damaged" in shown.err
+
+
+def test_evaluate_warns_of_images_that_were_trained_on(fruit, tmp_path, capsys):
+    Path("more/pear").mkdir(parents=True)
+    Image.new("RGB", (8, 8), (1, 2, 3)).save("more/pear/new.png")
+    assert evaluated(capsys, fruit, "--dataset", "more")["also_in_training"] == 0
+    shutil.copytree("fruit/apple", "more/apple")  # 6 of its 8 were trained on
+    main(["evaluate", fruit, "--dataset", "more"])
+    assert "6 of these 9 images are also in the run's training data" in capsys.readouterr().err
+    shutil.rmtree("fruit")
+    assert evaluated(capsys, fruit, "--dataset", "more")["also_in_training"] is None
+
+
+def test_predict_says_which_files_of_a_folder_it_left_out(fruit, capsys):
+    Path("fruit/pear/phone.heic").write_text("another format")
+    capsys.readouterr()
+    main(["predict", fruit, "fruit/pear"])
+    shown = capsys.readouterr()
+    assert len(shown.out.splitlines()) == 8
+    assert "left out 1 file(s) of no known image type, such as fruit/pear/phone.heic" in shown.err
