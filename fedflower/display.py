@@ -187,7 +187,8 @@ def _many(count: int, noun: str) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return plain(", ".join(names[:NAMES_SHOWN]) + ", ..." * (len(names) > NAMES_SHOWN))
+    shown = (f'"{name}"' if "," in name else name for name in names[:NAMES_SHOWN])
+    return plain(", ".join(shown) + ", ..." * (len(names) > NAMES_SHOWN))
 
 
 def _percent(share: float | None, digits: int) -> str:

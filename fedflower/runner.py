@@ -19,6 +19,7 @@ from fedflower.engines.launch import launch
 from fedflower.errors import FedflowerError, RunError, wrong
 from fedflower.experiment import Experiment
 from fedflower.federation.kinds import choose
+from fedflower.plugins.loading import place_of
 from fedflower.previews import preview_of
 from fedflower.resuming import require_same_run
 from fedflower.runs.checkpoints import Checkpoint
@@ -204,7 +205,8 @@ class Runner:
                     f"cannot write {error.filename}: {error.strerror}. {advice}"
                 ) from error
             if isinstance(error, RoundError | OSError):
-                raise RunError(str(error)) from error
+                place = place_of(error.__cause__) if error.__cause__ else ""
+                raise RunError(f"{error}{place}") from error
             raise
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -133,12 +134,16 @@ def load(key: str, spelling: str) -> Plugin:
 
 def described(error: BaseException) -> str:
     """Return an exception in one line, with the last place in the user's code that it passed."""
-    text = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
-    library = re.compile(
-        rf"^<|site-packages|/lib/python3|^{re.escape(str(Path(parts.__file__).parent))}"
-    )
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}{place_of(error)}"
+
+
+def place_of(error: BaseException) -> str:
+    """Return the last line of the user's code that an exception passed, in brackets, if any."""
+    package = Path(parts.__file__).parent
+    ours = (re.escape(f"{each}{os.sep}") for each in (package, package.with_name("strategies")))
+    library = re.compile(rf"^<|site-packages|/lib/python3|^({'|'.join(ours)})")
     own = [f for f in traceback.extract_tb(error.__traceback__) if not library.search(f.filename)]
-    return f"{text} ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else text
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
 def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:

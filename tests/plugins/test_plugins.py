@@ -189,3 +189,9 @@ app = runpy.run_path({str(ROOT / "examples/plain_flower_app.py")!r})
 app["main"](InProcessGrid(app["client"], 6), None)
 """
     assert python(code) == "y = 3.0 x -1.0\n"
+
+
+def test_a_rule_that_raises_is_named_with_its_line():
+    Path("slip.py").write_text("def f(updates, counts):\n    return updates[99]\n")
+    with pytest.raises(RunError, match=r"slip.py:f raised IndexError.* \(slip.py, line 2\)$"):
+        tiny_run(edge_rule="slip.py:f")

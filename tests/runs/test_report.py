@@ -144,6 +144,7 @@ def test_runs_are_compared_by_the_settings_that_differ():
     assert re.findall(r"</span>(\w+ = [^<]*)</span>", page)[:2] == ["lr = 0.01", "lr = 0.1"]
     assert all(f"{run.accuracy:.1%}" in page for run in runs)
     assert "&lt;0.01&gt;" in page
+    assert "model = <b>" in page.partition("<details>")[0]
 
 
 def test_what_is_no_run_or_is_damaged_is_named(full, capsys):

@@ -56,15 +56,12 @@ def _of_one(run: Run) -> dict[str, Any]:
         shown["labels only"] = Run.load(run.path / BASELINE)
     notes = [f"Round {line['round']}: {note}" for line in run.metrics for note in line["notes"]]
     has_clients = settings["method"] != "labels-only" or settings["labels-at"] == "clients"
-    defaults = {key: UNSET if f.default is None else f.default for key, f in FIELDS.items()}
     return _curves(shown) | {
         "title": run.path.name,
         "run": _result(run),
         "baseline": run.summary.get("baseline_accuracy"),
         "settings": settings,
-        "main": [
-            k for k in settings if k in MAIN_SETTINGS or settings[k] not in (defaults[k], UNSET)
-        ],
+        "main": _main(settings),
         "topology": topology,
         "labels": who.labels,
         "branches": who.branches() if has_clients else ([], 0),
@@ -80,12 +77,23 @@ def _of_many(runs: Sequence[Run]) -> dict[str, Any]:
     differing = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
     root = Path(os.path.commonpath([run.path.parent for run in runs]))
     folders = [str(run.path.relative_to(root)) for run in runs]
+    shared = {key: value for key, value in settings[0].items() if key not in differing}
     return _curves(dict(zip(folders, runs, strict=True)), settings, differing) | {
         "title": f"{len(runs)} runs compared",
         "differing": differing,
         "runs": list(zip(folders, map(_result, runs), settings, strict=True)),
-        "shared": {key: value for key, value in settings[0].items() if key not in differing},
+        "shared": shared,
+        "main": _main(shared),
     }
+
+
+def _main(settings: Mapping[str, Value]) -> list[str]:
+    """Return the keys to show unasked: the main ones, and those that are off their default."""
+    return [
+        key
+        for key, value in settings.items()
+        if key in MAIN_SETTINGS or value not in (FIELDS[key].default, UNSET)
+    ]
 
 
 def _curves(

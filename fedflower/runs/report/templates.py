@@ -54,8 +54,8 @@ tr.suspect .bar i { background: #d55e00 }
 <span class="pair">{{ key }} = <b>{{ values[key] }}</b></span>{% endfor %}</div>{% endmacro %}
 {% macro line(entry) %}<span class="line"
   style="border-top: 3px {{ entry[2] }} {{ entry[1] }}"></span>{% endmacro %}
-{% macro charts(heading, pictures) %}{% if pictures %}<h2>{{ heading }}</h2>
-{% if legend | length > 1 %}<div class="row">
+{% macro charts(heading, pictures, keyed=true) %}{% if pictures %}<h2>{{ heading }}</h2>
+{% if keyed and legend | length > 1 %}<div class="row">
 {% for entry in legend %}<span>{{ line(entry) }}{{ entry[0] }}</span>{% endfor %}</div>{% endif %}
 <div class="charts">
 {% for each in pictures %}<img src="{{ each.address }}" alt="{{ each.caption }}">{% endfor %}
@@ -107,7 +107,7 @@ title="{{ client.name }}: {{ client.size | number }} images">{{ client.number }}
 {% for each in tables %}<figure><figcaption>{{ each.caption }}</figcaption>
 <img src="{{ each.address }}" alt="{{ each.caption }}"></figure>{% endfor %}</div>{% endif %}
 
-{{ charts("What the clients learn from", inner) }}
+{{ charts("What the clients learn from", inner, keyed=false) }}
 
 {% if rows[0] %}<h2>Dropped and trimmed</h2>
 <p class="quiet">A suspect lost far more of its updates than the typical party did. Unusual but
@@ -145,7 +145,8 @@ RUNS = """{% extends "frame" %}{% block content %}
 <td>{{ run.seconds | number }}<td>{{ "%.1f" | format(run.to_edges) }}
 <td>{{ "%.1f" | format(run.to_cloud) }}</tr>{% endfor %}
 </table></div>
-<details><summary>Settings that they share</summary>{{ pairs(shared, shared) }}</details>
+{{ pairs(shared, main) }}
+<details><summary>All settings that they share</summary>{{ pairs(shared, shared) }}</details>
 {{ charts("Accuracy and loss", learning) }}
 {{ charts("What the clients learn from", inner) }}
 {% endblock %}"""
