@@ -32,7 +32,7 @@ SIMULATION_ONLY = (
     *("attack", "fraction-attackers", "attacker-placement", "hostile-edges"),
     *("fraction-dropouts", "fraction-stragglers", "engine", "workers", "ray-address"),
 )
-DEMO_KEYS = {*RESUMABLE, "seed", "out", "report"} - {"rounds"}  # with only these, a run is the demo
+DEMO_KEYS = {*RESUMABLE, "seed", "out"} - {"rounds"}  # with only these, a run is the demo
 USUAL_ATTACKERS = 0.2
 
 

@@ -19,7 +19,7 @@ from flwr.app import (
 )
 from flwr.serverapp import Grid
 
-from . import dispatch
+from . import accounts
 from .enrolment import wait_for_named
 from .errors import BadReplyError
 from .exchange import UNKNOWN_ERROR, InOrder, address, unaddressed
@@ -52,7 +52,7 @@ class EdgeStrategy(HierarchicalStrategy):
             self._asked = config.pop("parties")  # type: ignore[assignment]
             state = RoundState(number, from_record(arrays))
             report = self.evaluate_round(grid, state, ConfigRecord(config), timeout)
-            return Message(RecordDict({"report": dispatch.pack(report)}), reply_to=message), report
+            return Message(RecordDict({"report": accounts.pack(report)}), reply_to=message), report
         before = max((each for each in self._memories if each < number), default=None)
         state = RoundState(number - 1, from_record(arrays), self._memories.get(before or 0, {}))
         state, report = self.train_round(grid, state, ConfigRecord(config), timeout)
@@ -63,7 +63,7 @@ class EdgeStrategy(HierarchicalStrategy):
         reply, self._reply = self._reply, None
         assert reply is not None
         content = RecordDict() if reply.has_error() else reply.content
-        content["report"] = packed = dispatch.pack(report)
+        content["report"] = packed = accounts.pack(report)
         if reply.has_error():
             packed[FAULT] = reply.error.reason or ""
         return Message(content, reply_to=message), report
@@ -176,7 +176,7 @@ class CloudStrategy(HierarchicalStrategy):
                 record = reply.content.config_records.get("report", ConfigRecord())
                 tier = "evaluation" if evaluation else edge
                 try:
-                    dispatch.merge(record, report, tier, self._roster.edges[edge])
+                    accounts.merge(record, report, tier, self._roster.edges[edge])
                     fault = record.get(FAULT)
                 except BadReplyError as error:
                     fault = str(error)

@@ -18,9 +18,7 @@ def download(torchvision_name: str, data_dir: Path, missing: str, **options: str
     socket.setdefaulttimeout(STALL_SECONDS)  # torchvision would wait for ever
     try:
         getattr(torchvision.datasets, torchvision_name)(data_dir, download=True, **options)
-    except (
-        Exception
-    ) as error:  # urllib, http, tarfile, zipfile and torchvision each raise their own
+    except Exception as error:  # urllib, http, tarfile and torchvision each raise their own
         cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
         raise InputError(
             f"data-dir = {str(data_dir)!r} lacks {missing}, and the download failed "

@@ -84,7 +84,5 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"{path}: it has over {MAX_PIXELS:,} pixels; scale it down.") from None
     except UnidentifiedImageError:
         raise InputError(f"{path}: it is damaged, or none of {', '.join(FORMATS)}.") from None
-    except (
-        Exception
-    ) as error:  # on damaged files, decoders raise anything from OSError to SyntaxError
+    except Exception as error:  # decoders raise anything from OSError to SyntaxError
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}.") from None

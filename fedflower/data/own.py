@@ -12,13 +12,15 @@ from PIL import Image
 
 from fedflower.data import images
 from fedflower.data.arrays import Archive, open_archive
-from fedflower.data.cache import cached
+from fedflower.data.cache import Decoded, cached
 from fedflower.data.dataset import (
     NOBODY,
     SERVER,
     UNLABELLED,
     Dataset,
     Images,
+    Indices,
+    Labels,
     Shape,
     Split,
     hold_out,
@@ -30,6 +32,7 @@ from fedflower.errors import InputError, wrong
 from fedflower.seeds import stream
 
 T = TypeVar("T")
+Mask = np.typing.NDArray[np.bool_]
 DEFAULT_SIDE, LARGEST_KEPT_SIDE = 32, 64
 FAULTS_SHOWN = 5
 DARK = 0.1
@@ -76,26 +79,13 @@ def load_own(
         test = labels != UNLABELLED if shape else _seeded_test(labels, fraction_test)
     if not shape:
         _require_trainable(path, classes, labels, test)
-    order = np.argsort(test, kind="stable")  # training first, so that each split is one slice
-    training = int((~test).sum())
-
-    def decode() -> tuple[int, Shape, Iterator[Images]]:
-        if sys.stderr.isatty():  # a large folder would otherwise look like a hang
-            print(f"Decoding {len(order):,} images, once", file=sys.stderr)
-        chosen = _common_shape(set(source.shapes()), image_size)
-        return len(order), shape or chosen, source.decode(order.tolist(), shape or chosen)
-
-    files = [source.files[k] for k in order] if path.is_dir() else source.files
-    options = [layout, image_size, fraction_test, shape]
-    pixels, mean, std = cached(path, options, files, training, decode)
     clients = sorted({o for o in source.owners if o and o.casefold() != SERVER_FOLDER}, key=natural)
     ids = {name: k for k, name in enumerate(clients)}
     owners = np.array([ids.get(owner, SERVER) if owner else NOBODY for owner in source.owners])
-    train, held = (
-        Split(pixels[part], labels[order[part]], owners[order[part]] if clients else None)
-        for part in (slice(training), slice(training, None))
-    )
-    notes = (*source.notes, *_doubts(classes, mean, std, training))
+    options = [layout, image_size, fraction_test, shape]
+    (pixels, mean, std), order = _decoded(path, source, test, options, shape, image_size)
+    train, held = _splits(pixels, labels[order], owners[order] if clients else None, test)
+    notes = (*source.notes, *_doubts(classes, mean, std, len(train)))
     return Dataset(train, held, tuple(classes), mean, std, False, tuple(clients), notes)
 
 
@@ -121,21 +111,37 @@ def load_share(
     test = np.array(source.test, bool) & (labels != UNLABELLED)
     if fraction_test and not test.any() and (labels != UNLABELLED).any():
         test = _seeded_test(labels, fraction_test)
-    order, training = np.argsort(test, kind="stable"), int((~test).sum())
-    if not training:
+    if test.all():
         raise wrong("data", str(path), "it has no image to train on.")
+    decoded, order = _decoded(path, source, test, [classes, shape, fraction_test], shape, None)
+    return *_splits(decoded.images, labels[order], np.full(len(order), owner), test), source.notes
+
+
+def _decoded(
+    path: Path, source: _Source, test: Mask, options: object, shape: Shape | None, side: int | None
+) -> tuple[Decoded, Indices]:
+    """Return the images and their order: training first, so that each split is one slice."""
+    order = np.argsort(test, kind="stable")
 
     def decode() -> tuple[int, Shape, Iterator[Images]]:
-        source.shapes()  # an archive is unpacked here
-        return len(order), shape, source.decode(order.tolist(), shape)
+        if sys.stderr.isatty():  # a large folder would otherwise look like a hang
+            print(f"Decoding {len(order):,} images, once", file=sys.stderr)
+        common = _common_shape(set(source.shapes()), side)  # this also unpacks an archive
+        return len(order), shape or common, source.decode(order.tolist(), shape or common)
 
     files = [source.files[k] for k in order] if path.is_dir() else source.files
-    pixels = cached(path, [classes, shape, fraction_test], files, training, decode).images
+    return cached(path, options, files, int((~test).sum()), decode), order
+
+
+def _splits(
+    pixels: Images, labels: Labels, owners: Indices | None, test: Mask
+) -> tuple[Split, Split]:
+    training = int((~test).sum())
     train, held = (
-        Split(pixels[part], labels[order[part]], np.full(len(order[part]), owner))
+        Split(pixels[part], labels[part], None if owners is None else owners[part])
         for part in (slice(training), slice(training, None))
     )
-    return train, held, source.notes
+    return train, held
 
 
 def _doubts(
@@ -149,21 +155,14 @@ def _doubts(
         yield "the images are nearly black at 8 bits; if they use part of their range, rescale them"
 
 
-def _seeded_test(
-    labels: np.typing.NDArray[np.int64], fraction: float
-) -> np.typing.NDArray[np.bool_]:
+def _seeded_test(labels: Labels, fraction: float) -> Mask:
     """Choose the test split, the same for every ``seed`` so that runs can be compared."""
     test = np.zeros(len(labels), bool)
     test[hold_out(labels, fraction, stream(0, "test split"), least=1)[1]] = True
     return test
 
 
-def _require_trainable(
-    path: Path,
-    classes: list[str],
-    labels: np.typing.NDArray[np.int64],
-    test: np.typing.NDArray[np.bool_],
-) -> None:
+def _require_trainable(path: Path, classes: list[str], labels: Labels, test: Mask) -> None:
     if unseen := sorted(set(labels[test]) - set(labels[~test])):
         advice = f"the class {classes[unseen[0]]!r} has test images but none for training."
         raise wrong("dataset", str(path), f"{advice} Is it spelt the same in both?")

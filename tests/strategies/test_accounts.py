@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 
-from strategies import dispatch
+from strategies import accounts
 from strategies.errors import BadReplyError
 from strategies.roster import Party
 from strategies.rounds import Answer, Place, RoundReport
@@ -17,7 +17,7 @@ AT = ["edge-0", 1]
 def merged(text):
     report = RoundReport()
     record = ConfigRecord({"json": zlib.compress(text.encode())})
-    dispatch.merge(record, report, "edge-0", MEMBERS)
+    accounts.merge(record, report, "edge-0", MEMBERS)
     return report
 
 
@@ -33,7 +33,7 @@ def account(answers=(), notes=()):
         account([[AT, "client-0", 1, {"loss": "low"}]]),
         account([[AT, "client-0", 1, {"loss": float("nan")}]]),
         "[" * 10**5,
-        " " * (dispatch.MAX_BYTES + 1) + account(),
+        " " * (accounts.MAX_BYTES + 1) + account(),
     ],
     ids=["stranger", "count", "text", "nan", "deep", "huge"],
 )
@@ -45,9 +45,9 @@ def test_an_account_that_is_not_sound_is_refused(text):
 def test_bulky_metrics_are_left_out_so_that_the_account_fits():
     bulky = {"losses": np.random.default_rng(0).random(10**5).tolist()}
     sent = [Answer(Place(*AT), "client-0", 3, metrics) for metrics in (bulky, {"loss": 1.0})]
-    record, report = dispatch.pack(RoundReport(sent)), RoundReport()
+    record, report = accounts.pack(RoundReport(sent)), RoundReport()
     assert len(record["json"]) < 1000
-    dispatch.merge(record, report, "edge-0", MEMBERS)
+    accounts.merge(record, report, "edge-0", MEMBERS)
     assert [answer.metrics for answer in report.answers] == [{}, {"loss": 1.0}]
     assert "left out the metrics" in report.notes[0]
 
