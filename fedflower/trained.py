@@ -113,10 +113,7 @@ class Trained:
     def _same_data(self, settings: Settings) -> Dataset | None:
         """Return the run's own data, wherever it now lies: only its held-out part may be scored."""
         if settings.dataset != self._settings.dataset:
-            with contextlib.suppress(InputError):  # other data need not be fit for training
-                if (dataset := dataset_of(settings)).fingerprint == self._run.summary["data"]:
-                    return dataset
-            return None
+            return self._if_trained_on(settings)
         if (dataset := dataset_of(settings)).fingerprint != self._run.summary["data"]:
             raise InputError(
                 f"dataset = {settings.dataset!r} has changed since the run, so its test split may "
@@ -124,15 +121,18 @@ class Trained:
             )
         return dataset
 
+    def _if_trained_on(self, settings: Settings) -> Dataset | None:
+        """Return the data that these settings name, if it loads and is the run's own."""
+        with contextlib.suppress(InputError):  # other data need not be fit for training
+            if (dataset := dataset_of(settings)).fingerprint == self._run.summary["data"]:
+                return dataset
+        return None
+
     def _also_in_training(self, pixels: Images) -> int | None:
         """Count the images that the run's own training files hold too, if those are at hand."""
         if not (self._settings.own_data and Path(self._settings.dataset).exists()):
             return None
-        try:
-            dataset = dataset_of(self._settings)
-        except InputError:
-            return None
-        if dataset.fingerprint != self._run.summary["data"]:
+        if (dataset := self._if_trained_on(self._settings)) is None:
             return None
         known = {hash(image.tobytes()) for image in dataset.train.images}
         return sum(hash(image.tobytes()) in known for image in pixels)

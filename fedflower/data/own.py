@@ -126,8 +126,9 @@ def _decoded(
     def decode() -> tuple[int, Shape, Iterator[Images]]:
         if sys.stderr.isatty():  # a large folder would otherwise look like a hang
             print(f"Decoding {len(order):,} images, once", file=sys.stderr)
-        common = _common_shape(set(source.shapes()), side)  # this also unpacks an archive
-        return len(order), shape or common, source.decode(order.tolist(), shape or common)
+        shapes = source.shapes()  # unpacks an archive; a folder's headers are read only if used
+        chosen = shape or _common_shape(set(shapes), side)
+        return len(order), chosen, source.decode(order.tolist(), chosen)
 
     files = [source.files[k] for k in order] if path.is_dir() else source.files
     return cached(path, options, files, int((~test).sum()), decode), order
