@@ -193,10 +193,12 @@ class Runner:
             yield
         except BaseException as error:
             status = "failed" if isinstance(error, Exception) else "interrupted"
+            reworded = isinstance(error, RoundError | OSError)
+            why = str(error) + (place_of(error.__cause__) if reworded and error.__cause__ else "")
             with contextlib.suppress(OSError):  # a full disk must not hide the first error
                 if folder.has_begun():
                     self._display.stopped(status, folder.path)
-                    self._summarise(folder, status, error=str(error) or None)
+                    self._summarise(folder, status, error=why or None)
                     if status == "failed":
                         self._report(folder)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -204,9 +206,8 @@ class Runner:
                 raise RunError(
                     f"cannot write {error.filename}: {error.strerror}. {advice}"
                 ) from error
-            if isinstance(error, RoundError | OSError):
-                place = place_of(error.__cause__) if error.__cause__ else ""
-                raise RunError(f"{error}{place}") from error
+            if reworded:
+                raise RunError(why) from error
             raise
 
 

@@ -116,7 +116,7 @@ def test_a_failed_run_has_its_cause_and_no_panel_without_data():
     with pytest.raises(RunError):
         tiny_run(**LIGHT, report=True, edge_rule="bad.py:f", augment="none", out="a")
     page = Path("a/report.html").read_text()
-    assert "&lt;i&gt;" in page
+    assert "OSError(&#39;&lt;i&gt;&#39;) (bad.py, line 1)" in page
     assert headings(page) == ["Topology", "Classes"]
 
 
