@@ -15,6 +15,7 @@ from fedflower.deployment.host import Host
 from fedflower.display import Display
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.in_process import InProcessGrid
+from fedflower.runs.report.pages import page_for
 from fedflower.trained import Trained
 from tests.deployment import threads
 from tests.deployment.threads import LIGHT, deployed, free_port
@@ -107,6 +108,12 @@ def test_clients_hold_their_own_folders_labelled_or_not():
     assert sizes == {"client-0": 6, "client-1": 5, "client-2": 7, "edge-0": 11, "edge-1": 7}
     assert len(np.load(run.path / "partition.npz")["server"]) == 10
     assert Trained(run.path, None, "cpu").evaluate({})["accuracy"] == run.accuracy == 1
+
+
+def test_the_report_of_a_deployment_does_not_call_it_a_simulation():
+    page = page_for([deployed([0, 0, 1, 1])]).decode()
+    assert "engine = <b>deployed</b>" in page.partition("<details>")[0]
+    assert "simulation" not in page
 
 
 def test_a_cloud_without_data_reports_the_clients_evaluation():

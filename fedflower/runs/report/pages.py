@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from fedflower.errors import InputError, plain
+from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.preview import Preview
 from fedflower.runs.report import charts, parties, progress, templates
 from fedflower.runs.result import BASELINE, CONFIG, Run, saved_settings
@@ -44,6 +45,8 @@ def settings_of(run: Run) -> dict[str, Value]:
     saved: dict[str, Any] = read_file(saved_settings(run.path))
     unset = dict.fromkeys(("local-steps", "server-steps", "fraction-train"))
     values = {key: field.default for key, field in FIELDS.items() if key != "out"} | unset | saved
+    if (run.path / DEPLOYMENT).exists():  # its engine setting had no effect
+        values["engine"] = "deployed"
     return {key: UNSET if value is None else value for key, value in values.items()}
 
 
