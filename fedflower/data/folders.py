@@ -1,5 +1,6 @@
 """Listing the images in a user's folders, each with its split, class and client."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -14,7 +15,8 @@ from fedflower.errors import InputError, wrong
 
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 MAX_FILES = 2_000_000
-NO_IMAGE = "of no known image type"
+
+Found = tuple[Path, tuple[str, ...]]  # a file, and the folders that lead to it
 
 
 class Sample(NamedTuple):
@@ -38,6 +40,12 @@ class Listing:
         if paths:
             self.notes.append(f"left out {len(paths):,} file(s) {why}, such as {paths[0]}")
 
+    def images_among(self, files: list[Found]) -> list[Found]:
+        """Return the files that are images, and note the rest."""
+        others = [path for path, _ in files if path.suffix.lower() not in SUFFIXES]
+        self.skip(others, "of no known image type")
+        return [file for file in files if file[0].suffix.lower() in SUFFIXES]
+
 
 def natural(name: str) -> tuple[list[str | int], str]:
     """Return a key that sorts client-2 before client-10."""
@@ -47,15 +55,11 @@ def natural(name: str) -> tuple[list[str | int], str]:
 
 def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -> Listing:
     """Return the samples under a folder. Images in no class folder may count as unlabelled."""
-    listing, images, others = Listing(), [], []
-    for path, folders in _walk(root, (), frozenset()):
-        if path.suffix.lower() in SUFFIXES:
-            images.append((path, folders))
-        else:
-            others.append(path)
-        if len(images) + len(others) > MAX_FILES:
-            raise wrong("dataset", str(root), f"it has over {MAX_FILES:,} files; use a part.")
-    listing.skip(others, NO_IMAGE)
+    files = list(itertools.islice(_walk(root, (), frozenset()), MAX_FILES + 1))
+    if len(files) > MAX_FILES:
+        raise wrong("dataset", str(root), f"it has over {MAX_FILES:,} files; use a part.")
+    listing = Listing()
+    images = listing.images_among(files)
     if not images:
         kinds = ", ".join(sorted(SUFFIXES))
         raise wrong("dataset", str(root), f"there is no image in it; these endings count: {kinds}.")
@@ -85,17 +89,14 @@ def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -
 
 def image_files(folder: Path) -> tuple[list[Path], list[str]]:
     """Return the images anywhere under a folder, and a note on any other files."""
-    listing, files = Listing(), [path for path, _ in _walk(folder, (), frozenset())]
-    listing.skip([path for path in files if path.suffix.lower() not in SUFFIXES], NO_IMAGE)
-    if not (found := [path for path in files if path.suffix.lower() in SUFFIXES]):
+    listing = Listing()
+    if not (found := listing.images_among(list(_walk(folder, (), frozenset())))):
         raise InputError(f"{folder} holds no image.")
-    return found, listing.notes
+    return [path for path, _ in found], listing.notes
 
 
-def _walk(
-    folder: Path, names: tuple[str, ...], above: frozenset[Path]
-) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """Yield each file with the folders that lead to it. Links are followed, but not in circles."""
+def _walk(folder: Path, names: tuple[str, ...], above: frozenset[Path]) -> Iterator[Found]:
+    """Yield each file under a folder. Links are followed, but not in circles."""
     if (real := folder.resolve()) in above:
         return
     try:
