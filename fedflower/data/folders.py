@@ -15,6 +15,7 @@ from fedflower.errors import InputError, wrong
 
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 MAX_FILES = 2_000_000
+ENDINGS = f"these endings count: {', '.join(sorted(SUFFIXES))}"
 
 Found = tuple[Path, tuple[str, ...]]  # a file, and the folders that lead to it
 
@@ -42,9 +43,14 @@ class Listing:
 
     def images_among(self, files: list[Found]) -> list[Found]:
         """Return the files that are images, and note the rest."""
-        others = [path for path, _ in files if path.suffix.lower() not in SUFFIXES]
+        images, others = [], []
+        for path, folders in files:
+            if path.suffix.lower() in SUFFIXES:
+                images.append((path, folders))
+            else:
+                others.append(path)
         self.skip(others, "of no known image type")
-        return [file for file in files if file[0].suffix.lower() in SUFFIXES]
+        return images
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
@@ -61,8 +67,7 @@ def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -
     listing = Listing()
     images = listing.images_among(files)
     if not images:
-        kinds = ", ".join(sorted(SUFFIXES))
-        raise wrong("dataset", str(root), f"there is no image in it; these endings count: {kinds}.")
+        raise wrong("dataset", str(root), f"there is no image in it; {ENDINGS}.")
     entries = interpret(images)
     splits = {entry.split for entry in entries}
     test = "test" if any(e.split == "test" and e.folders for e in entries) else "validation"
@@ -91,7 +96,7 @@ def image_files(folder: Path) -> tuple[list[Path], list[str]]:
     """Return the images anywhere under a folder, and a note on any other files."""
     listing = Listing()
     if not (found := listing.images_among(list(_walk(folder, (), frozenset())))):
-        raise InputError(f"{folder} holds no image.")
+        raise InputError(f"{folder} holds no image; {ENDINGS}.")
     return [path for path, _ in found], listing.notes
 
 

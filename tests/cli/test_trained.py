@@ -90,3 +90,11 @@ def test_predict_says_which_files_of_a_folder_it_left_out(fruit, capsys):
     shown = capsys.readouterr()
     assert len(shown.out.splitlines()) == 8
     assert "left out 1 file(s) of no known image type, such as fruit/pear/phone.heic" in shown.err
+
+
+def test_predict_on_a_folder_without_images_lists_the_endings_that_count(fruit, capsys):
+    Path("phone").mkdir()
+    Path("phone/a.heic").write_bytes(b"x")
+    shown = refusal(capsys, "predict", fruit, "phone").err
+    assert "phone holds no image" in shown
+    assert ".png" in shown
