@@ -20,9 +20,11 @@ from tests.helpers import model_bytes, tiny_experiment, tiny_run
 
 
 def test_unlabelled_clients_improve_on_the_labels_alone():
-    short = {"engine": "in-process", "rounds": 6, "fraction_validation": 0.2, "quiet": True}
-    together, alone = fedflower.run(**short), fedflower.run(**short, method="labels-only")
-    assert together.accuracy > alone.accuracy > 0.6
+    # At the demo's full length: after a few rounds, a CPU's rounding can hide the gain.
+    demo = {"engine": "in-process", "fraction_validation": 0.2, "quiet": True}
+    together, alone = fedflower.run(**demo), fedflower.run(**demo, method="labels-only")
+    assert alone.accuracy > 0.6
+    assert together.accuracy > alone.accuracy + 0.02
 
 
 def test_supervised_clients_learn_without_server_labels():
