@@ -6,6 +6,7 @@ from its place beside this package instead, and ``import strategies`` stays the 
 
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -41,7 +42,11 @@ def _load() -> ModuleType:
     except ValueError:  # a module of that name was made by hand
         found = None
     if found and found.origin and Path(found.origin).resolve() == ours:
-        return importlib.import_module("strategies")
+        package = importlib.import_module("strategies")
+        # Without these aliases, a deep import would load a second copy of a module.
+        for module in pkgutil.walk_packages(package.__path__, "strategies."):
+            sys.modules[f"fedflower.{module.name}"] = importlib.import_module(module.name)
+        return package
     spec = importlib.util.spec_from_file_location(__name__, ours)
     if spec is None or spec.loader is None:
         raise ImportError(f"{ours} is missing; install fedflower again")

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import pytest
+
 import strategies
 from fedflower import privacy
 from tests.helpers import python
@@ -12,6 +14,21 @@ def test_fedflower_strategies_is_the_same_package():
     import fedflower.strategies
 
     assert fedflower.strategies is strategies
+
+
+@pytest.mark.parametrize("shadowed", [False, True])
+def test_a_deep_import_gives_the_same_classes_and_a_run_still_works(shadowed):
+    if shadowed:
+        Path("strategies.py").touch()
+    code = """
+from fedflower.strategies.rules.trimmed import TrimmedMean
+import fedflower.strategies.rules.krum as krum
+import fedflower
+print(TrimmedMean is fedflower.strategies.TrimmedMean, krum.Krum is fedflower.strategies.Krum)
+short = dict(rounds=1, local_steps=1, pretrain_steps=1, method="supervised", report="no")
+print(fedflower.run(engine="in-process", edge_rule="median", quiet=True, **short).summary["status"])
+"""
+    assert python(code) == "True True\ncompleted\n"
 
 
 def test_a_users_own_strategies_module_stays_theirs():
