@@ -18,15 +18,15 @@ import plain_loop
 import torch
 from torch import nn
 
-from fedflower import parts
+from fedflower.core import registry
+from fedflower.data.builtin.digits import digits
 from fedflower.data.dataset import Split
-from fedflower.data.digits import digits
-from fedflower.learning.arithmetic import Precision
 from fedflower.learning.augment.views import RandomViews
 from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
 from fedflower.learning.evaluation import logits_of, score
 from fedflower.learning.methods import METHODS, LocalData
 from fedflower.learning.models import MODELS, build_model, norms
+from fedflower.learning.precision import Precision
 from fedflower.learning.training import Recipe, train
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -67,7 +67,7 @@ class Client:
         torch.manual_seed(0)
         self.model = build_model(network, SHAPE, CLASSES, device)
         self.first = as_received(self.model)
-        self._method = parts.build("method", method, METHODS)
+        self._method = registry.build("method", method, METHODS)
         x, y = (to_device(each, device) for each in (splits()[0].images, splits()[0].labels))
         unlabelled = self._method.uses_unlabelled
         self._data = LocalData(x, x[:0], y[:0]) if unlabelled else LocalData(x[:0], x, y)
@@ -93,7 +93,7 @@ def baseline(
     network: str, method: str, steps: int, size: int, workers: int
 ) -> Callable[[], object]:
     """Return the plain loop's call for the same message."""
-    model = parts.build("model", network, MODELS, SHAPE, CLASSES).to(CUDA)
+    model = registry.build("model", network, MODELS, SHAPE, CLASSES).to(CUDA)
     weak, strong = plain_loop.weak_and_strong(SHAPE[1], VIEWS.mean, VIEWS.std)
     views = (weak,) if method == "supervised" else (weak, strong)
     partition = plain_loop.Partition(splits()[0].images, splits()[0].labels, *views)

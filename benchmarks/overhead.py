@@ -22,10 +22,10 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 import fedflower
+from fedflower.config.resolution import resolve
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.experiment import Experiment
+from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import weights_of
-from fedflower.sources import resolve
 from fedflower.strategies import layout
 
 CLIENTS, BATCH, ROUNDS, HIDDEN = 100, 13, 12, (256, 128)  # 13 images are a client's whole share

@@ -19,7 +19,8 @@ from typing import Any
 import click
 from timing import Timing, fedflower_run, timed
 
-from fedflower import Run, privacy
+from fedflower import Run
+from fedflower.engines import telemetry
 
 GB = 1e9
 LIGHT = {"method": "supervised", "partition": "iid", "augment": "none", "device": "cpu"}
@@ -98,12 +99,14 @@ def cluster(folder: Path, _data_dir: str) -> None:
 @contextlib.contextmanager
 def two_nodes() -> Iterator[str]:
     """Start a cluster on loopback, where ``ray start`` allows only one node; yield its address."""
-    privacy.switch_off_reporting()
+    telemetry.switch_off_reporting()
     from ray.cluster_utils import Cluster
 
     with contextlib.ExitStack() as stack:
         logs = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
-        with privacy.environment(**privacy.ray_environment(), RAY_TMPDIR=stack.enter_context(logs)):
+        with telemetry.environment(
+            **telemetry.ray_environment(), RAY_TMPDIR=stack.enter_context(logs)
+        ):
             nodes: Any = Cluster()
             stack.callback(nodes.shutdown)
             for _ in range(2):

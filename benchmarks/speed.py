@@ -17,10 +17,10 @@ import click
 import numpy as np
 from timing import Timing, fedflower_run, timed
 
-from fedflower import privacy
-from fedflower.allocation import allocate
-from fedflower.settings import Settings
-from fedflower.sources import resolve
+from fedflower.config.resolution import resolve
+from fedflower.config.settings import Settings
+from fedflower.engines import telemetry
+from fedflower.experiment.allocation import allocate
 
 TARGETS = {"alternate": 2.5, "supervised": 1.5}
 SHARED = (
@@ -46,7 +46,7 @@ def run_stock(settings: Settings, folder: Path) -> Timing:
     config = {name: getattr(settings, name) for name in SHARED} | {"data": f"{folder}/data.npz"}
     path = [str(Path(__file__).resolve().parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {"PYTHONPATH": os.pathsep.join(path), "RAY_worker_niceness": "0"}
-    environment |= privacy.SWITCHES | privacy.ray_environment() | {"RAY_TMPDIR": str(folder)}
+    environment |= telemetry.SWITCHES | telemetry.ray_environment() | {"RAY_TMPDIR": str(folder)}
     return timed([sys.executable, "-m", "stock_app", json.dumps(config)], environment)
 
 

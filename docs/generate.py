@@ -6,7 +6,7 @@ python docs/generate.py
 from pathlib import Path
 
 from fedflower.cli.options import metavar
-from fedflower.settings import FIELDS
+from fedflower.config.settings import FIELDS
 
 ROOT = Path(__file__).parent.parent
 

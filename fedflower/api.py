@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedflower import privacy
+from fedflower.config.resolution import resolve, resumed_settings
+from fedflower.config.settings import Settings
+from fedflower.core.files import absolute
+from fedflower.engines import telemetry
 from fedflower.errors import InputError
 from fedflower.runs.deployment import Deployment
-from fedflower.runs.files import absolute
 from fedflower.runs.result import Run
-from fedflower.settings import Settings
-from fedflower.sources import resolve, resumed_settings
 
 if TYPE_CHECKING:
-    from fedflower.runner import Engine, Runner
+    from fedflower.server.loop import Engine, Runner
 
 
 def run(
@@ -79,21 +79,21 @@ def deploy(
 ) -> Run:
     """Be the cloud of a deployment over gRPC. This serves the commands, and is not public."""
     resolve(given, config)  # so that a wrong key is refused at once
-    privacy.switch_off_reporting()
+    telemetry.switch_off_reporting()
+    from fedflower.callbacks.console import Display
     from fedflower.deployment.cloud import Cloud
     from fedflower.deployment.grpc_cloud import serve_cloud
-    from fedflower.display import Display
 
     display = Display(engine="deployed", quiet=quiet)
     return serve_cloud(Cloud(given, config, display), listen, certs, display.say)
 
 
 def _prepare(settings: Settings, verbose: bool, quiet: bool) -> tuple["Runner", "Engine"]:
-    privacy.switch_off_reporting()
+    telemetry.switch_off_reporting()
     # Imported late, so that a wrong key is refused at once: Flower and torch take seconds.
-    from fedflower.display import Display
+    from fedflower.callbacks.console import Display
     from fedflower.engines.launch import launch
-    from fedflower.runner import Runner
+    from fedflower.server.loop import Runner
 
     display = Display(engine=settings.engine, quiet=quiet)
     runner = Runner(settings, display)

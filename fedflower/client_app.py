@@ -6,19 +6,20 @@ import re
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedflower import privacy
-from fedflower.client import Clients
-from fedflower.deployment import brief, muster
-from fedflower.deployment.device import device_for
+from fedflower.client import run_spec
+from fedflower.client.deployed import device_for
+from fedflower.client.trainer import Clients
+from fedflower.config.resolution import resolve
+from fedflower.config.settings import Value
+from fedflower.deployment import discovery
+from fedflower.engines import telemetry
 from fedflower.errors import InputError, wrong
-from fedflower.experiment import Experiment
+from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
 from fedflower.runs.deployment import Member
-from fedflower.settings import Value
-from fedflower.sources import resolve
 from fedflower.strategies import compression_mod, layout
 
-privacy.prepare_app_process()
+telemetry.prepare_app_process()
 
 app = ClientApp()
 
@@ -43,10 +44,10 @@ def evaluate(message: Message, context: Context) -> Message:
 def query(message: Message, context: Context) -> Message:
     """Check that this deployed client fits the run, and say who it is and how much it holds."""
     party = _party(message, context)
-    device = device_for(brief.text_of(message) or "", party or 0, context.node_config)
+    device = device_for(run_spec.text_of(message) or "", party or 0, context.node_config)
     known = party is not None or "data" in context.node_config
     member = Member(party, _stated("edge", context), device.size if known else None)
-    return muster.introduction([member], message)
+    return discovery.introduction([member], message)
 
 
 def prepare(context: Context) -> Clients:
@@ -72,7 +73,7 @@ def _unpack(message: Message, context: Context) -> tuple[Clients, Weights, int]:
     party = _party(message, context)
     if party is None:
         raise InputError("this node's config has no partition-id.")
-    text = brief.text_of(message)  # a simulation has none, and shares the run-config instead
+    text = run_spec.text_of(message)  # a simulation has none, and shares the run-config instead
     clients = device_for(text, party, context.node_config).clients if text else prepare(context)
     return clients, layout.from_record(message.content.array_records["arrays"]), party
 

@@ -5,12 +5,12 @@ import contextlib
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedflower.callbacks.console import Display
+from fedflower.config.resolution import resolve
 from fedflower.deployment.cloud import Cloud
 from fedflower.deployment.superlink import run_on_superlink
-from fedflower.display import Display
 from fedflower.errors import FedflowerError, InputError
-from fedflower.runner import Runner
-from fedflower.sources import resolve
+from fedflower.server.loop import Runner
 from fedflower.strategies import enrolment
 
 NODE_SECONDS = 5.0  # simulated SuperNodes all register at once

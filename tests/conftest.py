@@ -3,9 +3,9 @@ import gc
 import pytest
 from hypothesis import settings
 
-from fedflower import privacy
+from fedflower.engines import telemetry
 
-privacy.switch_off_reporting()
+telemetry.switch_off_reporting()
 
 # Property tests draw the same examples on every run.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import fedflower
-from fedflower.experiment import Experiment
-from fedflower.sources import resolve
+from fedflower.config.resolution import resolve
+from fedflower.experiment.components import Experiment
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import strategies
-from fedflower import privacy
+from fedflower.engines import telemetry
 from tests.helpers import python
 
 
@@ -64,19 +64,19 @@ def test_reporting_is_switched_off_after_flower_and_ray_were_imported_unless_the
     # Nothing is started here, so nothing could call out.
     code = """
 import os, flwr.supercore.telemetry as telemetry, ray._private.ray_constants as constants
-from fedflower import privacy
+from fedflower.engines import telemetry
 assert telemetry.FLWR_TELEMETRY_ENABLED == "1" and hasattr(constants, "ENABLE_RAY_CLUSTER")
-privacy.switch_off_reporting()
+telemetry.switch_off_reporting()
 print(telemetry.FLWR_TELEMETRY_ENABLED, constants.ENABLE_RAY_CLUSTER)
-print(*(os.environ[name] for name in privacy.SWITCHES))
+print(*(os.environ[name] for name in telemetry.SWITCHES))
 """
-    env = {name: value for name, value in os.environ.items() if name not in privacy.SWITCHES}
+    env = {name: value for name, value in os.environ.items() if name not in telemetry.SWITCHES}
     assert python(code, env=env | {"RAY_USAGE_STATS_ENABLED": "mine"}) == "0 False\n0 1 mine 0\n"
 
 
 def test_ray_starts_in_a_scratch_home_that_stops_its_metadata_probe():
     home = Path.home()
-    with privacy.home_for_ray():
+    with telemetry.home_for_ray():
         assert Path.home() != home
         assert Path("~/ray_bootstrap_config.yaml").expanduser().read_text() == "{}\n"
     assert Path.home() == home

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from fedflower import sources
 from fedflower.cli.main import main
+from fedflower.config import resolution
 from fedflower.sweeps.grid import read_sweep
 from tests.helpers import ROOT, commands_in
 
@@ -24,7 +24,7 @@ def _shortened(monkeypatch):
     brief = SHORT | {"engine": "in-process", "report": "no"}
 
     def resolve(given, config=None):
-        return sources.resolve(brief | sources.normalise(given), config)
+        return resolution.resolve(brief | resolution.normalise(given), config)
 
     monkeypatch.setattr("fedflower.api.resolve", resolve)
     shutil.copytree(ROOT / "examples", "examples")

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import click
 
+from fedflower.core import files
 from fedflower.engines.grpc.identity import NUMBERS, Identity
 from fedflower.errors import InputError, plain, wrong
-from fedflower.runs import files
 
 COUNT = click.IntRange(0, NUMBERS)
 MOST_DAYS, MOST_NAMED = 3650, 6

@@ -6,10 +6,10 @@ import click
 
 from fedflower.cli import nodes
 from fedflower.cli.options import setting_flags
+from fedflower.config.resolution import resolve
+from fedflower.config.settings import Value
+from fedflower.core.files import absolute
 from fedflower.errors import wrong
-from fedflower.runs.files import absolute
-from fedflower.settings import Value
-from fedflower.sources import resolve
 
 
 @click.command()
@@ -41,7 +41,9 @@ def client(
         if not absolute(data).exists():
             raise wrong("data", data, "there is no such folder or file.")
         config["data"] = str(absolute(data))
-    from fedflower.deployment.host import Host  # Flower takes a second, which --help should not
+    from fedflower.deployment.client_host import (
+        Host,  # Flower takes a second, which --help should not
+    )
     from fedflower.engines.grpc.node import serve
 
     host = Host(identity, app, config | dict(map(_entry, node_config)))

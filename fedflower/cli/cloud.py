@@ -7,7 +7,7 @@ import click
 from fedflower import api
 from fedflower.cli import nodes
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
-from fedflower.settings import FIELDS, SIMULATION_ONLY
+from fedflower.config.settings import FIELDS, SIMULATION_ONLY
 
 
 @click.command(context_settings=PASS_UNKNOWN)

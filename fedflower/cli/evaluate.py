@@ -4,7 +4,7 @@ import click
 
 from fedflower.cli.options import model_flags, setting_flags
 from fedflower.cli.tables import print_table
-from fedflower.runs.files import to_json
+from fedflower.core.files import to_json
 
 
 @click.command()
@@ -15,7 +15,9 @@ from fedflower.runs.files import to_json
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
 def evaluate(folder: str, number: int | None, device: str, as_json: bool, **data: object) -> None:
     """Score a run's model: overall, for each class and for each client."""
-    from fedflower.trained import Trained  # torch takes seconds, which --help should not
+    from fedflower.experiment.inference import (
+        Trained,  # torch takes seconds, which --help should not
+    )
 
     result = Trained(folder, number, device).evaluate(data)
     if repeated := result["also_in_training"]:

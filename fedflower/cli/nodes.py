@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from fedflower import privacy
+from fedflower.core.files import absolute
+from fedflower.engines import telemetry
 from fedflower.engines.grpc.identity import Identity, Role
 from fedflower.errors import InputError, plain
-from fedflower.runs.files import absolute
 
 if TYPE_CHECKING:
     from fedflower.engines.grpc.certificates import Credentials
@@ -55,7 +55,7 @@ def identify(
     role: Role, number: int | None, certs: str | None, insecure: bool
 ) -> tuple[Identity, "Credentials | None"]:
     """Return who this node is, and its proof."""
-    privacy.switch_off_reporting()
+    telemetry.switch_off_reporting()
     if folder := certs_folder(certs, insecure):
         from fedflower.engines.grpc.certificates import load_credentials
 

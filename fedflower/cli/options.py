@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import click
 
+from fedflower.config.resolution import preset_names
+from fedflower.config.settings import FIELDS
 from fedflower.errors import InputError
-from fedflower.settings import FIELDS
-from fedflower.sources import preset_names
 
 F = TypeVar("F", bound=Callable[..., object])
 

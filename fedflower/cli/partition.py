@@ -7,14 +7,14 @@ import click
 
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
 from fedflower.cli.tables import print_table
+from fedflower.config.resolution import resolve
+from fedflower.core import files
 from fedflower.errors import plain, wrong
-from fedflower.runs import files
 from fedflower.runs.result import PARTITION
-from fedflower.sources import resolve
 
 if TYPE_CHECKING:
     from fedflower.data.dataset import Dataset
-    from fedflower.data.holdings import Holdings
+    from fedflower.data.partition.indices import Holdings
 
 KEYS = (
     *("dataset", "data-dir", "layout", "image-size", "fraction-test", "fraction-validation"),
@@ -35,8 +35,8 @@ def partition(
     """Show who holds what, without training."""
     import numpy as np
 
-    from fedflower.allocation import all_labelled, allocate
-    from fedflower.data.holdings import measured_skew
+    from fedflower.data.partition.indices import measured_skew
+    from fedflower.experiment.allocation import all_labelled, allocate
 
     target = _target(out) if out else None
     settings, dataset, holdings = allocate(resolve(with_unknown(flags, context.args), config))
@@ -73,7 +73,7 @@ def _target(out: str) -> Path:
 def _show(dataset: "Dataset", holdings: "Holdings", *, all_labelled: bool) -> None:
     import numpy as np
 
-    from fedflower.data.holdings import class_counts
+    from fedflower.data.partition.indices import class_counts
 
     held = (holdings.server, *holdings.clients)
     names = ["server", *(f"client-{k}" for k in range(len(holdings.clients)))]

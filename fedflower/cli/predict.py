@@ -17,8 +17,10 @@ def predict(folder: str, paths: tuple[Path, ...], number: int | None, device: st
 
     Prints a line for each: path, class and confidence, separated by tabs.
     """
-    from fedflower.data.folders import image_files
-    from fedflower.trained import Trained  # torch takes seconds, which --help should not
+    from fedflower.data.files.folders import image_files
+    from fedflower.experiment.inference import (
+        Trained,  # torch takes seconds, which --help should not
+    )
 
     files = []
     for path in paths:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from fedflower.core import files
 from fedflower.errors import plain, wrong
-from fedflower.runs import files
 from fedflower.runs.result import CONFIG, REPORT, Run
 from fedflower.sweeps.running import CSV, LOGS, PLOT
 

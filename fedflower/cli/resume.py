@@ -4,8 +4,8 @@ import click
 
 from fedflower import api
 from fedflower.cli.options import PASS_UNKNOWN, output_flags, setting_flags, with_unknown
+from fedflower.config.settings import RESUMABLE
 from fedflower.errors import InputError
-from fedflower.settings import RESUMABLE
 
 
 @click.command(context_settings=PASS_UNKNOWN, options_metavar="[OPTIONS] RUN")

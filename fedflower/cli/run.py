@@ -10,7 +10,7 @@ from fedflower.cli.options import (
     source_flags,
     with_unknown,
 )
-from fedflower.settings import FIELDS
+from fedflower.config.settings import FIELDS
 
 
 @click.command(context_settings=PASS_UNKNOWN)

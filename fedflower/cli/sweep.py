@@ -6,8 +6,8 @@ import click
 
 from fedflower.cli.options import PASS_UNKNOWN, with_unknown
 from fedflower.cli.tables import print_table
+from fedflower.core import files
 from fedflower.errors import InputError, RunError, plain, wrong
-from fedflower.runs import files
 from fedflower.sweeps import results
 from fedflower.sweeps.grid import Cell, read_sweep
 from fedflower.sweeps.running import CSV, LOGS, PLOT, run_cells

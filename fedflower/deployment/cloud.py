@@ -6,16 +6,16 @@ from pathlib import Path
 
 from flwr.serverapp import Grid
 
-from fedflower.deployment import brief as briefs
-from fedflower.deployment.device import digest_of
-from fedflower.display import Display
+from fedflower.callbacks.console import Display
+from fedflower.client import run_spec
+from fedflower.client.deployed import digest_of
+from fedflower.config.resolution import normalise, resolve, resumed_settings
+from fedflower.config.settings import Settings
 from fedflower.errors import wrong
-from fedflower.runner import Runner
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.folder import require_empty
 from fedflower.runs.result import CONFIG, Run
-from fedflower.settings import Settings
-from fedflower.sources import normalise, resolve, resumed_settings
+from fedflower.server.loop import Runner
 
 
 class Cloud:
@@ -38,8 +38,8 @@ class Cloud:
         self.settings, data = self.runner.settings, self.runner.experiment.dataset
         if not self.runner.experiment.clients_train:
             raise wrong("method", settings.method, "it needs no clients; use fedflower run.")
-        self.brief = briefs.Brief(
-            settings=briefs.public_settings(self.settings),
+        self.brief = run_spec.Brief(
+            settings=run_spec.public_settings(self.settings),
             classes=data.classes,
             shape=data.shape,
             mean=data.mean,
@@ -57,7 +57,7 @@ class Cloud:
     def train(self, grid: Grid, deployment: Deployment, nodes: list[int]) -> Run:
         """Run the rounds with these members, each of which is played by one of ``nodes``."""
         self.runner.enrol(deployment, nodes)
-        engine = contextlib.nullcontext(briefs.briefing(grid, self.brief))
+        engine = contextlib.nullcontext(run_spec.briefing(grid, self.brief))
         if self._resumed:
             return self.runner.resume(engine, self._resumed)
         return self.runner.start(engine)

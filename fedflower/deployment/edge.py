@@ -5,16 +5,16 @@ from typing import Any
 
 from flwr.app import Message, MessageType
 
-from fedflower import parts
-from fedflower.deployment import brief as briefs
-from fedflower.deployment import muster
+from fedflower.client import run_spec
+from fedflower.config.settings import Settings
+from fedflower.core import registry
+from fedflower.deployment import discovery
 from fedflower.engines.grpc.grid import GrpcGrid
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import Refusal
 from fedflower.errors import InputError
-from fedflower.federation.aggregation import COMPRESSORS, build_rule
 from fedflower.runs.deployment import Member
-from fedflower.settings import Settings
+from fedflower.server.aggregation import COMPRESSORS, build_rule
 from fedflower.strategies import enrolment, remote, roster
 
 
@@ -24,32 +24,32 @@ class Edge:
     def __init__(self, identity: Identity, rule: str | None, say: Callable[[str], None]) -> None:
         self._identity, self._rule, self._say = identity, rule, say
         self._text: str | None = None
-        self._roll = muster.Roll(say)
+        self._roll = discovery.Roll(say)
         self._members: list[roster.Party] = []
         self._strategy: remote.EdgeStrategy | None = None
 
     def linger(self, grid: GrpcGrid) -> None:
         """Give clients that are dialling time to connect, so that they hear the goodbye."""
         members = {party.node_id for party in self._members}
-        enrolment.wait_for_nodes(grid, lambda ids: set() < members <= ids, muster.REDIAL_SECONDS)
+        enrolment.wait_for_nodes(grid, lambda ids: set() < members <= ids, discovery.REDIAL_SECONDS)
 
     def answer(self, grid: GrpcGrid, message: Message) -> Message:
         """Return the reply to one of the cloud's messages."""
         try:
-            brief = briefs.read(text := briefs.text_of(message))
+            brief = run_spec.read(text := run_spec.text_of(message))
             if text != self._text:
-                self._settings = brief.settings_for(briefs.FOR_EDGES, {"edge-rule": self._rule})
+                self._settings = brief.settings_for(run_spec.FOR_EDGES, {"edge-rule": self._rule})
                 self._options = _options(self._settings, brief)
                 self._text, self._strategy = text, None
         except InputError as error:
             raise Refusal(str(error)) from None
-        clients = briefs.briefing(grid, brief)
+        clients = run_spec.briefing(grid, brief)
         if message.metadata.message_type == MessageType.QUERY:
             self._members, self._strategy = [], None  # a new run is gathering
             # Who a client is comes from its certificate, not from what it says.
             heard = self._roll.call(clients, self._settings.deadline).items()
             present = [Member(who.number, None, said[0].size) for who, said in heard if said]
-            return muster.introduction(present, message)
+            return discovery.introduction(present, message)
         strategy = self._strategy_for(message)
         for node in set(grid.get_node_ids()) - {party.node_id for party in self._members}:
             grid.dismiss(node, f"the run began without it behind {self._identity}")
@@ -74,14 +74,16 @@ class Edge:
         return self._strategy
 
 
-def _options(settings: Settings, brief: briefs.Brief) -> dict[str, Any]:
+def _options(settings: Settings, brief: run_spec.Brief) -> dict[str, Any]:
     return {
         "edge_rule": build_rule("edge-rule", settings.edge_rule),
         "fraction_train": settings.share_drawn,
-        "client_compression": parts.build(
+        "client_compression": registry.build(
             "client-compression", settings.client_compression, COMPRESSORS
         ),
-        "edge_compression": parts.build("edge-compression", settings.edge_compression, COMPRESSORS),
+        "edge_compression": registry.build(
+            "edge-compression", settings.edge_compression, COMPRESSORS
+        ),
         "edge_quorum": settings.edge_quorum,
         "too_few": settings.too_few,
         "buffers": brief.buffers,

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
-from fedflower.deployment import muster
-from fedflower.deployment.brief import briefing
+from fedflower.client.run_spec import briefing
+from fedflower.deployment import discovery
 from fedflower.deployment.cloud import Cloud
 from fedflower.engines.grpc.certificates import load_credentials
 from fedflower.engines.grpc.grid import GrpcGrid, listen
@@ -31,10 +31,10 @@ def serve_cloud(cloud: Cloud, address: str, certs: str | None, say: Callable[[st
             return [str(child) for child in children if child.node_id not in connected]
 
         if cloud.saved and not cloud.is_finished():
-            muster.wait_for(absent, min(cloud.settings.deadline, REJOIN_SECONDS), say)
+            discovery.wait_for(absent, min(cloud.settings.deadline, REJOIN_SECONDS), say)
         placed = dataclasses.replace(deployment, listen=address, certs=certs)
         run = cloud.train(grid, placed, [client.node_id for client in clients])
-        muster.wait_for(absent, muster.REDIAL_SECONDS, say)  # so that they hear the goodbye
+        discovery.wait_for(absent, discovery.REDIAL_SECONDS, say)  # so that they hear the goodbye
         return run
 
 
@@ -46,7 +46,7 @@ class _Door:
         self._real_edges = cloud.saved.real_edges if cloud.saved else None
         self._no_edges = cloud.runner.why_no_real_edges()
         self._members: list[Member] = []
-        self._roll = muster.Roll(say)
+        self._roll = discovery.Roll(say)
 
     def admit(self, node: Identity) -> str | None:
         """Return why a node has no place in this run, if it has none."""
@@ -63,7 +63,7 @@ class _Door:
 
     def gather(self, grid: GrpcGrid) -> Deployment:
         """Return the members, once all of them have joined and loaded their data."""
-        muster.require_all(lambda: self._missing(grid), self._settings.deadline, self._say)
+        discovery.require_all(lambda: self._missing(grid), self._settings.deadline, self._say)
         for node in map(Identity.of_node, grid.get_node_ids()):
             if reason := self.admit(node):
                 grid.dismiss(node.node_id, reason)

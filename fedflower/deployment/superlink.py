@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from flwr.serverapp import Grid
 
-from fedflower.deployment import muster
-from fedflower.deployment.brief import briefing
+from fedflower.client.run_spec import briefing
+from fedflower.deployment import discovery
 from fedflower.deployment.cloud import Cloud
 from fedflower.errors import InputError
 from fedflower.runs.deployment import Deployment, Member
@@ -20,7 +20,9 @@ def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Ru
     def missing() -> list[str]:
         fresh = sorted(set(grid.get_node_ids()) - heard.keys() - unfit.keys())
         briefed = briefing(grid, cloud.brief)
-        for node, answer in muster.ask(briefed, fresh, settings.deadline, lambda _: None).items():
+        for node, answer in discovery.ask(
+            briefed, fresh, settings.deadline, lambda _: None
+        ).items():
             if (
                 isinstance(answer, str)
                 or len(answer) != 1
@@ -36,7 +38,7 @@ def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Ru
             raise InputError(next(iter(unfit.values())))
         return [f"{absent} more SuperNode(s), as clients = {settings.clients}"] * (absent > 0)
 
-    muster.require_all(missing, settings.deadline, say)
+    discovery.require_all(missing, settings.deadline, say)
     nodes = _by_party(heard, settings.clients)
     shares = cloud.runner.experiment.sizes
     members = [Member(k, heard[n].edge, heard[n].size or shares[k]) for k, n in enumerate(nodes)]

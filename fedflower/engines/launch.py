@@ -8,11 +8,11 @@ import torch
 from flwr.serverapp import Grid
 
 from fedflower import client_app
+from fedflower.config.settings import Settings
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.engines.resources import Request, cluster_address, workers_for
-from fedflower.engines.simulation import simulation
+from fedflower.engines.ray.resources import Request, cluster_address, workers_for
+from fedflower.engines.ray.simulation import simulation
 from fedflower.errors import wrong
-from fedflower.settings import Settings
 
 log = logging.getLogger("fedflower")
 
@@ -33,7 +33,7 @@ def launch(
         advice = "the in-process engine uses no Ray; use engine = 'simulation', or 'local' here."
         raise wrong("ray-address", address, advice)
     if address:
-        from fedflower.engines.cluster import require_cluster  # late, since it imports Ray
+        from fedflower.engines.ray.cluster import require_cluster  # late, since it imports Ray
 
         require_cluster(address)
     return _engine(settings, device, verbose, warn)

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from fedflower import parts
-from fedflower.plugins.loading import load
-from fedflower.plugins.paths import is_plugin
+from fedflower.core import registry
+from fedflower.core.import_paths import is_plugin
+from fedflower.core.plugins import load
 
 Update = NDArray[np.floating[Any]]
 Attack = Callable[[Update, Sequence[Update], Generator], Update | tuple[Update, float]]
@@ -63,7 +63,7 @@ def inner_product(*, scale: float = 2.0) -> Attack:
     return lambda update, honest, rng: -scale * np.asarray(honest, np.float64).mean(axis=0)
 
 
-ATTACKS: parts.Catalogue[Attack | None] = {
+ATTACKS: registry.Catalogue[Attack | None] = {
     "none": lambda: None,
     "sign-flip": sign_flip,
     "gaussian": gaussian,
@@ -78,9 +78,9 @@ ATTACKS: parts.Catalogue[Attack | None] = {
 def build_attacks(spelling: str) -> list[Attack]:
     """Return the attacks on updates that the setting joins with ``+``."""
     attacks = []
-    for step in parts.steps_of(spelling):
+    for step in registry.steps_of(spelling):
         if not is_plugin(step):
-            attacks.append(parts.build("attack", step, ATTACKS))
+            attacks.append(registry.build("attack", step, ATTACKS))
             continue
         plugin = load("attack", step)
         attacks.append(plugin.bound(("update", "honest", "rng")))
@@ -91,4 +91,4 @@ def build_attacks(spelling: str) -> list[Attack]:
 
 def flips_labels(spelling: str) -> bool:
     """Tell whether attackers train towards class C - 1 - y in place of y."""
-    return LABEL_FLIP in map(parts.name_of, parts.steps_of(spelling))
+    return LABEL_FLIP in map(registry.name_of, registry.steps_of(spelling))

@@ -5,11 +5,11 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from fedflower import parts
+from fedflower.config.settings import Settings
+from fedflower.core import registry
+from fedflower.core.seeds import stream
 from fedflower.data.dataset import Indices, class_rank
 from fedflower.errors import wrong
-from fedflower.seeds import stream
-from fedflower.settings import Settings
 
 
 def spread(edge: Indices, rng: Generator) -> Indices:
@@ -31,14 +31,14 @@ def packed(edge: Indices, rng: Generator, *, per_edge: int | None = None) -> Ind
     return order if per_edge is None else order[rank[order] < per_edge]
 
 
-PLACEMENTS: parts.Catalogue[Indices] = {"spread": spread, "random": at_random, "packed": packed}
+PLACEMENTS: registry.Catalogue[Indices] = {"spread": spread, "random": at_random, "packed": packed}
 
 
 def attackers(settings: Settings, edge: Indices) -> list[int]:
     """Return the numbers of the attacking clients, given each client's edge."""
     spelling, share = settings.attacker_placement, settings.fraction_attackers
     rng = stream(settings.seed, "attackers")
-    order = parts.build("attacker-placement", spelling, PLACEMENTS, edge, rng)
+    order = registry.build("attacker-placement", spelling, PLACEMENTS, edge, rng)
     count = math.floor(share * len(edge) + 1e-9)
     if share and not count:
         advice = f"that is none of {len(edge)} clients; use {1 / len(edge):.3g} or more."

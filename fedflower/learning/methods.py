@@ -6,7 +6,7 @@ from typing import ClassVar
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from fedflower import parts
+from fedflower.core import registry
 from fedflower.learning import objectives
 from fedflower.learning.augment.views import Views
 from fedflower.learning.training import Objective
@@ -126,7 +126,7 @@ class SelfTraining(_PseudoLabelling):
         return objectives.SelfTraining(data.unlabelled, views, self.threshold, data.relabel)
 
 
-METHODS: parts.Catalogue[Method] = {
+METHODS: registry.Catalogue[Method] = {
     "alternate": Alternate,
     "consistency": Consistency,
     "self-training": SelfTraining,

@@ -7,12 +7,12 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
+from fedflower.core.plugins import METHOD_ARGUMENTS, Plugin, described, load, parameters_of
 from fedflower.data.dataset import Shape
 from fedflower.errors import RunError
 from fedflower.learning.augment.views import Views
 from fedflower.learning.methods import LocalData, Method
 from fedflower.learning.training import Objective
-from fedflower.plugins.loading import METHOD_ARGUMENTS, Plugin, described, load, parameters_of
 
 
 def plugged_model(spelling: str, shape: Shape, classes: int) -> nn.Module:

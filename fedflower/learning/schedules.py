@@ -8,7 +8,7 @@ cut into edge rounds and local steps. Each is built from the rounds where decay 
 import math
 from collections.abc import Callable
 
-from fedflower import parts
+from fedflower.core import registry
 
 Schedule = Callable[[float], float]
 
@@ -47,7 +47,7 @@ def _require_decay(factor: float) -> None:
         raise ValueError("factor must be above 0 and at most 1.")
 
 
-SCHEDULES: parts.Catalogue[Schedule] = {
+SCHEDULES: registry.Catalogue[Schedule] = {
     "constant": constant,
     "cosine": cosine,
     "ssfl-cosine": ssfl_cosine,
@@ -58,5 +58,5 @@ SCHEDULES: parts.Catalogue[Schedule] = {
 
 def build_schedule(spelling: str, warmup: float, rounds: int) -> Schedule:
     """Return the named schedule, after a straight climb from 0 over ``warmup`` rounds."""
-    decay = parts.build("lr-schedule", spelling, SCHEDULES, warmup, rounds)
+    decay = registry.build("lr-schedule", spelling, SCHEDULES, warmup, rounds)
     return lambda position: position / warmup if position < warmup else decay(position)

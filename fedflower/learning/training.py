@@ -11,11 +11,11 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.data.dataset import Indices
-from fedflower.learning import graphs
-from fedflower.learning.arithmetic import Precision, autocast, repeatable
-from fedflower.learning.descent import Descent, Options
+from fedflower.learning import cuda_graphs
 from fedflower.learning.devices import Weights, to_device
 from fedflower.learning.formulas import Batch, Formula
+from fedflower.learning.precision import Precision, autocast, repeatable
+from fedflower.learning.sgd import Descent, Options
 
 # Views are made for many steps at once, since each operation has a fixed cost for a call.
 # A CPU's share fits its cache. The share decides the order of the draws, and so the result.
@@ -158,8 +158,8 @@ def _stepper(
     options = Options(recipe.momentum, recipe.weight_decay, recipe.clip_norm, recipe.proximal_mu)
     arithmetic = autocast(recipe.precision, objective.images.device)
     formula = objective.formula()
-    if formula and graphs.can_replay(model, objective.images.device):
-        replays = graphs.restart(model, options, recipe.precision)
+    if formula and cuda_graphs.can_replay(model, objective.images.device):
+        replays = cuda_graphs.restart(model, options, recipe.precision)
 
         def replayed(batch: Batch, lr: float) -> Tensor:
             loss, accepted = replays.step(model, formula, batch, (lr, *objective.draws(rng)))

@@ -12,8 +12,8 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from fedflower.core import files
 from fedflower.errors import InputError
-from fedflower.runs import files
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedflower.core import files
 from fedflower.errors import InputError
-from fedflower.runs import files
 
 DEPLOYMENT = "deployment.json"
 

@@ -14,8 +14,9 @@ import numpy as np
 import safetensors.numpy
 import tomli_w
 
+from fedflower.config.settings import Settings
+from fedflower.core import files
 from fedflower.errors import InputError, wrong
-from fedflower.runs import files
 from fedflower.runs.checkpoints import Arrays, Checkpoints
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.result import (
@@ -28,7 +29,6 @@ from fedflower.runs.result import (
     SUMMARY,
     Run,
 )
-from fedflower.settings import Settings
 
 LOCK = ".lock"
 

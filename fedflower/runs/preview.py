@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflower.runs import files
+from fedflower.core import files
 
 PREVIEW = "preview.npz"
 

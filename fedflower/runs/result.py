@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedflower.core.files import Record, absolute, read_lines
 from fedflower.errors import InputError
-from fedflower.runs.files import Record, absolute, read_lines
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable
 
-from fedflower.runs.files import Record
+from fedflower.core.files import Record
 
 MARGIN = 0.2  # of an update, beyond what the typical party of the same kind loses
 

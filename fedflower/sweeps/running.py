@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fedflower.config.settings import RESUMABLE
 from fedflower.errors import InputError
 from fedflower.runs.result import CONFIG, Run
-from fedflower.settings import RESUMABLE
 from fedflower.sweeps.grid import Cell
 
 POLL_SECONDS, STOP_SECONDS = 0.05, 30.0

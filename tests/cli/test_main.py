@@ -5,7 +5,7 @@ import torch
 
 import fedflower
 from fedflower.cli.main import main
-from fedflower.settings import FIELDS
+from fedflower.config.settings import FIELDS
 from tests.helpers import TINY, flags
 
 

@@ -9,14 +9,14 @@ from PIL import Image
 
 import fedflower
 from fedflower import InputError, RunError, client_app, server_app
-from fedflower.deployment import brief
+from fedflower.callbacks.console import Display
+from fedflower.client import run_spec
+from fedflower.deployment.client_host import Host
 from fedflower.deployment.cloud import Cloud
-from fedflower.deployment.host import Host
-from fedflower.display import Display
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.in_process import InProcessGrid
+from fedflower.experiment.inference import Trained
 from fedflower.runs.report.pages import page_for
-from fedflower.trained import Trained
 from tests.deployment import threads
 from tests.deployment.threads import LIGHT, deployed, free_port
 from tests.helpers import ROOT, model_bytes, tiny_run
@@ -215,7 +215,7 @@ def test_settings_that_are_not_a_clients_business_are_ignored():
 
 
 def test_a_plugin_model_must_be_named_at_the_client_and_must_match():
-    shutil.copy(ROOT / "tests/plugins/mine.py", ".")
+    shutil.copy(ROOT / "tests/core/mine.py", ".")
     message = told(model="mine.py:Net")
     assert str(Path.cwd()) not in message.content["brief"]["json"]
     with pytest.raises(InputError, match=r"its own \(mine:Net\).* with --model"):
@@ -235,7 +235,7 @@ def test_other_classes_missing_labels_and_another_version_are_refused(monkeypatc
     with pytest.raises(InputError, match="none of its images has a label"):
         answer(told(method="supervised"), data=photos("b", unlabeled=0))
     message = told()
-    monkeypatch.setattr(brief, "VERSION", 2)
+    monkeypatch.setattr(run_spec, "VERSION", 2)
     with pytest.raises(InputError, match=r"speaks version 1 .* this node version 2"):
         answer(message)
 

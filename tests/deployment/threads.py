@@ -5,9 +5,9 @@ import socket
 import threading
 
 from fedflower import api
-from fedflower.deployment import device
+from fedflower.client import deployed as deployed_client
+from fedflower.deployment.client_host import Host
 from fedflower.deployment.edge import Edge
-from fedflower.deployment.host import Host
 from fedflower.engines.grpc.grid import listen
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import serve
@@ -53,7 +53,9 @@ def client(number, parent, app=None, **config):
 
 def remember_all_devices(monkeypatch):
     """A process keeps one client warm, and here it plays several."""
-    monkeypatch.setattr(device, "_device", functools.cache(device._device.__wrapped__))
+    monkeypatch.setattr(
+        deployed_client, "_device", functools.cache(deployed_client._device.__wrapped__)
+    )
 
 
 def deployed(behind, configs=None, rule=None, **settings):

@@ -4,9 +4,9 @@ import importlib
 
 import torch
 
+from fedflower.config.resolution import resolve
 from fedflower.learning.methods import Alternate
 from fedflower.learning.models import build_model
-from fedflower.sources import resolve
 from tests.helpers import ROOT
 
 

@@ -3,10 +3,10 @@ import pytest
 import safetensors.numpy
 
 from fedflower import InputError
-from fedflower.faults.adversary import DROPPED_OUT, STRAGGLED, Adversary
+from fedflower.config.resolution import resolve
+from fedflower.faults.injector import DROPPED_OUT, STRAGGLED, Adversary
 from fedflower.faults.placement import attackers
 from fedflower.runs.suspects import suspects, trimmed_shares
-from fedflower.sources import resolve
 from strategies import HierarchicalStrategy, Median, Sparsify, compression_mod
 from strategies.roster import Party, Roster
 from tests.helpers import model_bytes, tiny_run

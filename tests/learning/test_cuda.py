@@ -22,7 +22,7 @@ from fedflower.learning.devices import (
 from fedflower.learning.models import MODELS, norms
 from fedflower.learning.objectives import CrossEntropy
 from fedflower.learning.training import train
-from tests.learning.parties import (
+from tests.learning.clients import (
     EVERY_METHOD,
     IMAGES,
     VIEWS,

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from fedflower.errors import RunError
 from fedflower.learning.devices import load_weights, out_of_memory_advice, weights_of
 from fedflower.learning.training import train
-from tests.learning.parties import EVERY_METHOD, model_on, objective_for, recipe
+from tests.learning.clients import EVERY_METHOD, model_on, objective_for, recipe
 
 aten = torch.ops.aten
 

@@ -16,7 +16,7 @@ from fedflower.learning.models.small import cnn
 from fedflower.learning.objectives import CrossEntropy
 from fedflower.learning.training import Recipe, batches, train
 from strategies import HierarchicalStrategy, Mean, Median, TrimmedMean, WeightedMean
-from tests.learning.parties import model_on, objective_for, recipe
+from tests.learning.clients import model_on, objective_for, recipe
 from tests.strategies.nodes import grid_of, record
 
 PLAIN = Views((0.0,), (1.0,), mirror=False)

@@ -12,7 +12,7 @@ import pytest
 
 import fedflower
 from fedflower import Run, RunError
-from fedflower.runs import files
+from fedflower.core import files
 from tests.helpers import model_bytes, tiny_run
 
 # Every kind of state at once. The model is small, so that much of a round is writing files.

@@ -11,9 +11,9 @@ import pytest
 import fedflower
 from fedflower import InputError, Run, RunError
 from fedflower.cli.main import main
+from fedflower.config.resolution import resolve
 from fedflower.runs.preview import Preview
 from fedflower.runs.report.pages import page_for
-from fedflower.sources import resolve
 from tests.helpers import model_bytes, tiny_run
 
 NAME = "<script>window.hacked=1</script>$x^$ &'\""

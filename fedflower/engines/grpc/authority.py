@@ -15,12 +15,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from fedflower.core import files
 from fedflower.engines.grpc import certificates
 from fedflower.engines.grpc.addresses import canonical_host
 from fedflower.engines.grpc.certificates import CA_CERTIFICATE, CERTIFICATE, KEY
 from fedflower.engines.grpc.identity import PARENTS, Identity
 from fedflower.errors import InputError, wrong
-from fedflower.runs import files
 
 CA_KEY = "ca.key"
 CA_DAYS = 7300

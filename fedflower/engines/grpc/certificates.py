@@ -12,9 +12,9 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from fedflower.core.files import absolute
 from fedflower.engines.grpc.identity import Identity, Role
 from fedflower.errors import InputError
-from fedflower.runs.files import absolute
 
 CA_CERTIFICATE, CERTIFICATE, KEY = "ca.crt", "node.crt", "node.key"
 DOMAIN = "fedflower.invalid"  # reserved, so no real host has such a name

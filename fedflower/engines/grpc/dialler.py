@@ -11,8 +11,8 @@ import grpc
 from fedflower.engines.grpc import handshake, protocol
 from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials, server_name
-from fedflower.engines.grpc.desk import Desk
 from fedflower.engines.grpc.identity import Identity
+from fedflower.engines.grpc.job_queue import Desk
 from fedflower.engines.grpc.protocol import ProtocolError, words
 from fedflower.errors import InputError, RunError
 

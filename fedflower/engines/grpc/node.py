@@ -12,9 +12,9 @@ from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials
 from fedflower.engines.grpc.codec import Packet
-from fedflower.engines.grpc.desk import Desk, Job
 from fedflower.engines.grpc.dialler import Dialler
 from fedflower.engines.grpc.identity import Identity
+from fedflower.engines.grpc.job_queue import Desk, Job
 from fedflower.engines.grpc.loop import event_loop, submit
 from fedflower.engines.identity import assume_identity
 from fedflower.errors import FedflowerError, InputError

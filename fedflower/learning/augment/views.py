@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from fedflower import parts
+from fedflower.core import registry
 from fedflower.learning.augment import geometry
 from fedflower.learning.augment.operations import OPERATIONS, distort
 from fedflower.learning.devices import to_device
@@ -89,4 +89,4 @@ def _floats(images: Tensor) -> Tensor:
     return images.to(torch.float32, copy=True).div_(255)
 
 
-AUGMENTATIONS: parts.Catalogue[Views] = {"standard": RandomViews, "none": Views}
+AUGMENTATIONS: registry.Catalogue[Views] = {"standard": RandomViews, "none": Views}

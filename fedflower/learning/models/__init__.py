@@ -3,13 +3,13 @@
 import torch
 from torch import nn
 
-from fedflower import parts
+from fedflower.core import registry
+from fedflower.core.import_paths import is_plugin
 from fedflower.data.dataset import Shape
 from fedflower.learning.models import residual, small
 from fedflower.learning.plugged import plugged_model
-from fedflower.plugins.paths import is_plugin
 
-MODELS: parts.Catalogue[nn.Module] = {
+MODELS: registry.Catalogue[nn.Module] = {
     "cnn": small.cnn,
     "lenet": small.lenet,
     "logistic": small.logistic,
@@ -26,6 +26,6 @@ def build_model(spelling: str, shape: Shape, classes: int, device: torch.device)
     """Build a model on the CPU, so that every device starts from the same weights, and move it."""
     if is_plugin(spelling):
         return plugged_model(spelling, shape, classes).to(device)
-    model = parts.build("model", spelling, MODELS, shape, classes)
+    model = registry.build("model", spelling, MODELS, shape, classes)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model

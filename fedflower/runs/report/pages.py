@@ -7,13 +7,13 @@ from typing import Any
 
 import jinja2
 
+from fedflower.config.resolution import read_file
+from fedflower.config.settings import FIELDS, RESUMABLE, UNSET, Value
 from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.preview import Preview
 from fedflower.runs.report import charts, parties, progress, templates
 from fedflower.runs.result import BASELINE, CONFIG, Run, saved_settings
-from fedflower.settings import FIELDS, RESUMABLE, UNSET, Value
-from fedflower.sources import read_file
 
 MAIN_SETTINGS = ("dataset", "model", "method", "num-labels", "clients", "edges", "rounds", "seed")
 MOST_NOTES, MOST_IN_A_LABEL = 8, 4

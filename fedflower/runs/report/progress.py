@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from fedflower.runs.files import Record
+from fedflower.core.files import Record
 from fedflower.runs.report import charts
 from fedflower.runs.result import Run
 

@@ -1,0 +1,1 @@
+"""The client's side: local training, and the run spec that a deployed client receives."""

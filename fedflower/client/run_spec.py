@@ -1,0 +1,157 @@
+"""What a parent tells its nodes with each message, so that a restarted one needs nothing else.
+
+A node takes only plain values from it. Where the cloud has a plug-in or a path, the brief has
+a mark, and the node's own operator must name the code or the files.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from flwr.app import ConfigRecord, Message
+from flwr.serverapp import Grid
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedflower.config.paths import NAMED_SETS
+from fedflower.config.resolution import resolve
+from fedflower.config.settings import FIELDS, Settings, Value
+from fedflower.core import registry
+from fedflower.core.import_paths import is_plugin, pinned
+from fedflower.errors import InputError, plain
+
+RECORD, VERSION = "brief", 1
+OWN = "own "  # and then a plug-in's name without its folder, or "files"
+PLAIN = re.compile(r"[\w ,=+./-]*")  # without a colon, no text names a plug-in
+
+SHARING = (
+    *("dataset", "fraction-validation", "num-labels", "labels-at", "label-partition", "partition"),
+    *("edge-assignment", "edges"),
+)
+FOR_ALL = ("clients", "rounds", "edge-rounds", "seed")
+FOR_TRAINING = (
+    *FOR_ALL,
+    *("model", "method", "augment", "local-steps", "local-epochs", "batch-size", "lr"),
+    *("lr-schedule", "warmup-rounds", "momentum", "weight-decay", "clip-norm", "threads"),
+    *("precision", "fraction-evaluate", "fraction-test"),
+)
+FOR_EDGES = (
+    *FOR_ALL,
+    *("edge-rule", "edge-quorum", "too-few", "deadline", "fraction-train", "clients-per-round"),
+    *("client-compression", "edge-compression"),
+)
+
+
+class Brief(BaseModel):
+    """The training settings, and what the model and its images look like.
+
+    ``data`` is the fingerprint of a named set, and ``arrays`` a digest of the model's layout.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    settings: dict[str, Value]
+    classes: tuple[str, ...]
+    shape: tuple[int, int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    mirror: bool
+    data: str
+    arrays: str
+    buffers: tuple[str, ...]
+
+    def record(self) -> ConfigRecord:
+        """Return the brief as a message carries it."""
+        return ConfigRecord({"version": VERSION, "json": self.model_dump_json()})
+
+    def settings_for(self, keys: Iterable[str], own: Mapping[str, object]) -> Settings:
+        """Return these of the parent's settings, with the node's ``own`` in their place."""
+        own = {key: value for key, value in own.items() if value not in (None, "")}
+        taken: dict[str, object] = {}
+        for key in keys:
+            value = self.settings.get(key, "")
+            if key in own and key in ("model", "method", "edge-rule"):
+                if marked(key, pinned(str(own[key]))) != value:
+                    theirs = plain(str(value).removeprefix(OWN))
+                    raise InputError(f"{key} = {own[key]!r}, but the cloud's is {theirs}.")
+            elif key not in own and not _is_plain(key, value):
+                theirs = plain(str(value).removeprefix(OWN))
+                what = "data" if key in SHARING else key
+                raise InputError(
+                    f"the cloud's {key} is its own ({theirs}), and a node loads no code or path "
+                    f"because a message names it. Give this node its {what} with --{what}."
+                )
+            taken[key] = value
+        return resolve(taken | own)
+
+
+def public_settings(settings: Settings) -> dict[str, Value]:
+    """Return the settings that nodes need, without any of the cloud's paths."""
+    values = settings.as_config()
+    return {
+        key: marked(key, values[key])
+        for key in FIELDS
+        if key in {*SHARING, *FOR_TRAINING, *FOR_EDGES}
+    }
+
+
+def marked(key: str, value: Value) -> Value:
+    """Return a value as it is, or the mark that stands for a plug-in or for files."""
+    if _is_plain(key, value):
+        return value
+    steps = registry.steps_of(str(value))
+    if not any(map(is_plugin, steps)):
+        return f"{OWN}files"
+    names = (re.sub(r".*[./]", "", registry.name_of(step).replace(".py:", ":")) for step in steps)
+    spelt = (",".join([n, *registry.pairs_of(s)]) for n, s in zip(names, steps, strict=True))
+    return OWN + "+".join(spelt)
+
+
+def text_of(message: Message) -> str | None:
+    """Return the brief in a message as text, by which what was built from it can be cached."""
+    record = message.content.config_records.get(RECORD)
+    if record is not None and record.get("version") != VERSION:
+        raise InputError(
+            f"the parent speaks version {plain(record.get('version'))[:20]} of fedflower's "
+            f"protocol and this node version {VERSION}. Install the same fedflower on both."
+        )
+    return None if record is None else str(record.get("json"))
+
+
+@functools.lru_cache(maxsize=1)
+def read(text: str | None) -> Brief:
+    """Return the brief that ``text_of`` found."""
+    try:
+        return Brief.model_validate_json(text or "")
+    except ValidationError:
+        raise InputError("the parent's message has no settings that fedflower can read.") from None
+
+
+class _Briefing:
+    def __init__(self, grid: Grid, record: ConfigRecord) -> None:
+        self._grid, self._record = grid, record
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        for message in (messages := list(messages)):
+            message.content[RECORD] = self._record
+        return self._grid.push_messages(messages)
+
+
+def briefing(grid: Grid, brief: Brief) -> Grid:
+    """Return the Grid, with the brief added to each message that is pushed."""
+    return cast("Grid", _Briefing(grid, brief.record()))
+
+
+def _is_plain(key: str, value: Value) -> bool:
+    if not isinstance(value, str):
+        return True
+    if key == "dataset" and registry.name_of(value) not in NAMED_SETS:
+        return False
+    is_path = (
+        Path(registry.name_of(value)).name != registry.name_of(value) or ".npz" in value.lower()
+    )
+    return bool(PLAIN.fullmatch(value)) and not is_path and not value.startswith(OWN)

@@ -1,0 +1,1 @@
+"""The settings, the presets, and how flags and files resolve to settings."""

@@ -1,0 +1,49 @@
+"""Settings that can name a file, and how each tells a path from a name."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from fedflower.core.files import absolute
+from fedflower.core.import_paths import is_plugin, pinned
+from fedflower.core.registry import name_of
+
+NO_DATA = "none"
+NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
+
+
+def _absolute(path: object) -> object:
+    """Fix a path now, because workers and a later resume may run in another directory."""
+    return str(absolute(path)) if isinstance(path, str | Path) else path
+
+
+def _set_or_path(value: object) -> object:
+    """Take a known name for the set that it names, and what looks like a path for one."""
+    text = str(value)
+    if isinstance(value, str) and (name_of(text) in NAMED_SETS or text == NO_DATA):
+        return value
+    if is_plugin(text) and not os.path.lexists(text):
+        return pinned(text)
+    is_path = isinstance(value, Path) or Path(text).name != text or Path(text).suffix
+    return _absolute(value) if is_path or os.path.lexists(text) else value
+
+
+def _partition_or_path(value: object) -> object:
+    if is_plugin(text := str(value)):
+        return pinned(text)
+    is_path = Path(name_of(text)).name != name_of(text) or text.lower().endswith(".npz")
+    return _absolute(value) if is_path or isinstance(value, Path) else value
+
+
+def _pinned(value: object) -> object:
+    if callable(value) or hasattr(value, "aggregate_train"):
+        raise ValueError("a resume must find it again, so name it as FILE.py:NAME")
+    return pinned(value) if isinstance(value, str) else value
+
+
+Location = Annotated[str, BeforeValidator(_absolute)]
+Pluggable = Annotated[str, BeforeValidator(_pinned)]
+SetOrPath = Annotated[str, BeforeValidator(_set_or_path)]
+PartitionOrPath = Annotated[str, BeforeValidator(_partition_or_path)]

@@ -1,0 +1,1 @@
+"""What every layer uses: component specs and registries, plug-ins, atomic files and seeds."""

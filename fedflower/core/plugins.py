@@ -1,0 +1,193 @@
+"""Loading a plug-in with its options. Whatever goes wrong, the message names it."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedflower.core import import_paths, registry
+from fedflower.errors import FedflowerError, InputError, choose_from, nearest, wrong
+
+METHOD_ARGUMENTS = ("model", "weak", "strong", "labels")
+WORDS = {"true": True, "false": False, "none": None}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What the setting ``key`` names, and the options that it was given."""
+
+    key: str
+    spelling: str
+    target: Any
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The plug-in's name, without folders or options."""
+        return Path(registry.name_of(self.spelling)).name
+
+    def refusal(self, advice: str) -> InputError:
+        """Return the error for a plug-in that cannot be used."""
+        return wrong(self.key, self.spelling, advice)
+
+    def takes(self, parameter: str) -> bool:
+        """Tell whether the plug-in has a parameter of this name."""
+        return parameter in parameters_of(self.target)
+
+    def call(self, *args: object, **given: object) -> Any:
+        """Call the plug-in with its options, before a run has begun."""
+        with self.blamed():
+            return self.target(*args, **given | self.options)
+
+    def bound(self, arguments: tuple[str, ...]) -> Any:
+        """Return what to call with ``arguments``: a function with its options, or an instance.
+
+        A class, or a function that needs only its options, makes the instance. The result
+        carries the plug-in's name, and asks to be copied for each tier.
+        """
+        made = self.target
+        if isinstance(made, type):
+            # Slots would leave no room for the two marks.
+            slotted = "__slots__" in vars(made)
+            kind = (
+                type(made.__name__, (made,), {"__module__": made.__module__}) if slotted else made
+            )
+            made = dataclasses.replace(self, target=kind).call()
+        elif callable(made) and (inspect.isroutine(made) or self.options):
+            made = functools.update_wrapper(functools.partial(made, **self.options), made)
+            if _misfit(made, arguments) and not _misfit(made, ()):
+                made = self.call()
+                made = _Made(made, self.call) if inspect.isroutine(made) else made
+        elif self.options:
+            raise self.refusal("it is an object already, so it takes no options.")
+        if callable(made) and (misfit := _misfit(made, arguments)):
+            raise self.refusal(f"it must take ({', '.join(arguments)}): {misfit}.")
+        with contextlib.suppress(TypeError):  # a number, say, which the caller will refuse
+            vars(made).update(__name__=self.name, one_for_each_tier=True)
+        return made
+
+    @contextlib.contextmanager
+    def blamed(self, doing: str = "it") -> Iterator[None]:
+        """Turn an exception within the block into a refusal."""
+        try:
+            yield
+        except FedflowerError:
+            raise
+        except Exception as error:
+            raise self.refusal(f"{doing} raised {described(error)}.") from error
+
+
+class _Made(functools.partial[Any]):
+    """A closure from a factory. It cannot be copied, so a copy is made by the factory again."""
+
+    _factory: Callable[[], Any]
+
+    def __new__(cls, function: Callable[..., Any], factory: Callable[[], Any]) -> "_Made":
+        made = super().__new__(cls, function)
+        vars(made).update(vars(function), _factory=factory)
+        return made
+
+    def __deepcopy__(self, memo: object) -> "_Made":
+        copy = _Made(self._factory(), self._factory)
+        vars(copy).update(vars(self))
+        return copy
+
+
+def _misfit(function: Callable[..., object], arguments: tuple[str, ...]) -> str | None:
+    """Return why a function cannot be called with so many arguments, if it cannot."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        return str(error)
+    except ValueError:  # written in C
+        pass
+    return None
+
+
+def load(key: str, spelling: str) -> Plugin:
+    """Import a plug-in and read its options."""
+    where, _, what = registry.name_of(spelling).rpartition(":")
+    if where.endswith(".py") and not Path(where).is_file():
+        raise wrong(key, spelling, f"there is no file {where}.")
+    try:
+        target: Any = import_paths.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise wrong(key, spelling, f"importing {where} raised {described(error)}.") from error
+    for name in what.split("."):
+        if not hasattr(target, name):
+            hint = nearest(name, (each for each in dir(target) if not each.startswith("_")))
+            raise wrong(key, spelling, f"{where} has no {name!r}.{hint}")
+        target = getattr(target, name)
+    try:
+        return Plugin(key, spelling, target, _options(target, registry.pairs_of(spelling)))
+    except ValueError as error:
+        raise wrong(key, spelling, str(error)) from None
+
+
+def described(error: BaseException) -> str:
+    """Return an exception in one line, with the last place in the user's code that it passed."""
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}{place_of(error)}"
+
+
+def place_of(error: BaseException) -> str:
+    """Return the last line of the user's code that an exception passed, in brackets, if any."""
+    package = Path(__file__).parent.parent
+    ours = (re.escape(f"{each}{os.sep}") for each in (package, package.with_name("strategies")))
+    library = re.compile(rf"^<|site-packages|/lib/python3|^({'|'.join(ours)})")
+    own = [f for f in traceback.extract_tb(error.__traceback__) if not library.search(f.filename)]
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+
+
+def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
+    """Return a callable's parameters, or none where it has no signature."""
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def _options(target: object, pairs: list[str]) -> dict[str, object]:
+    known = parameters_of(target)
+    open_ended = any(each.kind is each.VAR_KEYWORD for each in known.values())
+    options: dict[str, object] = {}
+    for pair in pairs:
+        option, equals, text = (piece.strip() for piece in pair.partition("="))
+        option = option.replace("-", "_")
+        if not equals:
+            raise ValueError("write each option as key=value.")
+        if option not in known and not open_ended:
+            names = [name.replace("_", "-") for name in known]
+            advice = choose_from(option, names) if names else "it takes none."
+            raise ValueError(f"it has no option {option!r}; {advice}")
+        if option in options:
+            raise ValueError(f"give {option} once.")
+        options[option] = _read(option, text, known.get(option))
+    return options
+
+
+def _read(option: str, text: str, parameter: inspect.Parameter | None) -> object:
+    """Read a value as its parameter's annotation or default says, or else as what it looks like."""
+    hints = (parameter.annotation, type(parameter.default)) if parameter else ()
+    if str in hints or "str" in hints:
+        return text
+    value = _guess(text)
+    if isinstance(value, str) and any(kind in hints for kind in (int, float, "int", "float")):
+        raise ValueError(f"{option} must be a number, not {text!r}.")
+    return value
+
+
+def _guess(text: str) -> object:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    items = tuple(map(_guess, text.split("/"))) if "/" in text else ()
+    if items and all(isinstance(item, int | float) for item in items):
+        return items
+    return WORDS.get(text.lower(), text)

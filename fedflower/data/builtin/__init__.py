@@ -1,0 +1,1 @@
+"""The data sets that have a name, such as MNIST and CIFAR-10."""

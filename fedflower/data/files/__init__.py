@@ -1,0 +1,1 @@
+"""The user's own data: image folders, .npz files and plug-ins."""

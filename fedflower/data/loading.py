@@ -1,0 +1,56 @@
+"""Loading what the ``dataset`` setting names: a well-known set, or the user's own files."""
+
+import functools
+import os
+from pathlib import Path
+
+from fedflower.core import registry
+from fedflower.core.import_paths import is_plugin
+from fedflower.data.builtin.colour_sets import cifar10, cifar100, svhn
+from fedflower.data.builtin.digits import digits
+from fedflower.data.builtin.mnist import emnist, fashion_mnist, mnist
+from fedflower.data.dataset import Dataset, Shape
+from fedflower.data.files.cache import cache_dir
+from fedflower.data.files.layouts import Layout
+from fedflower.data.files.own import load_own
+from fedflower.data.files.plugins import plugged_dataset
+from fedflower.errors import wrong
+
+DATASETS: registry.Catalogue[Dataset] = {
+    "digits": digits,
+    "mnist": mnist,
+    "fashion-mnist": fashion_mnist,
+    "emnist": emnist,
+    "cifar10": cifar10,
+    "cifar100": cifar100,
+    "svhn": svhn,
+}
+
+
+def load_dataset(
+    spelling: str,
+    data_dir: str | None = None,
+    *,
+    layout: Layout = "auto",
+    image_size: int | None = None,
+    fraction_test: float = 0.2,
+    shape: Shape | None = None,
+) -> Dataset:
+    """Load a set by name, absolute path or plug-in. The keywords are those of ``load_own``."""
+    read = functools.partial(
+        load_own, layout=layout, image_size=image_size, fraction_test=fraction_test, shape=shape
+    )
+    folder = Path(data_dir) if data_dir else cache_dir()
+    if is_plugin(spelling) and not os.path.lexists(spelling):
+        return plugged_dataset(spelling, folder, read)
+    if (path := Path(spelling)).is_absolute():
+        if not path.exists():
+            raise wrong("dataset", spelling, "there is no such folder or file.")
+        if not path.is_dir() and path.suffix.lower() != ".npz":
+            raise wrong("dataset", spelling, "give a folder or an .npz; unpack an archive first.")
+        return read(path)
+    if image_size:
+        raise wrong("image-size", image_size, f"it is for your own files; {spelling} has its size.")
+    if folder.is_file():
+        raise wrong("data-dir", data_dir, "this is a file; give the folder that holds the data.")
+    return registry.build("dataset", spelling, DATASETS, folder)

@@ -1,0 +1,144 @@
+"""Sharing a data set out: validation data, then the labels, then the clients and their edges."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedflower.core import registry
+from fedflower.core.import_paths import is_plugin
+from fedflower.core.seeds import stream
+from fedflower.data.dataset import (
+    NOBODY,
+    SERVER,
+    UNLABELLED,
+    Dataset,
+    Indices,
+    Labels,
+    class_rank,
+    hold_out,
+)
+from fedflower.data.partition.edges import ASSIGNMENTS
+from fedflower.data.partition.indices import Holdings, class_counts
+from fedflower.data.partition.plugins import plugged_partition
+from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS, iid
+from fedflower.errors import wrong
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The settings that decide who holds what, under their own names."""
+
+    clients: int
+    edges: int
+    num_labels: int
+    partition: str
+    seed: int
+    labels_at: str = "server"
+    label_partition: str = "iid"
+    edge_assignment: str = "blocks"
+    fraction_validation: float = 0.0
+
+
+def set_aside(dataset: Dataset, fraction: float, seed: int) -> tuple[Indices, Indices]:
+    """Return the samples that can be shared out, and the validation split."""
+    pool, validation = hold_out(dataset.train.labels, fraction, stream(seed, "validation"))
+    if fraction and not len(validation):
+        raise wrong("fraction-validation", fraction, "that is no sample; raise it.")
+    return pool, validation
+
+
+def label_candidates(dataset: Dataset, pool: Indices, labels_at: str) -> Indices:
+    """Return the samples that may keep their label: a server folder's, if there is one."""
+    may, owners = dataset.train.labels != UNLABELLED, dataset.train.owners
+    if owners is not None and SERVER in owners:
+        may &= (owners == SERVER) == (labels_at == "server")
+    return pool[np.flatnonzero(may[pool])]
+
+
+def choose_labels(dataset: Dataset, candidates: Indices, count: int, seed: int) -> Indices:
+    """Return the samples that keep their label, taken from each class in turn."""
+    labels, rng = dataset.train.labels[candidates], stream(seed, "labels")
+    in_turn = np.lexsort((rng.random(len(candidates)), class_rank(labels, rng)))
+    return np.sort(candidates[in_turn[:count]])
+
+
+def share_out(dataset: Dataset, plan: Plan) -> Holdings:
+    """Return who holds what. Images in a client's own folder stay with that client."""
+    labels, owners = dataset.train.labels, dataset.train.owners
+    pool, validation = set_aside(dataset, plan.fraction_validation, plan.seed)
+    candidates = label_candidates(dataset, pool, plan.labels_at)
+    if len(validation) and len(pool) < len(dataset.classes) + plan.clients:
+        advice = f"it leaves {len(pool)} samples for labels and {plan.clients} clients; lower it."
+        raise wrong("fraction-validation", plan.fraction_validation, advice)
+    _check_sizes(plan, len(pool), len(candidates), len(dataset.classes))
+    chosen = choose_labels(dataset, candidates, plan.num_labels, plan.seed)
+    nothing = np.empty(0, np.int64)
+    server, labelled = (chosen, nothing) if plan.labels_at == "server" else (nothing, chosen)
+
+    if owners is None:
+        held = _deal(dataset, np.setdiff1d(pool, chosen), plan)
+        if len(labelled):
+            arguments = labels[labelled], plan.clients, stream(plan.seed, "label partition")
+            dealt = _partition("label-partition", plan.label_partition, *arguments)
+            held = [np.append(own, labelled[more]) for own, more in zip(held, dealt, strict=True)]
+    else:
+        held = _by_owner(dataset, owners, np.setdiff1d(pool, server), plan)
+    clients = tuple(np.sort(each) for each in held)
+    counts, rng = class_counts(clients, dataset), stream(plan.seed, "edges")
+    edge = registry.build(
+        "edge-assignment", plan.edge_assignment, ASSIGNMENTS, counts, plan.edges, rng
+    )
+    return Holdings(server, clients, edge, labelled, validation)
+
+
+def _deal(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices]:
+    """Deal samples by the partition. Those of no known class can only be dealt evenly."""
+    labels, rng = dataset.train.labels, stream(plan.seed, "partition")
+    known = pool[labels[pool] != UNLABELLED]
+    if len(known) < plan.clients:
+        return [pool[each] for each in iid(pool, plan.clients, rng)]
+    dealt = _partition("partition", plan.partition, labels[known], plan.clients, rng)
+    rest = np.setdiff1d(pool, known)
+    evenly = iid(rest, plan.clients, rng)
+    return [np.append(known[own], rest[more]) for own, more in zip(dealt, evenly, strict=True)]
+
+
+def _partition(
+    key: str, spelling: str, labels: Labels, clients: int, rng: np.random.Generator
+) -> list[Indices]:
+    if is_plugin(spelling):
+        return plugged_partition(key, spelling, labels, clients, rng)
+    catalogue = PARTITIONS if key == "partition" else LABEL_PARTITIONS
+    return registry.build(key, spelling, catalogue, labels, clients, rng)
+
+
+def _by_owner(dataset: Dataset, owners: Indices, pool: Indices, plan: Plan) -> list[Indices]:
+    loose = pool[owners[pool] == NOBODY]
+    evenly = iid(loose, plan.clients, stream(plan.seed, "partition"))
+    held = [np.append(pool[owners[pool] == k], loose[more]) for k, more in enumerate(evenly)]
+    for name, each in zip(dataset.client_names, held, strict=True):
+        if not len(each):
+            advice = f"{name!r} has no image left; lower it, or use labels-at clients."
+            raise wrong("num-labels", plan.num_labels, advice)
+    return held
+
+
+def _check_sizes(plan: Plan, samples: int, labelled: int, classes: int) -> None:
+    clients, wanted = plan.clients, plan.num_labels
+    if 0 < wanted < classes:
+        raise wrong("num-labels", wanted, f"use at least {classes}, one for each class.")
+    if wanted > labelled or wanted >= samples:
+        most = max(min(labelled, samples - clients), 0)
+        raise wrong(
+            "num-labels",
+            wanted,
+            f"{labelled} of the {samples} training samples can keep a label, and each of the "
+            f"{clients} clients needs a sample; use at most {most}.",
+        )
+    if clients + wanted > samples:
+        raise wrong(
+            "clients",
+            clients,
+            f"each needs a sample, and num-labels = {wanted} leaves {samples - wanted} of the "
+            f"{samples} training samples; use at most {samples - wanted}.",
+        )

@@ -1,0 +1,100 @@
+"""Starting and stopping the process that holds a private Ray on loopback. Imports no Ray."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from fedflower.engines import telemetry
+from fedflower.errors import RunError
+
+STOP_SECONDS = 10.0
+LONGEST_FOLDER = 38  # Ray's sockets lie 65 characters deeper, and macOS allows them 103
+
+
+@contextlib.contextmanager
+def private_ray(
+    cpus: int, gpus: int, verbose: bool, on_failure: Callable[[str], None]
+) -> Iterator[Callable[[], str]]:
+    """Start a Ray in the background, and yield a function that waits for its address.
+
+    ``on_failure`` is told, from another thread, when that Ray is no more.
+    """
+    telemetry.switch_off_reporting()
+    options = {"folder": _new_folder(), "cpus": cpus, "gpus": gpus, "verbose": verbose}
+    environment = {
+        # At Ray's usual 15, any other busy process on the machine starves the clients.
+        "RAY_worker_niceness": "0",
+        **os.environ,
+        **telemetry.ray_environment(),
+        "PYTHONPATH": python_path(),
+    }
+    host = subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{__package__}.host", json.dumps(options)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if verbose else subprocess.DEVNULL,
+        env=environment,
+        start_new_session=True,  # a signal to the run's group must not look like dying workers
+    )
+    try:
+        address: Future[str] = Future()
+        threading.Thread(target=_listen, args=(host, address, on_failure), daemon=True).start()
+        yield address.result
+    finally:
+        _stop(host)
+        shutil.rmtree(str(options["folder"]), ignore_errors=True)  # if the host itself was killed
+
+
+def python_path() -> str:
+    """Return the path with which workers can import whatever this process can."""
+    return os.pathsep.join(sys.path)
+
+
+def _new_folder() -> str:
+    folder = tempfile.mkdtemp(prefix="fedflower-ray-", dir=os.environ.get("RAY_TMPDIR"))
+    if len(os.fsencode(folder)) > LONGEST_FOLDER and os.name == "posix":
+        shutil.rmtree(folder)
+        return tempfile.mkdtemp(prefix="fedflower-ray-", dir="/tmp")
+    return folder
+
+
+def _listen(
+    host: subprocess.Popen[bytes], address: Future[str], on_failure: Callable[[str], None]
+) -> None:
+    error = "its process ended"
+    with host.stdout or io.BytesIO() as lines:
+        for line in lines:
+            news = json.loads(line) if line.startswith(b'{"') else {}  # a site hook may print too
+            if "address" in news:
+                address.set_result(news["address"])
+            elif "error" in news:
+                error = news["error"]
+                break
+    if address.done():
+        on_failure(f"Ray stopped: {error}. The machine may have run out of memory.")
+    else:
+        address.set_exception(RunError(error))
+
+
+def _stop(host: subprocess.Popen[bytes]) -> None:
+    if host.stdin:
+        # Closing alone would not do while a forked child of this process holds the pipe too.
+        with contextlib.suppress(OSError), host.stdin:
+            host.stdin.write(b"\n")
+    try:
+        host.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        host.kill()
+        host.wait()
+    if os.name == "posix":  # a busy worker outlives a host that was killed
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(host.pid, signal.SIGKILL)

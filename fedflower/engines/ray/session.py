@@ -1,0 +1,62 @@
+"""The connection to Ray: a private one on loopback, or the user's cluster."""
+
+import contextlib
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import auto_init_hook, ray_constants
+
+from fedflower.engines import telemetry
+from fedflower.engines.ray.process import STOP_SECONDS
+from fedflower.errors import RunError
+
+
+@contextlib.contextmanager
+def connection(address: Callable[[], str], verbose: bool, **options: Any) -> Iterator[Future[None]]:
+    """Connect in the background, and yield what is done once that is.
+
+    Leaving ends only this process's job and its own actors. ``options`` go to ``ray.init``.
+    """
+    telemetry.switch_off_reporting()
+    if ray.is_initialized():
+        raise RunError(
+            "this process is already connected to Ray. Call ray.shutdown() first, or use the "
+            "in-process engine; ray-address attaches a run to a cluster."
+        )
+    connected: Future[None] = Future()
+    left, connecting = threading.Event(), threading.Lock()
+
+    def connect() -> None:
+        try:
+            found = address()
+            with connecting:
+                if not left.is_set():
+                    level = logging.INFO if verbose else logging.CRITICAL
+                    ray.init(found, log_to_driver=verbose, logging_level=level, **options)
+                if left.is_set():
+                    ray.shutdown()
+            connected.set_result(None)
+        except Exception as error:
+            connected.set_exception(error)
+
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
+    with (
+        # A call that comes after the shutdown would otherwise start a Ray without our settings.
+        mock.patch.object(auto_init_hook, "enable_auto_connect", False),
+        # Ray's handler would answer SIGTERM with a stack dump.
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        threading.Thread(target=connect, name="ray-connect", daemon=True).start()
+        try:
+            yield connected
+        finally:
+            left.set()
+            if connecting.acquire(timeout=STOP_SECONDS):
+                ray.shutdown()
+                connecting.release()

@@ -1,0 +1,1 @@
+"""Settings turned into data and components, and inference with a trained model."""

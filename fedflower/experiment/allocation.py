@@ -1,0 +1,146 @@
+"""From settings to the data and who holds it, without torch or Flower.
+
+Files have a say in some settings: a folder for each client fixes ``clients``, and twelve
+images cannot feed the default ten clients. Such a setting follows the data unless it was given.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fedflower.config.paths import NO_DATA
+from fedflower.config.settings import Settings
+from fedflower.core.import_paths import is_plugin
+from fedflower.core.plugins import METHOD_ARGUMENTS, load
+from fedflower.core.registry import check, name_of
+from fedflower.data.dataset import SERVER, UNLABELLED, Dataset
+from fedflower.data.loading import load_dataset
+from fedflower.data.partition.indices import Holdings
+from fedflower.data.partition.partitioner import Plan, label_candidates, set_aside, share_out
+from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS
+from fedflower.errors import wrong
+from fedflower.runs.result import PARTITION
+
+OWN_LABEL_SHARE = 0.1
+
+
+def dataset_of(settings: Settings) -> Dataset:
+    """Load the data set that the settings name."""
+    if settings.dataset == NO_DATA:
+        raise wrong("dataset", NO_DATA, "only a deployed cloud can do without data; name some.")
+    return load_dataset(
+        settings.dataset,
+        settings.data_dir,
+        layout=settings.layout,
+        image_size=settings.image_size,
+        fraction_test=settings.fraction_test,
+    )
+
+
+def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
+    """Return the settings completed from the data, the data, and who holds what."""
+    dataset = dataset_of(settings)
+    if path := settings.saved_partition:
+        holdings = Holdings.load(path / PARTITION if path.is_dir() else path, dataset)
+        return _as_saved(settings, holdings, dataset), dataset, holdings
+    for key, spelling, catalogue in (
+        ("partition", settings.partition, PARTITIONS),
+        ("label-partition", settings.label_partition, LABEL_PARTITIONS),
+    ):
+        if not is_plugin(spelling):
+            check(key, spelling, catalogue)
+    settings = _fitted(settings, dataset)
+    if settings.edges > settings.clients:
+        raise wrong(
+            "edges",
+            settings.edges,
+            f"each edge needs a client, and clients = {settings.clients}; use at most "
+            f"{settings.clients} edges, or more clients.",
+        )
+    plan = Plan(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(Plan)})
+    holdings = share_out(dataset, plan)
+    notes = (*dataset.notes, *_surprises(settings, dataset, holdings))
+    return settings, dataclasses.replace(dataset, notes=notes), holdings
+
+
+def all_labelled(settings: Settings) -> bool:
+    """Tell whether the method gives clients a label for every image."""
+    if is_plugin(settings.method):
+        loss = load("method", settings.method).bound(METHOD_ARGUMENTS)
+        return bool(getattr(loss, "supervised", False))
+    return name_of(settings.method) == "supervised"
+
+
+def _surprises(settings: Settings, dataset: Dataset, holdings: Holdings) -> Iterator[str]:
+    """Yield what the user's files made of the settings, where that may not be what was meant."""
+    train, held = dataset.train, np.concatenate(holdings.clients)
+    if "partition" in settings.model_fields_set and settings.partition != "iid":
+        if dataset.client_names:
+            yield f"partition = {settings.partition!r} is not used: the folders say who holds what"
+        elif UNLABELLED in train.labels[held]:
+            yield f"partition = {settings.partition!r} needs classes: other images are dealt IID"
+    if unused := len(train) - len(held) - len(holdings.server) - len(holdings.validation):
+        yield f"{unused:,} images of the server folder go unused; num-labels and labels-at decide"
+    labelled = set(train.labels[np.append(holdings.server, holdings.labelled)])
+    if labelled and not all_labelled(settings):
+        for number in sorted(set(range(len(dataset.classes))) - labelled):
+            yield f"no label of the class {dataset.classes[number]!r} is kept: it cannot be learnt"
+
+
+def _as_saved(settings: Settings, holdings: Holdings, dataset: Dataset) -> Settings:
+    facts: dict[str, object] = {
+        "clients": len(holdings.clients),
+        "edges": int(holdings.edge.max()) + 1,
+        "num_labels": len(holdings.server) + len(holdings.labelled),
+    }
+    if facts["num_labels"]:
+        facts["labels_at"] = "clients" if len(holdings.labelled) else "server"
+    if bool(settings.fraction_validation) != bool(len(holdings.validation)):
+        facts["fraction_validation"] = round(len(holdings.validation) / len(dataset.train), 4)
+    return _fixed(settings, facts, "the saved partition has")
+
+
+def _fitted(settings: Settings, dataset: Dataset) -> Settings:
+    if dataset.client_names:
+        settings = _fixed(settings, {"clients": len(dataset.client_names)}, "the folders make it")
+    owners = dataset.train.owners
+    if owners is not None and SERVER not in owners and UNLABELLED in dataset.train.labels:
+        settings = unless_given(settings, {"labels_at": "clients"})  # where the user put them
+    pool, _ = set_aside(dataset, settings.fraction_validation, settings.seed)
+    fitting = {"num_labels": _usual_labels(settings, dataset, pool)}
+    labels = (
+        settings.num_labels if "num_labels" in settings.model_fields_set else fitting["num_labels"]
+    )
+    if settings.own_data:
+        fitting["clients"] = max(1, min(settings.clients, len(pool) - labels))
+    settings = unless_given(settings, fitting)
+    return unless_given(settings, {"edges": min(settings.edges, settings.clients)})
+
+
+def _usual_labels(settings: Settings, dataset: Dataset, pool: np.typing.NDArray[np.int64]) -> int:
+    """Return all the labels where the user set images apart themselves, and else a few."""
+    classes, train = len(dataset.classes), dataset.train
+    if all_labelled(settings):
+        return 0
+    if not settings.own_data:
+        return max(settings.num_labels, classes)
+    candidates = len(label_candidates(dataset, pool, settings.labels_at))
+    has_server = train.owners is not None and SERVER in train.owners
+    if UNLABELLED in train.labels or (has_server and settings.labels_at == "server"):
+        return candidates
+    return max(classes, round(OWN_LABEL_SHARE * candidates))
+
+
+def _fixed(settings: Settings, facts: dict[str, object], source: str) -> Settings:
+    for name, fact in facts.items():
+        if name in settings.model_fields_set and getattr(settings, name) != fact:
+            advice = f"{source} {fact!r}; use that, or leave the setting out."
+            raise wrong(name.replace("_", "-"), getattr(settings, name), advice)
+    return settings.model_copy(update=facts)
+
+
+def unless_given(settings: Settings, values: Mapping[str, object]) -> Settings:
+    """Return the settings with these values for those that the user left alone."""
+    fresh = {name: value for name, value in values.items() if name not in settings.model_fields_set}
+    return settings.model_copy(update=fresh)

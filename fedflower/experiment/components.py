@@ -1,0 +1,118 @@
+"""Settings turned into the things that they name. The server and every client build the same."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedflower.config.settings import Settings
+from fedflower.core import registry
+from fedflower.core.import_paths import is_plugin
+from fedflower.core.seeds import seeded_globals, stream
+from fedflower.data.dataset import Dataset, Indices
+from fedflower.data.partition.indices import Holdings
+from fedflower.errors import wrong
+from fedflower.experiment.allocation import allocate
+from fedflower.faults.attacks import flips_labels
+from fedflower.faults.placement import attackers
+from fedflower.learning.augment.views import AUGMENTATIONS
+from fedflower.learning.devices import pick_device
+from fedflower.learning.methods import METHODS
+from fedflower.learning.models import MODELS, build_model
+from fedflower.learning.plugged import plugged_method
+from fedflower.learning.schedules import build_schedule
+from fedflower.learning.training import Recipe
+from fedflower.runs.deployment import Deployment
+
+Allocate = Callable[[Settings], tuple[Settings, Dataset, Holdings]]
+
+
+class Experiment:
+    """The data, who holds it, and how it is learnt. Building one checks those settings."""
+
+    def __init__(self, given: Settings, allocate: Allocate = allocate) -> None:
+        # What needs no data is checked first, since data may take a download or a decode.
+        self.device = pick_device(given.device)
+        if is_plugin(given.method):
+            self.method = plugged_method(given.method)
+            if flips_labels(given.attack) and self.method.uses_unlabelled:
+                advice = (
+                    "the method makes its own pseudo-labels, which cannot be flipped from here."
+                )
+                raise wrong("attack", given.attack, advice)
+        else:
+            self.method = registry.build("method", given.method, METHODS)
+        self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
+        if not is_plugin(given.model):
+            registry.check("model", given.model, MODELS)
+        registry.check("augment", given.augment, AUGMENTATIONS)
+
+        self.settings, self.dataset, self.holdings = allocate(given)
+        settings, data = self.settings, self.dataset
+        self._require_labels()
+        self.sizes: Sequence[int | None] = [len(held) for held in self.holdings.clients]
+        self.deployment: Deployment | None = None
+        self.attackers = attackers(settings, self.holdings.edge)
+        self.clients_train = (
+            self.method.uses_unlabelled
+            or self.method.clients_have_all_labels
+            or settings.labels_at == "clients"
+        )
+        self.views = registry.build(
+            "augment", settings.augment, AUGMENTATIONS, data.mean, data.std, data.mirror
+        )
+        self.scoring = self.holdings.scoring_split(data)
+        self.recipe = functools.partial(
+            Recipe,
+            batch_size=settings.batch_size,
+            lr=settings.lr,
+            momentum=settings.momentum,
+            weight_decay=settings.weight_decay,
+            clip_norm=settings.clip_norm,
+            precision=settings.precision,
+        )
+
+    @functools.cached_property
+    def scoring_shares(self) -> list[Indices]:
+        """Each client's share of the split that the model is scored on."""
+        return self.holdings.scoring_shares(self.dataset, self.settings.seed)
+
+    def enrol(self, deployment: Deployment, *, edges_matter: bool) -> None:
+        """Take the sizes that deployed clients state, and their edges in place of the planned."""
+        members, planned, count = deployment.members, self.holdings.edge, self.settings.edges
+        self.deployment, self.sizes = deployment, [member.size for member in members]
+        if not edges_matter:
+            return
+        edge = np.array([planned[m.id] if m.edge is None else m.edge for m in members], np.int64)
+        if (found := np.unique(edge).tolist()) != list(range(count)):
+            advice = (
+                f"the clients are behind the edges {found}; each from 0 to {count - 1} needs one."
+            )
+            raise wrong("edges", count, advice)
+        self.holdings = dataclasses.replace(self.holdings, edge=edge)
+
+    def new_model(self) -> nn.Module:
+        """Return the seed's initial model, on the device."""
+        data, rng = self.dataset, stream(self.settings.seed, "model")
+        with seeded_globals(rng):
+            torch.manual_seed(int(rng.integers(2**63)))
+            return build_model(self.settings.model, data.shape, len(data.classes), self.device)
+
+    def rate(self, number: int, turn: int, turns: int) -> Callable[[float], float]:
+        """Return the schedule within one of a party's ``turns`` in cloud round ``number``."""
+        return lambda done: self._schedule(number - 1 + (turn - 1 + done) / turns)
+
+    def _require_labels(self) -> None:
+        settings = self.settings
+        if self.method.clients_have_all_labels:
+            return
+        if not settings.num_labels:
+            advice = f"{settings.method} learns the classes from labels; give one or more for each."
+            raise wrong("num-labels", 0, advice)
+        server_trains = settings.server_steps or settings.server_epochs or settings.pretrain_steps
+        if settings.labels_at == "server" and not server_trains:
+            advice = "with pretrain-steps = 0 too, no label is ever used; raise one of them."
+            raise wrong("server-steps", 0, advice)

@@ -1,0 +1,153 @@
+"""Training steps as CUDA graphs, which a model keeps from one message to the next.
+
+A step on small images is hundreds of kernels that each take longer to launch than to run.
+A graph launches them all at once. It runs no Python, and works on fixed addresses: the
+model's tensors, the optimiser's, and its own copy of the batch and the learning rate.
+"""
+
+import gc
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedflower.learning.devices import tensors_of, to_device
+from fedflower.learning.formulas import Batch, Formula, Outcome
+from fedflower.learning.precision import Precision, autocast
+from fedflower.learning.sgd import Descent, Options
+
+MOST_GRAPHS = 8  # for one model; a party's data gives rise to two or three
+_KNOWN_LAYERS = ("torch.nn.modules.", "fedflower.learning.models.")
+
+Step = Callable[[Batch], Outcome]
+
+
+def can_replay(model: nn.Module, device: torch.device) -> bool:
+    """Tell whether the model is on CUDA, and sure to launch the same kernels in each step.
+
+    Foreign code may count steps or draw with NumPy, which a graph would silently freeze. So
+    every layer must be torch's or ours and have no hook, unless the model says ``replayable``.
+    """
+    if device.type != "cuda":
+        return False
+    if hasattr(model, "replayable"):
+        return bool(model.replayable)
+    return all(
+        type(layer).__module__.startswith(_KNOWN_LAYERS)
+        and "forward" not in vars(layer)
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        and not (layer._backward_hooks or layer._backward_pre_hooks)
+        for layer in model.modules()
+    )
+
+
+class Replays:
+    """One model's optimiser, and a graph for each formula and shape of batch that it has met."""
+
+    def __init__(self, model: nn.Module, options: Options, precision: Precision) -> None:
+        self.descent, self._precision = Descent(model, options), precision
+        self._graphs: dict[Hashable, Step | None] = {}
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # An outcome is used before the next step starts, so the graphs can share scratch memory.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def step(
+        self, model: nn.Module, formula: Formula, batch: Batch, numbers: tuple[float, ...]
+    ) -> Outcome:
+        """Take a step. ``numbers`` are the learning rate and the formula's draws.
+
+        The next step may overwrite the outcome.
+        """
+        device = batch[0].device
+        inputs = (to_device(np.array(numbers, np.float32), device), *batch)
+        key = (formula, *((each.shape, each.dtype) for each in inputs))
+        if replay := self._graphs.get(key):
+            return replay(inputs)
+
+        def run(inputs: Batch) -> Outcome:
+            lr, *draws = inputs[0].unbind()
+            with autocast(self._precision, device):
+                loss, accepted = formula(model, inputs[1:], draws)
+            return self.descent.step(loss, lr), accepted
+
+        if key in self._graphs or len(self._graphs) >= MOST_GRAPHS:
+            return run(inputs)
+        # The first step runs as it is, so that libraries set themselves up. A capture computes
+        # nothing, and so a message's result does not depend on whether it was the first.
+        own = tuple(each.clone() for each in inputs)
+        with _on(self._stream):
+            outcome = run(own)
+            model.zero_grad()
+            self._graphs[key] = self._capture(run, own)
+            model.train().zero_grad()
+        return outcome
+
+    def _capture(self, run: Step, own: Batch) -> Step | None:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.empty_cache()  # the graph's pool cannot borrow what the first step has freed
+        with _undisturbed():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                outcome = run(own)
+            except RuntimeError:  # it has just run, so only the capture can be at fault
+                self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+                return None
+            finally:
+                graph.capture_end()
+
+        def replay(inputs: Batch) -> Outcome:
+            for target, source in zip(own, inputs, strict=True):
+                target.copy_(source)
+            graph.replay()
+            return outcome
+
+        return replay
+
+
+_kept: WeakKeyDictionary[nn.Module, tuple[Hashable, Replays]] = WeakKeyDictionary()
+
+
+def restart(model: nn.Module, options: Options, precision: Precision) -> Replays:
+    """Return the model's graphs with a fresh optimiser; new ones if they no longer fit."""
+    places = tuple((t.data_ptr(), t.requires_grad) for t in tensors_of(model).values())
+    fit = (options, precision, places)
+    if model not in _kept or _kept[model][0] != fit:
+        _kept[model] = fit, Replays(model, options, precision)
+    replays = _kept[model][1]
+    replays.descent.restart()
+    return replays
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Do some work in turn on another stream, since the default one cannot be captured."""
+    usual = torch.cuda.current_stream()
+    stream.wait_stream(usual)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        usual.wait_stream(stream)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep away what would spoil a capture so that it cannot even be ended.
+
+    That is reading a value back, which torch can refuse before CUDA does, and the garbage
+    collector's freeing of another model's graph.
+    """
+    mode, collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+    with warnings.catch_warnings(action="ignore"):  # torch calls the refusal a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        gc.disable()
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            if collecting:
+                gc.enable()

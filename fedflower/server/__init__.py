@@ -1,0 +1,1 @@
+"""The server's side: the round loop, its own training, and the strategy of the settings."""

@@ -1,0 +1,82 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from fedflower import InputError
+from fedflower.config.paths import NAMED_SETS
+from fedflower.config.resolution import preset_names, resolve
+from fedflower.config.settings import FIELDS
+from fedflower.data.loading import DATASETS
+from fedflower.experiment.allocation import allocate
+from tests.helpers import ROOT
+
+
+def saved(content):
+    Path("a.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return "a.toml"
+
+
+def test_later_wins():
+    settings = resolve({"preset": "mnist", "edges": "4"}, saved("edges = 3\nrounds = 7"))
+    assert (settings.dataset, settings.rounds, settings.edges, settings.seed) == ("mnist", 7, 4, 0)
+
+
+def test_flowers_run_config_declares_every_key_and_overrides_no_preset():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+    assert declared == dict.fromkeys(["preset", *FIELDS], "")
+    assert resolve(declared | {"preset": "mnist"}) == resolve({"preset": "mnist"})
+
+
+def test_the_demo_and_the_mnist_preset_are_hierarchical_with_few_labels():
+    demo, mnist = resolve({}), resolve({"preset": "mnist"})
+    assert demo == resolve({"preset": "digits"})
+    assert demo.num_labels <= 30
+    assert (mnist.num_labels, mnist.clients, mnist.partition) == (100, 20, "skew,r=0.4")
+    assert min(demo.edges, demo.edge_rounds, mnist.edges, mnist.edge_rounds) >= 2
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_resolved_settings_resolve_to_themselves(preset):
+    settings = resolve({"preset": preset})
+    assert resolve(settings.as_config()) == settings
+
+
+def test_supervised_has_no_server_labels_unless_asked():
+    assert allocate(resolve({"method": "supervised"}))[0].num_labels == 0
+    assert allocate(resolve({"method": "supervised", "num-labels": 50}))[0].num_labels == 50
+
+
+def test_the_settings_know_every_named_set():
+    assert tuple(DATASETS) == NAMED_SETS
+
+
+def test_steps_and_epochs_replace_each_other():
+    assert resolve({"local-epochs": 2}, saved("local-steps = 5")).local_steps is None
+    assert resolve({"local-steps": 2}, saved("local-epochs = 5")).local_epochs is None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_editors_save_them(encoding, newline):
+    text = newline.join(["# café", "Edge_Rounds = 3", "lr = '0.5'", "out = 'übung 1'", ""])
+    settings = resolve({}, saved(text.encode(encoding)))
+    assert (settings.edge_rounds, settings.lr) == (3, 0.5)
+    assert settings.out == str(Path("übung 1").absolute())
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("rounds = 2\ndataset = mnist", r"a\.toml is not TOML.*line 2"),
+        ("runds = 2", r"a\.toml: runds = 2.*Did you mean 'rounds'"),
+        ("[training]\nrounds = 2", "flat keys"),
+        ("rounds = true", "rounds = True"),
+        ("rounds = [1, 2]", r"rounds = \[1, 2\]"),
+        ("edge-rounds = 2\nedge_rounds = 3", "twice"),
+        ("out = 'café'".encode("cp1252"), "line 1 is not UTF-8"),
+    ],
+)
+def test_a_wrong_file_says_where(content, words):
+    with pytest.raises(InputError, match=words):
+        resolve({}, saved(content))

@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+import torch
+
+from fedflower.learning.augment.views import Views
+from fedflower.learning.methods import Alternate, Consistency, LabelsOnly, LocalData, SelfTraining
+from fedflower.learning.objectives import CrossEntropy, WithLabels
+from fedflower.learning.training import gradient
+from tests.learning.clients import EVERY_METHOD, model_on, objective_for
+from tests.learning.test_training import PLAIN, linear, pixels, rng
+
+
+class Halving(Views):
+    """The strong view is half as bright, so that it can be told from the weak one."""
+
+    def strong(self, images, rng):
+        return self.plain(images) / 2
+
+
+VIEWS = Halving((0.0,), (1.0,), mirror=False)
+NO_LABELS = (pixels(), torch.zeros(0, dtype=torch.long))
+
+
+def entropy(margin):
+    """Cross-entropy between two classes, when the right one leads by this margin."""
+    return np.log1p(np.exp(-margin))
+
+
+def loss_of(method, data, draws=None):
+    # Class 1 leads by 4x: confident at x = 1 (0.98), not at x = 0.2 (0.69).
+    model, draws = linear(0, 4), draws or rng()
+    objective = method.objective(model, data, VIEWS, draws)
+    inputs = objective.inputs(torch.arange(len(objective.images)), draws)
+    calls = []
+    model.register_forward_hook(lambda m, x, _: calls.append((m.training, len(x[0]))))
+    return objective.loss(model.train(), inputs, draws).item(), objective, calls
+
+
+def test_consistency_divides_by_the_batch_and_makes_one_forward_pass():
+    loss, objective, calls = loss_of(Consistency(), LocalData(pixels(255, 51), *NO_LABELS))
+    assert loss == pytest.approx(entropy(2) / 2)
+    assert calls == [(True, 4)]
+    assert (objective.size, objective.metrics()) == (2, {"accepted": 0.5})
+
+
+def test_self_training_guesses_in_evaluation_mode_on_the_same_weak_view():
+    loss, _, calls = loss_of(SelfTraining(), LocalData(pixels(255, 51), *NO_LABELS))
+    assert loss == pytest.approx(entropy(4) / 2, rel=1e-4)
+    assert calls == [(False, 2), (True, 2)]
+
+
+def test_the_mix_loss_by_hand():
+    class Draws:
+        """The partner is the black image, which is not confident, and the share is 0.75."""
+
+        def integers(self, _, size):
+            return np.ones(size, int)
+
+        def beta(self, *parameters):
+            assert parameters == (0.75, 0.75)
+            return 0.75
+
+    # The blend is x = 0.75, where class 1 leads by 3; the partner's pseudo-label is class 0.
+    loss, _, calls = loss_of(Alternate(mix=0.75), LocalData(pixels(255, 0), *NO_LABELS), Draws())
+    assert loss == pytest.approx(entropy(2) + 0.75 * entropy(3) + 0.25 * entropy(-3))
+    assert calls == [(True, 1), (True, 1)]
+
+
+@pytest.mark.parametrize(
+    ("method", "image", "unlabelled_loss", "size"),
+    [
+        (Consistency(), 255, entropy(2), 2),
+        (Alternate(), 255, entropy(2), 2),
+        (Alternate(), 51, 0, 1),
+        (LabelsOnly(), 255, 0, 1),
+    ],
+)
+def test_a_clients_labels_add_their_loss_with_weight_one(method, image, unlabelled_loss, size):
+    loss, objective, _ = loss_of(method, LocalData(pixels(image), pixels(255), torch.tensor([0])))
+    assert loss == pytest.approx(entropy(-4) + unlabelled_loss)
+    assert objective.size == size
+
+
+@pytest.mark.parametrize(
+    ("method", "margins"),
+    [
+        (LabelsOnly(), []),
+        (Consistency(), [-2]),
+        (SelfTraining(), [-4]),
+        (Alternate(), [-2]),
+        (Alternate(mix=1), [-2, -4]),
+    ],
+)
+def test_relabelling_turns_labels_and_pseudo_labels_alike(method, margins):
+    # The label 0 becomes 1, which leads by 4. The guess 1 becomes 0, which trails.
+    data = LocalData(pixels(255), pixels(255), torch.tensor([0]), relabel=torch.tensor([1, 0]))
+    wanted = entropy(4) + sum(map(entropy, margins))
+    assert loss_of(method, data)[0] == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize(("balance", "share"), [(0, 0.1), (0.5, 0.25), (1, 0.5)])
+def test_balance_evens_out_the_pseudo_classes(balance, share):
+    data = LocalData(pixels(*[0] * 9, 255), *NO_LABELS)
+    objective = Alternate(threshold=0, balance=balance).objective(linear(0, 4), data, PLAIN, rng())
+    assert (objective.order(5000, rng()) == 9).mean() == pytest.approx(share, abs=0.02)
+    assert objective.size == 10
+
+
+def test_the_gradient_sums_the_batches_of_one_pass():
+    data = LocalData(pixels(), pixels(*[255] * 6), torch.zeros(6, dtype=torch.long))
+    model = linear(0, 0)
+    result = gradient(model, LabelsOnly().objective(model, data, PLAIN, rng()), 2, rng())
+    assert result["1.weight"].tolist() == [[-1.5], [1.5]]
+
+
+@pytest.mark.parametrize("labelled", [0, 20])
+@pytest.mark.parametrize("method", EVERY_METHOD)
+def test_a_formula_is_the_loss_and_serves_another_client_too(method, labelled):
+    model = model_on("cpu")
+    one, other = (objective_for(model, method, rng(), labelled, count) for count in (30, 40))
+    batch = other.inputs(torch.arange(8), rng())
+    draws = torch.tensor(other.draws(rng())).unbind()
+    assert len({one.formula(), other.formula()}) == 1
+    loss, _ = one.formula()(model, batch, draws)
+    torch.testing.assert_close(loss, other.loss(model, batch, rng()))
+
+
+def test_a_loss_of_ones_own_inherits_no_formula():
+    class Doubling:
+        def loss(self, model, batch, rng):
+            return 2 * super().loss(model, batch, rng)
+
+    class Doubled(Doubling, CrossEntropy):
+        pass
+
+    plain, doubled = (
+        kind(pixels(9), torch.tensor([0]), PLAIN.weak) for kind in (CrossEntropy, Doubled)
+    )
+    assert WithLabels(plain, plain).formula() is not None
+    assert doubled.formula() is WithLabels(doubled, plain).formula() is None
