@@ -23,7 +23,7 @@ from fedflower.data.builtin.digits import digits
 from fedflower.data.dataset import Split
 from fedflower.learning.augment.views import RandomViews
 from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
-from fedflower.learning.evaluation import logits_of, score
+from fedflower.learning.evaluation import evaluate, logits_of
 from fedflower.learning.methods import METHODS, LocalData
 from fedflower.learning.models import MODELS, build_model, norms
 from fedflower.learning.precision import Precision
@@ -128,7 +128,7 @@ def check() -> None:
     def accuracy(client: Client, precision: Precision) -> str:
         client.serve(600, 64, precision)
         x, y = (to_device(each, CUDA) for each in (splits()[1].images, splits()[1].labels))
-        return f"{score(logits_of(client.model, x, VIEWS.plain), y).accuracy:.1%}"
+        return f"{evaluate(logits_of(client.model, x, VIEWS.plain), y).accuracy:.1%}"
 
     row("Model", "Method", *TOLERANCES, "bfloat16 with torch's GroupNorm")
     agree = True

@@ -26,7 +26,7 @@ from fedflower.config.resolution import resolve
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import weights_of
-from fedflower.strategies import layout
+from fedflower.strategies import messaging
 
 CLIENTS, BATCH, ROUNDS, HIDDEN = 100, 13, 12, (256, 128)  # 13 images are a client's whole share
 FEDAVG: dict[str, Any] = {
@@ -39,11 +39,11 @@ FEDAVG: dict[str, Any] = {
 
 def engine_alone(experiment: Experiment) -> float:
     """Return the seconds of a round trip to a client that only unpacks and packs the model."""
-    app, model = ClientApp(), layout.to_record(weights_of(experiment.new_model()))
+    app, model = ClientApp(), messaging.to_record(weights_of(experiment.new_model()))
 
     @app.train()
     def echo(message: Message, _context: Context) -> Message:
-        arrays = layout.to_record(layout.from_record(message.content.array_records["arrays"]))
+        arrays = messaging.to_record(messaging.from_record(message.content.array_records["arrays"]))
         return Message(RecordDict({"arrays": arrays}), reply_to=message)
 
     grid = InProcessGrid(app, 1)
@@ -52,7 +52,7 @@ def engine_alone(experiment: Experiment) -> float:
     def exchange() -> None:
         content = RecordDict({"arrays": model, "config": ConfigRecord({"server-round": 1})})
         [reply] = grid.send_and_receive([Message(content, node, "train")])
-        layout.from_record(reply.content.array_records["arrays"])
+        messaging.from_record(reply.content.array_records["arrays"])
 
     return min(timeit.repeat(exchange, number=CLIENTS, repeat=ROUNDS)) / CLIENTS
 
@@ -67,7 +67,7 @@ def in_fedflower(steps: int, folder: Path) -> float:
 def in_pfl(python: str, experiment: Experiment, steps: int, folder: Path) -> float:
     """Return the same for pfl, whose images are normalised beforehand and which scores nothing."""
     train = experiment.dataset.train
-    held = np.stack([each[:BATCH] for each in experiment.holdings.clients])
+    held = np.stack([each[:BATCH] for each in experiment.partition.clients])
     images = train.images[held].astype(np.float32) / 255
     images = (images - images.mean()) / images.std()
     np.savez(folder / "data.npz", images=images, labels=train.labels[held])

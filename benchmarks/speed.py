@@ -31,9 +31,9 @@ SHARED = (
 
 def export(settings: Settings, path: Path) -> None:
     """Write each party's images and labels, as the run with these settings shares them out."""
-    _, dataset, holdings = allocate(settings)
-    splits = {f"client-{k}": dataset.train.take(held) for k, held in enumerate(holdings.clients)}
-    splits |= {"server": dataset.train.take(holdings.server), "test": dataset.test}
+    _, dataset, partition = allocate(settings)
+    splits = {f"client-{k}": dataset.train.take(held) for k, held in enumerate(partition.clients)}
+    splits |= {"server": dataset.train.take(partition.server), "test": dataset.test}
     arrays: dict[str, object] = {}
     arrays |= {f"{party}-images": split.images[:, 0] for party, split in splits.items()}
     arrays |= {f"{party}-labels": split.labels for party, split in splits.items()}

@@ -42,7 +42,7 @@ from fedflower.engines.grpc.certificates import load_credentials
 from fedflower.engines.grpc.grid import listen
 from fedflower.engines.grpc.identity import Identity, Role
 from fedflower.engines.grpc.node import serve
-from fedflower.strategies import HierarchicalStrategy, enrolment, remote, roster, rounds
+from fedflower.strategies import HierarchicalStrategy, tier
 
 
 class Case(NamedTuple):
@@ -79,15 +79,14 @@ def train(message, context):
 SERVER_APP = """
 from pathlib import Path
 from flwr.serverapp import ServerApp
-from wire import CASES, HierarchicalStrategy, time_rounds
+from wire import CASES, time_rounds
 
 app = ServerApp()
 
 @app.main()
 def main(grid, context):
     case = CASES["superlink"]._replace(rounds=context.run_config["rounds"])
-    strategy = HierarchicalStrategy(case.edges, min_available_nodes=case.clients)
-    seconds = time_rounds(grid, strategy, case, case.clients)
+    seconds = time_rounds(grid, case)
     Path(context.run_config["out"]).write_text(" ".join(map(str, seconds)))
 """
 
@@ -98,29 +97,30 @@ def no_op(message: Message) -> Message:
     return Message(RecordDict(content), reply_to=message)
 
 
-def members(edge: int, count: int) -> list[roster.Party]:
+def members(edge: int, count: int) -> list[tier.Client]:
     """Return an edge's clients, where each edge has ``count``."""
     clients = (Identity("client", k) for k in range(edge * count, (edge + 1) * count))
-    return [roster.Party(c.number, c.node_id, str(c), f"edge-{edge}") for c in clients]
+    return [tier.Client(c.number, c.node_id, str(c), f"edge-{edge}") for c in clients]
 
 
-def cloud_strategy(case: Case) -> HierarchicalStrategy:
-    """Return the strategy of ``fedflower cloud``, whose nodes are the edges."""
+def topology_of(case: Case) -> tier.Topology:
+    """Return the topology of ``fedflower cloud``, whose nodes are the edges."""
     edges, each = range(case.edges), case.clients // case.edges
-    strategy = remote.CloudStrategy({f"edge-{k}": Identity("edge", k).node_id for k in edges}, 1)
-    strategy.use_roster(roster.Roster(party for k in edges for party in members(k, each)))
-    return strategy
+    nodes = {f"edge-{k}": Identity("edge", k).node_id for k in edges}
+    return tier.Topology((client for k in edges for client in members(k, each)), nodes)
 
 
-def time_rounds(grid: Grid, strategy: HierarchicalStrategy, case: Case, nodes: int) -> list[float]:
-    """Wait for ``nodes`` nodes, and return the seconds of each cloud round."""
+def time_rounds(grid: Grid, case: Case, topology: tier.Topology | None = None) -> list[float]:
+    """Wait for the nodes, and return the seconds of each cloud round."""
     values = round(case.megabytes * 1e6 / 4 / ARRAYS)
 
     def array(seed: int) -> NDArray[np.float32]:
         return np.random.default_rng(seed).random(values, np.float32)
 
-    state = rounds.RoundState(0, {str(k): array(k) for k in range(ARRAYS)})
-    enrolment.wait_for_nodes(grid, lambda present: len(present) >= nodes, PATIENCE)
+    nodes = case.edges if topology else case.clients
+    strategy = HierarchicalStrategy(case.edges, min_available_nodes=nodes, window=case.clients)
+    state = tier.RoundState(0, {str(k): array(k) for k in range(ARRAYS)}, topology=topology)
+    tier.wait_for_nodes(grid, lambda present: len(present) >= nodes, PATIENCE)
     seconds = []
     for _ in range(case.rounds):
         began = time.perf_counter()
@@ -162,7 +162,7 @@ def on_our_wire(case: Case, folder: Path) -> list[float]:
                 port = int(edge.stdout.readline() if edge.stdout else "")
                 for first in range(number * each, (number + 1) * each, case.clients_per_process):
                     start("clients", port, first, case.clients_per_process)
-            seconds = time_rounds(grid, cloud_strategy(case), case, case.edges)
+            seconds = time_rounds(grid, case, topology_of(case))
         peaks = {"cloud": megabytes(resource.getrusage(resource.RUSAGE_SELF))}
         peaks |= {kind: max(map(peak_at_exit, group)) for kind, group in processes.items()}
     click.echo(f"Peak MB of a process: {', '.join(f'{k} {v:,.0f}' for k, v in peaks.items())}")
@@ -318,11 +318,11 @@ def be_an_edge(folder: str, parent: str, number: int, clients: int) -> None:
     own = load_credentials(folder, "edge", number)
     with listen(0, own.identity, own) as grid:
         click.echo(grid.port)
-        enrolment.wait_for_nodes(grid, lambda present: len(present) >= clients, PATIENCE)
-        strategy = remote.EdgeStrategy(members(number, clients), 1)
+        tier.wait_for_nodes(grid, lambda present: len(present) >= clients, PATIENCE)
+        edge = tier.EdgeServer(members(number, clients), tier.EdgeOptions())
 
         def answer(message: Message) -> Message:
-            return strategy.answer(grid, message, PATIENCE)[0]
+            return edge.answer(grid, message, PATIENCE)[0]
 
         serve(parent, own.identity, own, answer, patience=PATIENCE)
 

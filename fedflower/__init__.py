@@ -1,19 +1,19 @@
 """Hierarchical semi-supervised federated learning on Flower.
 
 The names in ``__all__`` and in ``fedflower.strategies`` are the public interface. They load
-on first use, so that ``fedflower.learning`` and ``fedflower.data`` import without Flower.
+on first use, so that the data, learning and method packages import without Flower.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
+from fedflower.core.version import __version__ as __version__
 from fedflower.errors import FedflowerError, InputError, RunError
 
 if TYPE_CHECKING:
     from fedflower.api import resume, run
     from fedflower.runs.result import Run
 
-__version__ = "0.1.0"
 __all__ = ["FedflowerError", "InputError", "Run", "RunError", "resume", "run"]
 
 _HOMES = {"run": "api", "resume": "api", "Run": "runs.result"}

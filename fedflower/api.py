@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from fedflower.config.resolution import resolve, resumed_settings
+from fedflower.config.resolution import resolve
 from fedflower.config.settings import Settings
 from fedflower.core.files import absolute
 from fedflower.engines import telemetry
 from fedflower.errors import InputError
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.result import Run
-
-if TYPE_CHECKING:
-    from fedflower.server.loop import Engine, Runner
+from fedflower.runs.settings import resumed_settings
 
 
 def run(
@@ -44,8 +41,7 @@ def run(
     RunError
         Training could not go on. The run folder keeps its last good checkpoint.
     """
-    runner, engine = _prepare(resolve(settings, config), verbose, quiet)
-    return runner.start(engine)
+    return _simulate(resolve(settings, config), None, verbose, quiet)
 
 
 def resume(
@@ -54,8 +50,8 @@ def resume(
     """Continue the run in a folder from its latest checkpoint, and return it finished.
 
     ``changes`` may set ``rounds``, ``engine``, ``workers``, ``ray_address``, ``threads``,
-    ``device``, ``precision``, ``deadline``, and ``data_dir`` or ``dataset`` if the data has moved.
-    A deployed run listens for its nodes again.
+    ``device``, ``precision``, ``deadline``, ``baseline``, ``report``, ``callbacks``, and
+    ``data_dir`` or ``dataset`` if the data has moved. A deployed run listens for its nodes again.
     The other arguments and the errors are those of ``run``.
     """
     folder = absolute(path)
@@ -65,8 +61,7 @@ def resume(
             raise InputError(f"{folder} ran on a SuperLink. To go on, repeat its flwr run command.")
         given = changes | {"out": folder}
         return deploy(given, None, deployment.listen, deployment.certs, quiet=quiet)
-    runner, engine = _prepare(settings, verbose, quiet)
-    return runner.resume(engine, folder)
+    return _simulate(settings, folder, verbose, quiet)
 
 
 def deploy(
@@ -80,23 +75,19 @@ def deploy(
     """Be the cloud of a deployment over gRPC. This serves the commands, and is not public."""
     resolve(given, config)  # so that a wrong key is refused at once
     telemetry.switch_off_reporting()
-    from fedflower.callbacks.console import Display
-    from fedflower.deployment.cloud import Cloud
+    from fedflower import launch
+    from fedflower.callbacks.terminal import Terminal
     from fedflower.deployment.grpc_cloud import serve_cloud
 
-    display = Display(engine="deployed", quiet=quiet)
-    return serve_cloud(Cloud(given, config, display), listen, certs, display.say)
+    terminal = Terminal(quiet=quiet)
+    return serve_cloud(launch.cloud(given, config, terminal), listen, certs, terminal.say)
 
 
-def _prepare(settings: Settings, verbose: bool, quiet: bool) -> tuple["Runner", "Engine"]:
+def _simulate(settings: Settings, folder: Path | None, verbose: bool, quiet: bool) -> Run:
     telemetry.switch_off_reporting()
     # Imported late, so that a wrong key is refused at once: Flower and torch take seconds.
-    from fedflower.callbacks.console import Display
-    from fedflower.engines.launch import launch
-    from fedflower.server.loop import Runner
+    from fedflower.callbacks.terminal import Terminal
+    from fedflower.launch import Launcher
 
-    display = Display(engine=settings.engine, quiet=quiet)
-    runner = Runner(settings, display)
-    return runner, launch(
-        runner.settings, runner.experiment.device, verbose=verbose, warn=display.warn
-    )
+    launcher = Launcher(settings, Terminal(quiet=quiet), settings.engine)
+    return launcher.run(launcher.engine(verbose=verbose), folder)

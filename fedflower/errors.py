@@ -16,7 +16,7 @@ class RunError(FedflowerError, RuntimeError):
     """A run that had started could not go on. The command exits with 1."""
 
 
-def wrong(key: str, value: object, advice: str) -> InputError:
+def setting_error(key: str, value: object, advice: str) -> InputError:
     """Return the error for one setting: its key, its value and what would do."""
     return InputError(f"{key} = {value!r}: {advice}")
 

@@ -5,13 +5,12 @@ import contextlib
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedflower.callbacks.console import Display
+from fedflower import launch
+from fedflower.callbacks.terminal import Terminal
 from fedflower.config.resolution import resolve
-from fedflower.deployment.cloud import Cloud
 from fedflower.deployment.superlink import run_on_superlink
 from fedflower.errors import FedflowerError, InputError
-from fedflower.server.loop import Runner
-from fedflower.strategies import enrolment
+from fedflower.strategies import tier
 
 NODE_SECONDS = 5.0  # simulated SuperNodes all register at once
 SIMULATED = ("InMemoryGrid", "InProcessGrid")  # the first is Flower's, and private
@@ -22,22 +21,22 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     """Run the experiment that the run-config describes, on the federation's nodes."""
-    display = Display(engine="flwr run")
+    terminal = Terminal()
     try:
         if type(grid).__name__ not in SIMULATED:
-            run_on_superlink(Cloud(context.run_config, None, display), grid, display.say)
+            run_on_superlink(launch.cloud(context.run_config, None, terminal), grid, terminal.say)
             return
-        runner = Runner(resolve(context.run_config), display)
-        if runner.experiment.clients_train:
-            _require_nodes(grid, runner.settings.clients)
-        runner.start(contextlib.nullcontext(grid))
+        launcher = launch.Launcher(resolve(context.run_config), terminal, "flwr run")
+        if launcher.server.needs_clients:
+            _require_nodes(grid, launcher.server.settings.clients)
+        launcher.run(contextlib.nullcontext(grid))
     except FedflowerError as error:
-        display.error(str(error))  # Flower would bury it under a traceback
+        terminal.error(str(error))  # Flower would bury it under a traceback
         raise
 
 
 def _require_nodes(grid: Grid, clients: int) -> None:
-    nodes = len(enrolment.wait_for_nodes(grid, lambda nodes: len(nodes) >= clients, NODE_SECONDS))
+    nodes = len(tier.wait_for_nodes(grid, lambda nodes: len(nodes) >= clients, NODE_SECONDS))
     if nodes < clients:
         raise InputError(
             f"clients = {clients}, but the federation has {nodes} SuperNodes. Add to flwr run: "

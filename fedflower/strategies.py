@@ -15,24 +15,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from strategies import *  # noqa: F403
 
-    # Not public: the modules that fedflower's own runner uses.
+    # Not public: the modules that fedflower itself uses.
     from strategies import base as base
     from strategies import compression as compression
-    from strategies import enrolment as enrolment
     from strategies import errors as errors
-    from strategies import exchange as exchange
     from strategies import flat as flat
-    from strategies import layout as layout
-    from strategies import observer as observer
-    from strategies import remote as remote
-    from strategies import replies as replies
-    from strategies import roster as roster
-    from strategies import rounds as rounds
+    from strategies import internals as internals
+    from strategies import messaging as messaging
     from strategies import rules as rules
-    from strategies import sabotage as sabotage
-    from strategies import state as state
-    from strategies import stock as stock
-    from strategies import tier_rule as tier_rule
+    from strategies import sampling as sampling
+    from strategies import tier as tier
 
 
 def _load() -> ModuleType:

@@ -4,8 +4,7 @@ The names in ``__all__`` are the public interface. This package needs Flower and
 and imports itself by relative names, so that it can be loaded under another name.
 """
 
-from . import flat as flat  # these two are not public, but load with the package like the rest
-from . import remote as remote
+from . import flat as flat  # not public, but loads with the package like the rest
 from .compression import Sparsify, StochasticRounding, compression_mod
 from .errors import RoundError
 from .grouped import GroupedStrategy

@@ -1,109 +1,92 @@
-"""What the strategies share: the loop over cloud rounds, and client evaluation."""
+"""What the strategies share: a cloud round as state in and state out, and client evaluation."""
 
+import dataclasses
 import functools
-import logging
 import math
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, get_args
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from .bound import Bound
-from .compression import Compressor
-from .enrolment import START_SECONDS
-from .errors import BadReplyError, RoundError
-from .exchange import Exchange, InOrder, address
-from .layout import Arrays, Layout, from_record, payload_bytes, to_record
-from .observer import Observer
-from .open_round import OpenRound
-from .replies import mean_metrics, read_metrics
-from .roster import Party, Roster, draw, stream
-from .rounds import Answer, Drop, Place, RoundReport, RoundState, stop_if_lost
-from .rules import require_whole
-from .sabotage import Saboteur, interfere
-from .state import load_state, save_state
-from .tier import Tier, TooFew
-from .tier_rule import AnyRule, TierRule
-
-log = logging.getLogger("flwr")  # where a Flower user already looks
+from . import internals
+from .errors import RoundError
+from .messaging import Arrays, Exchange, ModelSpec, from_record, to_record
+from .messaging.exchange import InOrder
+from .messaging.replies import mean_metrics
+from .rules.bound import Bound
+from .sampling import sample, sample_sizes, stream
+from .tier.buffers import turned_negative, usual_buffers
+from .tier.clients import Clients
+from .tier.discovery import connected, wait_for_topology
+from .tier.faults import with_faulty_clients
+from .tier.hooks import FaultInjector, Observer
+from .tier.options import MetricsFn, Options, require_valid
+from .tier.round import Round, log
+from .tier.rule import TierRule
+from .tier.rule_state import load_state, save_state
+from .tier.state import CLOUD, RoundReport, RoundState, stop_if_lost
+from .tier.topology import Topology
 
 WINDOW_BYTES, SMALLEST_WINDOW = 2**28, 8
+TIMEOUT = 3600.0  # Flower's default
+NO_MODEL = ModelSpec({"": np.zeros(0)})  # replies to an evaluation hold none
+
+Hook = TypeVar("Hook", bound=Callable[..., object])
+_streaming_hooks: list[object] = []
 
 
-class RoundStrategy(Strategy):
-    """A strategy whose unit is one cloud round: state in, state out.
+def streaming(hook: Hook) -> Hook:
+    """Mark a hook that reads each reply once. Any other gets a list, as Flower's Grids give."""
+    _streaming_hooks.append(hook)
+    return hook
 
-    A round has ``exchanges`` calls of ``configure_train`` and ``aggregate_train``. Methods
-    beyond Flower's serve fedflower's runner, and are not part of the public interface.
+
+class RoundStrategy(Options, Strategy):
+    """A strategy whose unit is one cloud round, with the training hooks called in each sub-round.
+
+    Methods beyond Flower's serve fedflower's round loop, and are not part of the public interface.
     """
 
-    def __init__(
-        self,
-        *,
-        exchanges: int,
-        fraction_train: float,
-        fraction_evaluate: float,
-        client_compression: Compressor | None,
-        min_available_nodes: int | None,
-        edge_quorum: int,
-        cloud_quorum: int,
-        too_few: TooFew,
-        buffers: Collection[str],
-        window: int | None,
-        seed: int,
-    ) -> None:
-        if not 0 < fraction_train <= 1:
-            raise ValueError(f"fraction_train must be above 0 and at most 1, not {fraction_train}")
-        if not 0 <= fraction_evaluate <= 1:
-            raise ValueError(f"fraction_evaluate must be from 0 to 1, not {fraction_evaluate}")
-        if too_few not in get_args(TooFew):
-            raise ValueError(f"too_few must be one of {get_args(TooFew)}, not {too_few!r}")
-        for name, value in (("window", window), ("min_available_nodes", min_available_nodes)):
-            if value is not None:
-                require_whole(name, value)
-        self.fraction_train, self.fraction_evaluate = fraction_train, fraction_evaluate
-        self.client_compression = client_compression
-        self.min_available_nodes, self.too_few = min_available_nodes, too_few
-        self.buffers, self.window = frozenset(buffers), window
-        self.seed = require_whole("seed", seed, least=0)
-        self.edge_quorum = require_whole("edge_quorum", edge_quorum)
-        self.cloud_quorum = require_whole("cloud_quorum", cloud_quorum)
-        self.saboteur: Saboteur | None = None
+    def __init__(self, *, buffers: Collection[str] | None, **options: Any) -> None:
+        super().__init__(buffers=frozenset(buffers or ()), **options)
+        require_valid(self)
         self.tier_rules: dict[str, TierRule] = {}
-        self._exchanges, self._played = exchanges, -1
-        self._roster, self._roster_is_fixed = Roster([]), False
-        self._memory: Arrays = {}
-        self._round: OpenRound | None = None
-        self._report, self._evaluation = RoundReport(), RoundReport()
-        self._observer = Observer()
+        self._finds_buffers = buffers is None
+        self._given_topology: Topology | None = None
+        self._last_round = RoundState(-1, {})  # without its model
+        self._open_training: Clients | None = None
+        self._open_evaluation: Clients | None = None
 
     @abstractmethod
-    def _enrol(self, grid: Grid, timeout: float) -> None:
-        """Bring the roster up to date, before each cloud round."""
+    def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
+        """Return how many Byzantine clients the rules are sure to tolerate."""
 
     @abstractmethod
-    def bad_client_bound(self, hostile_edges: int = 0) -> Bound:
-        """Return how many bad clients the rules are sure to tolerate, among those enrolled."""
+    def require_enough_updates(self, topology: Topology) -> None:
+        """Raise ``TooFewUpdatesError`` if a quorum or a rule could never be satisfied."""
 
-    def use_roster(self, roster: Roster) -> None:
-        """Work with these parties and no others."""
-        self._roster, self._roster_is_fixed = roster, True
+    @abstractmethod
+    def _children_of(self, current: Round) -> Clients:
+        """Return those whom this strategy sends its messages to."""
+
+    def _discover(self, grid: Grid, timeout: float) -> Topology:
+        return Topology.in_blocks(connected(grid, 1, self, timeout), 1)
 
     def start(
         self,
         grid: Grid,
         initial_arrays: ArrayRecord,
         num_rounds: int = 3,
-        timeout: float = 3600,
+        timeout: float = TIMEOUT,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        """Run ``num_rounds`` cloud rounds. The arguments and the result are Flower's.
+        """Run ``num_rounds`` cloud rounds. The arguments, the log and the result are Flower's.
 
         Raises
         ------
@@ -111,34 +94,43 @@ class RoundStrategy(Strategy):
             After three cloud rounds in a row were lost to faults, or when a rule fails. Its
             ``result`` holds the last good model.
         """
+        log.info("Starting %s strategy:", type(self).__name__)
         self.summary()
         timeout = math.inf if timeout is None else timeout  # as Flower's Grids take it
-        if not self._roster_is_fixed:
-            self._roster = Roster([])
         state = RoundState(0, from_record(initial_arrays))
         result = Result(arrays=to_record(state.arrays))
 
+        def keep(history: dict[int, MetricRecord], title: str, report: RoundReport) -> None:
+            _log_warnings(state.round, report)
+            if report.metrics is not None:
+                log.info("\t%s MetricRecord: %s", title, report.metrics)
+                history[state.round] = report.metrics
+
         def evaluate_centrally() -> None:
-            if evaluate_fn and (metrics := evaluate_fn(state.round, result.arrays)) is not None:
-                result.evaluate_metrics_serverapp[state.round] = metrics
+            report = RoundReport(
+                metrics=evaluate_fn(state.round, result.arrays) if evaluate_fn else None
+            )
+            keep(result.evaluate_metrics_serverapp, "Global evaluation:", report)
 
         evaluate_centrally()
         try:
             if num_rounds:
-                self._enrol(grid, timeout)
-                _announce(self.bad_client_bound())
+                topology = self._connect(grid, None, timeout)
+                state = dataclasses.replace(state, topology=topology)
+                _log_bound(self.bad_client_bound(topology))
             while state.round < num_rounds:
                 log.info("[CLOUD ROUND %d/%d]", state.round + 1, num_rounds)
                 state, report = self.train_round(grid, state, train_config, timeout)
                 result.arrays = to_record(state.arrays)
-                _keep(result.train_metrics_clientapp, state.round, report)
+                keep(result.train_metrics_clientapp, "Training: Aggregated", report)
                 stop_if_lost(state, report)
                 report = self.evaluate_round(grid, state, evaluate_config, timeout)
-                _keep(result.evaluate_metrics_clientapp, state.round, report)
+                keep(result.evaluate_metrics_clientapp, "Evaluation: Aggregated", report)
                 evaluate_centrally()
         except RoundError as error:
             error.result = result
             raise
+        log.info("Final results:\n%s", result)
         return result
 
     def train_round(
@@ -148,181 +140,186 @@ class RoundStrategy(Strategy):
         config: ConfigRecord | None,
         timeout: float,
         observer: Observer | None = None,
+        faults: FaultInjector | None = None,
     ) -> tuple[RoundState, RoundReport]:
         """Run the cloud round after ``state``, which is left as it was."""
-        self._enrol(grid, timeout)
-        self._memory, self._observer = dict(state.memory), observer or Observer()
-        if state.round != self._played:  # not the state that this object left: start from it
-            self.tier_rules, self._played = {}, state.round
-            load_state(self, self._memory, "strategy")
-        number, arrays = state.round + 1, to_record(state.arrays)
-        self._open_round(arrays)
-        for _ in range(self._exchanges):
-            messages = self.configure_train(number, arrays, ConfigRecord(dict(config or {})), grid)
-            replies = self._exchange(grid, messages, arrays, timeout)
-            trained, self._report.metrics = self.aggregate_train(number, replies)
-            arrays = arrays if trained is None else trained
+        topology, memory = self._connect(grid, state.topology, timeout), dict(state.memory)
+        if state.round != self._last_round.round:  # not the state that this object left
+            self.tier_rules = {}
+            load_state(self, memory, "strategy")
+        server_round, arrays = state.round + 1, to_record(state.arrays)
+        children = self._open(server_round, from_record(arrays), topology, memory)
+        current = children.round
+        current.own_loop, current.faults, current.observer = True, faults, observer or Observer()
+        try:
+            for _ in range(children.sub_rounds):
+                own = ConfigRecord(dict(config or {}))
+                messages = self.configure_train(server_round, arrays, own, grid)
+                replies = self._exchange(grid, children, messages, arrays, timeout)
+                trained, current.report.metrics = self.aggregate_train(server_round, replies)
+                arrays = arrays if trained is None else trained
+        finally:
+            self._open_training = None
         for rule in self.tier_rules.values():
-            rule.save(self._memory)
-        save_state(self, self._memory, "strategy")
-        self._played = number
-        lost = state.lost + 1 if self._report.lost else 0
-        return RoundState(number, from_record(arrays), self._memory, lost), self._report
+            rule.save(memory)
+        save_state(self, memory, "strategy")
+        lost = state.lost + 1 if current.report.lost else 0
+        self._last_round = RoundState(server_round, {}, memory, lost, topology)
+        return dataclasses.replace(self._last_round, arrays=from_record(arrays)), current.report
 
     def evaluate_round(
         self, grid: Grid, state: RoundState, config: ConfigRecord | None, timeout: float
     ) -> RoundReport:
-        """Have clients score the model of ``state`` on their own data."""
-        self._evaluation = report = RoundReport()
+        """Have clients evaluate the model of ``state``, which ``train_round`` returned."""
+        children = self._open_evaluation = self._evaluation(state.round)
         arrays, config = to_record(state.arrays), ConfigRecord(dict(config or {}))
-        messages = self.configure_evaluate(state.round, arrays, config, grid)
-        replies = self._exchange(grid, messages, arrays, timeout)
-        report.metrics = self.aggregate_evaluate(state.round, replies)
-        return report
+        try:
+            messages = self.configure_evaluate(state.round, arrays, config, grid)
+            replies = self._exchange(grid, children, messages, arrays, timeout)
+            children.round.report.metrics = self.aggregate_evaluate(state.round, replies)
+        finally:
+            self._open_evaluation = None
+        return children.round.report
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Send the cloud's model to a share ``fraction_evaluate`` of all clients."""
+        self._require_whole_round()
         if not self.fraction_evaluate:
             return []
-        self._enrol(grid, START_SECONDS)
-        rng = stream(self.seed, "evaluate", server_round)
-        return [
-            address(party, MessageType.EVALUATE, arrays, {**config, "server-round": server_round})
-            for party in draw(self._roster.parties, self.fraction_evaluate, rng)
-        ]
+        clients = (self._last_round.topology or self._connect(grid, None, TIMEOUT)).clients
+        [size] = sample_sizes([len(clients)], self.fraction_evaluate, self.min_evaluate_nodes)
+        sampled = sample(clients, size, stream(self.seed, "evaluate", server_round))
+        entries = {**config, "server-round": server_round}
+        return self._evaluation(server_round).evaluate_messages(sampled, arrays, entries)
 
+    @streaming
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """Average the clients' metrics by sample count, leaving out bad replies."""
-        self._evaluation.answers = answers = []
-        place = Place("evaluation")
-        for party, reply in self._in_order(replies):
-            try:
-                answers.append(Answer(place, party.name, *read_metrics(reply)))
-            except BadReplyError as fault:
-                self._evaluation.dropped.append(Drop(place, party.name, str(fault)))
-        return mean_metrics((answer.examples, answer.metrics) for answer in answers)
+        """Aggregate the clients' metrics, leaving out bad replies."""
+        children = self._evaluation(server_round)
+        children.collect_evaluation(replies)
+        if not self._open_evaluation:
+            _log_warnings(server_round, children.round.report)
+        return self._client_metrics(children.round, self.evaluate_metrics_aggr_fn)
 
-    def _open_round(self, arrays: ArrayRecord) -> None:
-        start = from_record(arrays)
-        self._round, self._report = OpenRound(start, Layout(start, self.buffers)), RoundReport()
+    def _connect(self, grid: Grid, topology: Topology | None, timeout: float) -> Topology:
+        """Return the next round's topology, once its nodes have had time to connect."""
+        topology = topology or self._given_topology or self._discover(grid, timeout)
+        if topology.is_open:
+            topology = topology.with_newcomers(grid.get_node_ids())
+        elif topology is not self._last_round.topology:
+            wait_for_topology(grid, topology, timeout)
+        self.require_enough_updates(topology)
+        self._last_round = dataclasses.replace(self._last_round, topology=topology)
+        return topology
 
-    def _ensure_round(self, arrays: ArrayRecord, grid: Grid) -> OpenRound:
-        if self._round is None:  # another loop than ours is calling the hooks
-            self._enrol(grid, START_SECONDS)
-            self._open_round(arrays)
-        return self._current()
+    def _open(
+        self, server_round: int, model: Arrays, topology: Topology, memory: Arrays
+    ) -> Clients:
+        spec = ModelSpec(
+            model, self.buffers or (usual_buffers(model) if self._finds_buffers else ())
+        )
+        current = Round(self, server_round, model, spec, topology, memory, self.tier_rules)
+        self._open_training = self._children_of(current)
+        return self._open_training
 
-    def _current(self) -> OpenRound:
-        if self._round is None:
+    def _begin_sub_round(self, server_round: int, arrays: ArrayRecord, grid: Grid) -> Clients:
+        """Return the open round's children. Under another loop than ours, a round opens here."""
+        children = self._open_training
+        if children is None or (children.round.sub_round == 1 and not children.round.own_loop):
+            topology = self._connect(grid, self._last_round.topology, TIMEOUT)
+            return self._open(server_round, from_record(arrays), topology, self._last_round.memory)
+        if children.round.server_round != server_round:
+            self._require_whole_round()
+        children.round.server_round = server_round
+        return children
+
+    def _training(self) -> Clients:
+        if self._open_training is None:
             raise RuntimeError("call configure_train before aggregate_train")
-        return self._round
+        return self._open_training
 
-    def _end_exchange(self) -> MetricRecord | None:
-        """Move on to the next exchange, and return the clients' mean metrics so far."""
-        current = self._current()
-        current.edge_round += 1
-        if current.edge_round > self._exchanges:
-            self._round = None
-        of_clients = (a for a in self._report.answers if a.place.edge_round is not None)
-        return mean_metrics((answer.examples, answer.metrics) for answer in of_clients)
+    def _end_sub_round(
+        self, model: Arrays | None
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Return what ``aggregate_train`` does: any new model, and the clients' metrics so far."""
+        children = self._training()
+        current = children.round
+        if model and self._finds_buffers and not current.spec.buffers and self._may_overshoot():
+            current.report.notes += turned_negative(current.model, model)
+        current.model, current.sub_round = model or current.model, current.sub_round + 1
+        if current.sub_round > children.sub_rounds:
+            self._open_training = None
+            if not current.own_loop:
+                _log_warnings(current.server_round, current.report)
+        metrics = self._client_metrics(current, self.train_metrics_aggr_fn)
+        return to_record(model) if model else None, metrics
 
-    def _train_message(
-        self, party: Party, number: int, model: ArrayRecord, config: Mapping[str, Any]
-    ) -> Message:
-        current = self._current()
-        entries = {**config, "server-round": number, "edge-round": current.edge_round}
-        if self.client_compression:
-            rng = stream(self.seed, "client compression", number, current.edge_round, party.id)
-            entries |= self.client_compression.request(current.layout, rng)
-        self._report.traffic["edge_to_client"] += payload_bytes(model)
-        return address(party, MessageType.TRAIN, model, entries)
+    def _require_whole_round(self) -> None:
+        children = self._open_training
+        if children and not children.round.own_loop and children.round.sub_round > 1:
+            self._open_training, name = None, type(self).__name__
+            raise RoundError(
+                f"the loop around {name} moved on after {children.round.sub_round - 1} of its "
+                f"{children.sub_rounds} edge rounds or periods. Flower's loop and its wrappers run "
+                f"one in a round, so set edge_rounds (or periods) to 1. Or call {name}'s own "
+                "start(), and make the wrapper a tier's rule, as in "
+                "edge_rule=DifferentialPrivacyServerSideFixedClipping(FedAvg(), ...)."
+            )
 
-    def _step(self, number: int) -> int:
-        """Return the number of this exchange, counted from the start of the run."""
-        return (number - 1) * self._exchanges + self._current().edge_round
+    def _evaluation(self, server_round: int) -> Clients:
+        topology = self._last_round.topology or Topology(())
+        return self._open_evaluation or self._children_of(
+            Round(self, server_round, {}, NO_MODEL, topology, rules=self.tier_rules)
+        )
 
-    def _rule_of(self, tier: str, rule: AnyRule) -> TierRule:
-        if tier not in self.tier_rules or self.tier_rules[tier].rule is not rule:
-            self.tier_rules[tier] = TierRule(tier, rule, self._memory, self.seed)
-        return self.tier_rules[tier]
+    def _may_overshoot(self) -> bool:
+        rules = (rule.steps[-1] for rule in self.tier_rules.values())
+        options = ("cloud_momentum", "client_compression", "edge_compression")
+        return any(getattr(self, name, None) for name in options) or not all(
+            map(internals.only_averages, rules)
+        )
 
-    def _entries(
-        self, tier: str, rule: AnyRule, step: int, model: ArrayRecord, parties: Mapping[str, int]
-    ) -> defaultdict[str, dict[str, Any]]:
-        """Begin a tier's step, and return what its rule adds to each party's config."""
-        entries: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-        if foreign := self._rule_of(tier, rule).foreign:
-            foreign.leave_the_draw_to_the_tier()
-            layout = self._current().layout
-            asked = foreign.configure("train", step, from_record(model), layout, parties, {})
-            entries.update({name: request.config for name, request in asked.items()})
-        return entries
-
-    def _tier(self, place: Place, base: Arrays, rule: AnyRule, quorum: int) -> Tier:
-        current, own = self._current(), self._rule_of(place.tier, rule)
-        options = own, quorum, self.too_few, self._report, self._observer
-        return Tier(place, current.vector_of(base), current.layout, *options)
-
-    def _tier_of(self, party: Party) -> str:
-        """Return the tier that takes this party's reply in the exchange under way."""
-        return party.edge
+    def _client_metrics(self, current: Round, pool: MetricsFn | None) -> MetricRecord | None:
+        if pool:
+            return pool(list(current.records), self.weighted_by_key) if current.records else None
+        own = (each for each in current.report.results if each.place != CLOUD)
+        return mean_metrics(((each.examples, each.metrics) for each in own), self.weighted_by_key)
 
     def _exchange(
-        self, grid: Grid, messages: Iterable[Message], arrays: ArrayRecord, timeout: float
+        self,
+        grid: Grid,
+        children: Clients,
+        messages: Iterable[Message],
+        arrays: ArrayRecord,
+        timeout: float,
     ) -> Iterable[Message]:
+        current = children.round
         window = self.window or max(SMALLEST_WINDOW, WINDOW_BYTES // max(arrays.count_bytes(), 1))
-        ordered = sorted(messages, key=lambda message: self._position(message.metadata.dst_node_id))
-        send = functools.partial(Exchange, grid, ordered, window=window, timeout=timeout)
-        if self.saboteur and self._round:
-            place = self._played + 1, self._round.edge_round
-            parties = (self._roster.by_node[message.metadata.dst_node_id] for message in ordered)
-            tiers = {party.node_id: (party, self._tier_of(party)) for party in parties}
-            layout, compressor = self._round.layout, self.client_compression
-            replies = InOrder(
-                interfere(self.saboteur, *place, ordered, send, tiers, layout, compressor)
-            )
-        else:
-            replies = InOrder(send())
-        # Our own hooks read each reply once. A user's may look at them first, as Flower allows.
+        ordered = sorted(messages, key=lambda each: current.position(each.metadata.dst_node_id))
+        send = functools.partial(
+            Exchange, grid, ordered, window=window, timeout=children.deadline(timeout)
+        )
+        replies = (
+            with_faulty_clients(current.faults, children, ordered, send)
+            if current.faults
+            else send()
+        )
         hooks = (self.aggregate_train, self.aggregate_evaluate)
-        ours = all(getattr(hook, "__module__", "").startswith(f"{__package__}.") for hook in hooks)
-        return replies if ours else list(replies)
-
-    def _position(self, node_id: int) -> int:
-        """Return a node's place in the order in which replies are combined."""
-        return self._roster.position.get(node_id, -1)
-
-    def _in_order(self, replies: Iterable[Message]) -> Iterator[tuple[Party, Message]]:
-        """Pair each party with its reply. What is ``InOrder`` already stays lazy."""
-        if not isinstance(replies, InOrder):
-            replies = sorted(replies, key=lambda reply: self._position(reply.metadata.src_node_id))
-        seen = set()
-        for reply in replies:
-            node = reply.metadata.src_node_id
-            if node in self._roster.by_node and node not in seen:
-                seen.add(node)
-                yield self._roster.by_node[node], reply
-            else:
-                log.warning("Ignored a reply from node %d, which was not asked for one", node)
-
-    def _admit_newcomers(self, grid: Grid) -> None:
-        if not self._roster_is_fixed:
-            self._roster = self._roster.with_newcomers(grid.get_node_ids())
+        is_lazy = all(getattr(hook, "__func__", None) in _streaming_hooks for hook in hooks)
+        return InOrder(replies) if is_lazy else list(replies)
 
 
-def _announce(bound: Bound) -> None:
+def _log_bound(bound: Bound) -> None:
     if bound.statement:
         log.info("\t%s", bound.statement)
     for warning in bound.warnings:
         log.warning("%s", warning)
 
 
-def _keep(history: dict[int, MetricRecord], number: int, report: RoundReport) -> None:
+def _log_warnings(server_round: int, report: RoundReport) -> None:
     for warning in report.warnings():
-        log.warning("Round %d, %s", number, warning)
-    if report.metrics is not None:
-        history[number] = report.metrics
+        log.warning("Round %d, %s", server_round, warning)

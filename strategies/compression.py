@@ -5,23 +5,25 @@ packed in the model's order. Buffers and integer arrays travel beside it, exactl
 error feedback, since clients keep no state.
 """
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message
+from flwr.app import ArrayRecord, Context, Message
 from numpy.typing import NDArray
 
 from .errors import BadReplyError
-from .layout import Arrays, Layout, decode, from_record, to_record
-from .replies import COUNT_KEY, model_record_name
+from .internals import enclosing_clipping_mod
+from .messaging import Arrays, ModelSpec, decode, from_record, to_record
+from .messaging.replies import model_record_name
 from .rules import Vector
 
-KEY = "compressed-update"
+KEY, ERROR_KEY = "compressed-update", "compression-error"
 Bytes = NDArray[np.uint8]
 
 
@@ -45,38 +47,36 @@ class Compressor(ABC):
         """Return the config entry that asks a client for this compressor."""
 
     def pack(
-        self, base: Arrays, model: Arrays, layout: Layout, rng: np.random.Generator
+        self, base: Arrays, model: Arrays, spec: ModelSpec, rng: np.random.Generator
     ) -> tuple[ArrayRecord, float]:
         """Return the record that stands for ``model``, and the error |Q(x) - x|² / |x|²."""
         pieces, error, norm = [np.empty(0, np.uint8)], 0.0, 0.0
-        for name in layout.trainable:
-            update = np.subtract(model[name], base[name], dtype=layout.dtype).reshape(-1)
+        for name in spec.trainable:
+            update = np.subtract(model[name], base[name], dtype=spec.dtype).reshape(-1)
             pieces.append(self._encode(update, rng))
-            estimate = self._decode(pieces[-1], len(update), layout.dtype)
+            estimate = self._decode(pieces[-1], len(update), spec.dtype)
             error += float(np.square(estimate - update).sum())
             norm += float(np.square(update, dtype=np.float64).sum())
-        exact = {name: model[name] for name in layout.shapes if name not in layout.trainable}
+        exact = {name: model[name] for name in spec.shapes if name not in spec.trainable}
         return to_record(exact | {KEY: np.concatenate(pieces)}), error / norm if norm else 0.0
 
-    def unpack(self, base: Arrays, record: ArrayRecord, layout: Layout) -> Arrays:
+    def unpack(self, base: Arrays, record: ArrayRecord, spec: ModelSpec) -> Arrays:
         """Return the checked model that a compressed record stands for."""
         packed = decode(KEY, record[KEY])
-        lengths = [self._length(base[name].size, layout.dtype) for name in layout.trainable]
+        lengths = [self._length(base[name].size, spec.dtype) for name in spec.trainable]
         if packed.dtype != np.uint8 or packed.shape != (sum(lengths),):
             raise BadReplyError(f"the compressed update is not the {sum(lengths)} bytes asked for")
         arrays = {name: decode(name, array) for name, array in record.items() if name != KEY}
-        for name, piece in zip(
-            layout.trainable, np.split(packed, np.cumsum(lengths)), strict=False
-        ):
+        for name, piece in zip(spec.trainable, np.split(packed, np.cumsum(lengths)), strict=False):
             with np.errstate(all="ignore"):  # the result is checked
-                update = self._decode(piece, base[name].size, layout.dtype)
+                update = self._decode(piece, base[name].size, spec.dtype)
                 arrays[name] = np.asarray(base[name] + update.reshape(base[name].shape))
-        return layout.check(arrays)
+        return spec.check(arrays)
 
-    def request(self, layout: Layout, rng: np.random.Generator) -> dict[str, Any]:
+    def request(self, spec: ModelSpec, rng: np.random.Generator) -> dict[str, Any]:
         """Return the config entries that ``compression_mod`` acts on."""
         seed = int(rng.integers(2**63))
-        return self._as_config() | {"compression-seed": seed, "buffers": sorted(layout.buffers)}
+        return self._as_config() | {"compression-seed": seed, "buffers": sorted(spec.buffers)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,38 +154,41 @@ class StochasticRounding(Compressor):
         return {"compression-bits": int(self.bits)}
 
 
-def read_model(
-    record: ArrayRecord, sent: Arrays, layout: Layout, compressor: Compressor | None
-) -> Arrays:
-    """Return the checked model in a record, which may be compressed if that was asked for."""
-    if compressor and KEY in record:
-        return compressor.unpack(sent, record, layout)
-    return layout.read(record)
-
-
 def compression_mod(
     message: Message, context: Context, call_next: Callable[[Message, Context], Message]
 ) -> Message:
-    """Compress a ClientApp's replies where the strategy asks: ``ClientApp(mods=[this])``."""
-    config = cast("dict[str, Any]", message.content.config_records.get("config", ConfigRecord()))
+    """Compress a ClientApp's replies where the strategy asks. Put it first in ``mods``."""
+    configs = message.content.config_records.values()
+    config: Any = next((each for each in configs if "compression-seed" in each), None)
+    if config is None:
+        return call_next(message, context)
+    if other := enclosing_clipping_mod():
+        logging.getLogger("flwr").warning(
+            "%s cannot clip a compressed reply, so this one is sent whole. To compress it, "
+            "put compression_mod first: mods=[compression_mod, %s]",
+            other,
+            other,
+        )
+        return call_next(message, context)
     compressor: Compressor
     if "compression-keep" in config:
         compressor = Sparsify(keep=config["compression-keep"])
-    elif "compression-bits" in config:
-        compressor = StochasticRounding(bits=config["compression-bits"])
     else:
-        return call_next(message, context)
-    base = from_record(message.content.array_records["arrays"])
-    layout = Layout(base, config["buffers"])
-    rng = np.random.default_rng(config["compression-seed"])
-    reply = call_next(message, context)
+        compressor = StochasticRounding(bits=config["compression-bits"])
+    sent = model_record_name(message.content, "arrays")
+    base = from_record(message.content.array_records[sent])
+    spec, rng = (
+        ModelSpec(base, config["buffers"]),
+        np.random.default_rng(config["compression-seed"]),
+    )
+    if (reply := call_next(message, context)).has_error():
+        return reply
     try:
-        name = model_record_name(reply)
-        model = layout.read(reply.content.array_records[name])
+        name = model_record_name(reply.content, sent)
+        model = spec.read(reply.content.array_records[name])
     except BadReplyError:
         return reply  # the receiver will name the fault, or take it for an abstention
-    reply.content[name], error = compressor.pack(base, model, layout, rng)
-    for metrics in reply.content.metric_records.values():
-        if COUNT_KEY in metrics:
-            metrics["compression-error"] = error
+    reply.content[name], error = compressor.pack(base, model, spec, rng)
+    for metrics in list(reply.content.metric_records.values())[:1]:
+        metrics[ERROR_KEY] = error
     return reply

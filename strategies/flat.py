@@ -1,5 +1,6 @@
 """Any Flower strategy as the only tier, with checked replies, a deadline and a quorum."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,101 +8,103 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from .base import RoundStrategy
-from .bound import Bound, two_tier_bound
-from .enrolment import connected
-from .exchange import address
-from .foreign import Foreign, Request
-from .layout import Arrays, Layout, from_record, to_record
-from .roster import Party, Roster, number_drawn
-from .rounds import Place
+from .adapters.flower import FlowerAdapter, Request
+from .base import RoundStrategy, streaming
+from .messaging import Arrays, ModelSpec, Update, from_record, to_record
+from .rules.bound import Bound, two_tier_bound
+from .sampling import sample_sizes
+from .tier.clients import Clients
+from .tier.options import require_enough
+from .tier.round import Round
+from .tier.state import Place
+from .tier.topology import Client, Topology
 
 
 class FlatStrategy(RoundStrategy):
-    """Lets ``inner`` draw the clients, write their config and combine their models.
+    """Lets ``inner`` sample the clients, write their config and combine their models.
 
-    A cloud round is ``exchanges`` of its rounds, which it sees numbered without a break.
+    A cloud round is ``sub_rounds`` of its rounds, which it sees numbered without a break.
     """
 
-    def __init__(self, inner: Strategy, exchanges: int, **shared: Any) -> None:
-        super().__init__(exchanges=exchanges, **shared)
-        self.inner = inner
+    def __init__(self, inner: Strategy, sub_rounds: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.inner, self._sub_rounds = inner, sub_rounds
         self._sent: dict[str, Arrays] = {}
 
     def summary(self) -> None:
         """Log the inner strategy's settings."""
         self.inner.summary()
 
-    def bad_client_bound(self, hostile_edges: int = 0) -> Bound:
-        """Return how many bad clients the inner strategy is sure to tolerate."""
+    def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
+        """Return how many Byzantine clients the inner strategy is sure to tolerate."""
         fraction = getattr(self.inner, "fraction_train", 1.0)
-        drawn = number_drawn(len(self._roster.parties), fraction)
-        return two_tier_bound(self.inner, {"cloud": drawn}, None)
+        return two_tier_bound(self.inner, sample_sizes([len(topology.clients)], fraction), None)
+
+    def require_enough_updates(self, topology: Topology) -> None:
+        """Raise ``TooFewUpdatesError`` if a quorum or the strategy could never be satisfied."""
+        [size] = sample_sizes([len(topology.clients)], self.fraction_train)
+        names = "inner", "edge_quorum", "cloud_quorum"
+        require_enough(self, names, size, f"{size} client(s) are sampled")
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Return the inner strategy's messages, completed for our clients."""
-        current = self._ensure_round(arrays, grid)
-        messages, self._sent = [], {}
-        for party, request in self._ask("train", self._step(server_round), arrays, config):
-            self._sent[party.name] = sent = current.start | (request.arrays or {})
+        clients = self._begin_sub_round(server_round, arrays, grid)
+        current, messages, self._sent = clients.round, [], {}
+        in_order = (client for own in current.topology.edges.values() for client in own)
+        current.tiers = Topology(dataclasses.replace(client, edge="cloud") for client in in_order)
+        for client, request in self._ask(current, "train", clients.step_number, arrays, config):
+            self._sent[client.name] = sent = current.model | (request.arrays or {})
             model = to_record(sent) if request.arrays else arrays
-            messages.append(self._train_message(party, server_round, model, request.config))
+            messages.append(clients.train_message(client, model, request.config))
         return messages
 
+    @streaming
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Hand the sound replies to the inner strategy."""
-        current = self._current()
-        place = Place("cloud", current.edge_round)
-        tier = self._tier(place, current.start, self.inner, self.cloud_quorum)
-        for party, reply in self._in_order(replies):
-            tier.receive(party.name, reply, self._sent[party.name], self.client_compression)
-        combined = tier.finish()
-        self._report.lost = tier.lost and (self._report.lost or current.edge_round == 1)
-        if combined:
-            model = combined.model(current.layout)
-            self._observer.tier(place, current.start, model)
-            current.start = model
-        return to_record(current.start) if combined else None, self._end_exchange()
+        """Hand the valid replies to the inner strategy."""
+        clients = self._training()
+        current, quorum = clients.round, max(self.edge_quorum, self.cloud_quorum)
+        step = current.step(Place("cloud", current.sub_round), current.model, self.inner, quorum)
+        for _, own in current.by_tier(replies):
+            clients.collect(step, own, lambda client: self._sent[client.name])
+        return self._end_sub_round(current.finish_cloud_step(step))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Send the model to the clients that the inner strategy picks."""
-        asked = self._ask("evaluate", server_round * self._exchanges, arrays, config)
-        return [address(party, MessageType.EVALUATE, arrays, each.config) for party, each in asked]
+        clients, step = self._evaluation(server_round), server_round * self._sub_rounds
+        asked = self._ask(clients.round, "evaluate", step, arrays, config)
+        return [clients.message(c, MessageType.EVALUATE, arrays, each.config) for c, each in asked]
 
+    @streaming
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """Hand the sound replies to the inner strategy."""
-        ours = super().aggregate_evaluate(server_round, replies)
-        if ours is None:
+        """Hand the valid replies to the inner strategy."""
+        if (ours := super().aggregate_evaluate(server_round, replies)) is None:
             return None
-        theirs = self._foreign().evaluate([a for a in self._evaluation.answers if a.examples])
-        return MetricRecord({**ours, **(theirs or {})})
+        current = self._evaluation(server_round).round
+        updates = [
+            Update(r.party, r.examples, r.metrics) for r in current.report.results if r.examples
+        ]
+        return MetricRecord({**ours, **(self._adapter(current).evaluate(updates) or {})})
 
-    def _enrol(self, grid: Grid, timeout: float) -> None:
-        if not self._roster.parties:
-            nodes = connected(grid, 1, self.min_available_nodes, timeout)
-            self._roster = Roster.in_blocks(nodes, 1)
+    def _children_of(self, current: Round) -> Clients:
+        return Clients(current, self._sub_rounds)
 
-    def _tier_of(self, party: Party) -> str:
-        return "cloud"
-
-    def _foreign(self) -> Foreign:
-        foreign = self._rule_of("cloud", self.inner).foreign
-        assert foreign is not None
-        return foreign
+    def _adapter(self, current: Round) -> FlowerAdapter:
+        adapter = current.rule_of("cloud", self.inner).adapter
+        assert adapter is not None
+        return adapter
 
     def _ask(
-        self, kind: str, step: int, arrays: ArrayRecord, config: ConfigRecord
-    ) -> list[tuple[Party, Request]]:
-        model, parties = from_record(arrays), self._roster.parties
-        numbers = {party.name: party.id for party in parties}
-        layout = Layout(model, self.buffers)
-        asked = self._foreign().configure(kind, step, model, layout, numbers, config)
-        return [(party, asked[party.name]) for party in parties if party.name in asked]
+        self, current: Round, kind: str, step: int, arrays: ArrayRecord, config: ConfigRecord
+    ) -> list[tuple[Client, Request]]:
+        model, clients = from_record(arrays), current.topology.clients
+        spec, ids = ModelSpec(model, self.buffers), {client.name: client.id for client in clients}
+        asked = self._adapter(current).configure(kind, step, model, spec, ids, config)
+        return [(client, asked[client.name]) for client in clients if client.name in asked]

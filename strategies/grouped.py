@@ -1,44 +1,39 @@
 """Grouped averaging: SSFL (Zhang et al. 2021, arXiv 2008.11364)."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
-from itertools import groupby
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from .base import RoundStrategy, log
-from .bound import Bound, two_tier_bound
+from .base import RoundStrategy, streaming
 from .compression import Compressor
-from .enrolment import connected, require_enough, require_quorum
-from .layout import Arrays, to_record
-from .roster import Party, Roster, draw, number_drawn, stream
-from .rounds import Answer, Place
+from .errors import TooFewUpdatesError
+from .messaging import Arrays, Update, to_record
 from .rules import require_whole
+from .rules.bound import Bound, two_tier_bound
 from .rules.means import Mean
-from .tier import TooFew
-from .tier_rule import AnyRule, rule_or
+from .rules.traits import AnyRule, rule_or
+from .sampling import sample, sample_sizes, stream
+from .tier.clients import Clients
+from .tier.discovery import connected
+from .tier.options import MetricsFn, TooFew, require_enough
+from .tier.round import Round, log
+from .tier.state import Place
+from .tier.topology import Client, Topology
+from .tier.uplink import pooled_metrics
 
 ServerTraining = Callable[[int, int, ArrayRecord], ArrayRecord]
 
 
-@dataclass
-class _Period:
-    """Who was drawn for a period, in slot order, with each one's group and starting model."""
-
-    groups: dict[int, str] = field(default_factory=dict)
-    slots: dict[int, int] = field(default_factory=dict)
-    from_mean: set[int] = field(default_factory=set)
-
-
 class GroupedStrategy(RoundStrategy):
-    """Clients are dealt into groups afresh each period, and each group keeps its own model.
+    """Clients are split into new groups in each period, and each group keeps its own model.
 
     With the server's model s, trained beside the clients, a group of n becomes
     (s + n * rule(clients)) / (n + 1): the trusted model never enters a trim. The global model
     is the mean of the groups'. The server goes on from it and clients from their group's, so
-    groups mix only through the server. One group is FedAvg with the server as a party.
+    groups mix only through the server. One group is FedAvg with the server as one more client.
 
     Without ``server_train``, one client of each group goes on from the global model instead.
 
@@ -53,7 +48,7 @@ class GroupedStrategy(RoundStrategy):
     group_rule, cloud_rule
         How a group's clients, and the groups, are combined. The default is ``Mean()``.
     fraction_train
-        The share of all clients that is drawn for each period.
+        The share of all clients that is sampled for each period.
 
     The other parameters are those of ``HierarchicalStrategy``, with a group for an edge.
     """
@@ -73,12 +68,18 @@ class GroupedStrategy(RoundStrategy):
         edge_quorum: int = 1,
         cloud_quorum: int = 1,
         too_few: TooFew = "skip",
-        buffers: Collection[str] = (),
+        buffers: Collection[str] | None = None,
         window: int | None = None,
         seed: int = 0,
+        min_train_nodes: int = 1,
+        min_evaluate_nodes: int = 1,
+        weighted_by_key: str = "num-examples",
+        arrayrecord_key: str = "arrays",
+        configrecord_key: str = "config",
+        train_metrics_aggr_fn: MetricsFn | None = None,
+        evaluate_metrics_aggr_fn: MetricsFn | None = None,
     ) -> None:
         super().__init__(
-            exchanges=require_whole("periods", periods),
             fraction_train=fraction_train,
             fraction_evaluate=fraction_evaluate,
             client_compression=client_compression,
@@ -89,13 +90,22 @@ class GroupedStrategy(RoundStrategy):
             buffers=buffers,
             window=window,
             seed=seed,
+            min_train_nodes=min_train_nodes,
+            min_evaluate_nodes=min_evaluate_nodes,
+            weighted_by_key=weighted_by_key,
+            arrayrecord_key=arrayrecord_key,
+            configrecord_key=configrecord_key,
+            train_metrics_aggr_fn=train_metrics_aggr_fn,
+            evaluate_metrics_aggr_fn=evaluate_metrics_aggr_fn,
         )
-        self.groups, self.periods = require_whole("groups", groups), periods
+        self.groups, self.periods = (
+            require_whole("groups", groups),
+            require_whole("periods", periods),
+        )
         self.server_train = server_train
         self.group_rule = rule_or("group_rule", group_rule, Mean())
         self.cloud_rule = rule_or("cloud_rule", cloud_rule, Mean())
         self._names = [f"group-{group}" for group in range(groups)]
-        self._period = _Period()
 
     def summary(self) -> None:
         """Log the strategy's settings."""
@@ -103,120 +113,115 @@ class GroupedStrategy(RoundStrategy):
         log.info("\tGroups: %r on a share %g of clients", self.group_rule, self.fraction_train)
         log.info("\tCloud: %r; the server trains: %s", self.cloud_rule, bool(self.server_train))
 
-    def bad_client_bound(self, hostile_edges: int = 0) -> Bound:
-        """Return how many bad clients the rules are sure to tolerate, among those enrolled.
+    def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
+        """Return how many Byzantine clients the rules are sure to tolerate.
 
         The cloud's rule adds nothing: a spoiled group keeps its model, and any may be next.
         """
-        size = number_drawn(len(self._roster.parties), self.fraction_train) // self.groups
-        sizes = dict.fromkeys(self._names, size)
+        sizes = [self._sample_size(topology) // self.groups] * self.groups
         both = two_tier_bound(self.group_rule, sizes, self.cloud_rule)
         own = two_tier_bound(self.group_rule, sizes, None, too_few=self.too_few)
         statement = own.statement or (both.statement and "Sure to tolerate 0 bad clients.")
         return Bound(own.clients, own.always, statement, both.warnings)
 
+    def require_enough_updates(self, topology: Topology) -> None:
+        """Raise ``TooFewUpdatesError`` if a quorum or a rule could never be satisfied."""
+        sampled, groups = self._sample_size(topology), self.groups
+        if not (size := sampled // groups):
+            advice = f"only {sampled} clients are sampled; use at most {sampled}."
+            raise TooFewUpdatesError("groups", groups, advice)
+        require_enough(self, ("group_rule", "edge_quorum"), size, f"a group has {size} client(s)")
+        require_enough(self, ("cloud_rule", "cloud_quorum"), groups, f"there are {groups} group(s)")
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Deal the drawn clients into groups, and send each its group's model."""
-        current = self._ensure_round(arrays, grid)
-        rng = stream(self.seed, "train", server_round, current.edge_round)
-        drawn = draw(self._roster.parties, self.fraction_train, rng)
-        models = {group: to_record(self._group_model(group)) for group in self._names}
-        self._period = period = _Period()
-        led = set()
-        for slot, party in enumerate(drawn):
-            group = self._names[slot * self.groups // len(drawn)]
-            period.groups[party.node_id], period.slots[party.node_id] = group, slot
-            if self.server_train is None and group not in led:
-                led.add(group)
-                period.from_mean.add(party.node_id)
-        step, numbers = self._step(server_round), {g: k for k, g in enumerate(self._names)}
-        from_cloud = self._entries("cloud", self.cloud_rule, step, arrays, numbers)
+        """Split the sampled clients into groups, and send each its group's model."""
+        clients = self._begin_sub_round(server_round, arrays, grid)
+        current, step = clients.round, clients.step_number
+        rng = stream(self.seed, "train", server_round, current.sub_round)
+        sampled = sample(current.topology.clients, self._sample_size(current.topology), rng)
+        current.tiers = Topology(
+            dataclasses.replace(client, edge=self._names[k * self.groups // len(sampled)])
+            for k, client in enumerate(sampled)
+        )
+        ids = {group: k for k, group in enumerate(self._names)}
+        from_cloud = current.configure("cloud", self.cloud_rule, step, arrays, ids)
         messages = []
-        for group, members in groupby(drawn, key=self._tier_of):
-            parties = list(members)
-            numbers = {party.name: party.id for party in parties}
-            asked = self._entries(group, self.group_rule, step, models[group], numbers)
-            for party in parties:
-                model = arrays if party.node_id in period.from_mean else models[group]
-                entries = {**config, **from_cloud[group], **asked[party.name]}
-                messages.append(self._train_message(party, server_round, model, entries))
+        for group, members in current.tiers.edges.items():
+            own, ids = to_record(_group_model(current, group)), {c.name: c.id for c in members}
+            asked = current.configure(group, self.group_rule, step, own, ids)
+            for client in members:
+                model = arrays if self._gets_global_model(current, client) else own
+                entries = {**config, **from_cloud[group], **asked[client.name]}
+                messages.append(clients.train_message(client, model, entries))
         return messages
 
+    @streaming
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Update each group's model, and return the new global model."""
-        current, period = self._current(), self._period
-        server = None
+        clients = self._training()
+        current, server = clients.round, None
         if self.server_train:
-            trained = self.server_train(server_round, current.edge_round, to_record(current.start))
-            server = current.layout.read(trained)
-        place = Place("cloud", current.edge_round)
-        cloud = self._tier(place, current.start, self.cloud_rule, self.cloud_quorum)
-        pairs = ((p, reply) for p, reply in self._in_order(replies) if p.node_id in period.groups)
-        fresh, sound = {}, 0
-        for group, members in groupby(pairs, key=lambda pair: period.groups[pair[0].node_id]):
-            before = self._group_model(group)
-            tier = self._tier(place._replace(tier=group), before, self.group_rule, self.edge_quorum)
-            for party, reply in members:
-                sent = current.start if party.node_id in period.from_mean else before
-                tier.receive(party.name, reply, sent, self.client_compression)
-            if combined := tier.finish():
-                model = combined.model(current.layout)
-                fresh[group] = (model, combined.updates, combined.weight)
-            sound += not tier.lost
-        if sound and not cloud.lacks_quorum(sound):
-            for group in self._names:
-                model, clients, weight = fresh.get(group, (self._group_model(group), 0, 1.0))
-                kept = self._keep(group, model, clients, server)
-                cloud.add(kept, Answer(place, group, weight, {}))
-        result = cloud.finish()
-        # A round is lost when each of its periods is.
-        self._report.lost = cloud.lost and (self._report.lost or current.edge_round == 1)
-        if result:
-            mean = result.model(current.layout)
-            self._observer.tier(cloud.place, current.start, mean)
-            current.start = mean
-        return to_record(current.start) if result else None, self._end_exchange()
+            trained = self.server_train(server_round, current.sub_round, to_record(current.model))
+            server = current.spec.read(trained)
 
-    def _enrol(self, grid: Grid, timeout: float) -> None:
-        if self._roster.parties:
-            self._admit_newcomers(grid)
+        def sent(client: Client) -> Arrays:
+            is_global = self._gets_global_model(current, client)
+            return current.model if is_global else _group_model(current, client.edge)
+
+        fresh, valid = {}, []
+        for group, own in current.by_tier(replies):
+            place, before = Place(group, current.sub_round), _group_model(current, group)
+            step = current.step(place, before, self.group_rule, self.edge_quorum)
+            clients.collect(step, own, sent)
+            if model := step.finish():
+                fresh[group] = model, step.accepted, step.weight
+            valid += [] if step.lost else [group]
+        place = Place("cloud", current.sub_round)
+        cloud = current.step(place, current.model, self.cloud_rule, self.cloud_quorum)
+        if len(valid) < self.cloud_quorum:  # no group moves, and the step says why
+            for group in valid:
+                cloud.add(Update(group, 0, {}))
         else:
-            nodes = connected(grid, self.groups, self.min_available_nodes, timeout)
-            self._roster = Roster.in_blocks(nodes, 1)
-        drawn = number_drawn(len(self._roster.parties), self.fraction_train)
-        if drawn < self.groups:
-            raise ValueError(f"groups is {self.groups}, but only {drawn} clients are drawn")
-        groups, members = (self.groups, "groups are"), (drawn // self.groups, "a group has")
-        require_quorum("cloud_quorum", self.cloud_quorum, *groups)
-        require_enough("cloud_rule", self.cloud_rule, self.too_few, *groups)
-        require_quorum("edge_quorum", self.edge_quorum, *members)
-        require_enough("group_rule", self.group_rule, self.too_few, *members)
+            everyone = [update for _, accepted, _ in fresh.values() for update in accepted]
+            for group in self._names:
+                model, accepted, weight = fresh.get(group, (_group_model(current, group), [], 1.0))
+                kept = _keep(current, group, model, len(accepted), server)
+                cloud.add(Update(group, weight, pooled_metrics(accepted or everyone), kept))
+        return self._end_sub_round(current.finish_cloud_step(cloud))
 
-    def _tier_of(self, party: Party) -> str:
-        return self._period.groups[party.node_id]
+    def _discover(self, grid: Grid, timeout: float) -> Topology:
+        return Topology.in_blocks(connected(grid, self.groups, self, timeout), 1)
 
-    def _position(self, node_id: int) -> int:
-        return self._period.slots.get(node_id, len(self._period.slots) + super()._position(node_id))
+    def _children_of(self, current: Round) -> Clients:
+        return Clients(current, self.periods)
 
-    def _group_model(self, group: str) -> Arrays:
-        """Return a group's model, which is the global one until the group has its own."""
-        start = self._current().start
-        return {name: self._memory.get(f"{group}/{name}", start[name]) for name in start}
+    def _sample_size(self, topology: Topology) -> int:
+        return sample_sizes([len(topology.clients)], self.fraction_train, self.min_train_nodes)[0]
 
-    def _keep(self, group: str, model: Arrays, clients: int, server: Arrays | None) -> Arrays:
-        """Mix the server's model into what a group's clients made, and remember the result."""
-        current, layout = self._current(), self._current().layout
-        if server is not None:
-            mixed = layout.flatten(model).astype(np.float64) * (clients / (clients + 1))
-            mixed += layout.flatten(server).astype(np.float64) / (clients + 1)
-            integers = {name: (model if clients else server)[name] for name in layout.integers}
-            model = layout.unflatten(mixed, integers)
-        self._observer.tier(Place(group, current.edge_round), self._group_model(group), model)
-        self._memory |= {f"{group}/{name}": array for name, array in model.items()}
-        for link in ("cloud_to_edge", "edge_to_cloud"):
-            self._report.traffic[link] += sum(array.nbytes for array in model.values())
-        return model
+    def _gets_global_model(self, current: Round, client: Client) -> bool:
+        return self.server_train is None and client is current.tiers.edges[client.edge][0]
+
+
+def _group_model(current: Round, group: str) -> Arrays:
+    """Return a group's model, which is the global one until the group has its own."""
+    return {name: current.memory.get(f"{group}/{name}", a) for name, a in current.model.items()}
+
+
+def _keep(current: Round, group: str, model: Arrays, clients: int, server: Arrays | None) -> Arrays:
+    """Mix the server's model into what a group's clients made, and remember the result."""
+    spec = current.spec
+    if server is not None:
+        mixed = spec.flatten(model).astype(np.float64) * (clients / (clients + 1))
+        mixed += spec.flatten(server).astype(np.float64) / (clients + 1)
+        model = spec.unflatten(mixed, model if clients else server)
+    current.observer.on_aggregation(
+        Place(group, current.sub_round), _group_model(current, group), model
+    )
+    current.memory |= {f"{group}/{name}": array for name, array in model.items()}
+    for link in ("cloud_to_edge", "edge_to_cloud"):
+        current.report.traffic[link] += sum(array.nbytes for array in model.values())
+    return model

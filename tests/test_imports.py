@@ -63,11 +63,11 @@ def test_the_command_starts_without_torch_or_flower():
 def test_reporting_is_switched_off_after_flower_and_ray_were_imported_unless_the_user_chose():
     # Nothing is started here, so nothing could call out.
     code = """
-import os, flwr.supercore.telemetry as telemetry, ray._private.ray_constants as constants
+import os, flwr.supercore.telemetry as flower, ray._private.ray_constants as constants
 from fedflower.engines import telemetry
-assert telemetry.FLWR_TELEMETRY_ENABLED == "1" and hasattr(constants, "ENABLE_RAY_CLUSTER")
+assert flower.FLWR_TELEMETRY_ENABLED == "1" and hasattr(constants, "ENABLE_RAY_CLUSTER")
 telemetry.switch_off_reporting()
-print(telemetry.FLWR_TELEMETRY_ENABLED, constants.ENABLE_RAY_CLUSTER)
+print(flower.FLWR_TELEMETRY_ENABLED, constants.ENABLE_RAY_CLUSTER)
 print(*(os.environ[name] for name in telemetry.SWITCHES))
 """
     env = {name: value for name, value in os.environ.items() if name not in telemetry.SWITCHES}

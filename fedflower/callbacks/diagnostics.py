@@ -7,16 +7,18 @@ import copy
 from dataclasses import dataclass
 from typing import Literal
 
-from flwr.app import ConfigRecord, Message
+from flwr.app import ConfigRecord
 
 from fedflower.config.settings import Settings
 from fedflower.core import registry
-from fedflower.core.files import Record
+from fedflower.core.files import Record, finite
 from fedflower.learning.devices import Weights
 from fedflower.learning.diversity import Divergence, Diversity
 from fedflower.runs.folder import RunFolder
-from fedflower.server.trainer import Server
-from fedflower.strategies import errors, layout, observer, rounds
+from fedflower.runs.result import Run
+from fedflower.server.callback import Callback
+from fedflower.server.setup import Server
+from fedflower.strategies import errors, messaging, tier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,7 @@ class _DivergenceOptions:
     squared: Literal["no", "yes"] = "no"
 
 
-DIAGNOSTICS: registry.Catalogue[object] = {
+DIAGNOSTICS: registry.Registry[object] = {
     **dict.fromkeys(("none", "diversity", "gradient-diversity"), lambda: None),
     "divergence": _DivergenceOptions,
     **dict.fromkeys(("edge-accuracy", "snapshots"), lambda: None),
@@ -40,71 +42,71 @@ def chosen_diagnostics(settings: Settings) -> dict[str, object]:
     }
 
 
-class Diagnostics(observer.Observer):
-    """Watches cloud round ``number``, if it is one to be measured."""
+class Diagnostics(Callback):
+    """Measures the rounds that are due, and adds the result to their line of metrics."""
 
-    def __init__(self, settings: Settings, number: int, server: Server, folder: RunFolder) -> None:
-        due = number % settings.diagnose_every == 0 or number == settings.rounds
-        self._chosen = chosen_diagnostics(settings) if due else {}
-        self._number, self._last = number, settings.edge_rounds
-        self._server, self._folder = server, folder
-        options = self._chosen.get("divergence")
+    def __init__(self, server: Server) -> None:
+        self._settings, self._trainer = server.settings, server.trainer
+        self._wanted, self._last = chosen_diagnostics(server.settings), server.settings.edge_rounds
+        options = self._wanted.get("divergence")
         self._options = options if isinstance(options, _DivergenceOptions) else _DivergenceOptions()
-        kinds = server.layer_kinds
+        kinds = server.trainer.layer_kinds
         self._trainable = list(kinds)
         self._without_norms = [name for name in kinds if kinds[name] != "norm"]
-        shown = [n for n in self._without_norms if self._options.layers in ("all", kinds[n])]
-        self._divergence = Divergence(self._trainable, shown)
+        self._shown = [n for n in self._without_norms if self._options.layers in ("all", kinds[n])]
+
+    def on_run_start(self, run: Run) -> None:
+        self._folder = RunFolder(run.path)
+
+    def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
+        self._round, settings = state.round + 1, self._settings
+        due = self._round % settings.diagnose_every == 0 or self._round == settings.rounds
+        self._chosen = self._wanted if due else {}
+        self._divergence = Divergence(self._trainable, self._shown)
         self._clients: list[str] = []
         self._diversity: dict[str, Diversity] = {}
         self._of_server: dict[str, Weights] = {}
         self._edge_accuracy: list[Record] = []
+        if "gradient-diversity" in self._chosen:
+            config["gradient-in-edge-round"] = self._last
 
-    def train_config(self) -> ConfigRecord:
-        """Return what clients must be asked for."""
-        wanted = "gradient-diversity" in self._chosen
-        return ConfigRecord({"gradient-in-edge-round": self._last} if wanted else {})
-
-    def client(
-        self, place: rounds.Place, party: str, start: Weights, end: Weights, reply: Message
-    ) -> None:
-        """Take in a client's update, and its gradient if it sent one."""
+    def on_client_update(self, place: tier.Place, update: messaging.Update) -> None:
         if not self._chosen or place.edge_round != self._last:
             return
-        self._clients.append(party)
-        self._snapshot(party, end)
+        start, end = update.base, update.arrays
+        self._clients.append(update.sender)
+        self._snapshot(update.sender, end)
         if "divergence" in self._chosen:
             self._divergence.add(start, end)
         if "diversity" in self._chosen:
             self._diversity.setdefault("update", Diversity()).add(self._update(start, end).values())
-        if "gradient-diversity" in self._chosen and "gradient" in reply.content.array_records:
-            expected = layout.Layout({name: start[name] for name in self._trainable})
+        if "gradient-diversity" in self._chosen and "gradient" in update.statistics:
+            expected = messaging.ModelSpec({name: start[name] for name in self._trainable})
             try:
-                gradient = expected.read(reply.content.array_records["gradient"])
+                gradient = expected.read(update.statistics["gradient"])
             except errors.BadReplyError:
                 return  # a measurement must not cost the client its place in the round
             measure = self._diversity.setdefault("gradient", Diversity())
             measure.add(gradient[name] for name in self._without_norms)
 
-    def tier(self, place: rounds.Place, start: Weights, end: Weights) -> None:
-        """Score and keep the model of an edge, a group or the cloud."""
+    def on_aggregation(self, place: tier.Place, start: Weights, end: Weights) -> None:
         if "edge-accuracy" in self._chosen and place.tier != "cloud":
-            self._edge_accuracy.append(place._asdict() | self._server.score_edge(end, place.tier))
+            self._edge_accuracy.append(
+                place._asdict() | self._trainer.evaluate_edge(end, place.tier)
+            )
         if place.edge_round in (None, self._last):
             self._snapshot(f"{place.tier}-start", start)
             self._snapshot(f"{place.tier}-end", end)
 
-    def server(self, start: Weights, end: Weights) -> None:
-        """Take in the server's last training of the round."""
+    def on_server_update(self, start: Weights, end: Weights) -> None:
         self._snapshot("server", end)
         if "diversity" in self._chosen:
             self._of_server["update"] = self._update(start, end)
         if "gradient-diversity" in self._chosen:
-            gradient = self._server.gradient(start, self._number)
+            gradient = self._trainer.gradient(start, self._round)
             self._of_server["gradient"] = {name: gradient[name] for name in self._without_norms}
 
-    def record(self) -> Record:
-        """Return what was measured, for the round's line."""
+    def on_round_end(self, run: Run, metrics: Record) -> None:
         record: Record = {"edge_accuracy": self._edge_accuracy} if self._edge_accuracy else {}
         for kind, clients in self._diversity.items():
             variants = record[f"{kind}_diversity"] = {"clients": clients.values()}
@@ -117,11 +119,11 @@ class Diagnostics(observer.Observer):
             record["divergence"] = {"clients": self._clients, **tables}
             record["layer_diversity"] = self._divergence.layer_diversity()
             record["mean_relative_deviation"] = self._divergence.mean_relative_deviation()
-        return record
+        metrics["diagnostics"] = finite(record)
 
     def _update(self, start: Weights, end: Weights) -> Weights:
         return {name: end[name].astype(float) - start[name] for name in self._trainable}
 
     def _snapshot(self, name: str, model: Weights) -> None:
         if "snapshots" in self._chosen:
-            self._folder.write_snapshot(self._number, name, model)
+            self._folder.write_snapshot(self._round, name, model)

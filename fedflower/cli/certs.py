@@ -6,7 +6,7 @@ import click
 
 from fedflower.core import files
 from fedflower.engines.grpc.identity import NUMBERS, Identity
-from fedflower.errors import InputError, plain, wrong
+from fedflower.errors import InputError, plain, setting_error
 
 COUNT = click.IntRange(0, NUMBERS)
 MOST_DAYS, MOST_NAMED = 3650, 6
@@ -78,7 +78,7 @@ def certs(
 
 def _chosen(names: Sequence[str], present: list[Identity]) -> list[Identity]:
     if unknown := set(names) - {"all", *map(str, present)}:
-        raise wrong("renew", min(unknown), f"give 'all' or one of {_listed(present)}.")
+        raise setting_error("renew", min(unknown), f"give 'all' or one of {_listed(present)}.")
     return [node for node in present if "all" in names or str(node) in names]
 
 

@@ -9,7 +9,7 @@ from fedflower.cli.options import setting_flags
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Value
 from fedflower.core.files import absolute
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 
 
 @click.command()
@@ -39,21 +39,21 @@ def client(
     config = {key: config[key] for key in config if flags.get(key.replace("-", "_"))}
     if data:
         if not absolute(data).exists():
-            raise wrong("data", data, "there is no such folder or file.")
+            raise setting_error("data", data, "there is no such folder or file.")
         config["data"] = str(absolute(data))
-    from fedflower.deployment.client_host import (
-        Host,  # Flower takes a second, which --help should not
-    )
+    from fedflower.deployment.client_host import ClientHost, load_app  # Flower takes a second
     from fedflower.engines.grpc.node import serve
 
-    host = Host(identity, app, config | dict(map(_entry, node_config)))
+    hosted = load_app(app or "fedflower.client_app:app")  # only ours needs torch
+    config |= dict(map(_entry, node_config))
+    host = ClientHost(identity, hosted, config, is_ours=app is None)
     serve(parent, identity, credentials, host.answer, say=nodes.say, patience=patience)
 
 
 def _entry(pair: str) -> tuple[str, Value]:
     key, equals, text = (piece.strip() for piece in pair.partition("="))
     if not (key and equals):
-        raise wrong("node-config", pair, "write it as KEY=VALUE.")
+        raise setting_error("node-config", pair, "write it as KEY=VALUE.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

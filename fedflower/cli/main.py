@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import click
 
-from fedflower import __version__
 from fedflower.cli.certs import certs
 from fedflower.cli.client import client
 from fedflower.cli.cloud import cloud
@@ -18,6 +17,7 @@ from fedflower.cli.report import report
 from fedflower.cli.resume import resume
 from fedflower.cli.run import run
 from fedflower.cli.sweep import sweep
+from fedflower.core.version import __version__
 from fedflower.errors import FedflowerError, InputError
 
 FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130

@@ -9,12 +9,12 @@ from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, wit
 from fedflower.cli.tables import print_table
 from fedflower.config.resolution import resolve
 from fedflower.core import files
-from fedflower.errors import plain, wrong
+from fedflower.errors import plain, setting_error
 from fedflower.runs.result import PARTITION
 
 if TYPE_CHECKING:
     from fedflower.data.dataset import Dataset
-    from fedflower.data.partition.indices import Holdings
+    from fedflower.data.partition.indices import Partition
 
 KEYS = (
     *("dataset", "data-dir", "layout", "image-size", "fraction-test", "fraction-validation"),
@@ -39,7 +39,7 @@ def partition(
     from fedflower.experiment.allocation import all_labelled, allocate
 
     target = _target(out) if out else None
-    settings, dataset, holdings = allocate(resolve(with_unknown(flags, context.args), config))
+    settings, dataset, partition = allocate(resolve(with_unknown(flags, context.args), config))
     for note in dataset.notes:
         click.echo(f"Warning: {plain(note)}", err=True)
     how = "their folders" if dataset.client_names else settings.partition
@@ -47,18 +47,20 @@ def partition(
         f"{plain(settings.dataset)}: {len(dataset.train):,} training and {len(dataset.test):,} "
         f"test images in {len(dataset.classes)} classes, shared out by {plain(how)}"
     )
-    _show(dataset, holdings, all_labelled=all_labelled(settings))
-    clients = holdings.class_counts(dataset)
-    edges = np.stack([clients[holdings.edge == edge].sum(axis=0) for edge in range(settings.edges)])
+    _show(dataset, partition, all_labelled=all_labelled(settings))
+    clients = partition.class_counts(dataset)
+    edges = np.stack(
+        [clients[partition.edge == edge].sum(axis=0) for edge in range(settings.edges)]
+    )
     for name, counts in (("clients", clients), ("edges", edges)):
         if (skew := measured_skew(counts)) is not None:
             click.echo(f"Measured skew between {name}: R = {skew:.3f}")
     if target:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            files.replace(target, holdings.to_npz(dataset))
+            files.replace(target, partition.to_npz(dataset))
         except OSError as error:
-            raise wrong("out", out, f"cannot write it ({error.strerror}).") from None
+            raise setting_error("out", out, f"cannot write it ({error.strerror}).") from None
         click.echo(f"Saved to {plain(target)}")
 
 
@@ -66,32 +68,32 @@ def _target(out: str) -> Path:
     path = files.absolute(out)
     path = path if path.suffix.lower() == ".npz" else path / PARTITION
     if path.exists():
-        raise wrong("out", str(path), "this file exists; choose another name.")
+        raise setting_error("out", str(path), "this file exists; choose another name.")
     return path
 
 
-def _show(dataset: "Dataset", holdings: "Holdings", *, all_labelled: bool) -> None:
+def _show(dataset: "Dataset", partition: "Partition", *, all_labelled: bool) -> None:
     import numpy as np
 
     from fedflower.data.partition.indices import class_counts
 
-    held = (holdings.server, *holdings.clients)
-    names = ["server", *(f"client-{k}" for k in range(len(holdings.clients)))]
-    for k, folder in enumerate(dataset.client_names[: len(holdings.clients)], 1):
+    held = (partition.server, *partition.clients)
+    names = ["server", *(f"client-{k}" for k in range(len(partition.clients)))]
+    for k, folder in enumerate(dataset.client_names[: len(partition.clients)], 1):
         names[k] += "" if folder == names[k] else f" ({folder})"
     few = len(dataset.classes) <= CLASSES_IN_COLUMNS
     rows = []
     for place, counts in enumerate(class_counts(held, dataset)):
         own = held[place]
         labelled = (
-            counts.sum() if all_labelled or not place else np.isin(own, holdings.labelled).sum()
+            counts.sum() if all_labelled or not place else np.isin(own, partition.labelled).sum()
         )
         largest = [k for k in np.argsort(-counts, kind="stable")[:LARGEST_SHOWN] if counts[k]]
         brief = [
             np.count_nonzero(counts),
             ", ".join(f"{dataset.classes[k]}: {counts[k]}" for k in largest),
         ]
-        edge = holdings.edge[place - 1] if place else "-"
+        edge = partition.edge[place - 1] if place else "-"
         rows.append([names[place], edge, len(own), labelled, *(counts if few else brief)])
     classes = dataset.classes if few else ("classes", "largest")
     print_table(["party", "edge", "images", "labelled", *classes], rows)

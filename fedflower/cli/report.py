@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from fedflower.core import files
-from fedflower.errors import plain, wrong
+from fedflower.errors import plain, setting_error
 from fedflower.runs.result import CONFIG, REPORT, Run
 from fedflower.sweeps.running import CSV, LOGS, PLOT
 
@@ -24,7 +24,7 @@ def report(folders: tuple[str, ...], out: str | None) -> None:
     runs = list({run.path.resolve(): run for run in map(Run.load, paths or folders)}.values())
     target = files.absolute(out or (runs[0].path / REPORT if len(runs) == 1 else COMPARISON))
     if target.suffix.lower() not in (".html", ".htm"):
-        raise wrong("out", out, "give a file that ends in .html.")
+        raise setting_error("out", out, "give a file that ends in .html.")
     from fedflower.runs.report.pages import page_for  # matplotlib takes a second
 
     page = page_for(runs)
@@ -32,7 +32,7 @@ def report(folders: tuple[str, ...], out: str | None) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         files.replace(target, page)
     except OSError as error:
-        raise wrong("out", str(target), f"cannot write it ({error.strerror}).") from None
+        raise setting_error("out", str(target), f"cannot write it ({error.strerror}).") from None
     click.echo(plain(target))
 
 

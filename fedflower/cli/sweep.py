@@ -7,7 +7,7 @@ import click
 from fedflower.cli.options import PASS_UNKNOWN, with_unknown
 from fedflower.cli.tables import print_table
 from fedflower.core import files
-from fedflower.errors import InputError, RunError, plain, wrong
+from fedflower.errors import InputError, RunError, plain, setting_error
 from fedflower.sweeps import results
 from fedflower.sweeps.grid import Cell, read_sweep
 from fedflower.sweeps.running import CSV, LOGS, PLOT, run_cells
@@ -40,7 +40,7 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
         files.replace(folder / CSV, results.as_csv(rows))
         files.replace(folder / PLOT, results.as_plot(rows))
     except OSError as error:
-        raise wrong("out", str(folder), f"cannot write there ({error.strerror}).") from None
+        raise setting_error("out", str(folder), f"cannot write there ({error.strerror}).") from None
     except KeyboardInterrupt:
         click.echo("Sweep interrupted. The same command goes on with it.", err=True)
         raise

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fedflower.client import run_spec
-from fedflower.client.trainer import Clients
+from fedflower.client.trainer import ClientTrainer
 from fedflower.config.settings import Value
 from fedflower.core.files import absolute
 from fedflower.data.dataset import UNLABELLED, Dataset
 from fedflower.data.files.own import load_share
-from fedflower.data.partition.indices import Holdings
-from fedflower.errors import InputError, plain, wrong
+from fedflower.data.partition.indices import Partition
+from fedflower.errors import InputError, plain, setting_error
 from fedflower.experiment.allocation import all_labelled
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
@@ -24,17 +24,17 @@ from fedflower.learning.devices import Weights
 LOCAL = ("data-dir", "model", "method", "device", "threads")
 
 
-class Device(NamedTuple):
+class DeployedClient(NamedTuple):
     """A client that is ready to train, and how many images it holds."""
 
-    clients: Clients
+    trainer: ClientTrainer
     size: int
 
 
-def device_for(text: str, party: int, node_config: Mapping[str, Value]) -> Device:
-    """Return the client that a brief asks for, or raise ``InputError`` with what does not fit."""
+def deployed_client(text: str, client_id: int, node_config: Mapping[str, Value]) -> DeployedClient:
+    """Return the client that a run spec asks for, or raise ``InputError`` if it does not fit."""
     own = tuple((key, node_config[key]) for key in LOCAL if key in node_config)
-    return _device(text, party, str(node_config.get("data", "")), own)
+    return _build(text, client_id, str(node_config.get("data", "")), own)
 
 
 def digest_of(weights: Weights) -> str:
@@ -44,35 +44,41 @@ def digest_of(weights: Weights) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _device(text: str, party: int, data: str, own: tuple[tuple[str, Value], ...]) -> Device:
-    brief = run_spec.read(text)
+def _build(
+    text: str, client_id: int, data: str, own: tuple[tuple[str, Value], ...]
+) -> DeployedClient:
+    spec = run_spec.read(text)
     keys = run_spec.FOR_TRAINING if data else (*run_spec.FOR_TRAINING, *run_spec.SHARING)
-    settings = brief.settings_for(keys, dict(own))
-    if not 0 <= party < settings.clients:
+    settings = spec.settings_for(keys, dict(own))
+    if not 0 <= client_id < settings.clients:
         advice = (
             f"the cloud has clients = {settings.clients}, so ids end at {settings.clients - 1}."
         )
-        raise wrong("client-id", party, advice)
+        raise setting_error("client-id", client_id, advice)
     if data:
         held_out = settings.fraction_test if settings.fraction_evaluate else 0
-        train, test, notes = load_share(absolute(data), brief.classes, brief.shape, held_out, party)
+        train, test, notes = load_share(
+            absolute(data), spec.classes, spec.shape, held_out, client_id
+        )
         for note in notes:
             print(f"Warning: {plain(note)}", file=sys.stderr)
-        dataset = Dataset(train, test, brief.classes, brief.mean, brief.std, brief.mirror)
+        dataset = Dataset(train, test, spec.classes, spec.mean, spec.std, spec.mirror)
         labelled = np.flatnonzero(dataset.train.labels != UNLABELLED)
         if all_labelled(settings) and not len(labelled):
             advice = f"the cloud's method is {settings.method}, and none of its images has a label."
-            raise wrong("data", data, advice)
+            raise setting_error("data", data, advice)
         everything, nothing = np.arange(len(dataset.train)), np.empty(0, np.int64)
-        edges = np.zeros(party + 1, np.int64)
-        holdings = Holdings(nothing, (*[nothing] * party, everything), edges, labelled, nothing)
-        experiment = Experiment(settings, lambda given: (given, dataset, holdings))
+        edges = np.zeros(client_id + 1, np.int64)
+        partition = Partition(
+            nothing, (*[nothing] * client_id, everything), edges, labelled, nothing
+        )
+        experiment = Experiment(settings, lambda given: (given, dataset, partition))
     else:
         experiment = Experiment(settings)
-        if experiment.dataset.fingerprint != brief.data:
+        if experiment.dataset.fingerprint != spec.data:
             raise InputError(f"this node's copy of {settings.dataset} differs from the cloud's.")
-    clients = Clients(experiment)
-    if digest_of(clients.weights()) != brief.arrays:
+    trainer = ClientTrainer(experiment)
+    if digest_of(trainer.weights()) != spec.arrays:
         advice = "its arrays here differ from the cloud's in name or shape; use the same code."
-        raise wrong("model", settings.model, advice)
-    return Device(clients, len(experiment.holdings.clients[party]))
+        raise setting_error("model", settings.model, advice)
+    return DeployedClient(trainer, len(experiment.partition.clients[client_id]))

@@ -43,7 +43,7 @@ FOR_EDGES = (
 )
 
 
-class Brief(BaseModel):
+class RunSpec(BaseModel):
     """The training settings, and what the model and its images look like.
 
     ``data`` is the fingerprint of a named set, and ``arrays`` a digest of the model's layout.
@@ -104,8 +104,8 @@ def marked(key: str, value: Value) -> Value:
     if not any(map(is_plugin, steps)):
         return f"{OWN}files"
     names = (re.sub(r".*[./]", "", registry.name_of(step).replace(".py:", ":")) for step in steps)
-    spelt = (",".join([n, *registry.pairs_of(s)]) for n, s in zip(names, steps, strict=True))
-    return OWN + "+".join(spelt)
+    specs = (",".join([n, *registry.pairs_of(s)]) for n, s in zip(names, steps, strict=True))
+    return OWN + "+".join(specs)
 
 
 def text_of(message: Message) -> str | None:
@@ -120,15 +120,15 @@ def text_of(message: Message) -> str | None:
 
 
 @functools.lru_cache(maxsize=1)
-def read(text: str | None) -> Brief:
+def read(text: str | None) -> RunSpec:
     """Return the brief that ``text_of`` found."""
     try:
-        return Brief.model_validate_json(text or "")
+        return RunSpec.model_validate_json(text or "")
     except ValidationError:
         raise InputError("the parent's message has no settings that fedflower can read.") from None
 
 
-class _Briefing:
+class _WithRunSpec:
     def __init__(self, grid: Grid, record: ConfigRecord) -> None:
         self._grid, self._record = grid, record
 
@@ -141,9 +141,9 @@ class _Briefing:
         return self._grid.push_messages(messages)
 
 
-def briefing(grid: Grid, brief: Brief) -> Grid:
+def attached(grid: Grid, spec: RunSpec) -> Grid:
     """Return the Grid, with the brief added to each message that is pushed."""
-    return cast("Grid", _Briefing(grid, brief.record()))
+    return cast("Grid", _WithRunSpec(grid, spec.record()))
 
 
 def _is_plain(key: str, value: Value) -> bool:

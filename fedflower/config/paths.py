@@ -38,7 +38,9 @@ def _partition_or_path(value: object) -> object:
 
 
 def _pinned(value: object) -> object:
-    if callable(value) or hasattr(value, "aggregate_train"):
+    if isinstance(value, list | tuple):
+        raise ValueError("join several by +, in one text, with your own named as FILE.py:NAME")
+    if not isinstance(value, str | bytes | int | float | Path):
         raise ValueError("a resume must find it again, so name it as FILE.py:NAME")
     return pinned(value) if isinstance(value, str) else value
 

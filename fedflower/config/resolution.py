@@ -9,10 +9,9 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from fedflower.config.settings import ALTERNATIVES, FIELDS, RESUMABLE, UNSET, Settings
+from fedflower.config.settings import ALTERNATIVES, FIELDS, UNSET, Settings
 from fedflower.core.files import absolute
-from fedflower.errors import InputError, choose_from, nearest, wrong
-from fedflower.runs.result import PARTITION, saved_settings
+from fedflower.errors import InputError, choose_from, nearest, setting_error
 
 PRESETS = Path(__file__).parent / "presets"
 
@@ -31,13 +30,13 @@ def resolve(given: Mapping[str, object], config: str | Path | None = None) -> Se
     presets = [str(layer.pop("preset")) for layer in layers if "preset" in layer]
     if presets:
         if presets[-1] not in preset_names():
-            raise wrong("preset", presets[-1], choose_from(presets[-1], preset_names()))
+            raise setting_error("preset", presets[-1], choose_from(presets[-1], preset_names()))
         layers.insert(0, read_file(PRESETS / f"{presets[-1]}.toml"))
     merged: dict[str, object] = {}
     for layer in layers:
         for first, second in ALTERNATIVES:
             if first in layer and second in layer:
-                raise wrong(second, layer[second], f"give this or {first}, not both.")
+                raise setting_error(second, layer[second], f"give this or {first}, not both.")
             if first in layer or second in layer:
                 merged = {k: v for k, v in merged.items() if k not in (first, second)}
         merged |= layer
@@ -45,24 +44,6 @@ def resolve(given: Mapping[str, object], config: str | Path | None = None) -> Se
         return Settings.model_validate(merged)
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
-
-
-def resumed_settings(
-    folder: Path, changes: Mapping[str, object], *, repeats_allowed: bool = False
-) -> Settings:
-    """Return a run's settings, with those ``changes`` that a resume may make."""
-    changes, saved = normalise(changes), saved_settings(folder)
-    before = resolve({}, saved).as_config()
-    for key, value in changes.items():
-        if key not in RESUMABLE and not (repeats_allowed and before.get(key) == value):
-            advice = f"a resume can change only {', '.join(RESUMABLE)}."
-            had = f"{folder} holds a run with {before.get(key)!r}, and " * repeats_allowed
-            raise wrong(key, value, had + advice)
-    settings = resolve({key: changes[key] for key in RESUMABLE if key in changes}, saved)
-    if settings.saved_partition and (folder / PARTITION).exists():
-        # The run has its own copy of a saved partition, so the original may have gone.
-        return settings.model_copy(update={"partition": str(folder / PARTITION)})
-    return settings
 
 
 def normalise(given: Mapping[str, object]) -> dict[str, object]:
@@ -74,15 +55,15 @@ def normalise(given: Mapping[str, object]) -> dict[str, object]:
             raise InputError(f"[{name}]: settings are flat keys; remove this table heading.")
         if key not in FIELDS and key != "preset":
             hint = nearest(key, [*FIELDS, "preset"]) or " See fedflower run --help."
-            raise wrong(name, value, f"there is no such setting.{hint}")
+            raise setting_error(name, value, f"there is no such setting.{hint}")
         if value is None or (isinstance(value, str) and value.strip() == UNSET):
             continue
         if key in layer:
-            raise wrong(name, value, f"{key} is given twice; keep one.")
+            raise setting_error(name, value, f"{key} is given twice; keep one.")
         if key in FIELDS and typing.get_args(FIELDS[key].annotation) == ("yes", "no"):
             value = {"true": "yes", "false": "no"}.get(str(value).lower(), value)
         if isinstance(value, bool) and key in FIELDS:
-            raise wrong(key, value, f"this is no switch. {FIELDS[key].description}")
+            raise setting_error(key, value, f"this is no switch. {FIELDS[key].description}")
         layer[key] = value.strip() if isinstance(value, str) else value
     return layer
 
@@ -104,7 +85,7 @@ def read_toml(path: Path, key: str) -> dict[str, object]:
         text = raw.decode("utf-16" if utf16 else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
-        raise wrong(key, str(path), f"cannot read it ({error.strerror}).") from None
+        raise setting_error(key, str(path), f"cannot read it ({error.strerror}).") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8.") from None
@@ -125,4 +106,4 @@ def _explain(error: ErrorDetails) -> str:
         advice = f"{error['ctx']['error']}."
     else:
         advice = error["msg"].replace("Input should be", "it must be").split(", ")[0] + "."
-    return str(wrong(key, value, advice))
+    return str(setting_error(key, value, advice))

@@ -3,6 +3,7 @@
 The defaults are the ``digits`` demo.
 """
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -18,7 +19,7 @@ from fedflower.config.paths import (
 )
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.registry import name_of
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 
 Value = bool | int | float | str
 UNSET = ""  # TOML and Flower's run-config have no null
@@ -33,7 +34,7 @@ ALTERNATIVES = (
 RESUMABLE = (
     *("rounds", "deadline", "data-dir", "dataset"),
     *("engine", "workers", "ray-address", "threads", "device", "precision"),
-    *("baseline", "report"),
+    *("baseline", "report", "callbacks"),
 )
 SIMULATION_ONLY = (
     *("attack", "fraction-attackers", "attacker-placement", "hostile-edges"),
@@ -41,6 +42,7 @@ SIMULATION_ONLY = (
 )
 DEMO_KEYS = {*RESUMABLE, "seed", "out"} - {"rounds"}  # with only these, a run is the demo
 USUAL_ATTACKERS = 0.2
+MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
 
 
 def grouped_defaults(given: dict[str, object]) -> dict[str, object]:
@@ -188,6 +190,9 @@ class Settings(BaseModel):
         "no", "Also train on the labels alone, to see what the rest adds; in the demo, yes."
     )
     report: Literal["yes", "no"] = _setting("yes", "Write report.html at the end.")
+    callbacks: Pluggable = _setting(
+        "none", "Extra callbacks: tensorboard, or your own as FILE.py:NAME; join several by +."
+    )
     diagnostics: str = _setting(
         "none",
         "Any of diversity, gradient-diversity, divergence, edge-accuracy, snapshots; join by +.",
@@ -234,13 +239,15 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.warmup_rounds >= self.rounds:
-            raise wrong(
+            raise setting_error(
                 "warmup-rounds", self.warmup_rounds, f"use fewer than rounds = {self.rounds}."
             )
         if self.keep_checkpoints == 1:
-            raise wrong("keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0.")
+            raise setting_error(
+                "keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0."
+            )
         if self.classes and self.dataset != NO_DATA:
-            raise wrong(
+            raise setting_error(
                 "classes", self.classes, "the data names them; this is for dataset = 'none'."
             )
         self._consistent_faults()
@@ -249,14 +256,18 @@ class Settings(BaseModel):
     def _consistent_faults(self) -> None:
         for key in ("fraction-attackers", "hostile-edges"):
             if self.attack == "none" and (value := self.as_config()[key]):
-                raise wrong(key, value, "say what they do, as in attack = 'sign-flip'.")
+                raise setting_error(key, value, "say what they do, as in attack = 'sign-flip'.")
         if self.hostile_edges > self.edges:
-            raise wrong("hostile-edges", self.hostile_edges, f"there are {self.edges} edges.")
+            raise setting_error(
+                "hostile-edges", self.hostile_edges, f"there are {self.edges} edges."
+            )
         if self.hostile_edges and self.attack == "label-flip":
-            raise wrong("attack", self.attack, "an edge has no labels; choose another attack.")
+            raise setting_error(
+                "attack", self.attack, "an edge has no labels; choose another attack."
+            )
         if self.fraction_dropouts + self.fraction_stragglers > 1:
             advice = f"with fraction-dropouts = {self.fraction_dropouts}, that is more than all."
-            raise wrong("fraction-stragglers", self.fraction_stragglers, advice)
+            raise setting_error("fraction-stragglers", self.fraction_stragglers, advice)
 
     @property
     def simulates_faults(self) -> bool:
@@ -264,10 +275,25 @@ class Settings(BaseModel):
         return self.attack != "none" or self.fraction_dropouts + self.fraction_stragglers > 0
 
     @property
-    def share_drawn(self) -> float:
+    def fraction_sampled(self) -> float:
         """The share of clients that is drawn for an edge round."""
         wanted = self.clients_per_round
         return wanted / self.clients if wanted else self.fraction_train or 1.0
+
+    @property
+    def cluster_address(self) -> str | None:
+        """The Ray cluster to attach to. A resume can unset nothing, so it says ``local``."""
+        return None if self.ray_address == "local" else self.ray_address
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers: as set, or else as many as the cores allow."""
+        affinity = getattr(os, "sched_getaffinity", None)
+        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+        usual = min(max(1, cores // self.threads), MAX_DEFAULT_WORKERS)
+        if self.cluster_address:  # this machine's cores say nothing of the cluster's
+            usual = MAX_DEFAULT_WORKERS
+        return min(self.workers or usual, self.clients)
 
     @property
     def own_data(self) -> bool:

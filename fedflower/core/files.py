@@ -32,7 +32,7 @@ def append(path: Path, content: bytes) -> None:
 
 def to_json(record: Record, indent: int | None = None) -> bytes:
     """Return strict JSON with a final newline. NaN and infinity become null."""
-    return (json.dumps(_finite(record), indent=indent, allow_nan=False) + "\n").encode()
+    return (json.dumps(finite(record), indent=indent, allow_nan=False) + "\n").encode()
 
 
 def read_lines(path: Path) -> list[Record]:
@@ -58,9 +58,10 @@ def _write(path: Path, mode: str, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def _finite(value: object) -> object:
+def finite(value: Any) -> Any:
+    """Return a value as JSON holds it: with lists for tuples, and ``None`` for NaN and infinity."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -15,15 +15,15 @@ NAME = re.compile(r"(?P<where>.+\.py|[^\W\d]\w*(\.\w+)*):(?P<what>[^\W\d][\w.]*)
 ALWAYS_INSTALLED = ("fedflower", "flwr")
 
 
-def is_plugin(spelling: str) -> bool:
+def is_plugin(spec: str) -> bool:
     """Tell whether a part is named by an import path."""
-    return NAME.fullmatch(registry.name_of(spelling)) is not None
+    return NAME.fullmatch(registry.name_of(spec)) is not None
 
 
-def pinned(spelling: str) -> str:
+def pinned(spec: str) -> str:
     """Return a spelling that means the same in any directory, as workers and a resume need."""
-    if not any(map(is_plugin, steps := registry.steps_of(spelling))):
-        return spelling
+    if not any(map(is_plugin, steps := registry.steps_of(spec))):
+        return spec
     return "+".join(map(_pinned, steps))
 
 

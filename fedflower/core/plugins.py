@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedflower.core import import_paths, registry
-from fedflower.errors import FedflowerError, InputError, choose_from, nearest, wrong
+from fedflower.errors import FedflowerError, InputError, choose_from, nearest, setting_error
 
 METHOD_ARGUMENTS = ("model", "weak", "strong", "labels")
 WORDS = {"true": True, "false": False, "none": None}
@@ -24,18 +24,18 @@ class Plugin:
     """What the setting ``key`` names, and the options that it was given."""
 
     key: str
-    spelling: str
+    spec: str
     target: Any
     options: dict[str, Any]
 
     @property
     def name(self) -> str:
         """The plug-in's name, without folders or options."""
-        return Path(registry.name_of(self.spelling)).name
+        return Path(registry.name_of(self.spec)).name
 
     def refusal(self, advice: str) -> InputError:
         """Return the error for a plug-in that cannot be used."""
-        return wrong(self.key, self.spelling, advice)
+        return setting_error(self.key, self.spec, advice)
 
     def takes(self, parameter: str) -> bool:
         """Tell whether the plug-in has a parameter of this name."""
@@ -43,7 +43,7 @@ class Plugin:
 
     def call(self, *args: object, **given: object) -> Any:
         """Call the plug-in with its options, before a run has begun."""
-        with self.blamed():
+        with self.wrap_errors():
             return self.target(*args, **given | self.options)
 
     def bound(self, arguments: tuple[str, ...]) -> Any:
@@ -54,27 +54,25 @@ class Plugin:
         """
         made = self.target
         if isinstance(made, type):
-            # Slots would leave no room for the two marks.
-            slotted = "__slots__" in vars(made)
-            kind = (
-                type(made.__name__, (made,), {"__module__": made.__module__}) if slotted else made
-            )
+            kind: Any = made
+            if "__slots__" in vars(made):  # they would leave no room for the two marks
+                kind = functools.update_wrapper(type(made.__name__, (made,), {}), made, updated=())
             made = dataclasses.replace(self, target=kind).call()
         elif callable(made) and (inspect.isroutine(made) or self.options):
             made = functools.update_wrapper(functools.partial(made, **self.options), made)
-            if _misfit(made, arguments) and not _misfit(made, ()):
+            if misfit_of(made, arguments) and not misfit_of(made, ()):
                 made = self.call()
                 made = _Made(made, self.call) if inspect.isroutine(made) else made
         elif self.options:
             raise self.refusal("it is an object already, so it takes no options.")
-        if callable(made) and (misfit := _misfit(made, arguments)):
+        if callable(made) and (misfit := misfit_of(made, arguments)):
             raise self.refusal(f"it must take ({', '.join(arguments)}): {misfit}.")
         with contextlib.suppress(TypeError):  # a number, say, which the caller will refuse
             vars(made).update(__name__=self.name, one_for_each_tier=True)
         return made
 
     @contextlib.contextmanager
-    def blamed(self, doing: str = "it") -> Iterator[None]:
+    def wrap_errors(self, doing: str = "it") -> Iterator[None]:
         """Turn an exception within the block into a refusal."""
         try:
             yield
@@ -100,7 +98,7 @@ class _Made(functools.partial[Any]):
         return copy
 
 
-def _misfit(function: Callable[..., object], arguments: tuple[str, ...]) -> str | None:
+def misfit_of(function: Callable[..., object], arguments: tuple[str, ...]) -> str | None:
     """Return why a function cannot be called with so many arguments, if it cannot."""
     try:
         inspect.signature(function, follow_wrapped=False).bind(*arguments)
@@ -111,24 +109,24 @@ def _misfit(function: Callable[..., object], arguments: tuple[str, ...]) -> str 
     return None
 
 
-def load(key: str, spelling: str) -> Plugin:
+def load(key: str, spec: str) -> Plugin:
     """Import a plug-in and read its options."""
-    where, _, what = registry.name_of(spelling).rpartition(":")
+    where, _, what = registry.name_of(spec).rpartition(":")
     if where.endswith(".py") and not Path(where).is_file():
-        raise wrong(key, spelling, f"there is no file {where}.")
+        raise setting_error(key, spec, f"there is no file {where}.")
     try:
         target: Any = import_paths.import_module(where)
     except (Exception, SystemExit) as error:
-        raise wrong(key, spelling, f"importing {where} raised {described(error)}.") from error
+        raise setting_error(key, spec, f"importing {where} raised {described(error)}.") from error
     for name in what.split("."):
         if not hasattr(target, name):
             hint = nearest(name, (each for each in dir(target) if not each.startswith("_")))
-            raise wrong(key, spelling, f"{where} has no {name!r}.{hint}")
+            raise setting_error(key, spec, f"{where} has no {name!r}.{hint}")
         target = getattr(target, name)
     try:
-        return Plugin(key, spelling, target, _options(target, registry.pairs_of(spelling)))
+        return Plugin(key, spec, target, _options(target, registry.pairs_of(spec)))
     except ValueError as error:
-        raise wrong(key, spelling, str(error)) from None
+        raise setting_error(key, spec, str(error)) from None
 
 
 def described(error: BaseException) -> str:

@@ -11,58 +11,58 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from fedflower.errors import InputError, choose_from, wrong
+from fedflower.errors import InputError, choose_from, setting_error
 
 T = TypeVar("T")
-Catalogue = Mapping[str, Callable[..., T]]
+Registry = Mapping[str, Callable[..., T]]
 
 # The folders of a plug-in's file may have a comma or a plus in their names.
 FILE = r"\s*(?:[.~]*/|[A-Za-z]:\\).*?\.py:[\w.]+"
 STEP = re.compile(rf"(?:{FILE})?(?:[^+]|(?<=\d[eE])\+(?=\d))*")
 
 
-def name_of(spelling: str) -> str:
+def name_of(spec: str) -> str:
     """Return a part's name without its options."""
-    file = re.match(FILE, spelling)
-    return (file[0] if file else spelling.split(",")[0]).strip()
+    file = re.match(FILE, spec)
+    return (file[0] if file else spec.split(",")[0]).strip()
 
 
-def pairs_of(spelling: str) -> list[str]:
+def pairs_of(spec: str) -> list[str]:
     """Return a part's options, each as ``key=value``."""
-    rest = spelling.strip().removeprefix(name_of(spelling))
+    rest = spec.strip().removeprefix(name_of(spec))
     return [pair for pair in rest.split(",") if pair.strip()]
 
 
-def steps_of(spelling: str) -> list[str]:
+def steps_of(spec: str) -> list[str]:
     """Return the parts that a ``+`` joins. The plus of 1e+3 joins nothing."""
     steps, start = [], 0
-    while start <= len(spelling) and (step := STEP.match(spelling, start)):
+    while start <= len(spec) and (step := STEP.match(spec, start)):
         steps.append(step[0].strip())
         start = step.end() + 1
     return steps
 
 
-def build(key: str, spelling: str, catalogue: Catalogue[T], *args: object) -> T:
+def build(key: str, spec: str, catalogue: Registry[T], *args: object) -> T:
     """Call the part that the setting ``key`` spells, with ``args`` and its options."""
-    options = check(key, spelling, catalogue)
+    options = check(key, spec, catalogue)
     try:
-        return catalogue[name_of(spelling)](*args, **options)
+        return catalogue[name_of(spec)](*args, **options)
     except InputError:
         raise
     except ValueError as error:
-        raise wrong(key, spelling, str(error)) from None
+        raise setting_error(key, spec, str(error)) from None
 
 
-def check(key: str, spelling: str, catalogue: Catalogue[object]) -> dict[str, object]:
+def check(key: str, spec: str, catalogue: Registry[object]) -> dict[str, object]:
     """Return a part's options, after checking its name and theirs."""
-    name = name_of(spelling)
+    name = name_of(spec)
     if name not in catalogue:
         hint = " A plug-in is written FILE.py:NAME." if ".py" in name and ":" not in name else ""
-        raise wrong(key, spelling, choose_from(name, catalogue) + hint)
+        raise setting_error(key, spec, choose_from(name, catalogue) + hint)
     try:
-        return _options(name, catalogue[name], pairs_of(spelling))
+        return _options(name, catalogue[name], pairs_of(spec))
     except ValueError as error:
-        raise wrong(key, spelling, str(error)) from None
+        raise setting_error(key, spec, str(error)) from None
 
 
 def _options(name: str, part: Callable[..., object], pairs: list[str]) -> dict[str, object]:

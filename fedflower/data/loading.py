@@ -13,10 +13,10 @@ from fedflower.data.dataset import Dataset, Shape
 from fedflower.data.files.cache import cache_dir
 from fedflower.data.files.layouts import Layout
 from fedflower.data.files.own import load_own
-from fedflower.data.files.plugins import plugged_dataset
-from fedflower.errors import wrong
+from fedflower.data.files.plugins import dataset_plugin
+from fedflower.errors import setting_error
 
-DATASETS: registry.Catalogue[Dataset] = {
+DATASETS: registry.Registry[Dataset] = {
     "digits": digits,
     "mnist": mnist,
     "fashion-mnist": fashion_mnist,
@@ -28,7 +28,7 @@ DATASETS: registry.Catalogue[Dataset] = {
 
 
 def load_dataset(
-    spelling: str,
+    spec: str,
     data_dir: str | None = None,
     *,
     layout: Layout = "auto",
@@ -41,16 +41,22 @@ def load_dataset(
         load_own, layout=layout, image_size=image_size, fraction_test=fraction_test, shape=shape
     )
     folder = Path(data_dir) if data_dir else cache_dir()
-    if is_plugin(spelling) and not os.path.lexists(spelling):
-        return plugged_dataset(spelling, folder, read)
-    if (path := Path(spelling)).is_absolute():
+    if is_plugin(spec) and not os.path.lexists(spec):
+        return dataset_plugin(spec, folder, read)
+    if (path := Path(spec)).is_absolute():
         if not path.exists():
-            raise wrong("dataset", spelling, "there is no such folder or file.")
+            raise setting_error("dataset", spec, "there is no such folder or file.")
         if not path.is_dir() and path.suffix.lower() != ".npz":
-            raise wrong("dataset", spelling, "give a folder or an .npz; unpack an archive first.")
+            raise setting_error(
+                "dataset", spec, "give a folder or an .npz; unpack an archive first."
+            )
         return read(path)
     if image_size:
-        raise wrong("image-size", image_size, f"it is for your own files; {spelling} has its size.")
+        raise setting_error(
+            "image-size", image_size, f"it is for your own files; {spec} has its size."
+        )
     if folder.is_file():
-        raise wrong("data-dir", data_dir, "this is a file; give the folder that holds the data.")
-    return registry.build("dataset", spelling, DATASETS, folder)
+        raise setting_error(
+            "data-dir", data_dir, "this is a file; give the folder that holds the data."
+        )
+    return registry.build("dataset", spec, DATASETS, folder)

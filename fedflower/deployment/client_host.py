@@ -12,16 +12,17 @@ from fedflower.core.plugins import load
 from fedflower.deployment import discovery
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import Refusal
-from fedflower.errors import InputError, wrong
-from fedflower.runs.deployment import Member
+from fedflower.errors import InputError, setting_error
+from fedflower.runs.deployment import Registration
 
 
-class Host:
+class ClientHost:
     """Keeps an app warm, with one ``Context`` for as long as the process lives."""
 
-    def __init__(self, identity: Identity, app: str | None, config: Mapping[str, Value]) -> None:
-        self._identity, self._is_ours = identity, app is None
-        self._app = _app(app)
+    def __init__(
+        self, identity: Identity, app: ClientApp, config: Mapping[str, Value], *, is_ours: bool
+    ) -> None:
+        self._identity, self._app, self._is_ours = identity, app, is_ours
         self._node_config = {"partition-id": identity.number, **config}
         self._state = RecordDict()
 
@@ -42,7 +43,9 @@ class Host:
             run_config = {key: value for key, value in settings.items() if value != ""}
             del message.content[run_spec.RECORD]
             if message.metadata.message_type == MessageType.QUERY:
-                return discovery.introduction([Member(self._identity.number, None, None)], message)
+                return discovery.registration_reply(
+                    [Registration(self._identity.number, None, None)], message
+                )
         return self._app(message, self._context(message, run_config))
 
     def _context(self, message: Message, run_config: dict[str, Value]) -> Context:
@@ -51,14 +54,11 @@ class Host:
         return Context(message.metadata.run_id, *node, self._state, run_config)
 
 
-def _app(spelling: str | None) -> ClientApp:
-    if spelling is None:
-        from fedflower.client_app import app  # torch, which another app may do without
-
-        return app
-    if not is_plugin(spelling):
-        raise wrong("app", spelling, "write it as MODULE:NAME or FILE.py:NAME.")
-    plugin = load("app", pinned(spelling))
+def load_app(spec: str) -> ClientApp:
+    """Return the operator's own ClientApp."""
+    if not is_plugin(spec):
+        raise setting_error("app", spec, "write it as MODULE:NAME or FILE.py:NAME.")
+    plugin = load("app", pinned(spec))
     if not isinstance(plugin.target, ClientApp):
         raise plugin.refusal(f"it is a {type(plugin.target).__name__}, not a Flower ClientApp.")
     return plugin.target

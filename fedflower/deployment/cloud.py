@@ -1,44 +1,57 @@
-"""What the cloud of a deployment does by either route: check, brief its nodes, and run."""
+"""What the cloud of a deployment does by either route: check, send the run spec, and train."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from flwr.serverapp import Grid
 
-from fedflower.callbacks.console import Display
 from fedflower.client import run_spec
 from fedflower.client.deployed import digest_of
-from fedflower.config.resolution import normalise, resolve, resumed_settings
+from fedflower.config.resolution import normalise, resolve
 from fedflower.config.settings import Settings
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.folder import require_empty
 from fedflower.runs.result import CONFIG, Run
-from fedflower.server.loop import Runner
+from fedflower.runs.settings import resumed_settings
+from fedflower.server.loop import Engine
+from fedflower.server.setup import Server
+
+
+def cloud_settings(
+    given: Mapping[str, object], config: str | Path | None
+) -> tuple[Settings, Path | None]:
+    """Return a deployed run's settings, and the folder to resume if ``out`` holds such a run."""
+    settings, resumed = resolve(given, config), None
+    out = Path(settings.out) if settings.out else None
+    if out and (out / CONFIG).exists() and Deployment.load(out):
+        stated = settings.model_dump(by_alias=True, exclude_unset=True, exclude={"out"})
+        settings, resumed = resumed_settings(out, normalise(stated), repeats_allowed=True), out
+    elif out and out.is_dir():
+        require_empty(out)  # now, and not once everybody has joined
+    values = settings.as_config()
+    for key in ("attack", "fraction-dropouts", "fraction-stragglers", "ray-address"):
+        if values[key] not in ("none", "", 0):
+            raise setting_error(
+                key, values[key], "this is for simulation; leave it out of a deployment."
+            )
+    return settings, resumed
 
 
 class Cloud:
-    """A new deployed run; or, where ``out`` holds one, the rest of that."""
+    """A deployed run's server, before its nodes have registered. ``run`` trains it."""
 
     def __init__(
-        self, given: Mapping[str, object], config: str | Path | None, display: Display
+        self, server: Server, run: Callable[[Engine, Path | None], Run], resumed: Path | None
     ) -> None:
-        settings = resolve(given, config)
-        out = Path(settings.out) if settings.out else None
-        self.saved = Deployment.load(out) if out and (out / CONFIG).exists() else None
-        self._resumed = out if self.saved else None
-        if self._resumed:
-            stated = settings.model_dump(by_alias=True, exclude_unset=True, exclude={"out"})
-            settings = resumed_settings(self._resumed, normalise(stated), repeats_allowed=True)
-        elif out and out.is_dir():
-            require_empty(out)  # now, and not once everybody has joined
-        _require_real(settings)
-        self.runner = Runner(settings, display, deployed=True)
-        self.settings, data = self.runner.settings, self.runner.experiment.dataset
-        if not self.runner.experiment.clients_train:
-            raise wrong("method", settings.method, "it needs no clients; use fedflower run.")
-        self.brief = run_spec.Brief(
+        self.server, self.settings, self._run, self._resumed = server, server.settings, run, resumed
+        self.saved, data = Deployment.load(resumed) if resumed else None, server.experiment.dataset
+        if not server.experiment.clients_train:
+            raise setting_error(
+                "method", self.settings.method, "it needs no clients; use fedflower run."
+            )
+        self.run_spec = run_spec.RunSpec(
             settings=run_spec.public_settings(self.settings),
             classes=data.classes,
             shape=data.shape,
@@ -46,25 +59,24 @@ class Cloud:
             std=data.std,
             mirror=data.mirror,
             data="" if self.settings.own_data else data.fingerprint,
-            arrays=digest_of(self.runner.server.weights()),
-            buffers=tuple(sorted(self.runner.server.buffers)),
+            arrays=digest_of(server.trainer.weights()),
+            buffers=tuple(sorted(server.trainer.buffers)),
         )
 
     def is_finished(self) -> bool:
         """Tell whether the run that is resumed has had all its rounds."""
         return bool(self._resumed and len(Run.load(self._resumed).metrics) >= self.settings.rounds)
 
-    def train(self, grid: Grid, deployment: Deployment, nodes: list[int]) -> Run:
-        """Run the rounds with these members, each of which is played by one of ``nodes``."""
-        self.runner.enrol(deployment, nodes)
-        engine = contextlib.nullcontext(run_spec.briefing(grid, self.brief))
-        if self._resumed:
-            return self.runner.resume(engine, self._resumed)
-        return self.runner.start(engine)
-
-
-def _require_real(settings: Settings) -> None:
-    values = settings.as_config()
-    for key in ("attack", "fraction-dropouts", "fraction-stragglers", "ray-address"):
-        if values[key] not in ("none", "", 0):
-            raise wrong(key, values[key], "this is for simulation; leave it out of a deployment.")
+    def train(
+        self,
+        grid: Grid,
+        deployment: Deployment,
+        nodes: list[int],
+        edge_nodes: Mapping[str, int] | None = None,
+    ) -> Run:
+        """Run the rounds with the registered clients, whose ``nodes`` are in order of their ids."""
+        self.server.register(deployment)
+        self.server.connect(nodes, edge_nodes)
+        return self._run(
+            contextlib.nullcontext(run_spec.attached(grid, self.run_spec)), self._resumed
+        )

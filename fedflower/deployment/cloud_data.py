@@ -6,15 +6,15 @@ from fedflower.config.paths import NO_DATA
 from fedflower.config.settings import Settings
 from fedflower.data.dataset import Dataset, Split
 from fedflower.data.files.own import DEFAULT_SIDE
-from fedflower.data.partition.indices import Holdings
+from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import choose_labels, label_candidates, set_aside
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 from fedflower.experiment.allocation import all_labelled, allocate, dataset_of, unless_given
 
 USUAL_MEAN, USUAL_STD = 0.5, 0.25
 
 
-def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
+def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]:
     """Return what ``allocate`` does. Of the cloud's own files, none goes to a client."""
     if not settings.own_data:
         return allocate(settings)
@@ -30,26 +30,32 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
         if settings.labels_at == "server":
             if settings.num_labels > len(candidates):
                 advice = f"the cloud has {len(candidates)} labelled training images."
-                raise wrong("num-labels", settings.num_labels, advice)
+                raise setting_error("num-labels", settings.num_labels, advice)
             server = choose_labels(dataset, candidates, settings.num_labels, settings.seed)
     settings = unless_given(settings, {"edges": min(settings.edges, settings.clients)})
     if settings.edges > settings.clients:
-        raise wrong("edges", settings.edges, f"each needs one of the {settings.clients} clients.")
+        raise setting_error(
+            "edges", settings.edges, f"each needs one of the {settings.clients} clients."
+        )
     edge = np.arange(settings.clients) * settings.edges // settings.clients  # until they join
-    holdings = Holdings(server, (nothing,) * settings.clients, edge, nothing, validation)
-    return settings, dataset, holdings
+    partition = Partition(server, (nothing,) * settings.clients, edge, nothing, validation)
+    return settings, dataset, partition
 
 
 def _without_data(settings: Settings) -> tuple[Settings, Dataset]:
     classes = tuple(name.strip() for name in (settings.classes or "").split(",") if name.strip())
     if len(classes) < 2 or len(set(classes)) < len(classes):
         advice = "a cloud without data must list two or more, each once, as in cat,dog."
-        raise wrong("classes", settings.classes or "", advice)
+        raise setting_error("classes", settings.classes or "", advice)
     settings = unless_given(settings, {"labels_at": "clients", "fraction_evaluate": 1.0})
     if settings.labels_at == "server":
-        raise wrong("labels-at", "server", "a cloud without data has no labels; use clients.")
+        raise setting_error(
+            "labels-at", "server", "a cloud without data has no labels; use clients."
+        )
     if "edge-accuracy" in settings.diagnostics:
-        raise wrong("diagnostics", settings.diagnostics, "edge-accuracy needs data at the cloud.")
+        raise setting_error(
+            "diagnostics", settings.diagnostics, "edge-accuracy needs data at the cloud."
+        )
     side, channels = settings.image_size or DEFAULT_SIDE, 1 if settings.colour == "grey" else 3
     empty = Split(np.empty((0, channels, side, side), np.uint8), np.empty(0, np.int64))
     mean, std = (USUAL_MEAN,) * channels, (USUAL_STD,) * channels

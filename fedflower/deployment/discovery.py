@@ -1,4 +1,4 @@
-"""Asking nodes who they are, until every client of the run has been heard of."""
+"""Discovery: asking nodes who they are, until every client of the run has registered."""
 
 import functools
 import time
@@ -10,15 +10,15 @@ from flwr.serverapp import Grid
 
 from fedflower.engines.grpc.identity import Identity
 from fedflower.errors import RunError
-from fedflower.runs.deployment import Member
-from fedflower.strategies import exchange, replies
+from fedflower.runs.deployment import Registration
+from fedflower.strategies import messaging
 
 RECORD, UNSTATED = "members", -1
 POLL_SECONDS, REMINDER_SECONDS, NAMES_SHOWN = 0.5, 10.0, 8
 REDIAL_SECONDS = 3.0  # longer than a node pauses between two attempts
 
 
-def introduction(members: Iterable[Member], query: Message) -> Message:
+def registration_reply(members: Iterable[Registration], query: Message) -> Message:
     """Return the reply to a query: the client itself, or the clients behind an edge."""
     rows = [[UNSTATED if each is None else each for each in member] for member in members]
     record = ConfigRecord({"rows": [number for row in rows for number in row]})
@@ -26,24 +26,24 @@ def introduction(members: Iterable[Member], query: Message) -> Message:
 
 
 def ask(
-    grid: Grid, nodes: Iterable[int], timeout: float, party: Callable[[int], int | None]
-) -> dict[int, list[Member] | str]:
-    """Return whom each node stands for, or why it cannot say. ``party`` is its id, if known."""
+    grid: Grid, nodes: Iterable[int], timeout: float, id_of: Callable[[int], int | None]
+) -> dict[int, list[Registration] | str]:
+    """Return whom each node stands for, or why it cannot say. ``id_of`` gives its id, if known."""
     queries = []
     for node in (nodes := list(nodes)):
-        config = ConfigRecord({} if (known := party(node)) is None else {"party-id": known})
+        config = ConfigRecord({} if (known := id_of(node)) is None else {"party-id": known})
         queries.append(Message(RecordDict({"config": config}), node, MessageType.QUERY))
-    answers = exchange.Exchange(grid, queries, window=max(1, len(nodes)), timeout=timeout)
+    answers = messaging.Exchange(grid, queries, window=max(1, len(nodes)), timeout=timeout)
     return {node: _members(reply) for node, reply in zip(nodes, answers, strict=True)}
 
 
-class Roll:
+class Discovery:
     """Asks all the nodes of a gRPC Grid each time, since one may have been replaced meanwhile."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = functools.lru_cache(maxsize=1024)(say)  # each complaint once
 
-    def call(self, grid: Grid, timeout: float) -> dict[Identity, list[Member]]:
+    def query(self, grid: Grid, timeout: float) -> dict[Identity, list[Registration]]:
         """Return whom each node that can take part stands for."""
         heard = {}
         answers = ask(grid, grid.get_node_ids(), timeout, lambda n: Identity.of_node(n).number)
@@ -81,12 +81,12 @@ def require_all(
         )
 
 
-def _members(reply: Message) -> list[Member] | str:
+def _members(reply: Message) -> list[Registration] | str:
     if reply.has_error():
-        return replies.reason_of(reply)
+        return messaging.reason_of(reply)
     rows: Any = reply.content.config_records.get(RECORD, ConfigRecord()).get("rows")
     if not isinstance(rows, list) or len(rows) % 3 or not all(type(n) is int for n in rows):
         return "it does not say who it is"
     stated = [None if number < 0 else number for number in rows]
-    sizes = [size and min(size, replies.MAX_COUNT) for size in stated[2::3]]
-    return list(map(Member, stated[::3], stated[1::3], sizes))
+    sizes = [size and min(size, messaging.MAX_COUNT) for size in stated[2::3]]
+    return list(map(Registration, stated[::3], stated[1::3], sizes))

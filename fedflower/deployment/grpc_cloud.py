@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 
-from fedflower.client.run_spec import briefing
+from fedflower.callbacks.diagnostics import chosen_diagnostics
+from fedflower.client.run_spec import attached
 from fedflower.deployment import discovery
 from fedflower.deployment.cloud import Cloud
 from fedflower.engines.grpc.certificates import load_credentials
 from fedflower.engines.grpc.grid import GrpcGrid, listen
 from fedflower.engines.grpc.identity import Identity
-from fedflower.runs.deployment import Deployment, Member
+from fedflower.runs.deployment import Deployment, Registration
 from fedflower.runs.result import Run
 
 REJOIN_SECONDS = 120.0  # after which a resumed run goes on with those who are there
@@ -18,10 +19,10 @@ REJOIN_SECONDS = 120.0  # after which a resumed run goes on with those who are t
 def serve_cloud(cloud: Cloud, address: str, certs: str | None, say: Callable[[str], None]) -> Run:
     """Wait for everybody, train, and say goodbye."""
     credentials = load_credentials(certs, "cloud") if certs else None
-    door = _Door(cloud, say)
-    with listen(address, Identity("cloud"), credentials, admit=door.admit, say=say) as grid:
+    registrar = _Registrar(cloud, say)
+    with listen(address, Identity("cloud"), credentials, admit=registrar.admit, say=say) as grid:
         say(f"Listening on port {grid.port}, {'with mutual TLS' if certs else 'in plain text'}")
-        deployment = cloud.saved or door.gather(grid)
+        deployment = cloud.saved or registrar.gather(grid)
         clients = [Identity("client", member.id) for member in deployment.members]
         edges = [Identity("edge", number) for number in range(cloud.settings.edges)]
         children = edges if deployment.real_edges else clients
@@ -33,20 +34,29 @@ def serve_cloud(cloud: Cloud, address: str, certs: str | None, say: Callable[[st
         if cloud.saved and not cloud.is_finished():
             discovery.wait_for(absent, min(cloud.settings.deadline, REJOIN_SECONDS), say)
         placed = dataclasses.replace(deployment, listen=address, certs=certs)
-        run = cloud.train(grid, placed, [client.node_id for client in clients])
+        edge_nodes = {str(edge): edge.node_id for edge in edges if deployment.real_edges}
+        run = cloud.train(grid, placed, [client.node_id for client in clients], edge_nodes)
         discovery.wait_for(absent, discovery.REDIAL_SECONDS, say)  # so that they hear the goodbye
         return run
 
 
-class _Door:
+def _why_no_real_edges(cloud: Cloud) -> str | None:
+    if cloud.server.driver.plugin or cloud.server.driver.kind != "hierarchical":
+        return "with the cloud's strategy, clients dial the cloud itself"
+    if set(chosen_diagnostics(cloud.settings)) != {"none"}:
+        return "the cloud's diagnostics need clients' updates, which an edge keeps to itself"
+    return None
+
+
+class _Registrar:
     """Decides who may join. The cloud's nodes are all edges, or all clients."""
 
     def __init__(self, cloud: Cloud, say: Callable[[str], None]) -> None:
         self._cloud, self._settings, self._say = cloud, cloud.settings, say
         self._real_edges = cloud.saved.real_edges if cloud.saved else None
-        self._no_edges = cloud.runner.why_no_real_edges()
-        self._members: list[Member] = []
-        self._roll = discovery.Roll(say)
+        self._no_edges = _why_no_real_edges(cloud)
+        self._members: list[Registration] = []
+        self._discovery = discovery.Discovery(say)
 
     def admit(self, node: Identity) -> str | None:
         """Return why a node has no place in this run, if it has none."""
@@ -62,7 +72,7 @@ class _Door:
         return None
 
     def gather(self, grid: GrpcGrid) -> Deployment:
-        """Return the members, once all of them have joined and loaded their data."""
+        """Return the registered clients, once all of them have joined and loaded their data."""
         discovery.require_all(lambda: self._missing(grid), self._settings.deadline, self._say)
         for node in map(Identity.of_node, grid.get_node_ids()):
             if reason := self.admit(node):
@@ -72,7 +82,7 @@ class _Door:
     def _missing(self, grid: GrpcGrid) -> list[str]:
         """Return who is missing. The first kind of node to be complete decides the topology."""
         direct, behind = self._heard(grid)
-        where: dict[int, Member] = {}
+        where: dict[int, Registration] = {}
         twice = [
             f"client-{member.id} to leave edge-{first.edge} or edge-{member.edge}"
             for member in behind
@@ -95,14 +105,14 @@ class _Door:
         self._members = behind if self._real_edges else list(direct.values())
         return []
 
-    def _heard(self, grid: GrpcGrid) -> tuple[dict[int, Member], list[Member]]:
+    def _heard(self, grid: GrpcGrid) -> tuple[dict[int, Registration], list[Registration]]:
         """Return the clients at the cloud, and those behind edges. Ids come from certificates."""
         direct, behind = {}, []
-        briefed = briefing(grid, self._cloud.brief)
-        for who, members in self._roll.call(briefed, self._settings.deadline).items():
+        informed = attached(grid, self._cloud.run_spec)
+        for who, members in self._discovery.query(informed, self._settings.deadline).items():
             if who.role == "edge":
                 ours = (m for m in members if m.id is not None and m.id < self._settings.clients)
                 behind += [member._replace(edge=who.number) for member in ours]
             elif members:
-                direct[who.number] = Member(who.number, None, members[0].size)
+                direct[who.number] = Registration(who.number, None, members[0].size)
         return direct, behind

@@ -4,24 +4,24 @@ from collections.abc import Callable
 
 from flwr.serverapp import Grid
 
-from fedflower.client.run_spec import briefing
+from fedflower.client.run_spec import attached
 from fedflower.deployment import discovery
 from fedflower.deployment.cloud import Cloud
 from fedflower.errors import InputError
-from fedflower.runs.deployment import Deployment, Member
+from fedflower.runs.deployment import Deployment, Registration
 from fedflower.runs.result import Run
 
 
 def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Run:
     """Ask each SuperNode for its id, its edge and its size, and train with them."""
-    settings, heard = cloud.settings, dict[int, Member]()
+    settings, heard = cloud.settings, dict[int, Registration]()
     unfit: dict[int, str] = {}
 
     def missing() -> list[str]:
         fresh = sorted(set(grid.get_node_ids()) - heard.keys() - unfit.keys())
-        briefed = briefing(grid, cloud.brief)
+        informed = attached(grid, cloud.run_spec)
         for node, answer in discovery.ask(
-            briefed, fresh, settings.deadline, lambda _: None
+            informed, fresh, settings.deadline, lambda _: None
         ).items():
             if (
                 isinstance(answer, str)
@@ -39,17 +39,19 @@ def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Ru
         return [f"{absent} more SuperNode(s), as clients = {settings.clients}"] * (absent > 0)
 
     discovery.require_all(missing, settings.deadline, say)
-    nodes = _by_party(heard, settings.clients)
-    shares = cloud.runner.experiment.sizes
-    members = [Member(k, heard[n].edge, heard[n].size or shares[k]) for k, n in enumerate(nodes)]
+    nodes = _by_client_id(heard, settings.clients)
+    shares = cloud.server.experiment.sizes
+    members = [
+        Registration(k, heard[n].edge, heard[n].size or shares[k]) for k, n in enumerate(nodes)
+    ]
     return cloud.train(grid, cloud.saved or Deployment(members, real_edges=False), nodes)
 
 
-def _by_party(heard: dict[int, Member], clients: int) -> list[int]:
+def _by_client_id(heard: dict[int, Registration], clients: int) -> list[int]:
     """Return each client's node. Nodes that state no id take the free ones, in order."""
     stated: dict[int, int] = {}
     for node, member in heard.items():
         if member.id is not None and (other := stated.setdefault(member.id, node)) != node:
             raise InputError(f"SuperNodes {other} and {node} both have partition-id={member.id}.")
     others = iter(sorted(heard.keys() - stated.values()))
-    return [stated[party] if party in stated else next(others) for party in range(clients)]
+    return [stated[k] if k in stated else next(others) for k in range(clients)]

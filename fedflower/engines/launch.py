@@ -1,67 +1,64 @@
-"""Starting the engine that the settings name, with fedflower's ClientApp on every node."""
+"""Starting the engine that the settings name, with one ClientApp on every node."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
 import torch
+from flwr.app import Context
+from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from fedflower import client_app
 from fedflower.config.settings import Settings
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.engines.ray.resources import Request, cluster_address, workers_for
+from fedflower.engines.ray.resources import Request
 from fedflower.engines.ray.simulation import simulation
-from fedflower.errors import wrong
-
-log = logging.getLogger("fedflower")
+from fedflower.errors import setting_error
 
 
 def launch(
     settings: Settings,
+    app: ClientApp,
     device: torch.device,
     *,
-    verbose: bool,
-    warn: Callable[[str], None] = log.warning,
+    prepare: Callable[[Context], object],
+    warn: Callable[[str], None],
+    verbose: bool = False,
 ) -> contextlib.AbstractContextManager[Grid]:
     """Check the engine's settings, and return what yields a Grid with all the clients' nodes.
 
-    Entering it is quick: workers start, import torch and load the data in the background.
+    Entering it is quick: workers start, and call ``prepare``, in the background.
     """
-    address = cluster_address(settings)
+    address, run_config = settings.cluster_address, settings.as_config()
     if address and settings.engine == "in-process":
         advice = "the in-process engine uses no Ray; use engine = 'simulation', or 'local' here."
-        raise wrong("ray-address", address, advice)
+        raise setting_error("ray-address", address, advice)
     if address:
         from fedflower.engines.ray.cluster import require_cluster  # late, since it imports Ray
 
         require_cluster(address)
-    return _engine(settings, device, verbose, warn)
 
+    @contextlib.contextmanager
+    def engine() -> Iterator[Grid]:
+        with contextlib.nullcontext() if verbose else _flower_silenced():
+            if settings.engine == "in-process":
+                yield InProcessGrid(app, settings.clients, run_config)
+                return
+            with simulation(
+                app,
+                settings.clients,
+                run_config,
+                workers=settings.num_workers,
+                gpus=torch.cuda.device_count() if device.type == "cuda" else 0,
+                on=Request(address, settings.threads, settings.device) if address else None,
+                deadline=settings.deadline,
+                prepare=prepare,
+                warn=warn,
+                verbose=verbose,
+            ) as grid:
+                yield grid
 
-@contextlib.contextmanager
-def _engine(
-    settings: Settings, device: torch.device, verbose: bool, warn: Callable[[str], None]
-) -> Iterator[Grid]:
-    run_config = settings.as_config()
-    with contextlib.nullcontext() if verbose else _flower_silenced():
-        if settings.engine == "in-process":
-            yield InProcessGrid(client_app.app, settings.clients, run_config)
-            return
-        address = cluster_address(settings)
-        with simulation(
-            client_app.app,
-            settings.clients,
-            run_config,
-            workers=workers_for(settings),
-            gpus=torch.cuda.device_count() if device.type == "cuda" else 0,
-            on=Request(address, settings.threads, settings.device) if address else None,
-            deadline=settings.deadline,
-            prepare=client_app.prepare,
-            warn=warn,
-            verbose=verbose,
-        ) as grid:
-            yield grid
+    return engine()
 
 
 @contextlib.contextmanager

@@ -16,10 +16,10 @@ from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check, name_of
 from fedflower.data.dataset import SERVER, UNLABELLED, Dataset
 from fedflower.data.loading import load_dataset
-from fedflower.data.partition.indices import Holdings
-from fedflower.data.partition.partitioner import Plan, label_candidates, set_aside, share_out
+from fedflower.data.partition.indices import Partition
+from fedflower.data.partition.partitioner import Plan, label_candidates, make_partition, set_aside
 from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 from fedflower.runs.result import PARTITION
 
 OWN_LABEL_SHARE = 0.1
@@ -28,7 +28,9 @@ OWN_LABEL_SHARE = 0.1
 def dataset_of(settings: Settings) -> Dataset:
     """Load the data set that the settings name."""
     if settings.dataset == NO_DATA:
-        raise wrong("dataset", NO_DATA, "only a deployed cloud can do without data; name some.")
+        raise setting_error(
+            "dataset", NO_DATA, "only a deployed cloud can do without data; name some."
+        )
     return load_dataset(
         settings.dataset,
         settings.data_dir,
@@ -38,30 +40,30 @@ def dataset_of(settings: Settings) -> Dataset:
     )
 
 
-def allocate(settings: Settings) -> tuple[Settings, Dataset, Holdings]:
+def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
     """Return the settings completed from the data, the data, and who holds what."""
     dataset = dataset_of(settings)
     if path := settings.saved_partition:
-        holdings = Holdings.load(path / PARTITION if path.is_dir() else path, dataset)
-        return _as_saved(settings, holdings, dataset), dataset, holdings
-    for key, spelling, catalogue in (
+        partition = Partition.load(path / PARTITION if path.is_dir() else path, dataset)
+        return _as_saved(settings, partition, dataset), dataset, partition
+    for key, spec, catalogue in (
         ("partition", settings.partition, PARTITIONS),
         ("label-partition", settings.label_partition, LABEL_PARTITIONS),
     ):
-        if not is_plugin(spelling):
-            check(key, spelling, catalogue)
+        if not is_plugin(spec):
+            check(key, spec, catalogue)
     settings = _fitted(settings, dataset)
     if settings.edges > settings.clients:
-        raise wrong(
+        raise setting_error(
             "edges",
             settings.edges,
             f"each edge needs a client, and clients = {settings.clients}; use at most "
             f"{settings.clients} edges, or more clients.",
         )
     plan = Plan(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(Plan)})
-    holdings = share_out(dataset, plan)
-    notes = (*dataset.notes, *_surprises(settings, dataset, holdings))
-    return settings, dataclasses.replace(dataset, notes=notes), holdings
+    partition = make_partition(dataset, plan)
+    notes = (*dataset.notes, *_surprises(settings, dataset, partition))
+    return settings, dataclasses.replace(dataset, notes=notes), partition
 
 
 def all_labelled(settings: Settings) -> bool:
@@ -72,32 +74,32 @@ def all_labelled(settings: Settings) -> bool:
     return name_of(settings.method) == "supervised"
 
 
-def _surprises(settings: Settings, dataset: Dataset, holdings: Holdings) -> Iterator[str]:
+def _surprises(settings: Settings, dataset: Dataset, partition: Partition) -> Iterator[str]:
     """Yield what the user's files made of the settings, where that may not be what was meant."""
-    train, held = dataset.train, np.concatenate(holdings.clients)
+    train, held = dataset.train, np.concatenate(partition.clients)
     if "partition" in settings.model_fields_set and settings.partition != "iid":
         if dataset.client_names:
             yield f"partition = {settings.partition!r} is not used: the folders say who holds what"
         elif UNLABELLED in train.labels[held]:
             yield f"partition = {settings.partition!r} needs classes: other images are dealt IID"
-    if unused := len(train) - len(held) - len(holdings.server) - len(holdings.validation):
+    if unused := len(train) - len(held) - len(partition.server) - len(partition.validation):
         yield f"{unused:,} images of the server folder go unused; num-labels and labels-at decide"
-    labelled = set(train.labels[np.append(holdings.server, holdings.labelled)])
+    labelled = set(train.labels[np.append(partition.server, partition.labelled)])
     if labelled and not all_labelled(settings):
         for number in sorted(set(range(len(dataset.classes))) - labelled):
             yield f"no label of the class {dataset.classes[number]!r} is kept: it cannot be learnt"
 
 
-def _as_saved(settings: Settings, holdings: Holdings, dataset: Dataset) -> Settings:
+def _as_saved(settings: Settings, partition: Partition, dataset: Dataset) -> Settings:
     facts: dict[str, object] = {
-        "clients": len(holdings.clients),
-        "edges": int(holdings.edge.max()) + 1,
-        "num_labels": len(holdings.server) + len(holdings.labelled),
+        "clients": len(partition.clients),
+        "edges": int(partition.edge.max()) + 1,
+        "num_labels": len(partition.server) + len(partition.labelled),
     }
     if facts["num_labels"]:
-        facts["labels_at"] = "clients" if len(holdings.labelled) else "server"
-    if bool(settings.fraction_validation) != bool(len(holdings.validation)):
-        facts["fraction_validation"] = round(len(holdings.validation) / len(dataset.train), 4)
+        facts["labels_at"] = "clients" if len(partition.labelled) else "server"
+    if bool(settings.fraction_validation) != bool(len(partition.validation)):
+        facts["fraction_validation"] = round(len(partition.validation) / len(dataset.train), 4)
     return _fixed(settings, facts, "the saved partition has")
 
 
@@ -136,7 +138,7 @@ def _fixed(settings: Settings, facts: dict[str, object], source: str) -> Setting
     for name, fact in facts.items():
         if name in settings.model_fields_set and getattr(settings, name) != fact:
             advice = f"{source} {fact!r}; use that, or leave the setting out."
-            raise wrong(name.replace("_", "-"), getattr(settings, name), advice)
+            raise setting_error(name.replace("_", "-"), getattr(settings, name), advice)
     return settings.model_copy(update=facts)
 
 

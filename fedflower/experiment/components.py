@@ -13,8 +13,8 @@ from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.data.dataset import Dataset, Indices
-from fedflower.data.partition.indices import Holdings
-from fedflower.errors import wrong
+from fedflower.data.partition.indices import Partition
+from fedflower.errors import setting_error
 from fedflower.experiment.allocation import allocate
 from fedflower.faults.attacks import flips_labels
 from fedflower.faults.placement import attackers
@@ -22,12 +22,12 @@ from fedflower.learning.augment.views import AUGMENTATIONS
 from fedflower.learning.devices import pick_device
 from fedflower.learning.methods import METHODS
 from fedflower.learning.models import MODELS, build_model
-from fedflower.learning.plugged import plugged_method
+from fedflower.learning.plugged import method_plugin
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
 from fedflower.runs.deployment import Deployment
 
-Allocate = Callable[[Settings], tuple[Settings, Dataset, Holdings]]
+Allocate = Callable[[Settings], tuple[Settings, Dataset, Partition]]
 
 
 class Experiment:
@@ -37,12 +37,12 @@ class Experiment:
         # What needs no data is checked first, since data may take a download or a decode.
         self.device = pick_device(given.device)
         if is_plugin(given.method):
-            self.method = plugged_method(given.method)
+            self.method = method_plugin(given.method)
             if flips_labels(given.attack) and self.method.uses_unlabelled:
                 advice = (
                     "the method makes its own pseudo-labels, which cannot be flipped from here."
                 )
-                raise wrong("attack", given.attack, advice)
+                raise setting_error("attack", given.attack, advice)
         else:
             self.method = registry.build("method", given.method, METHODS)
         self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
@@ -50,12 +50,12 @@ class Experiment:
             registry.check("model", given.model, MODELS)
         registry.check("augment", given.augment, AUGMENTATIONS)
 
-        self.settings, self.dataset, self.holdings = allocate(given)
+        self.settings, self.dataset, self.partition = allocate(given)
         settings, data = self.settings, self.dataset
         self._require_labels()
-        self.sizes: Sequence[int | None] = [len(held) for held in self.holdings.clients]
+        self.sizes: Sequence[int | None] = [len(held) for held in self.partition.clients]
         self.deployment: Deployment | None = None
-        self.attackers = attackers(settings, self.holdings.edge)
+        self.attackers = attackers(settings, self.partition.edge)
         self.clients_train = (
             self.method.uses_unlabelled
             or self.method.clients_have_all_labels
@@ -64,7 +64,7 @@ class Experiment:
         self.views = registry.build(
             "augment", settings.augment, AUGMENTATIONS, data.mean, data.std, data.mirror
         )
-        self.scoring = self.holdings.scoring_split(data)
+        self.evaluation_split = self.partition.evaluation_split(data)
         self.recipe = functools.partial(
             Recipe,
             batch_size=settings.batch_size,
@@ -76,13 +76,13 @@ class Experiment:
         )
 
     @functools.cached_property
-    def scoring_shares(self) -> list[Indices]:
-        """Each client's share of the split that the model is scored on."""
-        return self.holdings.scoring_shares(self.dataset, self.settings.seed)
+    def evaluation_shares(self) -> list[Indices]:
+        """Each client's share of the split that the model is evaluated on."""
+        return self.partition.evaluation_shares(self.dataset, self.settings.seed)
 
-    def enrol(self, deployment: Deployment, *, edges_matter: bool) -> None:
+    def register(self, deployment: Deployment, *, edges_matter: bool) -> None:
         """Take the sizes that deployed clients state, and their edges in place of the planned."""
-        members, planned, count = deployment.members, self.holdings.edge, self.settings.edges
+        members, planned, count = deployment.members, self.partition.edge, self.settings.edges
         self.deployment, self.sizes = deployment, [member.size for member in members]
         if not edges_matter:
             return
@@ -91,8 +91,8 @@ class Experiment:
             advice = (
                 f"the clients are behind the edges {found}; each from 0 to {count - 1} needs one."
             )
-            raise wrong("edges", count, advice)
-        self.holdings = dataclasses.replace(self.holdings, edge=edge)
+            raise setting_error("edges", count, advice)
+        self.partition = dataclasses.replace(self.partition, edge=edge)
 
     def new_model(self) -> nn.Module:
         """Return the seed's initial model, on the device."""
@@ -101,9 +101,9 @@ class Experiment:
             torch.manual_seed(int(rng.integers(2**63)))
             return build_model(self.settings.model, data.shape, len(data.classes), self.device)
 
-    def rate(self, number: int, turn: int, turns: int) -> Callable[[float], float]:
-        """Return the schedule within one of a party's ``turns`` in cloud round ``number``."""
-        return lambda done: self._schedule(number - 1 + (turn - 1 + done) / turns)
+    def rate(self, server_round: int, sub_round: int, sub_rounds: int) -> Callable[[float], float]:
+        """Return the schedule within one of the ``sub_rounds`` of a cloud round."""
+        return lambda done: self._schedule(server_round - 1 + (sub_round - 1 + done) / sub_rounds)
 
     def _require_labels(self) -> None:
         settings = self.settings
@@ -111,8 +111,8 @@ class Experiment:
             return
         if not settings.num_labels:
             advice = f"{settings.method} learns the classes from labels; give one or more for each."
-            raise wrong("num-labels", 0, advice)
+            raise setting_error("num-labels", 0, advice)
         server_trains = settings.server_steps or settings.server_epochs or settings.pretrain_steps
         if settings.labels_at == "server" and not server_trains:
             advice = "with pretrain-steps = 0 too, no label is ever used; raise one of them."
-            raise wrong("server-steps", 0, advice)
+            raise setting_error("server-steps", 0, advice)

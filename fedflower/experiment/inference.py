@@ -16,8 +16,8 @@ from fedflower.core.files import Record
 from fedflower.data.dataset import Dataset, Images, Indices, Split
 from fedflower.data.files import images
 from fedflower.data.loading import load_dataset
-from fedflower.data.partition.indices import Holdings
-from fedflower.errors import InputError, wrong
+from fedflower.data.partition.indices import Partition
+from fedflower.errors import InputError, setting_error
 from fedflower.experiment.allocation import dataset_of
 from fedflower.learning import evaluation
 from fedflower.learning.augment.views import Views
@@ -49,7 +49,7 @@ class Trained:
         try:
             load_weights(self._model, self._weights(number))
         except RuntimeError:
-            raise wrong(
+            raise setting_error(
                 "model", self._settings.model, f"the weights in {run.path} are another model's."
             ) from None
 
@@ -76,7 +76,7 @@ class Trained:
             self._own_data(settings, own) if own else self._other_data(settings, changes)
         )
         logits, labels = self._logits(split.images), to_device(split.labels, self._device)
-        whole = evaluation.score(logits, labels)
+        whole = evaluation.evaluate(logits, labels)
         right = (logits.argmax(dim=1) == labels).cpu().numpy()
 
         def part(hits: np.typing.NDArray[np.bool_]) -> Record:
@@ -103,7 +103,7 @@ class Trained:
             except (OSError, safetensors.SafetensorError):
                 raise InputError(f"{path} is absent or damaged; a resume writes it anew.") from None
         if number not in (kept := self._checkpoints.rounds()):
-            raise wrong("round", number, f"the run keeps the checkpoints of rounds {kept}.")
+            raise setting_error("round", number, f"the run keeps the checkpoints of rounds {kept}.")
         return self._checkpoints.load(number).model
 
     def _logits(self, pixels: Images) -> torch.Tensor:
@@ -139,12 +139,12 @@ class Trained:
 
     def _own_data(self, settings: Settings, dataset: Dataset) -> tuple[Split, dict[str, Indices]]:
         deployed = (self._run.path / DEPLOYMENT).exists()
-        holdings = Holdings.load(self._run.path / PARTITION, dataset, deployed=deployed)
-        if not any(map(len, holdings.clients)):
-            return holdings.scoring_split(dataset), {}
-        shares = holdings.scoring_shares(dataset, settings.seed)
+        partition = Partition.load(self._run.path / PARTITION, dataset, deployed=deployed)
+        if not any(map(len, partition.clients)):
+            return partition.evaluation_split(dataset), {}
+        shares = partition.evaluation_shares(dataset, settings.seed)
         names = dataset.client_names or [f"client-{k}" for k in range(len(shares))]
-        return holdings.scoring_split(dataset), dict(zip(names, shares, strict=True))
+        return partition.evaluation_split(dataset), dict(zip(names, shares, strict=True))
 
     def _other_data(
         self, settings: Settings, changes: dict[str, object]
@@ -160,12 +160,12 @@ class Trained:
         owned = enumerate(dataset.client_names)
         return split, {name: np.flatnonzero(split.owners == k) for k, name in owned}
 
-    def _renumbered(self, spelling: str, dataset: Dataset) -> Split:
+    def _renumbered(self, spec: str, dataset: Dataset) -> Split:
         """Return the test split with the run's class numbers, matching classes by name."""
         if strange := [name for name in dataset.classes if name not in self.classes]:
             known = ", ".join(self.classes[:20])
-            raise wrong(
-                "dataset", spelling, f"the model has no class {strange[0]!r}; it knows {known}."
+            raise setting_error(
+                "dataset", spec, f"the model has no class {strange[0]!r}; it knows {known}."
             )
         numbers = np.array([self.classes.index(name) for name in dataset.classes])
         return dataclasses.replace(dataset.test, labels=numbers[dataset.test.labels])

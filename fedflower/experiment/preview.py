@@ -26,7 +26,7 @@ def preview_of(experiment: Experiment) -> Preview:
         pixels = each.numpy()[..., ::step, ::step] * std + mean
         shown = (255 * pixels).round().clip(0, 255).astype(np.uint8)
     sizes = np.array([size or 0 for size in experiment.sizes])
-    counts = experiment.holdings.class_counts(data)
+    counts = experiment.partition.class_counts(data)
     # A deployed client with its own files does not hold what the partition planned for it.
-    planned = sizes == [len(held) for held in experiment.holdings.clients]
+    planned = sizes == [len(held) for held in experiment.partition.clients]
     return Preview(sizes, counts * planned[:, None], shown)

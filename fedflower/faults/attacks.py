@@ -63,7 +63,7 @@ def inner_product(*, scale: float = 2.0) -> Attack:
     return lambda update, honest, rng: -scale * np.asarray(honest, np.float64).mean(axis=0)
 
 
-ATTACKS: registry.Catalogue[Attack | None] = {
+ATTACKS: registry.Registry[Attack | None] = {
     "none": lambda: None,
     "sign-flip": sign_flip,
     "gaussian": gaussian,
@@ -75,10 +75,10 @@ ATTACKS: registry.Catalogue[Attack | None] = {
 }
 
 
-def build_attacks(spelling: str) -> list[Attack]:
+def build_attacks(spec: str) -> list[Attack]:
     """Return the attacks on updates that the setting joins with ``+``."""
     attacks = []
-    for step in registry.steps_of(spelling):
+    for step in registry.steps_of(spec):
         if not is_plugin(step):
             attacks.append(registry.build("attack", step, ATTACKS))
             continue
@@ -89,6 +89,6 @@ def build_attacks(spelling: str) -> list[Attack]:
     return [attack for attack in attacks if attack is not None]
 
 
-def flips_labels(spelling: str) -> bool:
+def flips_labels(spec: str) -> bool:
     """Tell whether attackers train towards class C - 1 - y in place of y."""
-    return LABEL_FLIP in map(registry.name_of, registry.steps_of(spelling))
+    return LABEL_FLIP in map(registry.name_of, registry.steps_of(spec))

@@ -10,52 +10,52 @@ from fedflower.core.plugins import described
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.errors import RunError
 from fedflower.faults.attacks import Attack, Update, build_attacks
-from fedflower.strategies import roster, rounds, rules, sabotage
+from fedflower.strategies import rules, tier
 
 DROPPED_OUT = "it dropped out (simulated)"
 STRAGGLED = "it missed the deadline (simulated straggler)"
 
 
-class Adversary(sabotage.Saboteur):
-    """Plays every bad party. The hostile edges are the last ones."""
+class SimulatedFaults(tier.FaultInjector):
+    """The fault injector of a simulation. The hostile edges are the last ones."""
 
     def __init__(self, settings: Settings, attackers: Iterable[int]) -> None:
         self._settings = settings
         self.attacks = build_attacks(settings.attack)
         hostile = range(settings.edges - settings.hostile_edges, settings.edges)
-        self.parties = [*(f"client-{k}" for k in attackers), *(f"edge-{k}" for k in hostile)]
-        self._forgers = frozenset(self.parties if self.attacks else ())
+        self.attackers = [*(f"client-{k}" for k in attackers), *(f"edge-{k}" for k in hostile)]
+        self._attacking = frozenset(self.attackers if self.attacks else ())
 
-    def absence(self, number: int, edge_round: int, party: roster.Party) -> str | None:
-        """Return why a drawn client will not reply, if it will not."""
+    def absence(self, server_round: int, sub_round: int, client: tier.Client) -> str | None:
+        """Return why a sampled client will not reply, if it will not."""
         dropouts, stragglers = self._settings.fraction_dropouts, self._settings.fraction_stragglers
         if not (dropouts or stragglers):
             return None
-        luck = stream(self._settings.seed, "absence", number, edge_round, party.id).random()
+        luck = stream(self._settings.seed, "absence", server_round, sub_round, client.id).random()
         return DROPPED_OUT if luck < dropouts else STRAGGLED if 1 - luck <= stragglers else None
 
-    def is_bad(self, party: str) -> bool:
-        """Tell whether this client or edge forges its updates."""
-        return party in self._forgers
+    def is_attacker(self, name: str) -> bool:
+        """Tell whether this client or edge changes its updates."""
+        return name in self._attacking
 
-    def forge(
-        self, number: int, place: rounds.Place, claims: Mapping[str, sabotage.Claim]
-    ) -> dict[str, sabotage.Claim]:
-        """Return the bad parties' claims. With no honest party to watch, they watch each other."""
+    def attack(
+        self, server_round: int, place: tier.Place, claims: Mapping[str, tier.Claim]
+    ) -> dict[str, tier.Claim]:
+        """Return the attackers' claims. With no honest update to watch, they watch each other."""
         for update, _ in claims.values():
             update.flags.writeable = False  # the next attacker must see the same
-        honest = [update for party, (update, _) in claims.items() if not self.is_bad(party)]
+        honest = [update for name, (update, _) in claims.items() if not self.is_attacker(name)]
         honest = honest or [update for update, _ in claims.values()]
-        forged = {}
-        for party in filter(self.is_bad, claims):
-            position = number, place.edge_round or 0, zlib.crc32(party.encode())
+        sent = {}
+        for name in filter(self.is_attacker, claims):
+            position = server_round, place.edge_round or 0, zlib.crc32(name.encode())
             rng = stream(self._settings.seed, "attack", *position)
-            update, count = claims[party]
+            update, count = claims[name]
             for attack in self.attacks:
                 update, factor = _carry_out(attack, update.copy(), honest, rng)
                 count *= factor
-            forged[party] = update, count
-        return forged
+            sent[name] = update, count
+        return sent
 
 
 def _carry_out(
@@ -65,11 +65,11 @@ def _carry_out(
     try:
         with seeded_globals(rng), np.errstate(over="ignore", invalid="ignore"):
             result = attack(update, honest, rng)
-        forged, factor = result if isinstance(result, tuple) else (result, 1)
-        forged, factor = np.asarray(forged), float(factor)
+        sent, factor = result if isinstance(result, tuple) else (result, 1)
+        sent, factor = np.asarray(sent), float(factor)
     except Exception as error:
         raise RunError(f"{what} raised {described(error)}") from error
-    if forged.shape != update.shape or forged.dtype.kind not in "fiu":
-        found = f"{forged.dtype} of shape {forged.shape}"
+    if sent.shape != update.shape or sent.dtype.kind not in "fiu":
+        found = f"{sent.dtype} of shape {sent.shape}"
         raise RunError(f"{what} returned {found}, not floats of shape {update.shape}")
-    return forged, factor
+    return sent, factor

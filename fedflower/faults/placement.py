@@ -9,7 +9,7 @@ from fedflower.config.settings import Settings
 from fedflower.core import registry
 from fedflower.core.seeds import stream
 from fedflower.data.dataset import Indices, class_rank
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 
 
 def spread(edge: Indices, rng: Generator) -> Indices:
@@ -31,19 +31,19 @@ def packed(edge: Indices, rng: Generator, *, per_edge: int | None = None) -> Ind
     return order if per_edge is None else order[rank[order] < per_edge]
 
 
-PLACEMENTS: registry.Catalogue[Indices] = {"spread": spread, "random": at_random, "packed": packed}
+PLACEMENTS: registry.Registry[Indices] = {"spread": spread, "random": at_random, "packed": packed}
 
 
 def attackers(settings: Settings, edge: Indices) -> list[int]:
     """Return the numbers of the attacking clients, given each client's edge."""
-    spelling, share = settings.attacker_placement, settings.fraction_attackers
+    spec, share = settings.attacker_placement, settings.fraction_attackers
     rng = stream(settings.seed, "attackers")
-    order = registry.build("attacker-placement", spelling, PLACEMENTS, edge, rng)
+    order = registry.build("attacker-placement", spec, PLACEMENTS, edge, rng)
     count = math.floor(share * len(edge) + 1e-9)
     if share and not count:
         advice = f"that is none of {len(edge)} clients; use {1 / len(edge):.3g} or more."
-        raise wrong("fraction-attackers", share, advice)
+        raise setting_error("fraction-attackers", share, advice)
     if count > len(order):
         advice = f"it has room for {len(order)} of the {count} attackers; raise per-edge."
-        raise wrong("attacker-placement", spelling, advice)
+        raise setting_error("attacker-placement", spec, advice)
     return sorted(order[:count].tolist())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedflower.errors import RunError, wrong
+from fedflower.errors import RunError, setting_error
 
 Weights = dict[str, NDArray[Any]]
 
@@ -24,7 +24,9 @@ def pick_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device(next((kind for kind in present if present[kind]), "cpu"))
     if not present[name]:
-        raise wrong("device", name, "torch finds no such GPU on this machine; use cpu or auto.")
+        raise setting_error(
+            "device", name, "torch finds no such GPU on this machine; use cpu or auto."
+        )
     return torch.device(name)
 
 

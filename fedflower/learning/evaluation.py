@@ -15,7 +15,7 @@ NEARLY_ALL = 0.98
 
 
 @dataclass(frozen=True)
-class Score:
+class Evaluation:
     """The mean cross-entropy, and counts by true class (row) and predicted class (column)."""
 
     loss: float
@@ -48,9 +48,9 @@ def logits_of(model: nn.Module, images: Tensor, view: Callable[[Tensor], Tensor]
     return torch.cat([model(view(images[i : i + BATCH])) for i in range(0, len(images), BATCH)])
 
 
-def score(logits: Tensor, labels: Tensor) -> Score:
+def evaluate(logits: Tensor, labels: Tensor) -> Evaluation:
     """Compare a model's outputs with the true labels."""
     classes = logits.shape[1]
     cells = (labels * classes + logits.argmax(dim=1)).cpu().numpy()
     confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
-    return Score(functional.cross_entropy(logits, labels).item(), confusion)
+    return Evaluation(functional.cross_entropy(logits, labels).item(), confusion)

@@ -126,7 +126,7 @@ class SelfTraining(_PseudoLabelling):
         return objectives.SelfTraining(data.unlabelled, views, self.threshold, data.relabel)
 
 
-METHODS: registry.Catalogue[Method] = {
+METHODS: registry.Registry[Method] = {
     "alternate": Alternate,
     "consistency": Consistency,
     "self-training": SelfTraining,

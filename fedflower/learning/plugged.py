@@ -15,12 +15,12 @@ from fedflower.learning.methods import LocalData, Method
 from fedflower.learning.training import Objective
 
 
-def plugged_model(spelling: str, shape: Shape, classes: int) -> nn.Module:
+def model_plugin(spec: str, shape: Shape, classes: int) -> nn.Module:
     """Build the user's model, and check that it turns a batch of images into logits."""
-    plugin = load("model", spelling)
+    plugin = load("model", spec)
     facts = {"shape": shape, "classes": classes, "num_classes": classes, "in_channels": shape[0]}
     named = {name: fact for name, fact in facts.items() if plugin.takes(name)}
-    if plugin.spelling.startswith("torchvision."):  # its builders hide this in **kwargs
+    if plugin.spec.startswith("torchvision."):  # its builders hide this in **kwargs
         named["num_classes"] = classes
     parameters = parameters_of(plugin.target).values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
@@ -31,7 +31,7 @@ def plugged_model(spelling: str, shape: Shape, classes: int) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise plugin.refusal(f"it returned a {type(model).__name__}, not a torch.nn.Module.")
     model.register_forward_pre_hook(_in_the_usual_layout)
-    with plugin.blamed(f"on a batch of shape {(2, *shape)}, it"), torch.no_grad():
+    with plugin.wrap_errors(f"on a batch of shape {(2, *shape)}, it"), torch.no_grad():
         logits = model.eval()(torch.zeros(2, *shape))
     if getattr(logits, "shape", None) != (2, classes):
         found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
@@ -41,9 +41,9 @@ def plugged_model(spelling: str, shape: Shape, classes: int) -> nn.Module:
     return model.train()
 
 
-def plugged_method(spelling: str) -> Method:
+def method_plugin(spec: str) -> Method:
     """Return the method whose loss is the user's ``(model, weak, strong, labels) -> loss``."""
-    plugin = load("method", spelling)
+    plugin = load("method", spec)
     loss = plugin.bound(METHOD_ARGUMENTS)
     if not callable(loss):
         raise plugin.refusal("it must be a function (model, weak, strong, labels) -> loss.")

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from numpy.random import Generator
 
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -18,7 +18,9 @@ def autocast(precision: Precision, device: torch.device) -> AbstractContextManag
     if precision == "float32" or (precision == "auto" and not native):
         return nullcontext()
     if device.type == "cuda" and not native:
-        raise wrong("precision", precision, "this GPU has no bfloat16; use auto or float32.")
+        raise setting_error(
+            "precision", precision, "this GPU has no bfloat16; use auto or float32."
+        )
     # A cached cast would outlive a CUDA graph's capture, and one made without gradients
     # would cut a later pass off from the weights.
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)

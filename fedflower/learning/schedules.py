@@ -47,7 +47,7 @@ def _require_decay(factor: float) -> None:
         raise ValueError("factor must be above 0 and at most 1.")
 
 
-SCHEDULES: registry.Catalogue[Schedule] = {
+SCHEDULES: registry.Registry[Schedule] = {
     "constant": constant,
     "cosine": cosine,
     "ssfl-cosine": ssfl_cosine,
@@ -56,7 +56,7 @@ SCHEDULES: registry.Catalogue[Schedule] = {
 }
 
 
-def build_schedule(spelling: str, warmup: float, rounds: int) -> Schedule:
+def build_schedule(spec: str, warmup: float, rounds: int) -> Schedule:
     """Return the named schedule, after a straight climb from 0 over ``warmup`` rounds."""
-    decay = registry.build("lr-schedule", spelling, SCHEDULES, warmup, rounds)
+    decay = registry.build("lr-schedule", spec, SCHEDULES, warmup, rounds)
     return lambda position: position / warmup if position < warmup else decay(position)

@@ -11,7 +11,7 @@ from fedflower.errors import InputError
 DEPLOYMENT = "deployment.json"
 
 
-class Member(NamedTuple):
+class Registration(NamedTuple):
     """A deployed client: its number, its edge and its images, each as far as it is known."""
 
     id: Any
@@ -23,7 +23,7 @@ class Member(NamedTuple):
 class Deployment:
     """``listen`` is ``None`` on a SuperLink, and ``certs`` is ``None`` for plain text."""
 
-    members: list[Member]
+    members: list[Registration]
     real_edges: bool
     listen: str | None = None
     certs: str | None = None
@@ -40,6 +40,6 @@ class Deployment:
             return None
         try:
             record = json.loads(path.read_bytes())
-            return cls(**record | {"members": [Member(**each) for each in record["members"]]})
+            return cls(**record | {"members": [Registration(**each) for each in record["members"]]})
         except (OSError, ValueError, TypeError, KeyError):
             raise InputError(f"{path} is damaged; restore it from a copy.") from None

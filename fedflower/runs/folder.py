@@ -16,7 +16,7 @@ import tomli_w
 
 from fedflower.config.settings import Settings
 from fedflower.core import files
-from fedflower.errors import InputError, wrong
+from fedflower.errors import InputError, setting_error
 from fedflower.runs.checkpoints import Arrays, Checkpoints
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.result import (
@@ -25,9 +25,7 @@ from fedflower.runs.result import (
     METRICS,
     MODEL,
     PARTITION,
-    REPORT,
     SUMMARY,
-    Run,
 )
 
 LOCK = ".lock"
@@ -50,7 +48,7 @@ class RunFolder:
             require_empty(path)
         except OSError as error:
             advice = f"cannot make this folder ({error.strerror}); choose another."
-            raise wrong("out", settings.out or "runs", advice) from None
+            raise setting_error("out", settings.out or "runs", advice) from None
         with cls.open(path) as folder:
             require_empty(path)  # again, now that nobody else can start here
             (path / DEPLOYMENT).unlink(missing_ok=True)  # of a cloud that was killed as it began
@@ -72,12 +70,10 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, settings: Settings, partition: bytes, done: int) -> None:
-        """Record the settings and the partition, and forget rounds after round ``done``."""
+    def write_setup(self, settings: Settings, partition: bytes) -> None:
+        """Record the settings and the partition."""
         files.replace(self.path / CONFIG, tomli_w.dumps(settings.as_config()).encode())
         files.replace(self.path / PARTITION, partition)
-        kept = [line for line in self.metrics() if line["round"] <= done]
-        files.replace(self.path / METRICS, b"".join(map(files.to_json, kept)))
 
     def has_begun(self) -> bool:
         """Tell whether the folder holds enough for a resume."""
@@ -97,6 +93,10 @@ class RunFolder:
         """Return the lines written so far."""
         return files.read_lines(self.path / METRICS)
 
+    def write_metrics(self, lines: list[files.Record]) -> None:
+        """Replace ``metrics.jsonl``."""
+        files.replace(self.path / METRICS, b"".join(map(files.to_json, lines)))
+
     def append_metrics(self, line: files.Record) -> None:
         """Add a round's line. It goes before the round's checkpoint, so none is ever missing."""
         files.append(self.path / METRICS, files.to_json(line))
@@ -105,18 +105,12 @@ class RunFolder:
         """Replace ``model.safetensors``."""
         files.replace(self.path / MODEL, safetensors.numpy.save(model))
 
-    def write_snapshot(self, number: int, name: str, model: Arrays) -> None:
-        """Keep a party's model of one round under ``snapshots/``."""
-        folder = self.path / "snapshots" / f"round-{number:06d}"
+    def write_snapshot(self, server_round: int, name: str, model: Arrays) -> None:
+        """Keep a model from within a round under ``snapshots/``."""
+        folder = self.path / "snapshots" / f"round-{server_round:06d}"
         folder.mkdir(parents=True, exist_ok=True)
         contiguous = {key: np.array(array, order="C") for key, array in model.items()}
         files.replace(folder / f"{name}.safetensors", safetensors.numpy.save(contiguous))
-
-    def write_report(self) -> None:
-        """Replace ``report.html``."""
-        from fedflower.runs.report.pages import page_for  # matplotlib takes a second
-
-        files.replace(self.path / REPORT, page_for([Run.load(self.path)]))
 
     def write_summary(self, summary: files.Record) -> None:
         """Replace ``summary.json``."""
@@ -127,9 +121,11 @@ def require_empty(path: Path) -> None:
     """Refuse a folder that holds anything, for a new run."""
     if (path / CONFIG).exists():
         advice = f"it holds a run already. Choose another, or go on with: fedflower resume {path}"
-        raise wrong("out", str(path), advice)
+        raise setting_error("out", str(path), advice)
     if any(not (e.name.startswith(".") or e.name == DEPLOYMENT) for e in path.iterdir()):
-        raise wrong("out", str(path), "this folder is not empty; choose a new or an empty one.")
+        raise setting_error(
+            "out", str(path), "this folder is not empty; choose a new or an empty one."
+        )
 
 
 def _fresh_path(dataset: str) -> Path:

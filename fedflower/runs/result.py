@@ -44,6 +44,14 @@ class Run:
         return cls(folder, (metrics[-1] if metrics else summary).get("accuracy"), summary, metrics)
 
 
+def client_mean(line: Record, metric: str) -> float | None:
+    """Return the mean of a metric over the clients that reported it in a round."""
+    replies = (each for each in line["participants"] + line["abstained"] if each["edge_round"])
+    values = (each["metrics"].get(metric) for each in replies)
+    numbers = [value for value in values if isinstance(value, int | float)]
+    return sum(each / len(numbers) for each in numbers) if numbers else None
+
+
 def saved_settings(folder: Path) -> Path:
     """Return a run's settings file, after checking that this version can open the run."""
     if not (folder / CONFIG).is_file():

@@ -1,17 +1,19 @@
-"""The rule that a setting spells: a built-in, a plug-in or a Flower strategy, after any filters."""
+"""From settings to a strategy's arguments: its rules, its compression and its tiers' options."""
 
+from collections.abc import Collection
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
 
 from fedflower import strategies
+from fedflower.config.settings import Settings
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
-from fedflower.errors import wrong
-from fedflower.strategies import base, compression, rules, tier_rule
+from fedflower.errors import setting_error
+from fedflower.strategies import base, compression, rules
 
-RULES: registry.Catalogue[Any] = {
+RULES: registry.Registry[Any] = {
     "weighted-mean": strategies.WeightedMean,
     "mean": strategies.Mean,
     "trimmed-mean": strategies.TrimmedMean,
@@ -22,39 +24,51 @@ RULES: registry.Catalogue[Any] = {
     "clip": strategies.Clip,
     "nnm": strategies.NearestNeighbourMixing,
 }
-COMPRESSORS: registry.Catalogue[compression.Compressor | None] = {
+COMPRESSORS: registry.Registry[compression.Compressor | None] = {
     "none": lambda: None,
     "sparsify": strategies.Sparsify,
     "stochastic-rounding": strategies.StochasticRounding,
 }
 
 
-def build_rule(key: str, spelling: str) -> tier_rule.AnyRule:
-    """Return the rule, or the chain of filters and a rule, that the setting ``key`` spells."""
-    spelt = registry.steps_of(spelling)
-    *filters, last = steps = [_step(key, each) for each in spelt]
+def build_rule(key: str, spec: str) -> rules.traits.AnyRule:
+    """Return the rule, or the chain of filters and a rule, that the setting ``key`` names."""
+    specs = registry.steps_of(spec)
+    *filters, last = steps = [_step(key, each) for each in specs]
     if isinstance(last, rules.filters.Filter):
-        raise wrong(key, spelling, f"a filter needs a rule after it, as in {spelling}+mean.")
-    for name, step in zip(spelt, filters, strict=False):
+        raise setting_error(key, spec, f"a filter needs a rule after it, as in {spec}+mean.")
+    for name, step in zip(specs, filters, strict=False):
         if not (isinstance(step, rules.filters.Filter) or (is_plugin(name) and callable(step))):
             advice = (
                 f"{registry.name_of(name)} is a rule, so it must come last; filters: clip, nnm."
             )
-            raise wrong(key, spelling, advice)
+            raise setting_error(key, spec, advice)
     return rules.filters.Chain(tuple(steps)) if filters else last
 
 
-def require_enough(key: str, spelling: str, rule: tier_rule.AnyRule, updates: int, of: str) -> None:
-    """Refuse a rule that needs more updates than its tier can ever have."""
-    if updates >= (needed := tier_rule.min_updates(rule)):
-        return
-    if isinstance(rule, strategies.TrimmedMean):
-        advice = f"the trim leaves nothing of {updates} updates, and needs at least {needed}. "
-        advice += f"Use count={(updates - 1) // 2} or less, or raise {of}."
-    else:
-        advice = f"it needs {needed} updates and gets {updates}. Allow for fewer bad ones, "
-        advice += f"or raise {of}."
-    raise wrong(key, spelling, advice)
+def tier_options(settings: Settings, buffers: Collection[str]) -> dict[str, Any]:
+    """Return the strategy's arguments that the tier above the clients works by."""
+    return {
+        "fraction_train": settings.fraction_sampled,
+        "client_compression": registry.build(
+            "client-compression", settings.client_compression, COMPRESSORS
+        ),
+        "edge_quorum": settings.edge_quorum,
+        "too_few": settings.too_few,
+        "buffers": buffers,
+        "seed": settings.seed,
+    }
+
+
+def edge_options(settings: Settings) -> dict[str, Any]:
+    """Return the further arguments of an edge, simulated or real."""
+    return {
+        "edge_rounds": settings.edge_rounds,
+        "edge_rule": build_rule("edge-rule", settings.edge_rule),
+        "edge_compression": registry.build(
+            "edge-compression", settings.edge_compression, COMPRESSORS
+        ),
+    }
 
 
 def require_honoured(plugin: Plugin, strategy: object) -> None:
@@ -65,10 +79,10 @@ def require_honoured(plugin: Plugin, strategy: object) -> None:
         raise plugin.refusal("fedflower's clients do not clip; use the ServerSide wrapper.")
 
 
-def _step(key: str, spelling: str) -> Any:
-    if not is_plugin(spelling):
-        return registry.build(key, spelling, RULES)
-    plugin = load(key, spelling)
+def _step(key: str, spec: str) -> Any:
+    if not is_plugin(spec):
+        return registry.build(key, spec, RULES)
+    plugin = load(key, spec)
     if isinstance(plugin.target, type) and issubclass(plugin.target, base.RoundStrategy):
         raise plugin.refusal("this has tiers of its own; give it as strategy.")
     step = plugin.bound(("updates", "counts"))

@@ -1,165 +1,163 @@
-"""What every kind of federation does: build its strategy from the settings, and play rounds."""
+"""The round driver: it builds the strategy from the settings, and runs one cloud round."""
 
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from fedflower.callbacks.diagnostics import Diagnostics
-from fedflower.core import registry
 from fedflower.core.plugins import Plugin
-from fedflower.engines.ray.resources import workers_for
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 from fedflower.experiment.components import Experiment
-from fedflower.faults.injector import Adversary
+from fedflower.faults.injector import SimulatedFaults
 from fedflower.learning.devices import Weights
-from fedflower.server.aggregation import COMPRESSORS, build_rule, require_enough
+from fedflower.server.aggregation import build_rule, tier_options
+from fedflower.server.callback import Callback
 from fedflower.server.plugin_state import PluginState
-from fedflower.server.trainer import Server
-from fedflower.strategies import base, roster, rounds, tier_rule
+from fedflower.server.trainer import ServerTrainer
+from fedflower.strategies import base, errors, rules, sampling, tier
 
 # Queued work keeps workers busy while a slow client holds up the head of the window.
 WINDOW_PER_WORKER, WINDOW_BYTES = 8, 2**27
+SETTING_OF = {"group_rule": "edge-rule", "groups": "edges", "inner": "strategy"}
 
-Outcome = tuple[rounds.RoundState, rounds.RoundReport]
+Outcome = tuple[tier.RoundState, tier.RoundReport]
 
 
-class Federation(ABC):
-    """Plays cloud rounds. Building one checks that the strategy can work as it is set."""
+class RoundDriver(ABC):
+    """Runs cloud rounds. Building one checks that the strategy can work as it is set."""
 
-    topology: ClassVar[str]
+    kind: ClassVar[str]
 
-    def __init__(self, experiment: Experiment, server: Server, plugin: Plugin | None) -> None:
-        self._experiment, self._settings, self._server = experiment, experiment.settings, server
-        self._plugin = plugin
+    def __init__(
+        self, experiment: Experiment, trainer: ServerTrainer, plugin: Plugin | None, deployed: bool
+    ) -> None:
+        self._experiment, self._settings, self._trainer = experiment, experiment.settings, trainer
+        self.plugin, self._deployed = plugin, deployed
         self._config_keys = {"server-round", "proximal-mu", "gradient-in-edge-round"}  # are heeded
         self.warnings: list[str] = []
         self.server_metrics: dict[str, float] | None = None
         self.plugin_state = PluginState()
+        if (wanted := self._settings.clients_per_round or 0) > (clients := self._settings.clients):
+            raise setting_error(
+                "clients-per-round", wanted, f"there are {clients} clients; use no more."
+            )
         self.strategy = self._build()
-        self.adversary = Adversary(self._settings, experiment.attackers)
-        self.plugin_state.watch_attacks(self.adversary.attacks)
-        if self._settings.simulates_faults:
-            self.strategy.saboteur = self.adversary
-        self.connect(range(self._settings.clients))  # the bound needs the roster, not its nodes
-        self.bound = self.strategy.bad_client_bound(self._settings.hostile_edges)
-        self.warnings += self.bound.warnings
+        self.faults = SimulatedFaults(self._settings, experiment.attackers)
+        self.plugin_state.watch_attacks(self.faults.attacks)
+        self.connect(range(clients))  # the checks need the topology, not its nodes
 
     @abstractmethod
     def _build(self) -> base.RoundStrategy:
         """Return the strategy."""
 
-    def connect(self, node_ids: Sequence[int]) -> None:
-        """Have these nodes play the clients, in order."""
-        edge = self._experiment.holdings.edge
-        parties = (
-            roster.Party(k, node_ids[k], f"client-{k}", f"edge-{edge[k]}", size)
+    def connect(
+        self, node_ids: Sequence[int], edge_nodes: Mapping[str, int] | None = None
+    ) -> tier.Topology:
+        """Return the topology in which these nodes are the clients, in order; and check it."""
+        settings, edge = self._settings, self._experiment.partition.edge
+        clients = (
+            tier.Client(k, node_ids[k], f"client-{k}", f"edge-{edge[k]}", size)
             for k, size in enumerate(self._experiment.sizes)
         )
-        self.strategy.use_roster(roster.Roster(parties))
+        topology = tier.Topology(clients, edge_nodes)
+        if (wanted := settings.clients_per_round) and self.kind == "hierarchical":
+            pools = list(map(len, topology.edges.values()))
+            if (total := sum(sampling.sample_sizes(pools, settings.fraction_sampled))) != wanted:
+                advice = f"each edge samples the same share of its clients, which makes {total}."
+                raise setting_error(
+                    "clients-per-round", wanted, f"{advice} Use that, or fraction-train."
+                )
+        try:
+            self.strategy.require_enough_updates(topology)
+        except errors.TooFewUpdatesError as error:
+            key = SETTING_OF.get(error.option, error.option.replace("_", "-"))
+            raise setting_error(key, settings.as_config()[key], error.advice) from None
+        self.bound = self.strategy.bad_client_bound(topology, settings.hostile_edges)
+        return topology
 
-    def play(self, grid: Grid | None, state: rounds.RoundState, watch: Diagnostics) -> Outcome:
+    def run_round(
+        self, grid: Grid | None, state: tier.RoundState, config: ConfigRecord, callback: Callback
+    ) -> Outcome:
         """Run the round after ``state``: the clients, if there is a Grid, and then the server.
 
         A round lost to faults changes nothing.
         """
-        state, report = self._clients_round(grid, state, watch)
+        state, report = self._train_clients(grid, state, config, callback)
         if report.lost:
             return state, report
-        arrays = self._train_server(state.arrays, state.round, watch)
+        arrays = self._train_server(state.arrays, state.round, callback)
         return dataclasses.replace(state, arrays=arrays), report
 
-    def _clients_round(
-        self, grid: Grid | None, state: rounds.RoundState, watch: Diagnostics
+    def evaluate_on_clients(self, grid: Grid | None, state: tier.RoundState) -> tier.RoundReport:
+        """Have clients evaluate a round's model, if any are to."""
+        if grid is None or not self.strategy.fraction_evaluate:
+            return tier.RoundReport()
+        return self.strategy.evaluate_round(grid, state, None, self._settings.deadline)
+
+    def _train_clients(
+        self, grid: Grid | None, state: tier.RoundState, config: ConfigRecord, callback: Callback
     ) -> Outcome:
-        self.server_metrics = None
+        self.server_metrics, settings = None, self._settings
         if grid is None:
-            return dataclasses.replace(state, round=state.round + 1), rounds.RoundReport()
-        config, deadline = watch.train_config(), self._settings.deadline
-        state, report = self.strategy.train_round(grid, state, config, deadline, watch)
+            return dataclasses.replace(state, round=state.round + 1), tier.RoundReport()
+        faults = self.faults if settings.simulates_faults else None
+        state, report = self.strategy.train_round(
+            grid, state, config, settings.deadline, callback, faults
+        )
         self.plugin_state.record(self.strategy, state.memory)
-        foreign = (rule.foreign for rule in self.strategy.tier_rules.values() if rule.foreign)
-        if ignored := {key for each in foreign for key in each.config_keys} - self._config_keys:
+        adapters = (rule.adapter for rule in self.strategy.tier_rules.values() if rule.adapter)
+        if ignored := {key for each in adapters for key in each.config_keys} - self._config_keys:
             self._config_keys |= ignored
             keys = ", ".join(sorted(ignored))
             report.notes.append(f"fedflower's own clients ignore these config keys: {keys}")
         return state, report
 
     def _train_server(
-        self, model: Weights, number: int, watch: Diagnostics, turn: int = 1, turns: int = 1
+        self,
+        model: Weights,
+        server_round: int,
+        callback: Callback,
+        sub_round: int = 1,
+        sub_rounds: int = 1,
     ) -> Weights:
-        trained, self.server_metrics = self._server.train(model, number, turn, turns)
-        if turn == turns and self._server.has_labels:
-            watch.server(model, trained)
+        trained, self.server_metrics = self._trainer.train(
+            model, server_round, sub_round, sub_rounds
+        )
+        if sub_round == sub_rounds and self._trainer.has_labels:
+            callback.on_server_update(model, trained)
         return trained
 
     def _instance(self, kind: Any, *args: object, **options: Any) -> Any:
         """Build one of our strategies, or the user's subclass of it."""
-        if self._plugin is None:
+        if self.plugin is None:
             return kind(*args, **options)
         advice = "given the settings (its __init__ must take and pass on *args and **kwargs), it"
-        with self._plugin.blamed(advice):
-            strategy = self._plugin.target(*args, **options | self._plugin.options)
-        self.plugin_state.watch_subclass(strategy, kind(*args, **options), self._plugin.name)
+        with self.plugin.wrap_errors(advice):
+            strategy = self.plugin.target(*args, **options | self.plugin.options)
+        self.plugin_state.watch_subclass(strategy, kind(*args, **options), self.plugin.name)
         return strategy
 
-    def _shared_options(self, fraction_train: float) -> dict[str, Any]:
+    def _shared_options(self) -> dict[str, Any]:
         settings = self._settings
-        return {
-            "fraction_train": fraction_train,
+        workers, fitting = settings.num_workers, WINDOW_BYTES // 4 // self._trainer.parameters
+        window = max(workers + 1, min(WINDOW_PER_WORKER * workers, fitting))
+        return tier_options(settings, self._trainer.buffers) | {
             "fraction_evaluate": settings.fraction_evaluate,
-            "client_compression": registry.build(
-                "client-compression", settings.client_compression, COMPRESSORS
-            ),
-            "edge_quorum": settings.edge_quorum,
             "cloud_quorum": settings.cloud_quorum,
-            "too_few": settings.too_few,
-            "buffers": self._server.buffers,
-            "window": self._window(),
-            "seed": settings.seed,
+            "window": settings.clients if self._deployed else window,  # real ones all work at once
         }
 
-    def _window(self) -> int:
-        """Return the most messages in flight. Real clients all work at once."""
-        if self._experiment.deployment:
-            return self._settings.clients
-        workers, fitting = workers_for(self._settings), WINDOW_BYTES // 4 // self._server.parameters
-        return max(workers + 1, min(WINDOW_PER_WORKER * workers, fitting))
-
-    def _draw(self, pools: Sequence[int]) -> tuple[float, list[int]]:
-        """Return the share of clients to draw, and how many that takes from each pool."""
-        wanted, clients = self._settings.clients_per_round, self._settings.clients
-        if wanted and wanted > clients:
-            raise wrong("clients-per-round", wanted, f"there are {clients} clients; use no more.")
-        fraction = self._settings.share_drawn
-        drawn = [roster.number_drawn(size, fraction) for size in pools]
-        if wanted and sum(drawn) != wanted:
-            advice = f"each edge draws the same share of its clients, which makes {sum(drawn)}."
-            raise wrong("clients-per-round", wanted, f"{advice} Use that, or fraction-train.")
-        return fraction, drawn
-
-    def _rule(self, tier: str, updates: int) -> tier_rule.AnyRule:
-        """Return the rule of the ``edge`` or the ``cloud``, which has at most so many updates."""
-        key, spelling = f"{tier}-rule", getattr(self._settings, f"{tier}_rule")
-        rule = build_rule(key, spelling)
-        senders = "edges" if tier == "cloud" else "the clients drawn"
-        if self._settings.too_few != "mean":
-            require_enough(key, spelling, rule, updates, senders)
-        self._require_quorum(tier, updates, senders)
-        self.plugin_state.watch_rule(key, rule)
+    def _rule(self, key: str, spec: str) -> rules.traits.AnyRule:
+        self.plugin_state.watch_rule(key, rule := build_rule(key, spec))
         return rule
 
-    def _require_quorum(self, tier: str, replies: int, senders: str) -> None:
-        if (quorum := getattr(self._settings, f"{tier}_quorum")) > replies:
-            advice = f"there can be only {replies} replies; use at most that, or raise {senders}."
-            raise wrong(f"{tier}-quorum", quorum, advice)
-
     def _require_unused(self, reasons: Mapping[str, tuple[object, str]]) -> None:
-        """Refuse settings that this federation has no use for, unless at their neutral value."""
+        """Refuse settings that this strategy has no use for, unless at their neutral value."""
         values = self._settings.as_config()
         for key, (neutral, reason) in reasons.items():
             if values[key] != neutral:
                 advice = f"under strategy = {self._settings.strategy!r}, {reason}; use {neutral}."
-                raise wrong(key, values[key], advice)
+                raise setting_error(key, values[key], advice)

@@ -30,7 +30,8 @@ class Watch:
     def __init__(self, key: str, plugin: object, saved: Collection[str] = ()) -> None:
         self.key, self.name = key, getattr(plugin, "__name__", type(plugin).__name__)
         self._offers_state = hasattr(plugin, "state_dict") and hasattr(plugin, "load_state_dict")
-        if self._offers_state and plugin.state_dict.__module__.startswith("torch."):  # type: ignore[attr-defined]
+        torch = sys.modules.get("torch")
+        if torch and getattr(type(plugin), "state_dict", None) is torch.nn.Module.state_dict:
             self._offers_state = False  # a torch module's holds only what is registered
             saved = (*saved, "_parameters", "_buffers", "_modules")
         self._saved = saved
@@ -48,14 +49,14 @@ class Watch:
 
     def _digests(self, plugin: object) -> dict[str, bytes]:
         digests = {}
-        for name, value in _holdings(plugin):
-            with contextlib.suppress(Exception):  # a lock, a file or a lambda: no state to judge
+        for name, value in _contents(plugin):
+            with contextlib.suppress(Exception):  # a lock, a file or a lambda: it holds no state
                 if name not in self._saved:  # the pickle is only hashed, and never read
                     digests[name] = hashlib.sha256(pickle.dumps(value)).digest()
         return digests
 
 
-def _holdings(plugin: Any) -> Iterator[tuple[str, object]]:
+def _contents(plugin: Any) -> Iterator[tuple[str, object]]:
     if isinstance(plugin, functools.partial):
         plugin = plugin.func
     plugin = plugin.__self__ if inspect.ismethod(plugin) else plugin
@@ -69,7 +70,7 @@ def _holdings(plugin: Any) -> Iterator[tuple[str, object]]:
     if inspect.isfunction(plugin):
         yield "its default arguments", (plugin.__defaults__, plugin.__kwdefaults__)
         yield from inspect.getclosurevars(plugin).nonlocals.items()
-    module = sys.modules.get(getattr(plugin, "__module__", ""))
+    module = inspect.getmodule(plugin)
     if module and "site-packages" not in str(getattr(module, "__file__", "")):
         for name, value in vars(module).items():
             if isinstance(value, PLAIN_DATA) and not name.startswith("__"):

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedflower.server.aggregation import RULES
 from fedflower.server.hidden_state import Watch
-from fedflower.strategies import base, layout, rules, state, stock
+from fedflower.strategies import base, internals, messaging, rules, tier
 
 UNSAVED = "unsaved/"
 Instances = Callable[[base.RoundStrategy], Iterable[object]]
@@ -28,8 +29,8 @@ class PluginState:
                     own.steps[place] for own in strategy.tier_rules.values() if own.rule is rule
                 )
 
-            if not type(step).__module__.startswith(rules.__name__):
-                self._watches.append((Watch(key, step, stock.accounted_for(step)), instances))
+            if type(step) not in RULES.values():
+                self._watches.append((Watch(key, step, internals.accounted_for(step)), instances))
 
     def watch_subclass(self, strategy: object, plain: object, name: str) -> None:
         """Watch what a subclass of one of our strategies adds to a ``plain`` one."""
@@ -46,19 +47,19 @@ class PluginState:
             if hasattr(attack, "one_for_each_tier"):
                 self._watches.append((Watch("attack", attack), lambda _, own=attack: [own]))  # type: ignore[misc]
 
-    def record(self, strategy: base.RoundStrategy, memory: layout.Arrays) -> None:
+    def record(self, strategy: base.RoundStrategy, memory: messaging.Arrays) -> None:
         """After a round, add the attacks' state to ``memory``, and a mark for what is missing."""
         for place, attack in enumerate(self._attacks):
-            state.save_state(attack, memory, f"attack/{place}")
+            tier.save_state(attack, memory, f"attack/{place}")
         for watch, instances in self._watches:
             if names := watch.changed(instances(strategy)):
                 text = ", ".join(names).encode()
                 memory[f"{UNSAVED}{watch.key} {watch.name}"] = np.frombuffer(text, np.uint8)
 
-    def restore(self, memory: layout.Arrays) -> list[str]:
+    def restore(self, memory: messaging.Arrays) -> list[str]:
         """Give the attacks their state, and return a warning for each plug-in that lost its."""
         for place, attack in enumerate(self._attacks):
-            state.load_state(attack, memory, f"attack/{place}")
+            tier.load_state(attack, memory, f"attack/{place}")
         return [
             f"the {key.removeprefix(UNSAVED)} holds state that the checkpoint cannot restore "
             f"({names.tobytes().decode()}), so it starts afresh and the result may differ from an "

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fedflower.config.settings import RESUMABLE
-from fedflower.errors import InputError, wrong
+from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
@@ -24,8 +24,8 @@ def require_same_run(
         # A saved partition's path may differ; its content is compared next.
         if key not in (*RESUMABLE, "partition") and now.get(key) != value:
             advice = f"the run was trained with {value!r}; undo the change to its config.toml."
-            raise wrong(key, now.get(key), advice)
-    if not folder.has_partition(experiment.holdings.to_npz(experiment.dataset)):
+            raise setting_error(key, now.get(key), advice)
+    if not folder.has_partition(experiment.partition.to_npz(experiment.dataset)):
         raise InputError(
             f"{folder.path}: config.toml no longer gives the partition in partition.npz. "
             "Undo the change to it, or start a new run."

@@ -1,4 +1,4 @@
-"""What the server does with a model: train it on the few labels, and score it."""
+"""What the server does with a model: train it on the few labels, and evaluate it."""
 
 import functools
 import math
@@ -11,8 +11,7 @@ import torch
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import stream
 from fedflower.data.dataset import Indices
-from fedflower.engines.ray.resources import cluster_address, workers_for
-from fedflower.errors import RunError, wrong
+from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.learning import training
 from fedflower.learning.devices import (
@@ -22,14 +21,14 @@ from fedflower.learning.devices import (
     to_device,
     weights_of,
 )
-from fedflower.learning.evaluation import BATCH, Score, logits_of, score
+from fedflower.learning.evaluation import BATCH, Evaluation, evaluate, logits_of
 from fedflower.learning.models import norms
 from fedflower.learning.objectives import CrossEntropy
 
 CALIBRATION_BATCH = 250
 
 
-class Server:
+class ServerTrainer:
     """The cloud's own data and model."""
 
     @out_of_memory_advice()
@@ -40,11 +39,13 @@ class Server:
         self.layer_kinds = norms.layer_kinds(self._model)
         self.buffers = self._model.state_dict().keys() - self.layer_kinds.keys()
         self.parameters = sum(parameter.numel() for parameter in self._model.parameters())
-        labelled = experiment.dataset.train.take(experiment.holdings.server)
+        labelled = experiment.dataset.train.take(experiment.partition.server)
         self.has_labels = len(labelled) > 0
         if norms.static_layers(self._model) and not self.has_labels:
             advice = "static-batch takes its statistics from the server's images, and it has none."
-            raise wrong("model", settings.model, f"{advice} Give it labels, or use norm=group.")
+            raise setting_error(
+                "model", settings.model, f"{advice} Give it labels, or use norm=group."
+            )
         self._objective = CrossEntropy(
             to_device(labelled.images, experiment.device),
             to_device(labelled.labels, experiment.device),
@@ -56,12 +57,12 @@ class Server:
             self._batch_size,
         ):
             key = "batch-size" if settings.batch_size == 1 else "server-batch-size"
-            raise wrong(key, 1, "BatchNorm needs 2 or more; raise it, or use norm=group.")
-        on_local_cores = settings.engine == "simulation" and not cluster_address(settings)
+            raise setting_error(key, 1, "BatchNorm needs 2 or more; raise it, or use norm=group.")
+        on_local_cores = settings.engine == "simulation" and not settings.cluster_address
         shareable = experiment.device.type == "cpu" and not is_plugin(settings.model)
-        self._scorers = workers_for(settings) if on_local_cores and shareable else 1
-        self._scoring_images = to_device(experiment.scoring.images, experiment.device)
-        self._scoring_labels = to_device(experiment.scoring.labels, experiment.device)
+        self._threads = settings.num_workers if on_local_cores and shareable else 1
+        self._evaluation_images = to_device(experiment.evaluation_split.images, experiment.device)
+        self._evaluation_labels = to_device(experiment.evaluation_split.labels, experiment.device)
 
     def weights(self) -> Weights:
         """Return the model as it stands: until the first training, the seed's initial one."""
@@ -74,19 +75,25 @@ class Server:
         return self._train(self.weights(), recipe, lambda _: 1.0, 0, 1)[0]
 
     def train(
-        self, weights: Weights, number: int, turn: int, turns: int
+        self, weights: Weights, server_round: int, sub_round: int, sub_rounds: int
     ) -> tuple[Weights, dict[str, float]]:
-        """Take one of the server's ``turns`` at training in cloud round ``number``."""
+        """Train on the server's labels, in one of the ``sub_rounds`` of a cloud round."""
         experiment, settings = self._experiment, self._experiment.settings
         recipe = experiment.recipe(
             steps=settings.server_steps, epochs=settings.server_epochs, batch_size=self._batch_size
         )
-        return self._train(weights, recipe, experiment.rate(number, turn, turns), number, turn)
+        return self._train(
+            weights,
+            recipe,
+            experiment.rate(server_round, sub_round, sub_rounds),
+            server_round,
+            sub_round,
+        )
 
-    def gradient(self, weights: Weights, number: int) -> Weights:
+    def gradient(self, weights: Weights, server_round: int) -> Weights:
         """Return the gradient on all the server's labels."""
         load_weights(self._model, weights)
-        rng = stream(self._experiment.settings.seed, "server gradient", number)
+        rng = stream(self._experiment.settings.seed, "server gradient", server_round)
         return training.gradient(self._model, self._objective, self._batch_size, rng)
 
     def calibrated(self, weights: Weights) -> Weights:
@@ -94,36 +101,36 @@ class Server:
         load_weights(self._model, weights)
         return self._finished()
 
-    def score(self, weights: Weights) -> Score | None:
-        """Score a model on the validation split, or else the test split, if there is either."""
-        if not len(self._scoring_labels):
+    def evaluate(self, weights: Weights) -> Evaluation | None:
+        """Evaluate a model on the validation split, or else the test split, if there is either."""
+        if not len(self._evaluation_labels):
             return None
-        return score(self._logits(weights), self._scoring_labels)
+        return evaluate(self._logits(weights), self._evaluation_labels)
 
-    def score_edge(self, weights: Weights, edge: str) -> dict[str, float]:
-        """Score an edge's model on the whole split, and on its members' shares of it."""
-        logits, labels = self._logits(self.calibrated(weights)), self._scoring_labels
-        result = {"accuracy": score(logits, labels).accuracy}
+    def evaluate_edge(self, weights: Weights, edge: str) -> dict[str, float]:
+        """Evaluate an edge's model on the whole split, and on its clients' shares of it."""
+        logits, labels = self._logits(self.calibrated(weights)), self._evaluation_labels
+        result = {"accuracy": evaluate(logits, labels).accuracy}
         if len(self._edge_shares.get(edge, ())):  # a group has no lasting members
             own = to_device(self._edge_shares[edge], labels.device)
-            result["members_accuracy"] = score(logits[own], labels[own]).accuracy
+            result["members_accuracy"] = evaluate(logits[own], labels[own]).accuracy
             result["members_examples"] = len(own)
         return result
 
     @functools.cached_property
     def _edge_shares(self) -> dict[str, Indices]:
-        shares, edge = self._experiment.scoring_shares, self._experiment.holdings.edge
+        shares, edge = self._experiment.evaluation_shares, self._experiment.partition.edge
         members = {f"edge-{each}": np.flatnonzero(edge == each) for each in np.unique(edge)}
         return {name: np.concatenate([shares[k] for k in own]) for name, own in members.items()}
 
     @out_of_memory_advice()
     def _logits(self, weights: Weights) -> torch.Tensor:
         load_weights(self._model, weights)
-        view, images = self._experiment.views.plain, self._scoring_images
-        if self._scorers == 1 or len(images) <= BATCH:
+        view, images = self._experiment.views.plain, self._evaluation_images
+        if self._threads == 1 or len(images) <= BATCH:
             return logits_of(self._model, images, view)
         # The workers' cores are idle meanwhile. The batches are the same, and so are the bits.
-        with ThreadPoolExecutor(self._scorers) as pool:
+        with ThreadPoolExecutor(self._threads) as pool:
             return torch.cat(
                 list(
                     pool.map(lambda x: logits_of(self._model, x, view), torch.split(images, BATCH))
@@ -142,17 +149,17 @@ class Server:
         weights: Weights,
         recipe: training.Recipe,
         rate: Callable[[float], float],
-        number: int,
-        turn: int,
+        server_round: int,
+        sub_round: int,
     ) -> tuple[Weights, dict[str, float]]:
         settings = self._experiment.settings
         load_weights(self._model, weights)
-        rng = stream(settings.seed, "server", number, turn)
+        rng = stream(settings.seed, "server", server_round, sub_round)
         metrics = training.train(self._model, self._objective, recipe, rng, rate)
         trained = self._finished()
         if not all(np.isfinite(array).all() for array in trained.values()):
             raise RunError(
-                f"the server's training diverged to NaN or infinity in round {number}. Lower "
+                f"the server's training diverged to NaN or infinity in round {server_round}. Lower "
                 f"lr = {settings.lr}, set clip-norm, or use a robust rule if clients may be bad."
             )
         return trained, metrics

@@ -13,11 +13,11 @@ from fedflower.config.resolution import normalise, read_toml, resolve
 from fedflower.config.settings import ALTERNATIVES, RESUMABLE, Settings
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
-from fedflower.errors import InputError, wrong
+from fedflower.errors import InputError, setting_error
 
 CASE, MOST_CELLS, LONGEST_NAME = "case", 100_000, 80
 # These say where a cell runs and not what it learns, so changing them repeats nothing.
-INCIDENTAL = {*RESUMABLE, "keep-checkpoints"} - {"rounds", "dataset", "precision"}
+INCIDENTAL = {*RESUMABLE, "keep-checkpoints"} - {"rounds", "dataset", "precision", "callbacks"}
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _layer(values: Mapping[str, object]) -> dict[str, object]:
     if "seeds" in values and "seed" in values:
         raise InputError("give seed or seeds, not both.")
     if not isinstance(values.get("seeds", []), list):
-        raise wrong("seeds", values["seeds"], "list them, as in [0, 1, 2].")
+        raise setting_error("seeds", values["seeds"], "list them, as in [0, 1, 2].")
     return normalise({"seed" if key == "seeds" else key: value for key, value in values.items()})
 
 
@@ -96,13 +96,15 @@ def _over(lower: dict[str, object], upper: dict[str, object]) -> dict[str, objec
 
 def _cells(case: str, values: dict[str, object]) -> Iterator[Cell]:
     if "out" in values:
-        raise wrong("out", values["out"], "it belongs at the top of the file, for the whole sweep.")
+        raise setting_error(
+            "out", values["out"], "it belongs at the top of the file, for the whole sweep."
+        )
     axes = {key: value for key, value in values.items() if isinstance(value, list)}
     for key, axis in axes.items():
         if not axis or any(isinstance(each, list | dict) for each in axis):
-            raise wrong(key, axis, "an axis is a list of one or more plain values.")
+            raise setting_error(key, axis, "an axis is a list of one or more plain values.")
         if len(set(axis)) < len(axis):
-            raise wrong(key, axis, "a value stands twice.")
+            raise setting_error(key, axis, "a value stands twice.")
     if (count := math.prod(map(len, axes.values()))) > MOST_CELLS:
         raise InputError(f"it has {count:,} cells; the limit is {MOST_CELLS:,}.")
     for point in itertools.product(*axes.values()):

@@ -1,26 +1,50 @@
-"""Rules: functions that combine updates into one.
+"""Aggregation rules, from FedAvg's mean to Byzantine-robust ones.
 
 A rule is any callable ``(updates, counts) -> array``, given equal 1-D float arrays and their
 sample counts. It knows nothing of messages or tiers. One that cannot work on fewer than some
 number of updates says so in an attribute ``min_updates``.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .. import internals
 
 Vector = NDArray[np.floating[Any]]
 Rule = Callable[[Sequence[Vector], Sequence[float]], Vector]
 Shares = NDArray[np.float64]  # for each update, how much of it was left out: from 0 to 1
 Verdict = tuple[Vector, Shares | None]
+T = TypeVar("T")
+
+
+class WithStats(ABC, Generic[T]):
+    """A rule or a filter that can also tell how much of each update it left out."""
+
+    @abstractmethod
+    def aggregate_with_stats(
+        self, updates: Sequence[Vector], counts: Sequence[float], /
+    ) -> tuple[T, Shares | None]:
+        """Return the result, and the share of each update that was left out."""
+
+    def judge(
+        self, updates: Sequence[Vector], counts: Sequence[float], /
+    ) -> tuple[T, Shares | None]:
+        """Call ``aggregate_with_stats``. Programs may call or override it by this name too."""
+        return self.aggregate_with_stats(updates, counts)
+
+    def __call__(self, updates: Sequence[Vector], counts: Sequence[float], /) -> T:
+        """Return the result alone."""
+        return self.judge(updates, counts)[0]
 
 
 def min_updates(rule: object) -> int:
-    """Return the fewest updates that the rule works on."""
-    return int(getattr(rule, "min_updates", 1))
+    """Return the fewest updates that a rule, a filter or a Flower strategy works on."""
+    return max(int(getattr(rule, "min_updates", 1)), internals.min_updates(rule))
 
 
 def as_vectors(updates: Sequence[Vector]) -> tuple[list[Vector], np.dtype[Any]]:
@@ -41,12 +65,14 @@ def require_finite(values: Vector) -> None:
         raise ValueError("updates must be finite, and one holds NaN or infinity")
 
 
-def judged(rule: Rule, updates: Sequence[Vector], counts: Sequence[float]) -> Verdict:
+def aggregate_with_stats(rule: Rule, updates: Sequence[Vector], counts: Sequence[float]) -> Verdict:
     """Call a rule, and learn how much of each update it left out, if it can tell."""
-    # Only our own classes: a subclass may have another __call__, or another use for the name.
-    if type(rule).__module__.startswith(__name__) and hasattr(rule, "judge"):
-        verdict: Verdict = rule.judge(updates, counts)
-        return verdict
+    if isinstance(rule, WithStats):
+        # A subclass that changes the result by another name has no stats to go with it.
+        names = {"__call__", "judge", "aggregate_with_stats"}
+        last = next(vars(kind) for kind in type(rule).__mro__ if names & vars(kind).keys())
+        if "aggregate_with_stats" in last:
+            return rule.aggregate_with_stats(updates, counts)
     return rule(updates, counts), None
 
 

@@ -4,30 +4,20 @@ A filter is any callable ``(updates, counts) -> updates``, with one result for e
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from . import Shares, Vector, as_vectors, min_updates, name_of, require_whole
-from .geometry import blends, norm, squared_distances
+from . import Shares, Vector, WithStats, as_vectors, min_updates, name_of, require_whole
+from .geometry import norm, squared_distances, weighted_sums
 
 Filtered = tuple[list[Vector], Shares]
-AnyFilter = Callable[[Sequence[Vector], Sequence[float]], Sequence[Vector]]
 
 
-class Filter(ABC):
+class Filter(WithStats[list[Vector]]):
     """A built-in filter. Adding a rule, or another filter, to it makes a ``Chain``."""
-
-    @abstractmethod
-    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Filtered:
-        """Return the new updates, and how much of each old one was left out."""
-
-    def __call__(self, updates: Sequence[Vector], counts: Sequence[float], /) -> list[Vector]:
-        """Return the new updates."""
-        return self.judge(updates, counts)[0]
 
     def __add__(self, other: object) -> "Chain":
         return Chain((self, *steps_of(other)))
@@ -47,7 +37,9 @@ class Clip(Filter):
         if self.radius is not None and not 0 < self.radius < math.inf:
             raise ValueError(f"radius must be above 0, not {self.radius}.")
 
-    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Filtered:
+    def aggregate_with_stats(
+        self, updates: Sequence[Vector], counts: Sequence[float], /
+    ) -> Filtered:
         """Return the clipped updates, and the share of each one's length that was cut."""
         vectors, dtype = as_vectors(updates)
         lengths = [norm(vector) for vector in vectors]
@@ -81,7 +73,9 @@ class NearestNeighbourMixing(Filter):
         """The fewest updates of which f are a minority."""
         return 2 * self.f + 1
 
-    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Filtered:
+    def aggregate_with_stats(
+        self, updates: Sequence[Vector], counts: Sequence[float], /
+    ) -> Filtered:
         """Return the mixed updates, and the share of the mixes that left each one out."""
         vectors, dtype = as_vectors(updates)
         if (n := len(vectors)) < self.min_updates:
@@ -89,7 +83,7 @@ class NearestNeighbourMixing(Filter):
         nearest = np.argsort(squared_distances(vectors), axis=1, kind="stable")[:, : n - self.f]
         taken = np.zeros((n, n))
         np.put_along_axis(taken, nearest, 1, axis=1)
-        return blends(vectors, taken / (n - self.f), dtype), 1 - taken.mean(axis=0)
+        return weighted_sums(vectors, taken / (n - self.f), dtype), 1 - taken.mean(axis=0)
 
 
 @dataclass(frozen=True)

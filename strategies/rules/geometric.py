@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import Vector, Verdict, as_vectors
-from .geometry import Matrix, blends, inner_products
+from . import Vector, Verdict, WithStats, as_vectors
+from .geometry import Matrix, inner_products, weighted_sums
 from .trimmed import Median
 
 MAX_STEPS = 2000
@@ -15,7 +15,7 @@ TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
-class GeometricMedian:
+class GeometricMedian(WithStats[Vector]):
     """The point with the least summed distance to the updates. It ignores sample counts.
 
     >>> corners = [np.array(x) for x in ([0.0, 0.0], [2.0, 0.0], [0.0, 2.0], [2.0, 2.0])]
@@ -23,11 +23,9 @@ class GeometricMedian:
     array([1., 1.])
     """
 
-    def __call__(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Vector:
-        """Return the geometric median of the updates."""
-        return self.judge(updates, counts)[0]
-
-    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Verdict:
+    def aggregate_with_stats(
+        self, updates: Sequence[Vector], counts: Sequence[float], /
+    ) -> Verdict:
         """Return the result, and how far each update's weight in it is below the largest."""
         vectors, dtype = as_vectors(updates)
         centre = Median()(vectors, counts)
@@ -37,7 +35,7 @@ class GeometricMedian:
             return centre, None
         weights = np.zeros(len(vectors))
         weights[near] = _weiszfeld(products[np.ix_(near, near)])
-        return blends(vectors, weights[None], dtype)[0], 1 - weights / weights.max()
+        return weighted_sums(vectors, weights[None], dtype)[0], 1 - weights / weights.max()
 
 
 def _weiszfeld(products: Matrix) -> Matrix:

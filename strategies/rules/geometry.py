@@ -36,7 +36,7 @@ def squared_distances(vectors: Sequence[Vector]) -> Matrix:
     return distances
 
 
-def blends(vectors: Sequence[Vector], weights: Matrix, dtype: np.dtype[Any]) -> list[Vector]:
+def weighted_sums(vectors: Sequence[Vector], weights: Matrix, dtype: np.dtype[Any]) -> list[Vector]:
     """Return one weighted sum of the vectors for each row of ``weights``."""
     sums = np.empty((len(weights), len(vectors[0])), dtype)
     for columns, block in _blocks(vectors):

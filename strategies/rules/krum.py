@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import Vector, Verdict, as_vectors, require_whole
-from .geometry import blends, squared_distances
+from . import Vector, Verdict, WithStats, as_vectors, require_whole
+from .geometry import squared_distances, weighted_sums
 
 
 @dataclass(frozen=True, kw_only=True)
-class Krum:
+class Krum(WithStats[Vector]):
     """Average the ``keep`` updates whose n - f - 2 nearest others are closest, in squared distance.
 
-    ``f`` is the number of bad updates to allow for, and n must be at least 2f + 3. Krum itself
+    ``f`` is the number of Byzantine updates to allow for, and n must be at least 2f + 3. Krum
     keeps one; more is Multi-Krum, and ``None`` keeps n - f. Of equal scores, the earlier wins.
 
     >>> Krum(f=1)([np.array([x]) for x in (0.0, 1.0, 2.0, 4.0, 100.0)], [1] * 5)
@@ -33,11 +33,9 @@ class Krum:
         """The fewest updates among which f bad ones can be outvoted and left out."""
         return max(2 * self.f + 3, (self.keep or 1) + self.f)
 
-    def __call__(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Vector:
-        """Return the mean of the chosen updates."""
-        return self.judge(updates, counts)[0]
-
-    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Verdict:
+    def aggregate_with_stats(
+        self, updates: Sequence[Vector], counts: Sequence[float], /
+    ) -> Verdict:
         """Return the result, with 0 for each update that was chosen and 1 for the others."""
         vectors, dtype = as_vectors(updates)
         if (n := len(vectors)) < self.min_updates:
@@ -46,7 +44,9 @@ class Krum:
         with np.errstate(over="ignore"):
             best = np.argsort(nearest.sum(axis=1), kind="stable")[: self.keep or n - self.f]
         chosen = np.isin(np.arange(n), best)
-        return blends(vectors, chosen[None] / len(best), dtype)[0], np.where(chosen, 0.0, 1.0)
+        return weighted_sums(vectors, chosen[None] / len(best), dtype)[0], np.where(
+            chosen, 0.0, 1.0
+        )
 
 
 def multi_krum(*, f: int = 1, keep: int | None = None) -> Krum:

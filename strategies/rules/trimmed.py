@@ -1,6 +1,6 @@
 """Coordinate-wise trimmed mean and median (Yin et al. 2018, arXiv 1803.01498).
 
-Both ignore sample counts, which a bad client could forge.
+Both ignore sample counts, which a Byzantine client could falsify.
 """
 
 import math
@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import Shares, Vector, Verdict, as_vectors, require_whole
+from . import Shares, Vector, Verdict, WithStats, as_vectors, require_whole
 from .selection import middle_mean
 
 COORDINATES_SAMPLED = 2**14  # evenly spaced, to tell how much of each update was cut
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrimmedMean:
+class TrimmedMean(WithStats[Vector]):
     """For each coordinate, drop the b lowest and b highest of n values and average the rest.
 
     Give b as a ``count``, or as a ``fraction`` below one half, where b = floor(fraction * n)
@@ -55,13 +55,15 @@ class TrimmedMean:
         """Return the trimmed mean of the updates."""
         return _middle_mean(updates, self.trimmed(len(updates)))
 
-    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Verdict:
+    def aggregate_with_stats(
+        self, updates: Sequence[Vector], counts: Sequence[float], /
+    ) -> Verdict:
         """Return the result, and the share of each update's coordinates that was cut."""
         return self(updates, counts), _shares_cut(updates, self.trimmed(len(updates)))
 
 
 @dataclass(frozen=True)
-class Median:
+class Median(WithStats[Vector]):
     """For each coordinate, the middle value, or the mean of the middle two.
 
     >>> Median()([np.array([x]) for x in (0.0, 1.0, 99.0)], [1, 1, 1])
@@ -76,7 +78,9 @@ class Median:
         """Return the median of the updates."""
         return _middle_mean(updates, self.trimmed(len(updates)))
 
-    def judge(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Verdict:
+    def aggregate_with_stats(
+        self, updates: Sequence[Vector], counts: Sequence[float], /
+    ) -> Verdict:
         """Return the result, and the share of each update's coordinates that was cut."""
         return self(updates, counts), _shares_cut(updates, self.trimmed(len(updates)))
 

@@ -162,7 +162,7 @@ def test_a_broken_plugin_is_named(key, code, error, words):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "words"),
+    ("spec", "words"),
     [
         ("gone.py:f", "there is no file"),
         ("mine.py", "FILE.py:NAME"),
@@ -171,14 +171,14 @@ def test_a_broken_plugin_is_named(key, code, error, words):
         (np.mean, "name it as FILE.py:NAME"),
     ],
 )
-def test_a_misspelt_plugin_is_refused(spelling, words):
+def test_a_misspelt_plugin_is_refused(spec, words):
     with pytest.raises(InputError, match=words):
-        light(edge_rule=spelling)
+        light(edge_rule=spec)
 
 
 def test_a_plus_joins_parts_except_in_a_number_or_a_folder():
-    spelt = "clip,radius=1e+3+/c++/a.py:f,x=1 + median"
-    assert registry.steps_of(spelt) == ["clip,radius=1e+3", "/c++/a.py:f,x=1", "median"]
+    specs = "clip,radius=1e+3+/c++/a.py:f,x=1 + median"
+    assert registry.steps_of(specs) == ["clip,radius=1e+3", "/c++/a.py:f,x=1", "median"]
 
 
 def test_the_plain_flower_app_finds_its_line_without_torch():
@@ -196,3 +196,13 @@ def test_a_rule_that_raises_is_named_with_its_line():
     Path("slip.py").write_text("def f(updates, counts):\n    return updates[99]\n")
     with pytest.raises(RunError, match=r"slip.py:f raised IndexError.* \(slip.py, line 2\)$"):
         tiny_run(edge_rule="slip.py:f")
+
+
+@pytest.mark.parametrize("key", ["strategy", "edge_rule", "cloud_rule"])
+def test_qfedavg_gets_the_clients_loss_at_any_tier_and_resumes_without_a_warning(key, capsys):
+    spec = f"{FLOWER}:QFedAvg,client_learning_rate=0.1"
+    run = tiny_run(**{key: spec}, method="supervised", cloud_momentum=0, rounds=1, out="a")
+    assert all(each["metrics"]["train_loss"] > 0 for each in run.metrics[0]["participants"])
+    assert run.metrics[0]["aggregations"][-1]["tier"] == "cloud"
+    fedflower.resume("a", rounds=2, quiet=True)
+    assert "holds state" not in capsys.readouterr().err

@@ -8,11 +8,10 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from PIL import Image
 
 import fedflower
-from fedflower import InputError, RunError, client_app, server_app
-from fedflower.callbacks.console import Display
+from fedflower import InputError, RunError, client_app, launch, server_app
+from fedflower.callbacks.terminal import Terminal
 from fedflower.client import run_spec
-from fedflower.deployment.client_host import Host
-from fedflower.deployment.cloud import Cloud
+from fedflower.deployment.client_host import ClientHost
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.experiment.inference import Trained
@@ -47,14 +46,16 @@ def photos(folder, count=6, **classes):
 
 def told(message_type="query", change=dict, **settings):
     """Return the first message of a cloud with these settings."""
-    cloud = Cloud(LIGHT | settings, None, Display(engine="", quiet=True))
+    cloud = launch.cloud(LIGHT | settings, None, Terminal(quiet=True))
     InProcessGrid(client_app.app, 0)
-    record = cloud.brief.model_copy(update={"settings": change(cloud.brief.settings)}).record()
+    record = cloud.run_spec.model_copy(
+        update={"settings": change(cloud.run_spec.settings)}
+    ).record()
     return Message(RecordDict({"config": ConfigRecord(), "brief": record}), 2, message_type)
 
 
 def answer(message, **config):
-    return Host(Identity("client", 0), None, config).answer(message)
+    return ClientHost(Identity("client", 0), client_app.app, config, is_ours=True).answer(message)
 
 
 @pytest.mark.parametrize(
@@ -63,11 +64,12 @@ def answer(message, **config):
         {"fraction_evaluate": 0.5, "edge_rule": "clip+median", "fraction_train": 1},
         {"client_compression": "sparsify", "edge_compression": "stochastic-rounding"},
         {"edge_rule": f"{FLOWER}:FedYogi", "cloud_rule": f"{FLOWER}:FedProx,proximal-mu=1"},
+        {"cloud_rule": f"{FLOWER}:QFedAvg,client-learning-rate=0.1"},
     ],
-    ids=["robust", "compressed", "stateful"],
+    ids=["robust", "compressed", "stateful", "pooled loss"],
 )
 def test_real_edges_give_the_simulations_model_and_account(settings):
-    rule = settings["edge_rule"] if "cloud_rule" in settings else None
+    rule = settings.get("edge_rule") if "cloud_rule" in settings else None
     real, simulated = deployed([0, 0, 1, 1], rule=rule, **settings), tiny_run(**LIGHT | settings)
     assert model_bytes(real.path) == model_bytes(simulated.path)
     assert account(real) == account(simulated)

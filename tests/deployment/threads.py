@@ -4,9 +4,9 @@ import functools
 import socket
 import threading
 
-from fedflower import api
+from fedflower import api, client_app
 from fedflower.client import deployed as deployed_client
-from fedflower.deployment.client_host import Host
+from fedflower.deployment.client_host import ClientHost, load_app
 from fedflower.deployment.edge import Edge
 from fedflower.engines.grpc.grid import listen
 from fedflower.engines.grpc.identity import Identity
@@ -42,7 +42,7 @@ def edge(number, parent, port, rule=None):
 
 def client(number, parent, app=None, **config):
     who = Identity("client", number)
-    host = Host(who, app, config)
+    host = ClientHost(who, load_app(app) if app else client_app.app, config, is_ours=app is None)
 
     def answer(message):
         with _one_at_a_time:
@@ -54,7 +54,7 @@ def client(number, parent, app=None, **config):
 def remember_all_devices(monkeypatch):
     """A process keeps one client warm, and here it plays several."""
     monkeypatch.setattr(
-        deployed_client, "_device", functools.cache(deployed_client._device.__wrapped__)
+        deployed_client, "_build", functools.cache(deployed_client._build.__wrapped__)
     )
 
 

@@ -4,11 +4,11 @@ import safetensors.numpy
 
 from fedflower import InputError
 from fedflower.config.resolution import resolve
-from fedflower.faults.injector import DROPPED_OUT, STRAGGLED, Adversary
+from fedflower.faults.injector import DROPPED_OUT, STRAGGLED, SimulatedFaults
 from fedflower.faults.placement import attackers
 from fedflower.runs.suspects import suspects, trimmed_shares
 from strategies import HierarchicalStrategy, Median, Sparsify, compression_mod
-from strategies.roster import Party, Roster
+from strategies.tier.topology import Client, Topology
 from tests.helpers import model_bytes, tiny_run
 from tests.strategies.nodes import f32, final, fixed
 
@@ -19,9 +19,9 @@ def attacked(attack, grid=None, bad=(2,), edges=1, **options):
     """From 10, clients move by 1, 3 and 5. Client 2 attacks."""
     settings = resolve({"attack": attack, "edges": edges, "hostile-edges": int(not bad)})
     strategy = HierarchicalStrategy(edges, fraction_evaluate=0, **options)
-    parties = (Party(k, k + 2, f"client-{k}", f"edge-{k % edges}") for k in range(3))
-    strategy.use_roster(Roster(parties))
-    strategy.saboteur = Adversary(settings, bad)
+    parties = (Client(k, k + 2, f"client-{k}", f"edge-{k % edges}") for k in range(3))
+    strategy.use_roster(Topology(parties))
+    strategy.saboteur = SimulatedFaults(settings, bad)
     return final(strategy, grid or fixed(([11], 1), ([13], 1), ([15], 1)), f32(10))[0] - 10
 
 
@@ -42,7 +42,7 @@ def test_each_attack_by_hand(attack, mean):
 
 
 def test_gaussian_noise_has_its_size_and_follows_the_seed():
-    [attack] = Adversary(resolve({"attack": "gaussian,std=3"}), ()).attacks
+    [attack] = SimulatedFaults(resolve({"attack": "gaussian,std=3"}), ()).attacks
     noisy = attack(np.ones(10**4), [], np.random.default_rng(0))
     assert (noisy.mean(), noisy.std()) == pytest.approx((1, 3), abs=0.1)
     assert attacked("gaussian") == attacked("gaussian") != 3

@@ -18,13 +18,13 @@ EVERY_METHOD = [
 ]
 
 
-def model_on(device, spelling="cnn"):
+def model_on(device, spec="cnn"):
     torch.manual_seed(0)
-    return build_model(spelling, IMAGES.shape[1:], 10, torch.device(device))
+    return build_model(spec, IMAGES.shape[1:], 10, torch.device(device))
 
 
-def objective_for(model, spelling, rng, labelled=0, count=96):
-    method, device = registry.build("method", spelling, METHODS), next(model.parameters()).device
+def objective_for(model, spec, rng, labelled=0, count=96):
+    method, device = registry.build("method", spec, METHODS), next(model.parameters()).device
     images = to_device(IMAGES[:count], device)
     labels = to_device(np.arange(labelled if method.uses_unlabelled else count) % 10, device)
     # A client with some labels also relabels, so that two cases cover every branch.

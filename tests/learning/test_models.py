@@ -12,7 +12,7 @@ NORMS = ["batch", "static-batch", "group", "filter-response"]
 
 
 @pytest.mark.parametrize(
-    ("spelling", "shape", "classes", "size"),
+    ("spec", "shape", "classes", "size"),
     [
         ("logistic", (1, 28, 28), 10, 7_850),
         ("mlp", (1, 28, 28), 47, 785 * 500 + 501 * 500 + 501 * 47),
@@ -24,8 +24,8 @@ NORMS = ["batch", "static-batch", "group", "filter-response"]
         ("wrn28,width=2", (3, 32, 32), 10, 1_467_610),
     ],
 )
-def test_models_have_their_known_sizes(spelling, shape, classes, size):
-    assert sum(p.numel() for p in build_model(spelling, shape, classes, CPU).parameters()) == size
+def test_models_have_their_known_sizes(spec, shape, classes, size):
+    assert sum(p.numel() for p in build_model(spec, shape, classes, CPU).parameters()) == size
 
 
 @pytest.mark.parametrize("name", MODELS)

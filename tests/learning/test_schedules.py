@@ -6,7 +6,7 @@ from fedflower.learning.schedules import build_schedule
 
 
 @pytest.mark.parametrize(
-    ("spelling", "warmup", "factors"),
+    ("spec", "warmup", "factors"),
     [
         ("constant", 4, {0: 0, 1: 0.25, 4: 1, 9: 1}),
         ("cosine", 0, {0: 1, 5: 0.5, 10: 0}),
@@ -17,6 +17,6 @@ from fedflower.learning.schedules import build_schedule
         ("step,at=3/6,factor=0.2", 0, {2.9: 1, 3: 0.2, 7: 0.04}),
     ],
 )
-def test_schedules_by_hand(spelling, warmup, factors):
-    schedule = build_schedule(spelling, warmup, rounds=10)
+def test_schedules_by_hand(spec, warmup, factors):
+    schedule = build_schedule(spec, warmup, rounds=10)
     assert {position: schedule(position) for position in factors} == pytest.approx(factors)

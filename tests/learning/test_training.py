@@ -10,7 +10,7 @@ from torch import nn
 
 from fedflower.learning.augment.views import RandomViews, Views
 from fedflower.learning.devices import load_weights, weights_of
-from fedflower.learning.evaluation import score
+from fedflower.learning.evaluation import evaluate
 from fedflower.learning.methods import Alternate, LocalData
 from fedflower.learning.models.small import cnn
 from fedflower.learning.objectives import CrossEntropy
@@ -77,7 +77,7 @@ def test_steps_equal_torchs_optimiser_bit_for_bit(momentum):
 def test_training_does_not_import_torchs_compiler():
     code = """
 import sys, numpy
-from tests.learning.parties import *
+from tests.learning.clients import *
 from fedflower.learning.training import train
 model, rng = model_on("cpu"), numpy.random.default_rng(0)
 train(model, objective_for(model, "alternate,threshold=0", rng), recipe(), rng)
@@ -122,7 +122,7 @@ def test_alternate_keeps_the_received_models_confident_guesses():
 
 
 def test_a_score_by_hand():
-    result = score(torch.eye(3)[[0, 1, 1, 1]], torch.tensor([0, 0, 1, 1]))
+    result = evaluate(torch.eye(3)[[0, 1, 1, 1]], torch.tensor([0, 0, 1, 1]))
     assert (result.accuracy, result.per_class) == (0.75, [0.5, 1.0, None])
 
 

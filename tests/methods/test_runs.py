@@ -7,7 +7,7 @@ import safetensors.numpy
 import fedflower
 from fedflower.config.resolution import preset_names
 from fedflower.learning.methods import METHODS
-from fedflower.server.trainer import Server
+from fedflower.server.trainer import ServerTrainer
 from tests.data.samples import write_cifar10, write_emnist, write_svhn
 from tests.helpers import model_bytes, tiny_run, write_mnist
 
@@ -19,8 +19,8 @@ ALL_DIAGNOSTICS = "diversity+gradient-diversity+divergence+edge-accuracy+snapsho
 @pytest.mark.parametrize("strategy", [{}, GROUPED], ids=["hierarchical", "grouped"])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_runs_under_both_strategies(method, strategy, labels_at):
-    spelling = method + ",threshold=0.1" * METHODS[method].uses_unlabelled
-    run = tiny_run(method=spelling, labels_at=labels_at, num_labels=30, rounds=1, **strategy)
+    spec = method + ",threshold=0.1" * METHODS[method].uses_unlabelled
+    run = tiny_run(method=spec, labels_at=labels_at, num_labels=30, rounds=1, **strategy)
     [line] = run.metrics
     clients = [each for each in line["participants"] if each["party"].startswith("client")]
     assert len(clients) == (0 if (method, labels_at) == ("labels-only", "server") else 8)
@@ -129,14 +129,14 @@ def test_static_statistics_come_from_the_servers_images():
 
 
 def test_a_model_that_predicts_one_class_is_warned_of_in_that_round(monkeypatch, capsys):
-    train = Server.train
+    train = ServerTrainer.train
 
     def collapse(self, weights, number, *turn):
         trained, metrics = train(self, weights, number, *turn)
         trained["output.bias"][7] += 100 * (number == 2)
         return trained, metrics
 
-    monkeypatch.setattr(Server, "train", collapse)
+    monkeypatch.setattr(ServerTrainer, "train", collapse)
     first, second = tiny_run(rounds=2, model="cnn").metrics
     assert not first["notes"]
     assert "predicts one class, '7'" in second["notes"][0]

@@ -10,13 +10,13 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedflower
 from fedflower import client_app
-from fedflower.client.trainer import Clients
+from fedflower.client.trainer import ClientTrainer
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.experiment import allocation
 from fedflower.learning.devices import weights_of
 from fedflower.learning.sgd import Descent
-from fedflower.server.trainer import Server
-from strategies.layout import to_record
+from fedflower.server.trainer import ServerTrainer
+from strategies.messaging import to_record
 from tests.helpers import model_bytes, tiny_experiment, tiny_run
 
 
@@ -42,7 +42,7 @@ def test_steps_and_aggregations_are_counted_exactly(monkeypatch):
     for line in run.metrics:
         by_tier.update(each["tier"] for each in line["aggregations"])
         for each in line["participants"]:
-            by_client[each["party"]] += each["metrics"].get("steps", 0)
+            by_client[each["party"]] += each["metrics"]["steps"] if each["edge_round"] else 0
     assert +by_client == {f"client-{k}": 12 for k in range(4)}
     assert len(steps) == 4 * 12
     assert by_tier == {"edge-0": 4, "edge-1": 4, "cloud": 2}
@@ -57,22 +57,22 @@ def test_labels_only_takes_the_same_server_steps_as_a_run_whose_clients_abstain(
 
 
 def test_hidden_labels_are_never_read(monkeypatch):
-    honest, share_out = tiny_run(), allocation.share_out
+    honest, make_partition = tiny_run(), allocation.make_partition
     changed = []
 
     def share_out_and_shuffle(dataset, plan):
-        holdings = share_out(dataset, plan)
-        hidden, labels = np.concatenate(holdings.clients), dataset.train.labels
+        partition = make_partition(dataset, plan)
+        hidden, labels = np.concatenate(partition.clients), dataset.train.labels
         shuffled = np.random.default_rng(0).permutation(labels[hidden])
         changed.append((labels[hidden] != shuffled).mean())
         labels[hidden] = shuffled
-        return holdings
+        return partition
 
-    monkeypatch.setattr(allocation, "share_out", share_out_and_shuffle)
+    monkeypatch.setattr(allocation, "make_partition", share_out_and_shuffle)
     assert model_bytes(tiny_run().path) == model_bytes(honest.path)
     assert len(changed) == 2  # for the server, and for the clients
     assert min(changed) > 0.8
-    assert len(Clients(tiny_experiment()).local_data(0).labels) == 0
+    assert len(ClientTrainer(tiny_experiment()).local_data(0).labels) == 0
 
 
 def test_tuning_on_validation_data_never_touches_the_test_split(monkeypatch):
@@ -121,14 +121,14 @@ def test_the_run_folder_holds_the_result_and_repeats_the_run():
     setup = tiny_experiment()
     model = setup.new_model()
     model.load_state_dict(safetensors.torch.load_file(run.path / "model.safetensors"))
-    assert Server(setup).score(weights_of(model)).accuracy == run.accuracy
+    assert ServerTrainer(setup).evaluate(weights_of(model)).accuracy == run.accuracy
 
     again = fedflower.run(config=run.path / "config.toml", quiet=True)
     assert model_bytes(again.path) == model_bytes(run.path) != model_bytes(tiny_run(seed=1).path)
 
 
 def break_clients(monkeypatch, broken):
-    train = Clients.train
+    train = ClientTrainer.train
 
     def faulty(self, weights, party, number, *rest):
         trained, metrics = train(self, weights, party, number, *rest)
@@ -136,7 +136,7 @@ def break_clients(monkeypatch, broken):
             trained["output.bias"][0] = np.nan
         return trained, metrics
 
-    monkeypatch.setattr(Clients, "train", faulty)
+    monkeypatch.setattr(ClientTrainer, "train", faulty)
 
 
 def test_a_bad_client_is_named_in_the_terminal_and_the_metrics(monkeypatch, capsys):

@@ -9,8 +9,8 @@ from fedflower.learning.devices import weights_of
 from fedflower.learning.models.small import lenet
 from strategies import HierarchicalStrategy, Sparsify, StochasticRounding, compression_mod
 from strategies.compression import KEY
-from strategies.layout import Layout, from_record
-from strategies.rounds import RoundState
+from strategies.messaging import ModelSpec, from_record
+from strategies.tier.state import RoundState
 from tests.strategies.nodes import f32, grid_of, record
 
 BOTH = [Sparsify(keep=0.1), StochasticRounding(bits=4)]
@@ -18,8 +18,10 @@ BOTH = [Sparsify(keep=0.1), StochasticRounding(bits=4)]
 
 def through(compressor, update, seed=0):
     base = {"w": np.zeros_like(update)}
-    packed, error = compressor.pack(base, {"w": update}, Layout(base), np.random.default_rng(seed))
-    return compressor.unpack(base, packed, Layout(base))["w"], error
+    packed, error = compressor.pack(
+        base, {"w": update}, ModelSpec(base), np.random.default_rng(seed)
+    )
+    return compressor.unpack(base, packed, ModelSpec(base))["w"], error
 
 
 def compressing(clients, train, sizes=None, spoil=lambda reply: None):
@@ -81,7 +83,7 @@ def test_the_serialised_message_is_at_least_four_times_smaller(compressor):
     for link in ("client_to_edge", "edge_to_cloud"):
         assert plain.traffic[link] >= 4 * small.traffic[link]
     assert plain.traffic["edge_to_client"] == small.traffic["edge_to_client"]
-    assert all(answer.metrics["compression-error"] > 0 for answer in small.answers)
+    assert all(answer.metrics["compression-error"] > 0 for answer in small.results)
 
 
 @pytest.mark.parametrize("compressor", BOTH, ids=repr)
@@ -109,11 +111,11 @@ def test_a_spoilt_compressed_reply_is_dropped(compressor, fault):
 
     grid = compressing(1, lambda _, arrays: arrays, spoil=spoil)
     _, report = one_round(grid, {"w": np.ones(40, np.float32)}, client_compression=compressor)
-    assert report.dropped[0].party == "node 2"
+    assert report.failures[0].party == "node 2"
 
 
 @pytest.mark.parametrize("compressor", BOTH, ids=repr)
 def test_compression_never_hides_a_nan(compressor):
     grid = compressing(1, lambda _, arrays: {"w": np.append(arrays["w"][1:], f32(np.nan))})
     _, report = one_round(grid, {"w": np.ones(99, np.float32)}, client_compression=compressor)
-    assert "non-finite" in report.dropped[0].reason
+    assert "non-finite" in report.failures[0].reason

@@ -3,7 +3,7 @@ import pytest
 from flwr.serverapp.strategy import FedAvg
 
 from strategies import GroupedStrategy, RoundError, TrimmedMean
-from strategies.rounds import RoundState
+from strategies.tier.state import RoundState
 from tests.strategies.nodes import Disorderly, f32, final, fixed, grid_of, record
 
 
@@ -13,7 +13,7 @@ def server_adds(step):
 
 def groups_of(report):
     groups = {}
-    for answer in report.answers:
+    for answer in report.results:
         groups.setdefault(answer.place.tier, []).append(int(answer.party.split()[1]) - 2)
     return list(groups.values())
 
@@ -106,5 +106,5 @@ def test_when_clients_abstain_the_server_goes_on_and_when_they_fail_the_run_ends
 
 
 def test_more_groups_than_clients_drawn_are_refused():
-    with pytest.raises(ValueError, match="only 2 clients are drawn"):
+    with pytest.raises(ValueError, match="only 2 clients are sampled"):
         final(GroupedStrategy(3, fraction_train=0.5), fixed(*[([1], 1)] * 4), f32(0))

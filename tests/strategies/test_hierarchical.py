@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 from collections import Counter
 
@@ -7,8 +8,8 @@ from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import FedAvg, FedTrimmedAvg, Result, Strategy
 
 from strategies import HierarchicalStrategy, Mean, Median, TrimmedMean, WeightedMean
-from strategies.roster import Party, Roster
-from strategies.rounds import RoundState
+from strategies.tier.state import RoundState
+from strategies.tier.topology import Client, Topology
 from tests.strategies.nodes import Disorderly, edges_of, f32, final, fixed, grid_of, record
 
 ZERO = f32(0)
@@ -142,11 +143,26 @@ def test_each_edge_draws_its_share_afresh_from_the_seed():
 
 def test_an_edge_weighs_all_its_members_whether_drawn_or_not():
     sizes = [("a", 10), ("a", 20), ("b", 10)]
-    roster = Roster(Party(k, k + 2, f"c{k}", edge, size) for k, (edge, size) in enumerate(sizes))
+    topology = Topology(
+        Client(k, k + 2, f"c{k}", edge, size) for k, (edge, size) in enumerate(sizes)
+    )
     grid = fixed(([4], 1), ([4], 1), ([8], 1))
     strategy = HierarchicalStrategy(fraction_train=0.5)
-    strategy.use_roster(roster)
-    assert final(strategy, grid, ZERO) == (120 + 80) / 40
+    state, _ = strategy.train_round(grid, RoundState(0, {"w": ZERO}, topology=topology), None, 10)
+    assert state.arrays["w"] == (120 + 80) / 40
+
+
+def test_the_topology_can_change_between_rounds():
+    def topology(*edges):
+        return Topology(Client(k, k + 2, f"c{k}", edge) for k, edge in enumerate(edges))
+
+    grid, strategy = fixed(([0], 1), ([6], 1), ([12], 1)), HierarchicalStrategy(cloud_rule=Mean())
+    state, models = RoundState(0, {"w": ZERO}), []
+    for edges in ("aab", "abb", "aa"):
+        state = dataclasses.replace(state, topology=topology(*edges))
+        state, _ = strategy.train_round(grid, state, None, 10)
+        models.append(state.arrays["w"].item())
+    assert models == [(3 + 12) / 2, (0 + 9) / 2, 3]
 
 
 def test_the_window_bounds_messages_in_flight_and_changes_nothing():
@@ -194,8 +210,8 @@ def test_the_result_is_flowers():
 
 
 def test_a_node_that_connects_late_joins_the_smallest_edge():
-    roster = Roster.in_blocks([30, 10, 20], 2).with_newcomers([5, 10])
-    edges = {edge: [p.node_id for p in members] for edge, members in roster.edges.items()}
+    topology = Topology.in_blocks([30, 10, 20], 2).with_newcomers([5, 10])
+    edges = {edge: [p.node_id for p in members] for edge, members in topology.edges.items()}
     assert edges == {"edge-0": [10, 20], "edge-1": [30, 5]}
 
 

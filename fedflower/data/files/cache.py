@@ -12,7 +12,7 @@ import filelock
 import numpy as np
 
 from fedflower.data.dataset import Images, Shape
-from fedflower.errors import InputError, wrong
+from fedflower.errors import InputError, setting_error
 
 VERSION = 1  # raise it when decoding changes, so that older caches are not used
 MAX_BYTES = 16 * 2**30
@@ -82,7 +82,9 @@ def _store(folder: Path, source: Path, training: int, decode: Decoder) -> None:
         advice = (
             f"decoded, it would take {size / 2**30:.0f} GiB; the limit is {MAX_BYTES >> 30} GiB."
         )
-        raise wrong("dataset", str(source), f"{advice} Lower image-size, or use fewer images.")
+        raise setting_error(
+            "dataset", str(source), f"{advice} Lower image-size, or use fewer images."
+        )
     folder.mkdir()
     sums = np.zeros((2, shape[0]))
     try:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fedflower.data.files.images import SUFFIXES
 from fedflower.data.files.layouts import Layout, has_clients, interpret
-from fedflower.errors import InputError, wrong
+from fedflower.errors import InputError, setting_error
 
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 MAX_FILES = 2_000_000
@@ -63,11 +63,11 @@ def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -
     """Return the samples under a folder. Images in no class folder may count as unlabelled."""
     files = list(itertools.islice(_walk(root, (), frozenset()), MAX_FILES + 1))
     if len(files) > MAX_FILES:
-        raise wrong("dataset", str(root), f"it has over {MAX_FILES:,} files; use a part.")
+        raise setting_error("dataset", str(root), f"it has over {MAX_FILES:,} files; use a part.")
     listing = Listing()
     images = listing.images_among(files)
     if not images:
-        raise wrong("dataset", str(root), f"there is no image in it; {ENDINGS}.")
+        raise setting_error("dataset", str(root), f"there is no image in it; {ENDINGS}.")
     entries = interpret(images)
     splits = {entry.split for entry in entries}
     test = "test" if any(e.split == "test" and e.folders for e in entries) else "validation"
@@ -108,7 +108,7 @@ def _walk(folder: Path, names: tuple[str, ...], above: frozenset[Path]) -> Itera
         with os.scandir(folder) as scan:
             found = {entry.name: entry.is_dir() for entry in scan}
     except OSError as error:
-        raise wrong("dataset", str(folder), f"cannot read it ({error.strerror}).") from None
+        raise setting_error("dataset", str(folder), f"cannot read it ({error.strerror}).") from None
     for name in sorted(found, key=lambda name: natural(_text(name))):
         if name.startswith(".") or name.casefold() in LITTER:
             continue

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 
 Layout = Literal["auto", "classes", "clients"]
 Folders = tuple[str, ...]
@@ -60,7 +60,7 @@ def has_clients(root: Path, entries: Iterable[Entry], test: str) -> bool:
         return True
     if not with_images and len(set(seconds)) < len(seconds):  # the same names recur
         return True
-    raise wrong(
+    raise setting_error(
         "dataset",
         str(root),
         f"its top folders ({', '.join(tops[:3])}) could be classes or clients, as they hold "

@@ -29,7 +29,7 @@ from fedflower.data.files.cache import Decoded, cached
 from fedflower.data.files.folders import list_folder, natural
 from fedflower.data.files.layouts import SERVER as SERVER_FOLDER
 from fedflower.data.files.layouts import Layout
-from fedflower.errors import InputError, wrong
+from fedflower.errors import InputError, setting_error
 
 T = TypeVar("T")
 Mask = np.typing.NDArray[np.bool_]
@@ -69,7 +69,7 @@ def load_own(
     if len(classes) < (1 if shape else 2):
         found = f"only the class {classes[0]!r}" if classes else "no labelled image"
         advice = "Put each class in its own folder, or say what the top folders are with layout."
-        raise wrong(
+        raise setting_error(
             "dataset", str(path), f"it has {found}. {advice if path.is_dir() else ''}".strip()
         )
     number = {name: place for place, name in enumerate(classes)}
@@ -97,11 +97,11 @@ def load_share(
     It may have any of the classes, or no label at all.
     """
     if not path.exists():
-        raise wrong("data", str(path), "there is no such folder or file.")
+        raise setting_error("data", str(path), "there is no such folder or file.")
     source = _from_folder(path, "classes", True) if path.is_dir() else _from_archive(path, False)
     number = {name: place for place, name in enumerate(classes)}
     if strange := sorted({label for label in source.labels if label} - number.keys(), key=natural):
-        raise wrong(
+        raise setting_error(
             "data",
             str(path),
             f"it has the class {strange[0]!r}, and the cloud's are {', '.join(classes[:20])}. "
@@ -112,7 +112,7 @@ def load_share(
     if fraction_test and not test.any() and (labels != UNLABELLED).any():
         test = _seeded_test(labels, fraction_test)
     if test.all():
-        raise wrong("data", str(path), "it has no image to train on.")
+        raise setting_error("data", str(path), "it has no image to train on.")
     decoded, order = _decoded(path, source, test, [classes, shape, fraction_test], shape, None)
     return *_splits(decoded.images, labels[order], np.full(len(order), owner), test), source.notes
 
@@ -166,9 +166,11 @@ def _seeded_test(labels: Labels, fraction: float) -> Mask:
 def _require_trainable(path: Path, classes: list[str], labels: Labels, test: Mask) -> None:
     if unseen := sorted(set(labels[test]) - set(labels[~test])):
         advice = f"the class {classes[unseen[0]]!r} has test images but none for training."
-        raise wrong("dataset", str(path), f"{advice} Is it spelt the same in both?")
+        raise setting_error("dataset", str(path), f"{advice} Is it spelt the same in both?")
     if not test.any():
-        raise wrong("dataset", str(path), "with one image a class, none is left to test on.")
+        raise setting_error(
+            "dataset", str(path), "with one image a class, none is left to test on."
+        )
 
 
 def _common_shape(shapes: set[Shape], side: int | None) -> Shape:

@@ -19,21 +19,21 @@ from fedflower.errors import InputError
 FORMS = "a dict with x_train and y_train, or a (train, test) pair of (images, labels) or Datasets"
 
 
-def plugged_dataset(spelling: str, folder: Path, read: Callable[[Path], Dataset]) -> Dataset:
+def dataset_plugin(spec: str, folder: Path, read: Callable[[Path], Dataset]) -> Dataset:
     """Call a data set's plug-in, and ``read`` what it returns as an ``.npz`` in the cache."""
-    plugin = load("dataset", spelling)
+    plugin = load("dataset", spec)
     with seeded_globals(stream(0, "dataset")):  # every worker must get the same data
         given = plugin.call(**({"data_dir": folder} if plugin.takes("data_dir") else {}))
-        with plugin.blamed(f"reading what it returned, which must be {FORMS},"):
+        with plugin.wrap_errors(f"reading what it returned, which must be {FORMS},"):
             arrays = _arrays(given)
     digest = hashlib.sha256()
     for name, array in arrays.items():
         if array.dtype.hasobject:
             raise plugin.refusal(f"its {name} is no array of numbers or text of one shape.")
         digest.update(f"{name}{array.shape}{array.dtype}".encode() + array.tobytes())
-    home = cache_dir() / "plug-ins" / hashlib.sha256(spelling.encode()).hexdigest()[:24]
+    home = cache_dir() / "plug-ins" / hashlib.sha256(spec.encode()).hexdigest()[:24]
     file, stamp = home / "arrays.npz", home / digest.hexdigest()
-    with plugin.blamed(f"writing it to {home}"):
+    with plugin.wrap_errors(f"writing it to {home}"):
         home.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(home.with_suffix(".lock")):
             if not (stamp.exists() and file.exists()):
@@ -44,7 +44,7 @@ def plugged_dataset(spelling: str, folder: Path, read: Callable[[Path], Dataset]
             try:
                 return read(file)
             except InputError as error:
-                raise InputError(str(error).replace(str(file), spelling)) from None
+                raise InputError(str(error).replace(str(file), spec)) from None
 
 
 def _arrays(given: Any) -> dict[str, NDArray[Any]]:

@@ -74,7 +74,7 @@ def edge_non_iid(counts: Indices, edges: int, rng: Generator) -> Indices:
     return edge
 
 
-ASSIGNMENTS: registry.Catalogue[Indices] = {
+ASSIGNMENTS: registry.Registry[Indices] = {
     "blocks": blocks,
     "random": at_random,
     "listed": listed,

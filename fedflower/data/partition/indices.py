@@ -15,7 +15,7 @@ from fedflower.data.partition.schemes import deal
 
 
 @dataclass(frozen=True)
-class Holdings:
+class Partition:
     """Indices into the training split for each party, and each client's edge.
 
     ``labelled`` are those of the clients' samples that keep their label. ``validation`` is
@@ -41,7 +41,7 @@ class Holdings:
         return archive.getvalue()
 
     @classmethod
-    def load(cls, path: Path, dataset: Dataset, *, deployed: bool = False) -> "Holdings":
+    def load(cls, path: Path, dataset: Dataset, *, deployed: bool = False) -> "Partition":
         """Read a ``partition.npz`` and check it. Deployed clients may hold none of the data."""
         with open_archive(path) as saved:
 
@@ -59,14 +59,14 @@ class Holdings:
             clients = tuple(indices(f"client-{k}", required=True) for k in range(len(edge)))
             if f"client-{len(edge)}" in saved or not clients:
                 raise ValueError("'edge' must have one entry for each client")
-            holdings = cls(
+            partition = cls(
                 indices("server"), clients, edge, indices("labelled"), indices("validation")
             )
             if not deployed:
-                holdings._check(dataset)
-        return holdings
+                partition._check(dataset)
+        return partition
 
-    def scoring_split(self, dataset: Dataset) -> Split:
+    def evaluation_split(self, dataset: Dataset) -> Split:
         """Return the samples that the model is scored on."""
         return dataset.train.take(self.validation) if len(self.validation) else dataset.test
 
@@ -74,12 +74,12 @@ class Holdings:
         """Return how many samples each client (row) holds of each class (column)."""
         return class_counts(self.clients, dataset)
 
-    def scoring_shares(self, dataset: Dataset, seed: int) -> list[Indices]:
+    def evaluation_shares(self, dataset: Dataset, seed: int) -> list[Indices]:
         """Deal the scoring split out so that each client's share has its own class mix.
 
         Images that lay in a client's own folder stay with that client.
         """
-        split = self.scoring_split(dataset)
+        split = self.evaluation_split(dataset)
         if split.owners is not None and (split.owners >= 0).any():
             return [np.flatnonzero(split.owners == k) for k in range(len(self.clients))]
         mix = self.class_counts(dataset).astype(float)

@@ -18,10 +18,10 @@ from fedflower.data.dataset import (
     hold_out,
 )
 from fedflower.data.partition.edges import ASSIGNMENTS
-from fedflower.data.partition.indices import Holdings, class_counts
-from fedflower.data.partition.plugins import plugged_partition
+from fedflower.data.partition.indices import Partition, class_counts
+from fedflower.data.partition.plugins import partition_plugin
 from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS, iid
-from fedflower.errors import wrong
+from fedflower.errors import setting_error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ def set_aside(dataset: Dataset, fraction: float, seed: int) -> tuple[Indices, In
     """Return the samples that can be shared out, and the validation split."""
     pool, validation = hold_out(dataset.train.labels, fraction, stream(seed, "validation"))
     if fraction and not len(validation):
-        raise wrong("fraction-validation", fraction, "that is no sample; raise it.")
+        raise setting_error("fraction-validation", fraction, "that is no sample; raise it.")
     return pool, validation
 
 
@@ -62,14 +62,14 @@ def choose_labels(dataset: Dataset, candidates: Indices, count: int, seed: int) 
     return np.sort(candidates[in_turn[:count]])
 
 
-def share_out(dataset: Dataset, plan: Plan) -> Holdings:
+def make_partition(dataset: Dataset, plan: Plan) -> Partition:
     """Return who holds what. Images in a client's own folder stay with that client."""
     labels, owners = dataset.train.labels, dataset.train.owners
     pool, validation = set_aside(dataset, plan.fraction_validation, plan.seed)
     candidates = label_candidates(dataset, pool, plan.labels_at)
     if len(validation) and len(pool) < len(dataset.classes) + plan.clients:
         advice = f"it leaves {len(pool)} samples for labels and {plan.clients} clients; lower it."
-        raise wrong("fraction-validation", plan.fraction_validation, advice)
+        raise setting_error("fraction-validation", plan.fraction_validation, advice)
     _check_sizes(plan, len(pool), len(candidates), len(dataset.classes))
     chosen = choose_labels(dataset, candidates, plan.num_labels, plan.seed)
     nothing = np.empty(0, np.int64)
@@ -88,7 +88,7 @@ def share_out(dataset: Dataset, plan: Plan) -> Holdings:
     edge = registry.build(
         "edge-assignment", plan.edge_assignment, ASSIGNMENTS, counts, plan.edges, rng
     )
-    return Holdings(server, clients, edge, labelled, validation)
+    return Partition(server, clients, edge, labelled, validation)
 
 
 def _deal(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices]:
@@ -104,12 +104,12 @@ def _deal(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices]:
 
 
 def _partition(
-    key: str, spelling: str, labels: Labels, clients: int, rng: np.random.Generator
+    key: str, spec: str, labels: Labels, clients: int, rng: np.random.Generator
 ) -> list[Indices]:
-    if is_plugin(spelling):
-        return plugged_partition(key, spelling, labels, clients, rng)
+    if is_plugin(spec):
+        return partition_plugin(key, spec, labels, clients, rng)
     catalogue = PARTITIONS if key == "partition" else LABEL_PARTITIONS
-    return registry.build(key, spelling, catalogue, labels, clients, rng)
+    return registry.build(key, spec, catalogue, labels, clients, rng)
 
 
 def _by_owner(dataset: Dataset, owners: Indices, pool: Indices, plan: Plan) -> list[Indices]:
@@ -119,24 +119,24 @@ def _by_owner(dataset: Dataset, owners: Indices, pool: Indices, plan: Plan) -> l
     for name, each in zip(dataset.client_names, held, strict=True):
         if not len(each):
             advice = f"{name!r} has no image left; lower it, or use labels-at clients."
-            raise wrong("num-labels", plan.num_labels, advice)
+            raise setting_error("num-labels", plan.num_labels, advice)
     return held
 
 
 def _check_sizes(plan: Plan, samples: int, labelled: int, classes: int) -> None:
     clients, wanted = plan.clients, plan.num_labels
     if 0 < wanted < classes:
-        raise wrong("num-labels", wanted, f"use at least {classes}, one for each class.")
+        raise setting_error("num-labels", wanted, f"use at least {classes}, one for each class.")
     if wanted > labelled or wanted >= samples:
         most = max(min(labelled, samples - clients), 0)
-        raise wrong(
+        raise setting_error(
             "num-labels",
             wanted,
             f"{labelled} of the {samples} training samples can keep a label, and each of the "
             f"{clients} clients needs a sample; use at most {most}.",
         )
     if clients + wanted > samples:
-        raise wrong(
+        raise setting_error(
             "clients",
             clients,
             f"each needs a sample, and num-labels = {wanted} leaves {samples - wanted} of the "

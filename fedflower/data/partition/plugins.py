@@ -11,13 +11,13 @@ from fedflower.core.seeds import seeded_globals
 from fedflower.data.dataset import Indices, Labels
 
 
-def plugged_partition(
-    key: str, spelling: str, labels: Labels, clients: int, rng: Generator
+def partition_plugin(
+    key: str, spec: str, labels: Labels, clients: int, rng: Generator
 ) -> list[Indices]:
     """Call a partition's plug-in, and check that it gives each client samples of its own."""
-    plugin = load(key, spelling)
+    plugin = load(key, spec)
     deal = plugin.bound(("labels", "clients", "rng"))
-    with seeded_globals(rng), plugin.blamed():
+    with seeded_globals(rng), plugin.wrap_errors():
         held = [np.asarray(each) for each in deal(labels.copy(), clients, rng)]
     _check_partition(plugin, held, len(labels), clients, may_be_empty=key != "partition")
     return [each.astype(np.int64) for each in held]

@@ -128,7 +128,7 @@ def _top_up(held: list[Indices], least: int, rng: Generator) -> list[Indices]:
     return held
 
 
-PARTITIONS: registry.Catalogue[list[Indices]] = {
+PARTITIONS: registry.Registry[list[Indices]] = {
     "iid": iid,
     "skew": skew,
     "dirichlet": dirichlet,
@@ -136,4 +136,4 @@ PARTITIONS: registry.Catalogue[list[Indices]] = {
     "classes": classes,
     "unequal": unequal,
 }
-LABEL_PARTITIONS: registry.Catalogue[list[Indices]] = {"iid": iid, "two-classes": two_classes}
+LABEL_PARTITIONS: registry.Registry[list[Indices]] = {"iid": iid, "two-classes": two_classes}

@@ -20,7 +20,7 @@ from fedflower.engines.grpc import certificates
 from fedflower.engines.grpc.addresses import canonical_host
 from fedflower.engines.grpc.certificates import CA_CERTIFICATE, CERTIFICATE, KEY
 from fedflower.engines.grpc.identity import PARENTS, Identity
-from fedflower.errors import InputError, wrong
+from fedflower.errors import InputError, setting_error
 
 CA_KEY = "ca.key"
 CA_DAYS = 7300
@@ -109,7 +109,7 @@ def checked_hosts(hosts: Iterable[str]) -> list[str]:
         host = canonical_host(text)
         # A name in our own domain would give an edge the rights of the cloud.
         if host is None or host.endswith(certificates.DOMAIN):
-            raise wrong("host", text, "give a host name or an IP address, without a port.")
+            raise setting_error("host", text, "give a host name or an IP address, without a port.")
         checked.append(host)
     return checked
 

@@ -17,7 +17,7 @@ from flwr.common import serde  # private, like the next; the tests notice if the
 from flwr.proto.message_pb2 import Message as ProtoMessage
 
 from fedflower.engines.grpc.protocol import BEGIN, FRAME_BYTES, MORE, ProtocolError, words
-from fedflower.strategies import errors, layout
+from fedflower.strategies import errors, messaging
 
 HEAD = struct.Struct("!QQQ")  # the request's number, and the two parts of a Size
 LENGTH = struct.Struct("!Q")
@@ -160,6 +160,6 @@ def _require_sound(message: Message) -> None:
     for name, array in _arrays(message):
         try:
             if array.stype == NUMPY:
-                layout.decode(name[:80], array)
+                messaging.decode(name[:80], array)
         except errors.BadReplyError as fault:
             raise ProtocolError(f"a message whose {words(fault)}") from None

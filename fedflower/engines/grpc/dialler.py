@@ -12,7 +12,7 @@ from fedflower.engines.grpc import handshake, protocol
 from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials, server_name
 from fedflower.engines.grpc.identity import Identity
-from fedflower.engines.grpc.job_queue import Desk
+from fedflower.engines.grpc.job_queue import JobQueue
 from fedflower.engines.grpc.protocol import ProtocolError, words
 from fedflower.errors import InputError, RunError
 
@@ -28,12 +28,12 @@ class Dialler:
         parent: Address,
         identity: Identity,
         credentials: Credentials | None,
-        desk: Desk,
+        job_queue: JobQueue,
         say: Callable[[str], None],
         patience: float,
     ) -> None:
         self._parent, self._identity, self._credentials = parent, identity, credentials
-        self._desk, self._say, self._patience = desk, say, patience
+        self._desk, self._say, self._patience = job_queue, say, patience
         self._has_joined = False
         self._alone_since = time.monotonic()
         self._pause = SHORTEST_PAUSE

@@ -27,7 +27,7 @@ class Job:
     outbox: Outbox
 
 
-class Desk:
+class JobQueue:
     """Turns frames into jobs and replies into frames, over one connection after another."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from fedflower.engines.grpc.certificates import Credentials
 from fedflower.engines.grpc.codec import Packet
 from fedflower.engines.grpc.dialler import Dialler
 from fedflower.engines.grpc.identity import Identity
-from fedflower.engines.grpc.job_queue import Desk, Job
+from fedflower.engines.grpc.job_queue import Job, JobQueue
 from fedflower.engines.grpc.loop import event_loop, submit
 from fedflower.engines.identity import assume_identity
 from fedflower.errors import FedflowerError, InputError
@@ -65,13 +65,13 @@ def serve(
     if credentials is not None:
         credentials.require_usable(identity)
     assume_identity(protocol.RUN_ID)
-    desk = Desk()
+    job_queue = JobQueue()
     limit = math.inf if patience is None else patience
-    dialling = submit(Dialler(address, identity, credentials, desk, say, limit).run())
+    dialling = submit(Dialler(address, identity, credentials, job_queue, say, limit).run())
     try:
-        dialling.add_done_callback(lambda _: desk.jobs.put(None))
-        while job := desk.jobs.get():
-            _work(job, desk, handle, say)
+        dialling.add_done_callback(lambda _: job_queue.jobs.put(None))
+        while job := job_queue.jobs.get():
+            _work(job, job_queue, handle, say)
             del job  # an idle node need not hold a model
         dialling.result()
     except Refusal:
@@ -82,16 +82,16 @@ def serve(
 
 
 def _work(
-    job: Job, desk: Desk, handle: Callable[[Message], Message], say: Callable[[str], None]
+    job: Job, job_queue: JobQueue, handle: Callable[[Message], Message], say: Callable[[str], None]
 ) -> None:
     def finish(packet: Packet | None, last: bool = False) -> None:
-        event_loop().call_soon_threadsafe(desk.finish, job, packet, last)
+        event_loop().call_soon_threadsafe(job_queue.finish, job, packet, last)
 
     def failure(reason: str) -> Packet:
         error = Error(CLIENT_APP_RAISED, protocol.words(reason))
         return Packet.of(Message(error, reply_to=job.message))
 
-    if not desk.wants(job):
+    if not job_queue.wants(job):
         return finish(None)
     try:
         reply = handle(job.message)

@@ -11,7 +11,7 @@ import ray
 from fedflower.engines.ray.process import python_path
 from fedflower.engines.ray.resources import Machine, Request, places
 from fedflower.engines.ray.session import connection
-from fedflower.errors import InputError, RunError, wrong
+from fedflower.errors import InputError, RunError, setting_error
 
 PROBE_SECONDS = 5.0
 ATTACH_SECONDS = 45.0
@@ -80,4 +80,4 @@ def _machine(resources: dict[str, float]) -> Machine:
 
 
 def _wrong(address: str, advice: str) -> InputError:
-    return wrong("ray-address", address, advice)
+    return setting_error("ray-address", address, advice)

@@ -1,13 +1,8 @@
 """How many clients train at once, and on what."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
-
-from fedflower.config.settings import Settings
-
-MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
 
 
 class Machine(NamedTuple):
@@ -23,21 +18,6 @@ class Request(NamedTuple):
     address: str
     threads: int = 1
     device: str = "cpu"
-
-
-def cluster_address(settings: Settings) -> str | None:
-    """Return the cluster to attach to. A resume can unset nothing, so it says ``local``."""
-    return None if settings.ray_address == "local" else settings.ray_address
-
-
-def workers_for(settings: Settings) -> int:
-    """Return the number of workers: as set, or else as many as the cores allow."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    usual = min(max(1, cores // settings.threads), MAX_DEFAULT_WORKERS)
-    if cluster_address(settings):  # this machine's cores say nothing of the cluster's
-        usual = MAX_DEFAULT_WORKERS
-    return min(settings.workers or usual, settings.clients)
 
 
 def gpu_share(workers: int, gpus: int) -> float:

@@ -89,4 +89,4 @@ def _floats(images: Tensor) -> Tensor:
     return images.to(torch.float32, copy=True).div_(255)
 
 
-AUGMENTATIONS: registry.Catalogue[Views] = {"standard": RandomViews, "none": Views}
+AUGMENTATIONS: registry.Registry[Views] = {"standard": RandomViews, "none": Views}

@@ -7,9 +7,9 @@ from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.data.dataset import Shape
 from fedflower.learning.models import residual, small
-from fedflower.learning.plugged import plugged_model
+from fedflower.learning.plugged import model_plugin
 
-MODELS: registry.Catalogue[nn.Module] = {
+MODELS: registry.Registry[nn.Module] = {
     "cnn": small.cnn,
     "lenet": small.lenet,
     "logistic": small.logistic,
@@ -22,10 +22,10 @@ MODELS: registry.Catalogue[nn.Module] = {
 }
 
 
-def build_model(spelling: str, shape: Shape, classes: int, device: torch.device) -> nn.Module:
+def build_model(spec: str, shape: Shape, classes: int, device: torch.device) -> nn.Module:
     """Build a model on the CPU, so that every device starts from the same weights, and move it."""
-    if is_plugin(spelling):
-        return plugged_model(spelling, shape, classes).to(device)
-    model = registry.build("model", spelling, MODELS, shape, classes)
+    if is_plugin(spec):
+        return model_plugin(spec, shape, classes).to(device)
+    model = registry.build("model", spec, MODELS, shape, classes)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model

@@ -1,13 +1,12 @@
 """The panels that follow runs from round to round."""
 
 import itertools
-import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from fedflower.core.files import Record
 from fedflower.runs.report import charts
-from fedflower.runs.result import Run
+from fedflower.runs.result import Run, client_mean
 
 Reading = Callable[[Record], float | None]
 UPLINKS = ("client_to_edge", "edge_to_cloud")
@@ -42,7 +41,9 @@ def learning_curves(runs: Mapping[str, Run]) -> list[Picture]:
 
 def accepted_curve(runs: Mapping[str, Run]) -> list[Picture]:
     """Return the share of pseudo-labels that clients accepted, if they made any."""
-    return _by_round(runs, "pseudo-labels accepted", _accepted, percent=True)
+    return _by_round(
+        runs, "pseudo-labels accepted", lambda line: client_mean(line, "accepted"), percent=True
+    )
 
 
 def diversity_curves(runs: Mapping[str, Run]) -> list[Picture]:
@@ -75,9 +76,3 @@ def _chart(curves: dict[str, charts.Curve], x: str, y: str, percent: bool) -> It
     if any(value is not None for curve in curves.values() for value in curve.y):
         figure = charts.lines(curves, x, y, percent=percent)
         yield Picture(charts.address_of(figure), f"{y} against {x}")
-
-
-def _accepted(line: Record) -> float | None:
-    shares = [each["metrics"].get("accepted") for each in line["participants"] + line["abstained"]]
-    numbers = [share for share in shares if isinstance(share, int | float)]
-    return statistics.fmean(numbers) if numbers else None

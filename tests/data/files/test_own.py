@@ -95,14 +95,14 @@ def test_a_class_may_be_called_train_and_accents_have_one_spelling(tmp_path):
     ],
 )
 def test_a_folder_for_each_client_fixes_who_holds_what(tmp_path, folders, clients):
-    settings, dataset, holdings = allocate(
+    settings, dataset, partition = allocate(
         resolve({"dataset": write_tree(tmp_path / "d", *folders)})
     )
     assert (dataset.classes, dataset.client_names) == (("apple", "pear"), clients)
     assert settings.clients == 2
-    for k, held in enumerate(holdings.clients):
+    for k, held in enumerate(partition.clients):
         assert set(dataset.train.owners[held]) == {k}
-    assert len(holdings.server) == (4 if "server/apple" in folders else 2)
+    assert len(partition.server) == (4 if "server/apple" in folders else 2)
     assert_labels_match_colours(dataset)
     with pytest.raises(InputError, match="clients = 5: the folders make it 2"):
         allocate(resolve({"dataset": tmp_path / "d", "clients": 5}))
@@ -120,8 +120,12 @@ def test_a_loose_image_never_turns_clients_into_classes(tmp_path):
     root = write_tree(tmp_path / "d", "ann", "ann/apple", "ann/pear", "bo/apple", "bo/pear")
     with pytest.raises(InputError, match="Set layout"):
         load_own(root)
-    settings, _, holdings = allocate(resolve({"dataset": root, "layout": "clients"}))
-    assert (settings.labels_at, len(holdings.server), len(holdings.labelled)) == ("clients", 0, 10)
+    settings, _, partition = allocate(resolve({"dataset": root, "layout": "clients"}))
+    assert (settings.labels_at, len(partition.server), len(partition.labelled)) == (
+        "clients",
+        0,
+        10,
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,10 +146,10 @@ def test_what_may_not_be_meant_is_noted(tmp_path, folders, settings, words):
 
 def test_with_an_unlabeled_folder_the_server_gets_the_labels_and_clients_the_rest(tmp_path):
     root = write_tree(tmp_path / "d", "apple", "pear", "unlabeled", count=10)
-    settings, dataset, holdings = allocate(resolve({"dataset": root, "clients": 3}))
-    assert settings.num_labels == len(holdings.server) == 16
-    assert dataset.train.labels[np.concatenate(holdings.clients)].tolist() == [-1] * 10
-    assert sum(map(len, holdings.scoring_shares(dataset, 0))) == 4
+    settings, dataset, partition = allocate(resolve({"dataset": root, "clients": 3}))
+    assert settings.num_labels == len(partition.server) == 16
+    assert dataset.train.labels[np.concatenate(partition.clients)].tolist() == [-1] * 10
+    assert sum(map(len, partition.evaluation_shares(dataset, 0))) == 4
 
 
 @pytest.mark.parametrize(

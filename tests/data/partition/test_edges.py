@@ -6,15 +6,17 @@ from tests.data.partition.test_schemes import BALANCED, holdings_of
 
 
 def classes_by_edge(assignment, clients=50, edges=5):
-    holdings = holdings_of(
+    partition = holdings_of(
         clients=clients,
         edges=edges,
         num_labels=0,
         partition="classes,per-client=1",
         edge_assignment=assignment,
     )
-    majority = np.array([BALANCED[held[0]] for held in holdings.clients])
-    return np.array([np.bincount(majority[holdings.edge == e], minlength=10) for e in range(edges)])
+    majority = np.array([BALANCED[held[0]] for held in partition.clients])
+    return np.array(
+        [np.bincount(majority[partition.edge == e], minlength=10) for e in range(edges)]
+    )
 
 
 def test_edge_iid_gives_every_edge_one_client_of_each_class():
@@ -45,13 +47,13 @@ def test_random_and_listed_assignments():
 
 
 @pytest.mark.parametrize(
-    ("spelling", "words"),
+    ("spec", "words"),
     [
         ("blocks,sizes=10/10", "3 numbers"),
         ("listed", "needs the option"),
         ("listed,edges-of=0", "20"),
     ],
 )
-def test_an_assignment_that_does_not_fit_is_refused(spelling, words):
+def test_an_assignment_that_does_not_fit_is_refused(spec, words):
     with pytest.raises(InputError, match=f"edge-assignment = .*{words}"):
-        holdings_of(edge_assignment=spelling)
+        holdings_of(edge_assignment=spec)

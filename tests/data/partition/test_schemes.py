@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from fedflower.core import registry
 from fedflower.data.dataset import Dataset, Split
 from fedflower.data.partition.indices import measured_skew
-from fedflower.data.partition.partitioner import Plan, share_out
+from fedflower.data.partition.partitioner import Plan, make_partition
 from fedflower.data.partition.schemes import PARTITIONS
 
 SPELLINGS = [
@@ -22,9 +22,9 @@ SPELLINGS = [
 BALANCED = np.arange(6000) % 10
 
 
-def dealt(spelling, labels, clients, seed=0):
+def dealt(spec, labels, clients, seed=0):
     rng = np.random.default_rng(seed)
-    return registry.build("partition", spelling, PARTITIONS, labels, clients, rng)
+    return registry.build("partition", spec, PARTITIONS, labels, clients, rng)
 
 
 def class_counts(held, labels=BALANCED):
@@ -38,18 +38,18 @@ def dataset_of(labels):
 
 def holdings_of(labels=BALANCED, **changes):
     usual = {"clients": 20, "edges": 3, "num_labels": 100, "partition": "skew,r=0.4"}
-    return share_out(dataset_of(labels), Plan(**usual | {"seed": 0} | changes))
+    return make_partition(dataset_of(labels), Plan(**usual | {"seed": 0} | changes))
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("spec", SPELLINGS)
 @given(labels=st.lists(st.integers(0, 12), min_size=1, max_size=200), data=st.data())
-def test_each_sample_goes_to_one_client_and_each_client_gets_one(spelling, labels, data):
+def test_each_sample_goes_to_one_client_and_each_client_gets_one(spec, labels, data):
     clients, seed = data.draw(st.integers(1, len(labels))), data.draw(st.integers(0, 999))
-    held = dealt(spelling, np.array(labels), clients, seed)
+    held = dealt(spec, np.array(labels), clients, seed)
     assert len(held) == clients
     assert min(map(len, held)) >= 1
     assert sorted(np.concatenate(held)) == list(range(len(labels)))
-    assert all(map(np.array_equal, held, dealt(spelling, np.array(labels), clients, seed)))
+    assert all(map(np.array_equal, held, dealt(spec, np.array(labels), clients, seed)))
 
 
 def test_skew_by_hand():
@@ -79,12 +79,12 @@ def test_a_smaller_alpha_is_more_uneven():
 
 
 def test_server_validation_and_clients_split_the_training_data():
-    holdings = holdings_of(num_labels=103, fraction_validation=0.1)
-    everything = np.concatenate([holdings.server, holdings.validation, *holdings.clients])
+    partition = holdings_of(num_labels=103, fraction_validation=0.1)
+    everything = np.concatenate([partition.server, partition.validation, *partition.clients])
     assert sorted(everything) == list(range(6000))
-    assert sorted(np.bincount(BALANCED[holdings.server])) == [10] * 7 + [11] * 3
-    assert np.bincount(BALANCED[holdings.validation]).tolist() == [60] * 10
-    assert np.bincount(holdings.edge).tolist() == [7, 7, 6]
+    assert sorted(np.bincount(BALANCED[partition.server])) == [10] * 7 + [11] * 3
+    assert np.bincount(BALANCED[partition.validation]).tolist() == [60] * 10
+    assert np.bincount(partition.edge).tolist() == [7, 7, 6]
 
 
 def test_the_labelled_set_depends_on_the_seed_and_not_on_the_clients():
@@ -94,10 +94,10 @@ def test_the_labelled_set_depends_on_the_seed_and_not_on_the_clients():
 
 
 def test_test_shares_are_disjoint_and_have_each_clients_class_mix():
-    holdings, dataset = holdings_of(partition="dirichlet,alpha=0.3"), dataset_of(BALANCED)
-    shares = holdings.scoring_shares(dataset, seed=0)
+    partition, dataset = holdings_of(partition="dirichlet,alpha=0.3"), dataset_of(BALANCED)
+    shares = partition.evaluation_shares(dataset, seed=0)
     assert sorted(np.concatenate(shares)) == list(range(6000))
-    expected = holdings.class_counts(dataset) * 600 / 590
+    expected = partition.class_counts(dataset) * 600 / 590
     assert np.abs(class_counts(shares) - expected).max() <= 1
 
 
@@ -135,10 +135,10 @@ def test_the_skew_measure_by_hand():
 
 @pytest.mark.parametrize("split", ["iid", "two-classes"])
 def test_labels_at_clients(split):
-    holdings = holdings_of(clients=10, labels_at="clients", label_partition=split, partition="iid")
-    counts = class_counts([np.intersect1d(each, holdings.labelled) for each in holdings.clients])
-    assert len(holdings.server) == 0
-    assert sorted(np.concatenate(holdings.clients)) == list(range(6000))
+    partition = holdings_of(clients=10, labels_at="clients", label_partition=split, partition="iid")
+    counts = class_counts([np.intersect1d(each, partition.labelled) for each in partition.clients])
+    assert len(partition.server) == 0
+    assert sorted(np.concatenate(partition.clients)) == list(range(6000))
     assert counts.sum(axis=1).tolist() == [10] * 10
     if split == "two-classes":
         for k, row in enumerate(counts):

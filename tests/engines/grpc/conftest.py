@@ -13,7 +13,7 @@ def _quick_redials(monkeypatch):
     monkeypatch.setattr(dialler, "LONGEST_PAUSE", 0.05)
 
 
-class Federation(Authority):
+class RoundDriver(Authority):
     def __init__(self, folder):
         super().__init__(folder)
         for node in (CLOUD, EDGE, Identity("edge", 1), CLIENT, OTHER):
@@ -28,9 +28,9 @@ class Federation(Authority):
 
 @pytest.fixture
 def ours(tmp_path):
-    return Federation(tmp_path / "ours")
+    return RoundDriver(tmp_path / "ours")
 
 
 @pytest.fixture
 def theirs(tmp_path):
-    return Federation(tmp_path / "theirs")
+    return RoundDriver(tmp_path / "theirs")

@@ -9,7 +9,7 @@ import torch
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedflower.runs.folder import RunFolder
-from strategies.exchange import Exchange
+from strategies.messaging.exchange import Exchange
 from tests.engines.ray.processes import psutil
 from tests.helpers import tiny_run, write_mnist
 from tests.strategies.nodes import f32, fixed, record

@@ -18,7 +18,7 @@ from tests.strategies.nodes import f32, final, grid_of, record
 DEADLINE = 3
 
 
-class Federation:
+class RoundDriver:
     """Four clients on two workers. Client k adds 2**k, after the fault that it is told to have."""
 
     def __init__(self, grid, caplog, warnings):
@@ -135,8 +135,8 @@ def nothing_stays_in_flowers_store(federation):
 def test_faults_cost_only_the_clients_that_have_them(tmp_path, caplog):
     warnings = []
     options = {"workers": 2, "deadline": DEADLINE, "warn": warnings.append}
-    with simulation(Federation.app(tmp_path), 4, {}, **options) as grid:
-        federation = Federation(grid, caplog, warnings)
+    with simulation(RoundDriver.app(tmp_path), 4, {}, **options) as grid:
+        federation = RoundDriver(grid, caplog, warnings)
         a_message_has_no_start_time_while_workers_start(federation)
         a_worker_that_is_killed_changes_no_result(federation)
         a_client_that_kills_every_worker_is_dropped_alone(federation)
@@ -149,12 +149,12 @@ def test_a_worker_that_cannot_load_its_data_stops_the_run_with_the_cause(tmp_pat
     def prepare(context):
         raise FileNotFoundError(context.run_config["data"])
 
-    app = Federation.app(tmp_path)
+    app = RoundDriver.app(tmp_path)
     with (
         simulation(app, 4, {"data": "/no/such"}, workers=1, prepare=prepare) as grid,
         pytest.raises(RunError, match=r"worker could not start: FileNotFoundError: /no/such$"),
     ):
-        grid.send_and_receive([Federation(grid, None, None).message(0)])
+        grid.send_and_receive([RoundDriver(grid, None, None).message(0)])
 
 
 def test_the_functions_inside_flowers_engine_take_what_we_pass():

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from flwr.serverapp import strategy as flower
 
-from strategies import Clip, GroupedStrategy, HierarchicalStrategy, RoundError, foreign
+from strategies import Clip, GroupedStrategy, HierarchicalStrategy, RoundError
+from strategies.adapters import flower as adapter
 from strategies.flat import FlatStrategy
-from strategies.rounds import RoundState
+from strategies.tier.state import RoundState
 from tests.strategies.nodes import edges_of, f32, final, fixed, grid_of, record
 
 STOCK = {
@@ -35,10 +36,8 @@ def descending(clients=range(8)):
     return grid_of(len(clients), train)
 
 
-def flat(inner, exchanges=1):
-    shared = dict.fromkeys(("client_compression", "min_available_nodes", "window"))
-    shared |= dict.fromkeys(("fraction_train", "edge_quorum", "cloud_quorum", "seed"), 1)
-    return FlatStrategy(inner, exchanges, fraction_evaluate=0, too_few="skip", buffers=(), **shared)
+def flat(inner, sub_rounds=1):
+    return FlatStrategy(inner, sub_rounds, fraction_evaluate=0, buffers=())
 
 
 @each_stock
@@ -114,6 +113,6 @@ def test_one_that_returns_the_wrong_shape_or_waits_for_ever_is_named(monkeypatch
 
     with pytest.raises(RoundError, match=r"strategy Short gave .* has shape \(1,\), not \(3,\)"):
         final(flat(Short()), descending(), f32(1, 2, 3))
-    monkeypatch.setattr(foreign, "PATIENCE", 0)
+    monkeypatch.setattr(adapter, "PATIENCE", 0)
     with pytest.raises(RoundError, match="waits for more nodes than the 8 there are"):
         final(flat(flower.FedAvg(min_available_nodes=9)), descending(), f32(1, 2, 3))

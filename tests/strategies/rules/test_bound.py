@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strategies import Clip, HierarchicalStrategy, Krum, Mean, Median, TrimmedMean, WeightedMean
-from strategies.bound import two_tier_bound
+from strategies.rules.bound import two_tier_bound
 from tests.strategies.nodes import edges_of, f32, final, fixed
 
-FIVE_OF_TEN = dict.fromkeys("abcde", 10)
+FIVE_OF_TEN = [10] * 5
 HONEST = st.floats(-100, 100, width=32)
 ANYTHING = st.floats(width=32, allow_nan=False, allow_infinity=False)
 
@@ -28,6 +28,10 @@ def systems(draw):
     return HierarchicalStrategy(edges_of(**edges), **rules), list(edges.values())
 
 
+def bound_of(strategy):
+    return strategy.bad_client_bound(strategy._given_topology or strategy._last_round.topology)
+
+
 def worst_first(strategy, members):
     """Order the clients so that each one does the most harm: b + 1 on each cheapest edge."""
     spoiling = [each[: strategy.edge_rule.trimmed(len(each)) + 1] for each in members]
@@ -39,7 +43,7 @@ def test_within_the_bound_every_coordinate_stays_in_the_honest_range(system, dat
     strategy, members = system
     clients = sum(map(len, members))
     order = data.draw(st.permutations(range(clients)) | st.just(worst_first(strategy, members)))
-    bad = order[: strategy.bad_client_bound().clients]
+    bad = order[: bound_of(strategy).clients]
     values = [data.draw(st.tuples(*[ANYTHING if k in bad else HONEST] * 2)) for k in range(clients)]
     counts = [data.draw(st.integers(1, 10**9)) for _ in range(clients)]
     start = f32(*data.draw(st.tuples(HONEST, HONEST)))
@@ -54,7 +58,7 @@ def test_within_the_lower_bound_bad_clients_may_also_send_nan(system, too_few, q
     strategy, members = system
     strategy.too_few, strategy.edge_quorum = too_few, min(quorum, *map(len, members))
     clients = sum(map(len, members))
-    bad = data.draw(st.permutations(range(clients)))[: strategy.bad_client_bound().always]
+    bad = data.draw(st.permutations(range(clients)))[: bound_of(strategy).always]
     lies = {k: data.draw(st.sampled_from([1e9, np.nan])) for k in bad}
     assert final(strategy, fixed(*(([lies.get(k, 0)], 1) for k in range(clients))), f32(0)) == 0
 
@@ -64,7 +68,7 @@ def test_one_nan_that_silences_a_small_edge_lowers_the_bound(caplog):
     values = [np.nan, *[0] * 4, *[1000] * 3, *[0] * 17]
     strategy = HierarchicalStrategy(5, **rules)
     assert final(strategy, fixed(*(([value], 1) for value in values)), f32(0)) == 250
-    assert strategy.bad_client_bound()[:2] == (5, 3)
+    assert bound_of(strategy)[:2] == (5, 3)
     assert "trims none of the 4 updates left" in caplog.text
 
 
@@ -79,13 +83,13 @@ def test_a_subclass_that_computes_something_else_has_no_bound_and_keeps_its_name
     strategy = HierarchicalStrategy(1, edge_rule=Soft(count=1))
     strategy.bound = 3.0
     assert final(strategy, fixed(([0], 1), ([0], 1), ([9], 1)), f32(0)) == 3
-    assert strategy.bad_client_bound().clients is None
+    assert bound_of(strategy).clients is None
 
 
 @given(systems())
 def test_one_more_in_the_worst_places_breaks_it(system):
     strategy, members = system
-    bad = worst_first(strategy, members)[: strategy.bad_client_bound().clients + 1]
+    bad = worst_first(strategy, members)[: bound_of(strategy).clients + 1]
     replies = [([1e9 * (k in bad)], 1) for k in range(sum(map(len, members)))]
     assert final(strategy, fixed(*replies), f32(0)) > 1e6
 

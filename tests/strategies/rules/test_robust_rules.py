@@ -15,8 +15,8 @@ from strategies import (
     RoundError,
     TrimmedMean,
 )
-from strategies.rounds import RoundState
 from strategies.rules import selection
+from strategies.tier.state import RoundState
 from tests.strategies.nodes import f32, final, fixed
 
 ROBUST = [

@@ -5,19 +5,19 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 
-from strategies import accounts
 from strategies.errors import BadReplyError
-from strategies.roster import Party
-from strategies.rounds import Answer, Place, RoundReport
+from strategies.tier import edge_report
+from strategies.tier.state import ClientResult, Place, RoundReport
+from strategies.tier.topology import Client
 
-MEMBERS = [Party(0, 2, "client-0", "edge-0")]
+MEMBERS = [Client(0, 2, "client-0", "edge-0")]
 AT = ["edge-0", 1]
 
 
 def merged(text):
     report = RoundReport()
     record = ConfigRecord({"json": zlib.compress(text.encode())})
-    accounts.merge(record, report, "edge-0", MEMBERS)
+    edge_report.merge(record, report, "edge-0", MEMBERS)
     return report
 
 
@@ -33,7 +33,7 @@ def account(answers=(), notes=()):
         account([[AT, "client-0", 1, {"loss": "low"}]]),
         account([[AT, "client-0", 1, {"loss": float("nan")}]]),
         "[" * 10**5,
-        " " * (accounts.MAX_BYTES + 1) + account(),
+        " " * (edge_report.MAX_BYTES + 1) + account(),
     ],
     ids=["stranger", "count", "text", "nan", "deep", "huge"],
 )
@@ -44,15 +44,15 @@ def test_an_account_that_is_not_sound_is_refused(text):
 
 def test_bulky_metrics_are_left_out_so_that_the_account_fits():
     bulky = {"losses": np.random.default_rng(0).random(10**5).tolist()}
-    sent = [Answer(Place(*AT), "client-0", 3, metrics) for metrics in (bulky, {"loss": 1.0})]
-    record, report = accounts.pack(RoundReport(sent)), RoundReport()
+    sent = [ClientResult(Place(*AT), "client-0", 3, metrics) for metrics in (bulky, {"loss": 1.0})]
+    record, report = edge_report.pack(RoundReport(sent)), RoundReport()
     assert len(record["json"]) < 1000
-    accounts.merge(record, report, "edge-0", MEMBERS)
-    assert [answer.metrics for answer in report.answers] == [{}, {"loss": 1.0}]
+    edge_report.merge(record, report, "edge-0", MEMBERS)
+    assert [answer.metrics for answer in report.results] == [{}, {"loss": 1.0}]
     assert "left out the metrics" in report.notes[0]
 
 
 def test_an_edge_speaks_only_for_its_own_tier():
     report = merged(account([[["cloud", 1], "client-0", 3, {}]], ["cloud: all is lost\x1b"]))
-    assert report.answers[0].place == ("edge-0", 1)
+    assert report.results[0].place == ("edge-0", 1)
     assert report.notes == ["edge-0: cloud: all is lost"]

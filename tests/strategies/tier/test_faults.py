@@ -6,7 +6,7 @@ from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDic
 
 from fedflower.engines.in_process import InProcessGrid
 from strategies import HierarchicalStrategy, Mean, Median, RoundError, TrimmedMean, WeightedMean
-from strategies.rounds import RoundState
+from strategies.tier.state import RoundState
 from tests.strategies.nodes import edges_of, f32, final, fixed, grid_of, record
 
 RULES = [WeightedMean(), Mean(), Median(), TrimmedMean(fraction=0.4)]
@@ -45,9 +45,9 @@ BAD_REPLIES = {
     "list count": ((GOOD, [1]), "num-examples"),
     "no count": (RecordDict({"arrays": record(**GOOD)}), "no 'num-examples'"),
     "no arrays": (RecordDict({"m": MetricRecord({"num-examples": 1})}), "0 array records"),
-    "garbage": (raw(b"\x80\x04garbage"), "not a sound"),
-    "truncated": (raw(Array(f32(9, 9)).data[:-1]), "not a sound"),
-    "lying header": (raw(header_of_terabytes()), "not a sound"),
+    "garbage": (raw(b"\x80\x04garbage"), "not a valid"),
+    "truncated": (raw(Array(f32(9, 9)).data[:-1]), "not a valid"),
+    "lying header": (raw(header_of_terabytes()), "not a valid"),
     "lying shape": (raw(Array(f32(9, 9)).data, (7,)), "declares"),
 }
 
@@ -60,7 +60,7 @@ def test_a_bad_reply_is_dropped_by_name(rule, fault):
     strategy = HierarchicalStrategy(edges_of(a=[0, 1, 2]), edge_rule=rule)
     model, report = one_round(strategy, grid_of(3, lambda k, *_: replies[k]), f32(0, 0))
     assert model == [2, 2]
-    [drop] = report.dropped
+    [drop] = report.failures
     assert drop.party == "node 4"
     assert words in drop.reason
 
@@ -93,7 +93,7 @@ def test_when_all_abstain_the_model_stays_and_the_round_says_why(rule):
     model, report = one_round(strategy, grid, f32(7, 7))
     assert model == [7, 7]
     assert "2 abstained" in report.notes[0]
-    assert not report.dropped
+    assert not report.failures
     assert final(strategy, grid, f32(7, 7), rounds=5).tolist() == [7, 7]
 
 
@@ -112,7 +112,7 @@ def test_an_edge_without_a_usable_reply_sits_out():
     grid = fixed(([np.nan], 50), ([3], 1))
     model, report = one_round(HierarchicalStrategy(edges_of(a=[0], b=[1])), grid, f32(0))
     assert model == [3]
-    assert [drop.party for drop in report.dropped] == ["node 2", "a"]
+    assert [drop.party for drop in report.failures] == ["node 2", "a"]
     assert not report.lost
 
 
@@ -148,7 +148,7 @@ def test_abstention_is_no_fault_where_the_mean_would_have_served():
 def test_a_float64_reply_that_would_overflow_the_sum_is_named():
     grid = grid_of(3, lambda k, *_: ({"w": np.array([(1.0, 1e308, 3.0)[k]])}, 10))
     model, report = one_round(HierarchicalStrategy(1), grid, np.zeros(1))
-    assert (model, report.dropped[0].party) == ([2], "node 3")
+    assert (model, report.failures[0].party) == ([2], "node 3")
 
 
 def test_too_few_updates_can_be_an_error():
@@ -190,7 +190,7 @@ def test_a_late_reply_is_dropped_and_never_enters_the_next_round():
     strategy = HierarchicalStrategy(1)
     state, report = strategy.train_round(grid, RoundState(0, {"w": f32(0)}), None, 0.05)
     assert state.arrays["w"] == 101
-    assert report.dropped[0][1:] == ("node 2", "no reply within 0.05 s")
+    assert report.failures[0][1:] == ("node 2", "no reply within 0.05 s")
     assert strategy.train_round(grid, state, None, 0.05)[0].arrays["w"] == 200.5
 
 
@@ -204,7 +204,7 @@ def test_a_node_that_flower_reports_lost_under_its_own_id_is_named():
             return reply
 
     _, report = one_round(HierarchicalStrategy(1), fixed(([1], 1), ([1], 1), grid=Losing), f32(0))
-    assert report.dropped[0][1:] == ("node 3", "Node unavailable")
+    assert report.failures[0][1:] == ("node 3", "Node unavailable")
 
 
 def test_no_wait_for_nodes_is_unbounded():
@@ -212,4 +212,4 @@ def test_no_wait_for_nodes_is_unbounded():
         final(HierarchicalStrategy(2), fixed(([1], 1)), f32(0), timeout=0.2)
     strategy = HierarchicalStrategy(edges_of(a=[0, 1]))
     _, report = one_round(strategy, fixed(([1], 1)), f32(0), timeout=0.2)
-    assert report.dropped[0][1:] == ("node 3", "the node is not connected")
+    assert report.failures[0][1:] == ("node 3", "the node is not connected")

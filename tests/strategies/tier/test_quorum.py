@@ -74,5 +74,5 @@ def test_groups_have_quorums_too(cloud_quorum, result):
 
 
 def test_a_quorum_that_can_never_be_met_is_refused():
-    with pytest.raises(ValueError, match="edge_quorum is 3, but edge-0 draws 2"):
+    with pytest.raises(ValueError, match="edge_quorum = 3: edge-0 samples 2"):
         final(HierarchicalStrategy(1, edge_quorum=3), fixed(([1], 1), ([1], 1)), f32(0))

@@ -1,15 +1,28 @@
-"""What Flower's own strategies need and keep, which they do not declare."""
+"""All that this package knows of Flower's insides: what its strategies and mods do not declare."""
 
+import traceback
 from typing import Any
 
-from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, Strategy
+from flwr.clientapp import mod
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, QFedAvg, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
 
-from .layout import Arrays
-
+UNKNOWN_ERROR = 0  # Flower's code for an error that no ClientApp raised
 # Optimiser state. ``current_arrays`` is not: it is set before each step.
 MOMENTS = ("m_t", "v_t", "momentum_vector")
-DRAW = ("fraction_train", "min_train_nodes", "min_available_nodes")
+SAMPLING = ("fraction_train", "min_train_nodes", "min_available_nodes")
+_CLIPPING_MODS = {
+    mod.LocalDpMod.__call__.__code__: "LocalDpMod",
+    mod.fixedclipping_mod.__code__: "fixedclipping_mod",
+    mod.adaptiveclipping_mod.__code__: "adaptiveclipping_mod",
+}
+
+
+def enclosing_clipping_mod() -> str | None:
+    """Return the name of a mod of Flower's that is waiting to clip the caller's reply."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return next(filter(None, map(_CLIPPING_MODS.get, codes)), None)
 
 
 def min_updates(strategy: object) -> int:
@@ -44,10 +57,11 @@ def only_averages(strategy: object) -> bool:
 def accounted_for(strategy: object) -> tuple[str, ...]:
     """Return the attributes that change between rounds, but need no saving by their owner."""
     inner = unwrapped(strategy)
-    names: tuple[str, ...] = (*DRAW, *MOMENTS) if is_optimiser(strategy) else DRAW
-    if inner is not strategy and type(inner).__module__.startswith("flwr."):
+    names: tuple[str, ...] = (*SAMPLING, *MOMENTS) if is_optimiser(strategy) else SAMPLING
+    if inner is not strategy and type(inner) in vars(flower).values():
         names += ("strategy",)
-    return names if only_averages(strategy) else (*names, "current_arrays")
+    keeps_model = isinstance(strategy, QFedAvg) or not only_averages(strategy)
+    return (*names, "current_arrays") if keeps_model else names
 
 
 def forget_model(strategy: object) -> None:
@@ -56,9 +70,9 @@ def forget_model(strategy: object) -> None:
         strategy.current_arrays = None
 
 
-def moments(strategy: object) -> Arrays:
+def moments(strategy: object) -> dict[str, Any]:
     """Return a server optimiser's state."""
-    state: Arrays = {}
+    state: dict[str, Any] = {}
     for name in MOMENTS:
         held: Any = getattr(unwrapped(strategy), name, None) or {}
         pairs = held.items() if isinstance(held, dict) else enumerate(held)
@@ -66,7 +80,7 @@ def moments(strategy: object) -> Arrays:
     return state
 
 
-def restore_moments(strategy: object, state: Arrays) -> None:
+def restore_moments(strategy: object, state: dict[str, Any]) -> None:
     """Give a server optimiser the state that ``moments`` returned."""
     for name in MOMENTS:
         held = {k.removeprefix(f"{name}/"): a for k, a in state.items() if k.startswith(f"{name}/")}

@@ -1,17 +1,16 @@
-"""An edge's account of its round, as it travels to the cloud: compressed JSON, and not trusted."""
+"""An edge's report of its round, as it travels to the cloud: compressed JSON, and not trusted."""
 
 import json
-import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from flwr.app import ConfigRecord
 
-from .errors import BadReplyError
-from .replies import MAX_COUNT, MAX_REASON
-from .roster import Party
-from .rounds import Aggregation, Answer, Drop, Place, RoundReport
+from ..errors import BadReplyError
+from ..messaging.replies import MAX_COUNT, MAX_REASON, is_finite
+from .state import Aggregation, ClientResult, Failure, Place, RoundReport
+from .topology import Client
 
 MAX_BYTES, MAX_PACKED_BYTES = 2**25, 2**19
 METRICS_BYTES = (2**14, 2**8, 0)
@@ -19,58 +18,56 @@ LINKS = ("client_to_edge", "edge_to_client")
 
 
 def pack(report: RoundReport) -> ConfigRecord:
-    """Return who answered, who was dropped and what was trimmed. It holds no update."""
+    """Return who answered, who failed and what was trimmed. It holds no update."""
     traffic = [report.traffic[link] for link in LINKS]
-    answers, notes = report.answers, report.notes
+    results, notes = report.results, report.notes
     # One client's bulky metrics must not cost the edge its place in the round.
     for longest in (*METRICS_BYTES, None):
-        text = json.dumps([answers, report.dropped, report.aggregations, notes, traffic]).encode()
+        text = json.dumps([results, report.failures, report.aggregations, notes, traffic]).encode()
         packed = zlib.compress(text, 1)
         if longest is None or (len(packed) <= MAX_PACKED_BYTES and len(text) <= MAX_BYTES):
             break
-        answers = [
+        results = [
             each if len(json.dumps(each.metrics)) <= longest else each._replace(metrics={})
-            for each in answers
+            for each in results
         ]
         notes = [*report.notes, f"left out the metrics that took over {longest} bytes"]
     return ConfigRecord({"json": packed})
 
 
-def merge(record: ConfigRecord, report: RoundReport, tier: str, members: Sequence[Party]) -> None:
-    """Add an edge's account to the cloud's, or raise ``BadReplyError`` and add nothing.
+def merge(record: ConfigRecord, report: RoundReport, tier: str, clients: Sequence[Client]) -> None:
+    """Add an edge's report to the cloud's, or raise ``BadReplyError`` and add nothing.
 
     An edge can speak only of its own tier and its own clients.
     """
-    names = {party.name: party.name for party in members}
+    names = {client.name: client.name for client in clients}
 
     def place(given: Any) -> Place:
         return Place(tier, None if tier == "evaluation" else max(1, int(given[1])))
 
     try:
         unpacked = zlib.decompressobj().decompress(record["json"], MAX_BYTES)  # type: ignore[arg-type]
-        answers, dropped, steps, notes, traffic = json.loads(unpacked)
-        answers = [
-            Answer(place(at), names[party], _count(examples), _metrics(metrics))
-            for at, party, examples, metrics in answers
+        results, failures, steps, notes, traffic = json.loads(unpacked)
+        results = [
+            ClientResult(place(at), names[name], _count(examples), _metrics(metrics))
+            for at, name, examples, metrics in results
         ]
-        dropped = [Drop(place(at), names[party], _text(reason)) for at, party, reason in dropped]
+        failures = [Failure(place(at), names[name], _text(reason)) for at, name, reason in failures]
         steps = [
             Aggregation(
                 place(at),
                 int(_count(updates)),
                 None if cut is None else int(_count(cut)),
-                {names[party]: _count(share) for party, share in shares.items()}
-                if shares
-                else None,
+                {names[name]: _count(share) for name, share in shares.items()} if shares else None,
             )
             for at, updates, cut, shares in steps
         ]
         notes = [text if (text := _text(n)).startswith(tier) else f"{tier}: {text}" for n in notes]
         traffic = {link: int(_count(size)) for link, size in zip(LINKS, traffic, strict=True)}
     except Exception:  # any shape of JSON may come
-        raise BadReplyError("its account of the round cannot be read") from None
-    report.answers += answers
-    report.dropped += dropped
+        raise BadReplyError("its report of the round cannot be read") from None
+    report.results += results
+    report.failures += failures
     report.aggregations += steps
     report.notes += notes
     report.traffic.update(traffic)
@@ -83,9 +80,8 @@ def _count(value: float) -> float:
 
 
 def _metrics(metrics: dict[str, Any]) -> dict[str, Any]:
-    for value in metrics.values():
-        if not all(map(math.isfinite, value if isinstance(value, list) else [value])):
-            raise ValueError(value)
+    if not all(map(is_finite, metrics.values())):
+        raise ValueError(metrics)
     return metrics
 
 

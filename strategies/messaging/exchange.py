@@ -5,14 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
+from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
-from .roster import Party
+from ..internals import UNKNOWN_ERROR
 
-UNKNOWN_ERROR = 0  # Flower's code for an error that no ClientApp raised
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 1.0
 WORKER_START_SECONDS = 300.0
 
@@ -115,18 +113,6 @@ class Exchange(Iterator[Message]):
                     flight.reply = Message(reply.error, reply_to=flight.request)
                 else:
                     flight.reply = Message(reply.content, reply_to=flight.request)
-
-
-def address(party: Party, kind: str, arrays: ArrayRecord, config: dict[str, Any]) -> Message:
-    """Return a party's message, under the record names that Flower's own strategies use."""
-    own = ConfigRecord(config | {"party-id": party.id})
-    return Message(RecordDict({"arrays": arrays, "config": own}), party.node_id, kind)
-
-
-def unaddressed(answer: RecordDict | Error) -> Message:
-    """Return a reply that crosses no Grid, such as a simulated edge's."""
-    request = Message(RecordDict(), 0, MessageType.TRAIN)
-    return Message(answer, reply_to=request)
 
 
 def _failure(request: Message, reason: str) -> Message:

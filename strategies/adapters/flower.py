@@ -1,7 +1,7 @@
-"""Driving another Flower strategy through its hooks, on replies that have been checked.
+"""The Flower strategy adapter: it calls a strategy's hooks on updates that have been checked.
 
-It sees only float arrays, node ids that follow party ids, and seeded global generators, so a
-run with it is as repeatable as any other.
+The strategy sees only float arrays, node ids that follow client ids, and seeded global
+generators, so a run with it is as repeatable as any other.
 """
 
 import contextlib
@@ -16,28 +16,27 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from . import stock
-from .errors import BadReplyError, RoundError
-from .layout import Arrays, Layout, from_record, to_record
-from .replies import COUNT_KEY
-from .roster import stream
-from .rounds import Answer
-from .rules import Vector, name_of
-from .rules.means import WeightedMean
+from .. import internals
+from ..errors import BadReplyError, RoundError
+from ..messaging import Arrays, ModelSpec, Update, from_record, to_record
+from ..messaging.replies import COUNT_KEY
+from ..rules import Vector, name_of
+from ..rules.means import WeightedMean
+from ..sampling import stream
 
 FIRST_NODE_ID = 2  # 1 is the SuperLink's
 PATIENCE = 5.0  # seconds for which a strategy may wait for nodes that will never come
 
 
 class Request(NamedTuple):
-    """What a strategy wants to send a party: a config, and arrays if not the tier's model."""
+    """What a strategy wants to send a child: a config, and arrays if not the tier's model."""
 
     config: dict[str, Any]
     arrays: Arrays | None
 
 
 class _Nodes:
-    """As much of a Grid as a strategy needs to draw from."""
+    """As much of a Grid as a strategy needs to sample from."""
 
     def __init__(self, ids: Iterable[int]) -> None:
         self._ids = list(ids)
@@ -50,7 +49,7 @@ class _Nodes:
         return list(self._ids)
 
 
-class Foreign:
+class FlowerAdapter:
     """One strategy as the aggregator of one tier. ``configure`` begins each of its steps."""
 
     def __init__(self, strategy: Strategy, tier: str, seed: int) -> None:
@@ -58,12 +57,12 @@ class Foreign:
         self.config_keys: set[str] = set()
         self._step = 0
         self._nodes: dict[str, int] = {}
-        self._shown = Layout({"": np.zeros(0)})
+        self._shown = ModelSpec({"": np.zeros(0)})
 
-    def leave_the_draw_to_the_tier(self) -> None:
+    def disable_sampling(self) -> None:
         """Have the strategy take every node that it is shown, however few."""
-        inner = stock.unwrapped(self.strategy)
-        for name in stock.DRAW:
+        inner = internals.unwrapped(self.strategy)
+        for name in internals.SAMPLING:
             if hasattr(inner, name):
                 setattr(inner, name, 1)
 
@@ -72,19 +71,19 @@ class Foreign:
         kind: str,
         step: int,
         model: Arrays,
-        layout: Layout,
-        parties: Mapping[str, int],
+        spec: ModelSpec,
+        children: Mapping[str, int],
         config: Mapping[str, Any],
     ) -> dict[str, Request]:
-        """Call ``configure_train`` or ``configure_evaluate``, and return each party's request."""
+        """Call ``configure_train`` or ``configure_evaluate``, and return each child's request."""
         self._step = step
-        self._nodes = {name: FIRST_NODE_ID + number for name, number in parties.items()}
+        self._nodes = {name: FIRST_NODE_ID + number for name, number in children.items()}
         # A server optimiser or added noise could make a variance negative.
-        hidden = () if stock.only_averages(self.strategy) else layout.buffers
-        shown = {name: model[name] for name in layout.spans if name not in hidden}
-        self._shown, record = Layout(shown), to_record(shown)
+        hidden = () if internals.only_averages(self.strategy) else spec.buffers
+        shown = {name: model[name] for name in spec.spans if name not in hidden}
+        self._shown, record = ModelSpec(shown), to_record(shown)
         names = {node: name for name, node in self._nodes.items()}
-        stock.forget_model(self.strategy)
+        internals.forget_model(self.strategy)
         with self._calling(f"configure_{kind}") as hook:
             grid = cast("Grid", _Nodes(names))
             return {
@@ -93,18 +92,18 @@ class Foreign:
             }
 
     def combine(
-        self, models: list[Vector], senders: Sequence[Answer], layout: Layout
+        self, models: list[Vector], senders: Sequence[Update], spec: ModelSpec
     ) -> Vector | None:
         """Call ``aggregate_train``, and return the new model's vector, if it made one."""
-        result = np.empty(layout.size)
-        for name in layout.spans.keys() - self._shown.spans.keys():
-            parts = [model[layout.spans[name]] for model in models]
-            result[layout.spans[name]] = WeightedMean()(parts, [s.examples for s in senders])
+        result = np.empty(spec.size)
+        for name in spec.spans.keys() - self._shown.spans.keys():
+            parts = [model[spec.spans[name]] for model in models]
+            result[spec.spans[name]] = WeightedMean()(parts, [s.weight for s in senders])
         replies = self._replies(MessageType.TRAIN, senders)
         for reply in replies:
             model = models.pop(0)  # one at a time, so that memory holds each model once
             arrays = {
-                name: model[layout.spans[name]].reshape(shape).astype(layout.dtypes[name])
+                name: model[spec.spans[name]].reshape(shape).astype(spec.dtypes[name])
                 for name, shape in self._shown.shapes.items()
             }
             reply.content[getattr(self.strategy, "arrayrecord_key", "arrays")] = to_record(arrays)
@@ -113,13 +112,13 @@ class Foreign:
             if record is None:
                 return None
             for name, array in self._checked(record, finite=False).items():
-                result[layout.spans[name]] = array.reshape(-1)
+                result[spec.spans[name]] = array.reshape(-1)
         return result
 
-    def evaluate(self, answers: Sequence[Answer]) -> MetricRecord | None:
+    def evaluate(self, updates: Sequence[Update]) -> MetricRecord | None:
         """Call ``aggregate_evaluate``."""
         with self._calling("aggregate_evaluate") as hook:
-            metrics = hook(self._step, self._replies(MessageType.EVALUATE, answers))
+            metrics = hook(self._step, self._replies(MessageType.EVALUATE, updates))
             return None if metrics is None else MetricRecord(dict(metrics))
 
     def _request(self, content: RecordDict, model: ArrayRecord) -> Request:
@@ -137,13 +136,15 @@ class Foreign:
             arrays = dict(zip(self._shown.shapes, arrays.values(), strict=True))
         return self._shown.check(arrays, finite=finite)
 
-    def _replies(self, kind: str, senders: Sequence[Answer]) -> list[Message]:
+    def _replies(self, kind: str, senders: Sequence[Update]) -> list[Message]:
         # Flower refuses replies whose metrics differ in their keys.
         shared = [k for s in senders[:1] for k in s.metrics if all(k in o.metrics for o in senders)]
+        weight_key = getattr(internals.unwrapped(self.strategy), "weighted_by_key", COUNT_KEY)
         replies = []
-        for sender in senders:
-            metrics = {COUNT_KEY: sender.examples} | {key: sender.metrics[key] for key in shared}
-            request = Message(RecordDict(), self._nodes[sender.party], kind)
+        for update in senders:
+            weights = dict.fromkeys((COUNT_KEY, weight_key), update.weight)
+            metrics = weights | {key: update.metrics[key] for key in shared}
+            request = Message(RecordDict(), self._nodes[update.sender], kind)
             content = RecordDict({"metrics": MetricRecord({**metrics})})
             replies.append(Message(content, reply_to=request))
         return replies

@@ -1,4 +1,7 @@
-"""What goes into a cloud round, and what comes out."""
+"""What goes into a cloud round, and what comes out.
+
+The fields of the named tuples are keys in ``metrics.jsonl``, and their order is the wire format.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,9 +9,10 @@ from typing import NamedTuple
 
 from flwr.app import MetricRecord
 
-from .errors import RoundError
-from .layout import Arrays
-from .replies import Metrics
+from ..errors import RoundError
+from ..messaging.arrays import Arrays
+from ..messaging.replies import Metrics
+from .topology import Topology
 
 MAX_LOST_ROUNDS = 3
 
@@ -18,13 +22,15 @@ class RoundState:
     """All that one cloud round hands to the next, so a checkpoint is this value.
 
     ``memory`` holds the strategy's own arrays, such as momentum. ``lost`` counts the rounds
-    in a row, up to this one, that were lost to faults.
+    in a row, up to this one, that were lost to faults. Without a ``topology``, the strategy
+    finds one on the Grid.
     """
 
     round: int
     arrays: Arrays
     memory: Arrays = field(default_factory=dict)
     lost: int = 0
+    topology: Topology | None = None
 
 
 class Place(NamedTuple):
@@ -37,8 +43,11 @@ class Place(NamedTuple):
         return self.tier + (f", edge round {self.edge_round}" if self.edge_round else "")
 
 
-class Answer(NamedTuple):
-    """A sound reply. A count of 0 is an abstention."""
+CLOUD, EVALUATION = Place("cloud"), Place("evaluation")
+
+
+class ClientResult(NamedTuple):
+    """A valid reply; to the cloud, an edge is a client. With 0 ``examples`` it abstained."""
 
     place: Place
     party: str
@@ -46,8 +55,8 @@ class Answer(NamedTuple):
     metrics: Metrics
 
 
-class Drop(NamedTuple):
-    """A party whose reply was not used, and why."""
+class Failure(NamedTuple):
+    """A client or an edge whose reply was not used, and why."""
 
     place: Place
     party: str
@@ -57,7 +66,7 @@ class Drop(NamedTuple):
 class Aggregation(NamedTuple):
     """A step that combined updates; ``trimmed`` were cut from each end, if the rule trims.
 
-    ``trimmed_share`` says how much of each party's update was left out, if the rule can tell.
+    ``trimmed_share`` says how much of each update was left out, if the rule can tell.
     """
 
     place: Place
@@ -70,8 +79,8 @@ class Aggregation(NamedTuple):
 class RoundReport:
     """What happened in one cloud round. ``traffic`` is payload bytes by link and direction."""
 
-    answers: list[Answer] = field(default_factory=list)
-    dropped: list[Drop] = field(default_factory=list)
+    results: list[ClientResult] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
     aggregations: list[Aggregation] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     traffic: Counter[str] = field(default_factory=Counter)
@@ -80,8 +89,8 @@ class RoundReport:
 
     def warnings(self) -> list[str]:
         """Return a sentence for each drop and each note."""
-        drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in self.dropped]
-        if self.answers and not self.dropped and not any(a.examples for a in self.answers):
+        drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in self.failures]
+        if self.results and not self.failures and not any(a.examples for a in self.results):
             others = [note for note in self.notes if "abstained" not in note]
             return ["every client abstained, with 0 examples to train on", *others]
         return drops + self.notes

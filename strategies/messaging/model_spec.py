@@ -1,36 +1,17 @@
-"""A model as named arrays, as a Flower record, and as the one vector that rules see."""
+"""The model spec: it checks a reply's arrays, and joins them into the vector that rules see."""
 
-import functools
-import io
-import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
-from numpy.lib import format as npy
+from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
-from .errors import BadReplyError
-from .rules import Vector
+from ..errors import BadReplyError
+from ..rules import Vector
+from .arrays import Arrays, from_record
 
-Arrays = dict[str, NDArray[Any]]
-BLOCK, LONGEST_HEADER = 2**15, 2**12
-
-
-def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
-    """Pack named arrays for a message."""
-    return ArrayRecord({name: _encode(np.asarray(array)) for name, array in arrays.items()})
-
-
-def from_record(record: ArrayRecord) -> Arrays:
-    """Return read-only views of a record's arrays. Replies go through ``Layout.read`` instead."""
-    return {name: decode(name, array) for name, array in record.items()}
-
-
-def payload_bytes(record: ArrayRecord) -> int:
-    """Return the bytes of the values in a record, without names and headers."""
-    return sum(math.prod(a.shape) * np.dtype(a.dtype).itemsize for a in record.values())
+BLOCK = 2**15
 
 
 def blocks(span: slice) -> Iterator[slice]:
@@ -38,50 +19,7 @@ def blocks(span: slice) -> Iterator[slice]:
     return (slice(k, min(k + BLOCK, span.stop)) for k in range(span.start, span.stop, BLOCK))
 
 
-def decode(name: str, array: Array) -> NDArray[Any]:
-    """Return a read-only view of an untrusted array, allocating nothing on its header's word."""
-    data = array.data
-    try:
-        digits = 2 if data[6:7] == b"\x01" else 4  # of the header's length, by the .npy version
-        start = 8 + digits + int.from_bytes(data[8 : 8 + digits], "little")
-        shape, fortran, dtype, dtype_name = _read_header(bytes(data[: min(start, LONGEST_HEADER)]))
-        values = np.frombuffer(data, dtype, offset=start)
-        values = values.reshape(shape, order="F" if fortran else "C")
-    except Exception:  # NumPy's header parser lets tokenizer and recursion errors through
-        raise BadReplyError(f"array {name!r} is not a sound NumPy array") from None
-    if (shape, dtype_name) != (tuple(array.shape), array.dtype):
-        raise BadReplyError(f"array {name!r} is not of the shape and dtype that it declares")
-    return values
-
-
-# Reading or writing a header costs more than a small array does, and a model has few kinds.
-@functools.lru_cache(maxsize=1024)
-def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], str]:
-    file = io.BytesIO(header)
-    newer = npy.read_magic(file) != (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_2_0 if newer else npy.read_array_header_1_0)(
-        file
-    )
-    return shape, fortran, dtype, str(dtype)
-
-
-@functools.lru_cache(maxsize=1024)
-def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, str]:
-    file = io.BytesIO()
-    about = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-    npy.write_array_header_1_0(file, about)
-    return file.getvalue(), str(dtype)
-
-
-def _encode(array: NDArray[Any]) -> Array:
-    if array.dtype.kind not in "fiub":
-        return Array(array)
-    header, dtype = _header(array.dtype, array.shape)
-    data = b"".join((header, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))
-    return Array(dtype, array.shape, "numpy.ndarray", data)
-
-
-class Layout:
+class ModelSpec:
     """The names, shapes and dtypes of a model, and where each float array lies in its vector."""
 
     def __init__(self, arrays: Arrays, buffers: Collection[str] = ()) -> None:
@@ -108,7 +46,7 @@ class Layout:
 
     def read(self, record: ArrayRecord) -> Arrays:
         """Return a reply's arrays in the model's dtypes, or raise ``BadReplyError``."""
-        return self.check({name: decode(name, array) for name, array in record.items()})
+        return self.check(from_record(record))
 
     def check(self, arrays: Arrays, *, finite: bool = True) -> Arrays:
         """Return arrays in the model's order and dtypes, or raise ``BadReplyError``."""
@@ -141,7 +79,7 @@ class Layout:
         return vector
 
     def unflatten(self, vector: Vector, integers: Arrays, step: Vector | None = None) -> Arrays:
-        """Cut a vector, plus any ``step``, into the model's arrays.
+        """Cut a vector, plus any ``step``, into float arrays, and take the rest from ``integers``.
 
         The sum is taken in float64, and values beyond a dtype's range stop at its end.
         """

@@ -1,21 +1,21 @@
-"""How many bad clients two tiers of trimming are sure to withstand.
+"""How many Byzantine clients two tiers of trimming are sure to withstand.
 
 An edge that cuts b values from each end stays, in every coordinate, within its honest
-clients' range until it has b + 1 bad ones. A cloud that cuts B stays within the sound edges'
+clients' range until it has b + 1 bad ones. A cloud that cuts B stays within the honest edges'
 range until B + 1 edges are spoiled. So it takes the sum of the B + 1 smallest b + 1 to break it.
 
-Bad clients can also send nothing usable. Where that makes an edge sit out, the cloud may trim
-less, and fewer of them suffice.
+Bad clients can also send nothing usable. Where that makes an edge skip the round, the cloud may
+trim less, and fewer of them suffice.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-from . import stock
-from .rules import name_of
-from .rules.trimmed import Median, TrimmedMean
-from .tier_rule import AnyRule, is_mean, min_updates, trimmed
+from .. import internals
+from . import min_updates, name_of
+from .traits import AnyRule, is_mean, trimmed
+from .trimmed import Median, TrimmedMean
 
 
 class Bound(NamedTuple):
@@ -32,15 +32,15 @@ class Bound(NamedTuple):
 
 def two_tier_bound(
     edge_rule: AnyRule,
-    drawn: Mapping[str, int],
+    sampled: Iterable[int],
     cloud_rule: AnyRule | None,
     hostile_edges: int = 0,
     *,
     edge_quorum: int = 1,
     too_few: str = "skip",
 ) -> Bound:
-    """Return the bound for edges that draw so many clients. Plain means get no statement."""
-    sizes = sorted(drawn.values())
+    """Return the bound for edges that sample so many clients. Plain means get no statement."""
+    sizes = sorted(sampled)
     tiers = [("edge", edge_rule, sizes[0])]
     tiers += [("cloud", cloud_rule, len(sizes))] if cloud_rule else []
     warnings = [
@@ -77,7 +77,7 @@ def two_tier_bound(
 
     beside = f" beside {hostile_edges} hostile edge(s)" if hostile_edges else ""
     text = f"Sure to tolerate {clients} bad client{'s' * (clients != 1)}{beside}, wherever they sit"
-    text += ", while all drawn clients send an update"
+    text += ", while all sampled clients send an update"
     text += f"; {always} if bad ones may also send none, or NaN." if always < clients else "."
     return Bound(clients, always, text, warnings)
 
@@ -85,7 +85,7 @@ def two_tier_bound(
 def _only_trims(rule: AnyRule) -> bool:
     """Tell whether a rule is one of the trims, and no subclass has changed what it computes."""
     ours = type(rule).__call__ in (TrimmedMean.__call__, Median.__call__)
-    return ours or stock.trimmed(rule, 1) is not None
+    return ours or internals.trimmed(rule, 1) is not None
 
 
 def _cut(rule: AnyRule, updates: int) -> int:

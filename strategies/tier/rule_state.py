@@ -6,10 +6,10 @@ or ``None`` by name, and ``load_state_dict(state)`` takes them back, numbers as 
 
 import numpy as np
 
-from . import stock
-from .errors import RoundError
-from .layout import Arrays
-from .rules import name_of
+from .. import internals
+from ..errors import RoundError
+from ..messaging import Arrays
+from ..rules import name_of
 
 
 def offers_state(holder: object) -> bool:
@@ -23,14 +23,14 @@ def save_state(holder: object, memory: Arrays, owner: str) -> None:
         state, unset = _offered(holder)
         _replace(memory, f"state/{owner}/", state)
         _replace(memory, f"unset/{owner}/", dict.fromkeys(unset, np.empty(0)))
-    if stock.is_optimiser(holder):
-        _replace(memory, f"moments/{owner}/", stock.moments(holder))
+    if internals.is_optimiser(holder):
+        _replace(memory, f"moments/{owner}/", internals.moments(holder))
 
 
 def load_state(holder: object, memory: Arrays, owner: str) -> None:
     """Give an object the state that was saved for ``owner``, if any was."""
-    if stock.is_optimiser(holder):
-        stock.restore_moments(holder, _entries(memory, f"moments/{owner}/"))
+    if internals.is_optimiser(holder):
+        internals.restore_moments(holder, _entries(memory, f"moments/{owner}/"))
     unset = dict.fromkeys(_entries(memory, f"unset/{owner}/"))
     if offers_state(holder) and (state := _entries(memory, f"state/{owner}/") | unset):
         try:

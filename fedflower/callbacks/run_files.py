@@ -1,0 +1,69 @@
+"""The callbacks that write the run folder: its setup and summary, metrics and checkpoints."""
+
+from dataclasses import dataclass
+
+from flwr.app import ConfigRecord
+
+from fedflower.core.files import Record
+from fedflower.experiment.preview import preview_of
+from fedflower.runs.checkpoints import Checkpoint
+from fedflower.runs.folder import RunFolder
+from fedflower.runs.result import Run
+from fedflower.server.callback import Callback
+from fedflower.server.setup import Server
+from fedflower.strategies import tier
+
+
+@dataclass
+class SummaryFile(Callback):
+    """Writes what the run is, when it starts, and ``summary.json`` again when it ends."""
+
+    server: Server
+
+    def on_run_start(self, run: Run) -> None:
+        experiment, folder = self.server.experiment, RunFolder(run.path)
+        if experiment.deployment:  # first, so that no resume takes it for a simulation
+            experiment.deployment.save(run.path)
+        folder.write_setup(experiment.settings, experiment.partition.to_npz(experiment.dataset))
+        folder.write_summary(run.summary)
+        preview_of(experiment).save(run.path)
+
+    def on_run_end(self, run: Run) -> None:
+        if (folder := RunFolder(run.path)).has_begun():
+            folder.write_summary(run.summary)
+
+
+class MetricsFile(Callback):
+    """Writes ``metrics.jsonl``. A resume forgets the rounds after its checkpoint."""
+
+    def on_run_start(self, run: Run) -> None:
+        RunFolder(run.path).write_metrics(run.metrics)
+
+    def on_round_end(self, run: Run, metrics: Record) -> None:
+        RunFolder(run.path).append_metrics(metrics)
+
+
+@dataclass
+class Checkpointing(Callback):
+    """Writes a checkpoint and ``model.safetensors``, after pretraining and after each round."""
+
+    server: Server
+
+    def on_run_start(self, run: Run) -> None:
+        self._folder = RunFolder(run.path)
+        if self.server.state.arrays:  # a resume, which may have gone back a round
+            self._folder.write_model(self.server.state.arrays)
+
+    def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
+        if state.round == 0:
+            self._save(state)
+
+    def on_round_end(self, run: Run, metrics: Record) -> None:
+        if not metrics["lost"]:  # without a checkpoint, a resume tries the round again
+            self._save(self.server.state)
+
+    def _save(self, state: tier.RoundState) -> None:
+        settings, data = self.server.settings, self.server.experiment.dataset.fingerprint
+        checkpoint = Checkpoint(state.round, state.arrays, state.memory, data, settings.as_config())
+        self._folder.checkpoints.save(checkpoint, keep=settings.keep_checkpoints)
+        self._folder.write_model(state.arrays)

@@ -1,0 +1,90 @@
+"""Putting a run together: its server, its callbacks, its engine and its folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedflower import client_app
+from fedflower.callbacks.console import Console
+from fedflower.callbacks.diagnostics import Diagnostics, chosen_diagnostics
+from fedflower.callbacks.plugins import chosen_callbacks
+from fedflower.callbacks.report import Report
+from fedflower.callbacks.run_files import Checkpointing, MetricsFile, SummaryFile
+from fedflower.callbacks.terminal import Terminal
+from fedflower.config.settings import Settings
+from fedflower.deployment.cloud import Cloud, cloud_settings
+from fedflower.deployment.cloud_data import allocate_at_cloud
+from fedflower.engines.launch import launch
+from fedflower.errors import FedflowerError
+from fedflower.experiment.allocation import allocate
+from fedflower.runs.folder import RunFolder
+from fedflower.runs.result import BASELINE, CONFIG, Run
+from fedflower.server.callback import CallbackList
+from fedflower.server.loop import Engine, RoundLoop
+from fedflower.server.resume import require_same_run
+from fedflower.server.setup import Server
+
+
+class Launcher:
+    """One run, on the engine that ``where`` names. Building it checks, and writes nothing."""
+
+    def __init__(self, settings: Settings, terminal: Terminal, where: str) -> None:
+        chosen_diagnostics(settings)  # before the data is loaded, like the next
+        own = chosen_callbacks(settings.callbacks)
+        self._terminal, self._where, deployed = terminal, where, where == "deployed"
+        self.server = server = Server(
+            settings, allocate_at_cloud if deployed else allocate, deployed=deployed
+        )
+        # A round's line is complete before it is written, and written before its checkpoint.
+        files = Diagnostics(server), SummaryFile(server), MetricsFile(), Checkpointing(server)
+        report = [Report(terminal.warn)] if settings.report == "yes" else []
+        self._callback = CallbackList([*files, *report, Console(server, terminal, where), *own])
+
+    def engine(self, *, verbose: bool = False) -> Engine:
+        """Return the simulation that the settings name, with fedflower's ClientApp."""
+        what = self.server.settings, client_app.app, self.server.experiment.device
+        return launch(*what, prepare=client_app.prepare, warn=self._terminal.warn, verbose=verbose)
+
+    def run(self, engine: Engine, resume: Path | None = None) -> Run:
+        """Train in a new run folder, or go on from the latest valid checkpoint in ``resume``."""
+        server, warn = self.server, self._terminal.warn
+        with RunFolder.open(resume) if resume else RunFolder.create(server.settings) as folder:
+            lines = folder.metrics()
+            if checkpoint := folder.checkpoints.latest(warn, expected=bool(lines)):
+                require_same_run(server.experiment, folder, checkpoint, warn)
+                server.restore(checkpoint)
+            lines = [line for line in lines if line["round"] <= server.state.round]
+            loop = RoundLoop(server, self._callback, folder.path, lines)
+            loop.run(engine, lambda: self._baseline(folder.path / BASELINE))
+            return Run.load(folder.path)
+
+    def _baseline(self, path: Path) -> float | None:
+        """Return what the labels alone reach, from a run of its own inside this one's folder."""
+        if self.server.settings.baseline == "no":
+            return None
+        self._terminal.say("Training on the labels alone, to compare")
+        changes = {"method": "labels-only", "baseline": "no", "report": "no"}
+        changes |= {"diagnostics": "none", "callbacks": "none", "engine": "in-process"}
+        settings = self.server.settings.model_copy(
+            update=changes | {"ray_address": None, "out": str(path)}
+        )
+        try:
+            alone = Launcher(settings, Terminal(silent=True), self._where)
+            run = alone.run(alone.engine(), path if (path / CONFIG).exists() else None)
+        except FedflowerError as error:  # this run's own result stands without it
+            self._terminal.warn(f"no baseline, as the run on the labels alone failed: {error}")
+            return None
+        if notes := [note for line in run.metrics for note in line["notes"]]:
+            if alone.server.experiment.clients_train and not any(
+                x["aggregations"] for x in run.metrics
+            ):
+                self._terminal.warn(f"no baseline, as the labels alone trained nothing: {notes[0]}")
+                return None
+            self._terminal.warn(f"on the labels alone, {notes[-1]}")
+        return run.accuracy
+
+
+def cloud(given: Mapping[str, object], config: str | Path | None, terminal: Terminal) -> Cloud:
+    """Return the cloud of a new deployed run; or, where ``out`` holds one, of the rest of that."""
+    settings, resumed = cloud_settings(given, config)
+    launcher = Launcher(settings, terminal, "deployed")
+    return Cloud(launcher.server, launcher.run, resumed)

@@ -1,0 +1,66 @@
+"""The callback seam. The round loop knows no output: it only calls these hooks."""
+
+import contextlib
+from collections.abc import Sequence
+
+from flwr.app import ConfigRecord
+
+from fedflower.core.files import Record
+from fedflower.learning.devices import Weights
+from fedflower.runs.result import Run
+from fedflower.strategies import messaging, tier
+
+
+class Callback(tier.Observer):
+    """Does nothing in each hook. The first three are public, and all that a plug-in gets."""
+
+    def on_run_start(self, run: Run) -> None:
+        """Begin, before any training. A resumed ``run`` has the earlier rounds' metrics."""
+
+    def on_round_end(self, run: Run, metrics: Record) -> bool | None:
+        """See a round's line of metrics. A true result ends the run as completed."""
+        return None
+
+    def on_run_end(self, run: Run) -> None:
+        """End, whatever ``run.summary["status"]`` is: completed, failed or interrupted."""
+
+    def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
+        """See the state that a round begins from, and add to the config that clients get."""
+
+    def on_server_update(self, start: Weights, end: Weights) -> None:
+        """See the model before and after the server's last training of a round."""
+
+
+class CallbackList(Callback):
+    """Calls several callbacks in order."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks = callbacks
+
+    def on_run_start(self, run: Run) -> None:
+        for callback in self._callbacks:
+            callback.on_run_start(run)
+
+    def on_round_end(self, run: Run, metrics: Record) -> bool:
+        return any([callback.on_round_end(run, metrics) for callback in self._callbacks])  # noqa: C419
+
+    def on_run_end(self, run: Run) -> None:
+        with contextlib.ExitStack() as stack:  # so that each is called, even if one raises
+            for callback in reversed(self._callbacks):
+                stack.callback(callback.on_run_end, run)
+
+    def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
+        for callback in self._callbacks:
+            callback.on_round_start(state, config)
+
+    def on_server_update(self, start: Weights, end: Weights) -> None:
+        for callback in self._callbacks:
+            callback.on_server_update(start, end)
+
+    def on_client_update(self, place: tier.Place, update: messaging.Update) -> None:
+        for callback in self._callbacks:
+            callback.on_client_update(place, update)
+
+    def on_aggregation(self, place: tier.Place, start: Weights, end: Weights) -> None:
+        for callback in self._callbacks:
+            callback.on_aggregation(place, start, end)

@@ -1,0 +1,1 @@
+"""Adapters that let other Flower strategies aggregate for a tier."""

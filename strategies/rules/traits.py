@@ -1,0 +1,37 @@
+"""What is known of a rule of any kind: a function, a chain or a Flower strategy."""
+
+from flwr.serverapp.strategy import FedAvg, Strategy
+
+from .. import internals
+from . import Rule
+from .filters import Chain, Filter, steps_of
+from .means import Mean, WeightedMean
+
+AnyRule = Rule | Strategy | Chain
+
+
+def rule_or(name: str, rule: AnyRule | None, default: Rule) -> AnyRule:
+    """Return an argument that must be a rule, or the default where there is none."""
+    if rule is None:
+        return default
+    last = steps_of(rule)[-1]
+    if isinstance(last, Filter):
+        raise TypeError(f"{name} ends in a filter; add a rule to it, as in {rule!r} + Mean()")
+    if isinstance(last, type) or not (callable(last) or isinstance(last, Strategy)):
+        raise TypeError(
+            f"{name} must be a callable (updates, counts) like Median(), or a Flower strategy "
+            f"like FedAdam(), not {rule!r}"
+        )
+    return rule
+
+
+def trimmed(rule: AnyRule, updates: int) -> int | None:
+    """Return how many of so many values the rule cuts from each end, if it is of that kind."""
+    last = steps_of(rule)[-1]
+    own = getattr(last, "trimmed", None)
+    return own(updates) if callable(own) else internals.trimmed(last, updates)
+
+
+def is_mean(rule: AnyRule) -> bool:
+    """Tell whether a rule is known to be a plain or a weighted mean."""
+    return type(rule) in (Mean, WeightedMean, FedAvg)

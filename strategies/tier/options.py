@@ -1,0 +1,84 @@
+"""The options that tiers work by. ``HierarchicalStrategy`` describes each."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Literal, get_args
+
+from flwr.app import MetricRecord, RecordDict
+
+from ..compression import Compressor
+from ..errors import TooFewUpdatesError
+from ..messaging.replies import COUNT_KEY
+from ..rules import min_updates, name_of, require_whole
+from ..rules.means import WeightedMean
+from ..rules.traits import AnyRule
+from ..rules.trimmed import TrimmedMean
+
+TooFew = Literal["skip", "error", "mean"]
+MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Options:
+    """What every strategy has. They are its attributes, and are read anew at each use."""
+
+    fraction_train: float = 1.0
+    fraction_evaluate: float = 1.0
+    client_compression: Compressor | None = None
+    min_available_nodes: int | None = None
+    edge_quorum: int = 1
+    cloud_quorum: int = 1
+    too_few: TooFew = "skip"
+    buffers: Collection[str] = ()
+    window: int | None = None
+    seed: int = 0
+    min_train_nodes: int = 1
+    min_evaluate_nodes: int = 1
+    weighted_by_key: str = COUNT_KEY
+    arrayrecord_key: str = "arrays"
+    configrecord_key: str = "config"
+    train_metrics_aggr_fn: MetricsFn | None = None
+    evaluate_metrics_aggr_fn: MetricsFn | None = None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class EdgeOptions(Options):
+    """What an edge needs as well, in the cloud's process or in its own."""
+
+    edge_rounds: int = 1
+    edge_rule: AnyRule = field(default_factory=WeightedMean)
+    edge_compression: Compressor | None = None
+
+
+def require_valid(options: Options) -> None:
+    """Refuse an option that is out of range."""
+    train, evaluate, too_few = options.fraction_train, options.fraction_evaluate, options.too_few
+    if not 0 < train <= 1:
+        raise ValueError(f"fraction_train must be above 0 and at most 1, not {train}")
+    if not 0 <= evaluate <= 1:
+        raise ValueError(f"fraction_evaluate must be from 0 to 1, not {evaluate}")
+    if too_few not in get_args(TooFew):
+        raise ValueError(f"too_few must be one of {get_args(TooFew)}, not {too_few!r}")
+    if options.window is not None:
+        require_whole("window", options.window)
+    for name in ("edge_quorum", "cloud_quorum"):
+        require_whole(name, getattr(options, name))
+    for name in ("min_train_nodes", "min_evaluate_nodes", "seed"):
+        require_whole(name, getattr(options, name), least=0)
+    require_whole("min_available_nodes", options.min_available_nodes or 0, least=0)
+
+
+def require_enough(options: Options, names: tuple[str, ...], updates: int, source: str) -> None:
+    """Refuse those of the named quorums and rules that so many updates could never satisfy."""
+    for name in names:
+        value = getattr(options, name)
+        if isinstance(value, Integral):
+            if updates < int(value):
+                raise TooFewUpdatesError(name, value, f"{source}; use at most {updates}.")
+        elif updates < (needed := min_updates(value)) and options.too_few != "mean":
+            remedy = "Allow for fewer Byzantine ones"
+            if isinstance(value, TrimmedMean):
+                remedy = f"Use count={(updates - 1) // 2} or less"
+            advice = f"it needs {needed} updates, but {source}. {remedy}, or give it more."
+            raise TooFewUpdatesError(name, name_of(value), advice)

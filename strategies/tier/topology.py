@@ -1,0 +1,76 @@
+"""The topology: which clients take part, and behind which edge."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Client:
+    """One client. Order and randomness follow ``id``, since Flower's node ids are random."""
+
+    id: int
+    node_id: int
+    name: str
+    edge: str
+    size: int | None = None
+
+
+class Topology:
+    """A value that is replaced, never changed. Updates are combined in its order, edge by edge.
+
+    ``edge_nodes`` has the edges' own node ids, if they are processes of their own. An open
+    topology takes in every node that connects.
+    """
+
+    def __init__(
+        self,
+        clients: Iterable[Client],
+        edge_nodes: Mapping[str, int] | None = None,
+        *,
+        is_open: bool = False,
+    ) -> None:
+        self.clients, self.edge_nodes, self.is_open = list(clients), edge_nodes or {}, is_open
+        self.by_node: dict[int, Client] = {}
+        self.edges: dict[str, list[Client]] = {}
+        for client in self.clients:
+            if client.node_id in self.by_node:
+                raise ValueError(f"node {client.node_id} is listed twice; it can have one edge")
+            self.by_node[client.node_id] = client
+            self.edges.setdefault(client.edge, []).append(client)
+        self.edge_of = {  # for each node on the Grid
+            node: edge
+            for edge, own in self.edges.items()
+            for node in ([edge_nodes[edge]] if edge_nodes else [each.node_id for each in own])
+        }
+        self.position = {node: k for k, node in enumerate(self.edge_of)}
+
+    @classmethod
+    def of_edges(cls, edges: Mapping[str, Iterable[int]]) -> "Topology":
+        """Return the given nodes as clients, numbered in the order of their ids."""
+        nodes = {str(edge): [int(node) for node in own] for edge, own in edges.items()}
+        if not nodes or not all(nodes.values()):
+            raise ValueError(f"edges needs at least one edge, and a node on each, not {nodes}")
+        pairs = sorted((node, edge) for edge, own in nodes.items() for node in own)
+        return cls(Client(k, node, f"node {node}", edge) for k, (node, edge) in enumerate(pairs))
+
+    @classmethod
+    def in_blocks(cls, node_ids: Iterable[int], edges: int) -> "Topology":
+        """Cut the sorted node ids into open edges whose sizes differ by at most one."""
+        nodes = sorted(node_ids)
+        clients = (
+            Client(k, node, f"node {node}", f"edge-{k * edges // len(nodes)}")
+            for k, node in enumerate(nodes)
+        )
+        return cls(clients, is_open=True)
+
+    def with_newcomers(self, node_ids: Iterable[int]) -> "Topology":
+        """Put each unknown node on the smallest edge. Nobody else moves."""
+        if not (newcomers := sorted(set(node_ids) - set(self.by_node))):
+            return self
+        clients = list(self.clients)
+        sizes = {edge: len(own) for edge, own in self.edges.items()}
+        for node in newcomers:
+            edge = min(sizes, key=sizes.__getitem__)
+            sizes[edge] += 1
+            clients.append(Client(len(clients), node, f"node {node}", edge))
+        return Topology(clients, is_open=True)
