@@ -19,7 +19,6 @@ import torch
 from torchvision.transforms import RandAugment
 
 from fedflower.learning.augment.views import RandomViews
-from fedflower.learning.objectives import Consistency
 from fedflower.learning.training import batches
 
 SIZE, STEPS = 64, 20

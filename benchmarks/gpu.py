@@ -24,10 +24,11 @@ from fedflower.data.dataset import Split
 from fedflower.learning.augment.views import RandomViews
 from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
 from fedflower.learning.evaluation import evaluate, logits_of
-from fedflower.learning.methods import METHODS, LocalData
 from fedflower.learning.models import MODELS, build_model, norms
 from fedflower.learning.precision import Precision
 from fedflower.learning.training import Recipe, train
+from fedflower.methods import METHODS
+from fedflower.methods.base import LocalData
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 SHAPE, CLASSES = (3, 32, 32), 10

@@ -43,16 +43,16 @@ print(strategies.owner, ours.HierarchicalStrategy().edge_rounds, copy)
     assert python(code) == "user 1 Median()\n"
 
 
-def test_learning_and_data_import_without_flower_ray_or_pydantic():
+def test_methods_learning_and_data_import_without_flower_ray_or_pydantic():
     code = """
 import importlib, pkgutil, sys
 sys.modules.update(flwr=None, ray=None, pydantic=None)
-for name in ("fedflower.learning", "fedflower.data"):
+for name in ("fedflower.methods", "fedflower.learning", "fedflower.data"):
     for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):
         if module.name != "fedflower.learning.models.group_norm":  # Triton may be missing
             print(importlib.import_module(module.name).__name__)
 """
-    assert "fedflower.learning.methods" in python(code)
+    assert "fedflower.methods.fixmatch" in python(code)
 
 
 def test_the_command_starts_without_torch_or_flower():

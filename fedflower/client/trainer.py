@@ -16,7 +16,8 @@ from fedflower.learning.devices import (
     weights_of,
 )
 from fedflower.learning.evaluation import evaluate, logits_of
-from fedflower.learning.methods import LocalData
+from fedflower.learning.objectives import Objective
+from fedflower.methods.base import LocalData
 
 RESIDENT_BYTES = 2**30
 
@@ -106,9 +107,7 @@ class ClientTrainer:
         result = evaluate(logits, to_device(share.labels, experiment.device))
         return {"num-examples": len(share), "accuracy": result.accuracy, "loss": result.loss}
 
-    def _objective(
-        self, weights: Weights, client_id: int, rng: np.random.Generator
-    ) -> training.Objective:
+    def _objective(self, weights: Weights, client_id: int, rng: np.random.Generator) -> Objective:
         self._take(weights)
         experiment = self._experiment
         return experiment.method.objective(

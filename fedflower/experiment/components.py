@@ -20,11 +20,11 @@ from fedflower.faults.attacks import flips_labels
 from fedflower.faults.placement import attackers
 from fedflower.learning.augment.views import AUGMENTATIONS
 from fedflower.learning.devices import pick_device
-from fedflower.learning.methods import METHODS
 from fedflower.learning.models import MODELS, build_model
-from fedflower.learning.plugged import method_plugin
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
+from fedflower.methods import METHODS
+from fedflower.methods.plugins import method_plugin
 from fedflower.runs.deployment import Deployment
 
 Allocate = Callable[[Settings], tuple[Settings, Dataset, Partition]]

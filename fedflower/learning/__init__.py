@@ -1,1 +1,1 @@
-"""Models, augmentation, training methods and evaluation. Nothing here imports Flower."""
+"""Models, augmentation, the training loop and evaluation. Nothing here imports Flower."""

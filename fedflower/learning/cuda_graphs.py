@@ -9,6 +9,7 @@ import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,20 +17,28 @@ import torch
 from torch import nn
 
 from fedflower.learning.devices import tensors_of, to_device
-from fedflower.learning.formulas import Batch, Formula, Outcome
+from fedflower.learning.objectives import Batch, LossFunction, Outcome
 from fedflower.learning.precision import Precision, autocast
-from fedflower.learning.sgd import Descent, Options
+from fedflower.learning.sgd import LocalSGD, SGDOptions
 
-MOST_GRAPHS = 8  # for one model; a party's data gives rise to two or three
-_KNOWN_LAYERS = ("torch.nn.modules.", "fedflower.learning.models.")
+MOST_GRAPHS = 8  # for one model; a client's data gives rise to two or three
+_graph_safe = {each for each in vars(nn).values() if isinstance(each, type)}
+_graph_safe.add(nn.modules.linear.NonDynamicallyQuantizableLinear)  # inside attention
 
 Step = Callable[[Batch], Outcome]
+Layer = TypeVar("Layer", bound=type[nn.Module])
+
+
+def graph_safe(layer: Layer) -> Layer:
+    """Mark a class of ours, but not its subclasses, as launching the same kernels in each step."""
+    _graph_safe.add(layer)
+    return layer
 
 
 def can_replay(model: nn.Module, device: torch.device) -> bool:
     """Tell whether the model is on CUDA, and sure to launch the same kernels in each step.
 
-    Foreign code may count steps or draw with NumPy, which a graph would silently freeze. So
+    Other code may count steps or draw with NumPy, which a graph would silently freeze. So
     every layer must be torch's or ours and have no hook, unless the model says ``replayable``.
     """
     if device.type != "cuda":
@@ -37,7 +46,7 @@ def can_replay(model: nn.Module, device: torch.device) -> bool:
     if hasattr(model, "replayable"):
         return bool(model.replayable)
     return all(
-        type(layer).__module__.startswith(_KNOWN_LAYERS)
+        type(layer) in _graph_safe
         and "forward" not in vars(layer)
         and not (layer._forward_hooks or layer._forward_pre_hooks)
         and not (layer._backward_hooks or layer._backward_pre_hooks)
@@ -46,33 +55,37 @@ def can_replay(model: nn.Module, device: torch.device) -> bool:
 
 
 class Replays:
-    """One model's optimiser, and a graph for each formula and shape of batch that it has met."""
+    """One model's optimiser, and a graph for each loss and shape of batch that it has met."""
 
-    def __init__(self, model: nn.Module, options: Options, precision: Precision) -> None:
-        self.descent, self._precision = Descent(model, options), precision
+    def __init__(self, model: nn.Module, options: SGDOptions, precision: Precision) -> None:
+        self.optimizer, self._precision = LocalSGD(model, options), precision
         self._graphs: dict[Hashable, Step | None] = {}
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # An outcome is used before the next step starts, so the graphs can share scratch memory.
         self._pool = torch.cuda.graph_pool_handle()
 
     def step(
-        self, model: nn.Module, formula: Formula, batch: Batch, numbers: tuple[float, ...]
+        self,
+        model: nn.Module,
+        loss_function: LossFunction,
+        batch: Batch,
+        numbers: tuple[float, ...],
     ) -> Outcome:
-        """Take a step. ``numbers`` are the learning rate and the formula's draws.
+        """Take a step. ``numbers`` are the learning rate and the loss function's draws.
 
         The next step may overwrite the outcome.
         """
         device = batch[0].device
         inputs = (to_device(np.array(numbers, np.float32), device), *batch)
-        key = (formula, *((each.shape, each.dtype) for each in inputs))
+        key = (loss_function, *((each.shape, each.dtype) for each in inputs))
         if replay := self._graphs.get(key):
             return replay(inputs)
 
         def run(inputs: Batch) -> Outcome:
             lr, *draws = inputs[0].unbind()
             with autocast(self._precision, device):
-                loss, accepted = formula(model, inputs[1:], draws)
-            return self.descent.step(loss, lr), accepted
+                loss, mask = loss_function(model, inputs[1:], draws)
+            return self.optimizer.step(loss, lr), mask
 
         if key in self._graphs or len(self._graphs) >= MOST_GRAPHS:
             return run(inputs)
@@ -111,14 +124,14 @@ class Replays:
 _kept: WeakKeyDictionary[nn.Module, tuple[Hashable, Replays]] = WeakKeyDictionary()
 
 
-def restart(model: nn.Module, options: Options, precision: Precision) -> Replays:
+def restart(model: nn.Module, options: SGDOptions, precision: Precision) -> Replays:
     """Return the model's graphs with a fresh optimiser; new ones if they no longer fit."""
     places = tuple((t.data_ptr(), t.requires_grad) for t in tensors_of(model).values())
     fit = (options, precision, places)
     if model not in _kept or _kept[model][0] != fit:
         _kept[model] = fit, Replays(model, options, precision)
     replays = _kept[model][1]
-    replays.descent.restart()
+    replays.optimizer.restart()
     return replays
 
 

@@ -1,164 +1,122 @@
-"""What the training methods are made of: a loss, with the samples and views that feed it."""
+"""Objectives: a loss, with the samples and views that feed it.
 
-from abc import abstractmethod
-from collections.abc import Callable
+A loss function holds no data, draws nothing and reads nothing back from the device. Equal loss
+functions therefore launch the same kernels, and a CUDA graph captured for one client serves
+the next.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.random import Generator
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedflower.data.dataset import Indices
-from fedflower.learning import formulas
-from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import to_device
-from fedflower.learning.evaluation import logits_of
-from fedflower.learning.formulas import Formula
-from fedflower.learning.training import Objective
+
+Batch = tuple[Tensor, ...]
+Draws = Sequence[float | Tensor]
+Outcome = tuple[Tensor, Tensor | None]  # the loss, and the mask of any pseudo-labels that it made
+LossFunction = Callable[[nn.Module, Batch, Draws], Outcome]
 
 
-class _ByFormula(Objective):
+class Objective(ABC):
+    """A loss over ``images``, the set that a client or the server trains on. It may be empty.
+
+    A subclass gives ``inputs``, and either ``loss`` or a ``loss_function``. With the latter, its
+    steps can be replayed as a CUDA graph.
+    """
+
+    images: Tensor
+    _is_pure = False
+
+    def __init_subclass__(cls) -> None:
+        # An inherited loss function says nothing about a loss that was written after it.
+        names = {"loss", "loss_function"}
+        last = next(vars(each) for each in cls.__mro__ if vars(each).keys() & names)
+        cls._is_pure = "loss_function" in last
+
+    @property
+    def size(self) -> int:
+        """The number of samples to report."""
+        return len(self.images)
+
+    def order(self, length: int, rng: Generator) -> Indices:
+        """Return the next ``length`` samples: whole passes, each in a fresh random order."""
+        samples = len(self.images)
+        passes = [rng.permutation(samples) for _ in range(math.ceil(length / samples))]
+        return np.concatenate(passes)[:length]
+
     @abstractmethod
-    def _formula(self) -> Formula: ...
+    def inputs(self, index: Tensor, rng: Generator) -> Batch:
+        """Return what ``loss`` needs for these samples, each tensor with a row for each."""
 
-    def formula(self) -> Formula | None:
-        """Return the loss as a pure function."""
-        return self._formula()
-
-    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
-        """Return the formula's value on a batch."""
-        loss, accepted = self._formula()(model, batch, self.draws(rng))
-        if accepted is not None:
-            self.tally(accepted)
+    def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
+        """Return the loss on some rows of ``inputs``."""
+        if (function := self.loss_function()) is None:
+            raise NotImplementedError(f"{type(self).__name__} has neither loss nor loss_function")
+        loss, mask = function(model, batch, self.draws(rng))
+        self.record_mask(mask)
         return loss
+
+    def loss_function(self) -> LossFunction | None:
+        """Return the loss as a pure function, if it can be put so."""
+        return None
+
+    def replayable(self) -> LossFunction | None:
+        """Return the loss function, if it is all that ``loss`` computes."""
+        return self.loss_function() if self._is_pure else None
+
+    def draws(self, rng: Generator) -> tuple[float, ...]:
+        """Return the random numbers that the loss function takes in one step."""
+        return ()
+
+    def record_mask(self, mask: Tensor | None) -> None:  # noqa: B027
+        """Record which pseudo-labels the loss function accepted in one step."""
+
+    def metrics(self) -> dict[str, float]:
+        """Return what to report beside the loss."""
+        return {}
+
+
+def cross_entropy(model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
+    """Return the mean cross-entropy of views with their labels."""
+    return functional.cross_entropy(model(batch[0]).float(), batch[1]), None
 
 
 @dataclass
-class CrossEntropy(_ByFormula):
+class CrossEntropy(Objective):
     """Cross-entropy with given labels, on one random view of each image."""
 
     images: Tensor
     labels: Tensor
     view: Callable[[Tensor, Generator], Tensor]
 
-    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
+    def inputs(self, index: Tensor, rng: Generator) -> Batch:
         """Return the views and their labels."""
         return self.view(self.images[index], rng), self.labels[index]
 
-    def _formula(self) -> Formula:
-        return formulas.cross_entropy
+    def loss_function(self) -> LossFunction:
+        """Return ``cross_entropy``."""
+        return cross_entropy
 
 
-class FixedPseudoLabels(CrossEntropy):
-    """SemiFL's client loss (Diao et al. 2022, arXiv 2106.01432).
+@dataclass(frozen=True)
+class Sum:
+    """A loss on the first two tensors, views and labels, plus another on the rest."""
 
-    The model labels a weak view of every image once, before training. The images whose
-    confidence reaches the threshold are then learnt from strong views.
+    labelled: LossFunction
+    unlabelled: LossFunction
 
-    With ``mix``, each is also paired with a random image, confident or not. For one weight
-    drawn from Beta(mix, mix) for the batch, the blend of their weak views must predict the
-    same blend of their pseudo-labels.
-
-    With ``balance``, which is not in the paper, an image is drawn in proportion to the size of
-    its pseudo-class to the power of -balance. Otherwise a class that the model favours gets
-    more of the steps, and so is favoured more.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        images: Tensor,
-        views: Views,
-        rng: Generator,
-        *,
-        threshold: float,
-        mix: float,
-        balance: float,
-        relabel: Tensor | None = None,
-    ) -> None:
-        logits = logits_of(model, images, lambda batch: views.weak(batch, rng))
-        confidence, guesses = logits.softmax(dim=1).max(dim=1)
-        guesses = guesses if relabel is None else relabel[guesses]
-        accepted = (confidence >= threshold).nonzero().flatten()
-        super().__init__(images[accepted], guesses[accepted], views.strong)
-        self._offered, self._guesses = images, guesses
-        self._weak, self._mix, self._balance = views.weak, mix, balance
-
-    def order(self, length: int, rng: Generator) -> Indices:
-        """Return the next samples, evening out the pseudo-classes if asked to."""
-        if not self._balance:
-            return super().order(length, rng)
-        labels = self.labels.cpu().numpy()
-        weights = np.bincount(labels)[labels] ** -float(self._balance)
-        return rng.choice(len(labels), length, p=weights / weights.sum())
-
-    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
-        """Return strong views and labels; to mix, also weak views, partners and their labels."""
-        fixed = super().inputs(index, rng)
-        if not self._mix:
-            return fixed
-        drawn = to_device(rng.integers(len(self._offered), size=len(index)), index.device)
-        weak, partners = self._weak(self.images[index], rng), self._weak(self._offered[drawn], rng)
-        return *fixed, weak, partners, self._guesses[drawn]
-
-    def draws(self, rng: Generator) -> tuple[float, ...]:
-        """Return the batch's own share of each blend, if there are blends."""
-        return (float(rng.beta(self._mix, self._mix)),) if self._mix else ()
-
-    def metrics(self) -> dict[str, float]:
-        """Report the share of pseudo-labels that were accepted."""
-        return {"accepted": len(self.images) / len(self._offered)}
-
-    def _formula(self) -> Formula:
-        return formulas.with_blends if self._mix else formulas.cross_entropy
-
-
-class Consistency(_ByFormula):
-    """SSFL's consistency loss (Zhang et al. 2021, arXiv 2008.11364).
-
-    In each step the model guesses on a weak view, and where it is confident it must give the
-    same answer on a strong one. The sum is divided by the batch size, not by the number kept.
-    """
-
-    def __init__(
-        self, images: Tensor, views: Views, threshold: float, relabel: Tensor | None = None
-    ) -> None:
-        self.images, self._views, self._threshold = images, views, threshold
-        self._relabel = relabel
-        self._accepted, self._seen = torch.zeros((), device=images.device), 0
-
-    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
-        """Return a weak view and an independent strong one."""
-        images = self.images[index]
-        return self._views.weak(images, rng), self._views.strong(images, rng), *self._tables(index)
-
-    def tally(self, accepted: Tensor) -> None:
-        """Count on the device, so that no step waits for it."""
-        self._accepted += accepted.sum()
-        self._seen += len(accepted)
-
-    def metrics(self) -> dict[str, float]:
-        """Report the share of pseudo-labels that were accepted."""
-        return {"accepted": self._accepted.item() / self._seen} if self._seen else {}
-
-    def _formula(self) -> Formula:
-        return formulas.Consistency(self._threshold)
-
-    def _tables(self, index: Tensor) -> tuple[Tensor, ...]:
-        """Return any relabelling as one more input, since a formula holds no tensor."""
-        return () if self._relabel is None else (self._relabel.expand(len(index), -1),)
-
-
-class SelfTraining(Consistency):
-    """The same loss with one weak view on both sides. The guess is made in evaluation mode."""
-
-    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
-        """Return one weak view."""
-        return self._views.weak(self.images[index], rng), *self._tables(index)
-
-    def _formula(self) -> Formula:
-        return formulas.SelfTraining(self._threshold)
+    def __call__(self, model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
+        """Return the sum, and the second loss's mask."""
+        first, _ = self.labelled(model, batch[:2], ())
+        second, mask = self.unlabelled(model, batch[2:], draws)
+        return first + second, mask
 
 
 class WithLabels(Objective):
@@ -178,14 +136,14 @@ class WithLabels(Objective):
         """Return the next unlabelled samples, or labelled ones if none was accepted."""
         return (self._unlabelled if self._both else self._labelled).order(length, rng)
 
-    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
+    def inputs(self, index: Tensor, rng: Generator) -> Batch:
         """Return labelled inputs, followed by the unlabelled ones."""
         if not self._both:
             return self._labelled.inputs(index, rng)
         drawn = to_device(self._labelled.order(len(index), rng), index.device)
         return *self._labelled.inputs(drawn, rng), *self._unlabelled.inputs(index, rng)
 
-    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
+    def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
         """Return the sum of the two losses."""
         loss = self._labelled.loss(model, batch[:2], rng)
         return loss + self._unlabelled.loss(model, batch[2:], rng) if self._both else loss
@@ -194,17 +152,17 @@ class WithLabels(Objective):
         """Report what the unlabelled loss does."""
         return self._unlabelled.metrics()
 
-    def formula(self) -> Formula | None:
-        """Return the sum of the two formulas, if each loss has one."""
-        labelled, unlabelled = self._labelled.formula(), self._unlabelled.formula()
+    def loss_function(self) -> LossFunction | None:
+        """Return the sum of the two loss functions, if each loss has one."""
+        labelled, unlabelled = self._labelled.replayable(), self._unlabelled.replayable()
         if not self._both:
             return labelled
-        return formulas.Sum(labelled, unlabelled) if labelled and unlabelled else None
+        return Sum(labelled, unlabelled) if labelled and unlabelled else None
 
     def draws(self, rng: Generator) -> tuple[float, ...]:
         """Return the unlabelled loss's draws."""
         return self._unlabelled.draws(rng) if self._both else ()
 
-    def tally(self, accepted: Tensor) -> None:
-        """Pass the pseudo-labels on to the loss that made them."""
-        self._unlabelled.tally(accepted)
+    def record_mask(self, mask: Tensor | None) -> None:
+        """Pass the mask on to the loss that made it."""
+        self._unlabelled.record_mask(mask)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 
-class Options(NamedTuple):
+class SGDOptions(NamedTuple):
     """What stays the same from step to step. See ``Recipe``."""
 
     momentum: float
@@ -19,10 +19,10 @@ class Options(NamedTuple):
     proximal_mu: float
 
 
-class Descent:
+class LocalSGD:
     """An optimiser's state for one model."""
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: SGDOptions) -> None:
         self._parameters, self._options = list(model.parameters()), options
         self._velocities: dict[Tensor, Tensor | None] = {}
         self._anchors = [p.detach().clone() for p in self._parameters if options.proximal_mu]

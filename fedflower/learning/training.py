@@ -1,7 +1,6 @@
 """The one training loop, for clients and the server alike."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,67 +9,16 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from fedflower.data.dataset import Indices
 from fedflower.learning import cuda_graphs
 from fedflower.learning.devices import Weights, to_device
-from fedflower.learning.formulas import Batch, Formula
+from fedflower.learning.objectives import Batch, Objective
 from fedflower.learning.precision import Precision, autocast, repeatable
-from fedflower.learning.sgd import Descent, Options
+from fedflower.learning.sgd import LocalSGD, SGDOptions
 
 # Views are made for many steps at once, since each operation has a fixed cost for a call.
 # A CPU's share fits its cache. The share decides the order of the draws, and so the result.
 PIXELS_AT_ONCE = 2**19
 PIXELS_AT_ONCE_ON_CUDA = 2**23
-
-
-class Objective(ABC):
-    """A loss over ``images``, the set that a party trains on. It may be empty.
-
-    ``inputs`` and ``loss`` are all that a subclass needs. One that also gives its loss as a
-    ``formula``, with ``draws`` and ``tally``, has its steps replayed as a CUDA graph.
-    """
-
-    images: Tensor
-
-    def __init_subclass__(cls) -> None:
-        # An inherited formula says nothing about a loss that was written after it.
-        writer = next(each for each in cls.__mro__ if vars(each).keys() & {"loss", "formula"})
-        if "formula" not in vars(writer):
-            cls.formula = Objective.formula  # type: ignore[method-assign]
-
-    @property
-    def size(self) -> int:
-        """The number of samples that the party reports."""
-        return len(self.images)
-
-    def order(self, length: int, rng: Generator) -> Indices:
-        """Return the next ``length`` samples: whole passes, each in a fresh random order."""
-        samples = len(self.images)
-        passes = [rng.permutation(samples) for _ in range(math.ceil(length / samples))]
-        return np.concatenate(passes)[:length]
-
-    @abstractmethod
-    def inputs(self, index: Tensor, rng: Generator) -> tuple[Tensor, ...]:
-        """Return what ``loss`` needs for these samples, each tensor with a row for each."""
-
-    @abstractmethod
-    def loss(self, model: nn.Module, batch: tuple[Tensor, ...], rng: Generator) -> Tensor:
-        """Return the loss on some rows of ``inputs``."""
-
-    def metrics(self) -> dict[str, float]:
-        """Return what the party reports beside its loss."""
-        return {}
-
-    def formula(self) -> Formula | None:
-        """Return what ``loss`` computes as a pure function, if it can be put so."""
-        return None
-
-    def draws(self, rng: Generator) -> tuple[float, ...]:
-        """Return the random numbers that the formula takes in one step."""
-        return ()
-
-    def tally(self, accepted: Tensor) -> None:  # noqa: B027
-        """Take note of the pseudo-labels that the formula accepted in one step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,25 +103,24 @@ def _stepper(
     model: nn.Module, objective: Objective, recipe: Recipe, rng: Generator
 ) -> Callable[[Batch, float], Tensor]:
     """Return a function that takes one step on a batch at a learning rate, and gives the loss."""
-    options = Options(recipe.momentum, recipe.weight_decay, recipe.clip_norm, recipe.proximal_mu)
-    arithmetic = autocast(recipe.precision, objective.images.device)
-    formula = objective.formula()
-    if formula and cuda_graphs.can_replay(model, objective.images.device):
+    options = SGDOptions(recipe.momentum, recipe.weight_decay, recipe.clip_norm, recipe.proximal_mu)
+    precision = autocast(recipe.precision, objective.images.device)
+    loss_function = objective.replayable()
+    if loss_function and cuda_graphs.can_replay(model, objective.images.device):
         replays = cuda_graphs.restart(model, options, recipe.precision)
 
         def replayed(batch: Batch, lr: float) -> Tensor:
-            loss, accepted = replays.step(model, formula, batch, (lr, *objective.draws(rng)))
-            if accepted is not None:
-                objective.tally(accepted)
+            loss, mask = replays.step(model, loss_function, batch, (lr, *objective.draws(rng)))
+            objective.record_mask(mask)
             return loss
 
         return replayed
 
-    descent = Descent(model, options)
+    optimizer = LocalSGD(model, options)
 
     def plain(batch: Batch, lr: float) -> Tensor:
-        with arithmetic:
+        with precision:
             loss = objective.loss(model, batch, rng)
-        return descent.step(loss, lr)
+        return optimizer.step(loss, lr)
 
     return plain

@@ -5,8 +5,8 @@ import importlib
 import torch
 
 from fedflower.config.resolution import resolve
-from fedflower.learning.methods import Alternate
 from fedflower.learning.models import build_model
+from fedflower.methods.semifl import SemiFL
 from tests.helpers import ROOT
 
 
@@ -18,5 +18,5 @@ def test_the_stock_app_has_the_model_and_the_recipe_of_the_mnist_preset(monkeypa
     images = torch.randn(4, 1, 28, 28, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(stock(images), ours(images), atol=1e-4, rtol=1e-4)
     assert preset.batch_size == task.BATCH
-    assert Alternate().threshold == task.THRESHOLD
+    assert SemiFL().threshold == task.THRESHOLD
     assert preset.lr == task.cosine(1, preset.rounds, preset.local_steps)(0)

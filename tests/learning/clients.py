@@ -6,9 +6,10 @@ import torch
 from fedflower.core import registry
 from fedflower.learning.augment.views import RandomViews
 from fedflower.learning.devices import to_device, weights_of
-from fedflower.learning.methods import METHODS, LocalData
 from fedflower.learning.models import build_model
 from fedflower.learning.training import Recipe, train
+from fedflower.methods import METHODS
+from fedflower.methods.base import LocalData
 
 VIEWS = RandomViews((0.5,) * 3, (0.25,) * 3, mirror=True)
 IMAGES = np.random.default_rng(0).integers(256, size=(96, 3, 16, 16), dtype=np.uint8)

@@ -1,6 +1,7 @@
 """What graphs are kept and fed, checked on the CPU. test_cuda.py runs real ones."""
 
 import gc
+import typing
 import weakref
 from contextlib import nullcontext
 from unittest.mock import Mock
@@ -13,6 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedflower.learning import cuda_graphs
 from fedflower.learning.devices import load_weights, weights_of
+from fedflower.learning.models import MODELS, build_model
+from fedflower.learning.models.norms import GroupNorm, Norm
 from tests.learning.clients import EVERY_METHOD, distance, model_on, serve
 
 CUDA = torch.device("cuda")
@@ -129,3 +132,16 @@ def test_foreign_code_is_replayed_only_if_the_model_vouches_for_it():
     assert not cuda_graphs.can_replay(ours, CUDA)
     model.replayable = True
     assert cuda_graphs.can_replay(model, CUDA)
+
+
+@pytest.mark.parametrize("spec", [*MODELS, *(f"cnn,norm={each}" for each in typing.get_args(Norm))])
+def test_each_of_our_models_qualifies_for_cuda_graphs(spec):
+    assert cuda_graphs.can_replay(build_model(spec, (3, 32, 32), 10, torch.device("meta")), CUDA)
+
+
+def test_a_subclass_of_a_known_layer_does_not_qualify():
+    class Own(GroupNorm):
+        pass
+
+    assert cuda_graphs.can_replay(nn.TransformerEncoderLayer(4, 2), CUDA)
+    assert not cuda_graphs.can_replay(nn.Sequential(Own(1, 4)), CUDA)

@@ -11,10 +11,11 @@ from torch import nn
 from fedflower.learning.augment.views import RandomViews, Views
 from fedflower.learning.devices import load_weights, weights_of
 from fedflower.learning.evaluation import evaluate
-from fedflower.learning.methods import Alternate, LocalData
 from fedflower.learning.models.small import cnn
 from fedflower.learning.objectives import CrossEntropy
 from fedflower.learning.training import Recipe, batches, train
+from fedflower.methods.base import LocalData
+from fedflower.methods.semifl import SemiFL
 from strategies import HierarchicalStrategy, Mean, Median, TrimmedMean, WeightedMean
 from tests.learning.clients import model_on, objective_for, recipe
 from tests.strategies.nodes import grid_of, record
@@ -116,7 +117,7 @@ def test_epochs_become_steps():
 def test_alternate_keeps_the_received_models_confident_guesses():
     # Class 1 has the logit 4x, so its confidence is 0.5, 0.69 and 0.98 on these images.
     data = LocalData(pixels(0, 51, 255), pixels(), torch.zeros(0))
-    objective = Alternate(threshold=0.95).objective(linear(0, 4), data, PLAIN, rng())
+    objective = SemiFL(threshold=0.95).objective(linear(0, 4), data, PLAIN, rng())
     assert (objective.images.flatten().tolist(), objective.labels.tolist()) == ([255], [1])
     assert objective.metrics() == {"accepted": 1 / 3}
 

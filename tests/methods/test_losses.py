@@ -3,9 +3,13 @@ import pytest
 import torch
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.methods import Alternate, Consistency, LabelsOnly, LocalData, SelfTraining
 from fedflower.learning.objectives import CrossEntropy, WithLabels
 from fedflower.learning.training import gradient
+from fedflower.methods.base import LocalData
+from fedflower.methods.fixmatch import FixMatch
+from fedflower.methods.self_training import SelfTraining
+from fedflower.methods.semifl import SemiFL
+from fedflower.methods.supervised import LabelsOnly
 from tests.learning.clients import EVERY_METHOD, model_on, objective_for
 from tests.learning.test_training import PLAIN, linear, pixels, rng
 
@@ -37,13 +41,13 @@ def loss_of(method, data, draws=None):
 
 
 def test_consistency_divides_by_the_batch_and_makes_one_forward_pass():
-    loss, objective, calls = loss_of(Consistency(), LocalData(pixels(255, 51), *NO_LABELS))
+    loss, objective, calls = loss_of(FixMatch(), LocalData(pixels(255, 51), *NO_LABELS))
     assert loss == pytest.approx(entropy(2) / 2)
     assert calls == [(True, 4)]
     assert (objective.size, objective.metrics()) == (2, {"accepted": 0.5})
 
 
-def test_self_training_guesses_in_evaluation_mode_on_the_same_weak_view():
+def test_self_training_pseudo_labels_in_evaluation_mode_on_the_same_weak_view():
     loss, _, calls = loss_of(SelfTraining(), LocalData(pixels(255, 51), *NO_LABELS))
     assert loss == pytest.approx(entropy(4) / 2, rel=1e-4)
     assert calls == [(False, 2), (True, 2)]
@@ -61,7 +65,7 @@ def test_the_mix_loss_by_hand():
             return 0.75
 
     # The blend is x = 0.75, where class 1 leads by 3; the partner's pseudo-label is class 0.
-    loss, _, calls = loss_of(Alternate(mix=0.75), LocalData(pixels(255, 0), *NO_LABELS), Draws())
+    loss, _, calls = loss_of(SemiFL(mix=0.75), LocalData(pixels(255, 0), *NO_LABELS), Draws())
     assert loss == pytest.approx(entropy(2) + 0.75 * entropy(3) + 0.25 * entropy(-3))
     assert calls == [(True, 1), (True, 1)]
 
@@ -69,9 +73,9 @@ def test_the_mix_loss_by_hand():
 @pytest.mark.parametrize(
     ("method", "image", "unlabelled_loss", "size"),
     [
-        (Consistency(), 255, entropy(2), 2),
-        (Alternate(), 255, entropy(2), 2),
-        (Alternate(), 51, 0, 1),
+        (FixMatch(), 255, entropy(2), 2),
+        (SemiFL(), 255, entropy(2), 2),
+        (SemiFL(), 51, 0, 1),
         (LabelsOnly(), 255, 0, 1),
     ],
 )
@@ -85,14 +89,14 @@ def test_a_clients_labels_add_their_loss_with_weight_one(method, image, unlabell
     ("method", "margins"),
     [
         (LabelsOnly(), []),
-        (Consistency(), [-2]),
+        (FixMatch(), [-2]),
         (SelfTraining(), [-4]),
-        (Alternate(), [-2]),
-        (Alternate(mix=1), [-2, -4]),
+        (SemiFL(), [-2]),
+        (SemiFL(mix=1), [-2, -4]),
     ],
 )
 def test_relabelling_turns_labels_and_pseudo_labels_alike(method, margins):
-    # The label 0 becomes 1, which leads by 4. The guess 1 becomes 0, which trails.
+    # The label 0 becomes 1, which leads by 4. The pseudo-label 1 becomes 0, which trails.
     data = LocalData(pixels(255), pixels(255), torch.tensor([0]), relabel=torch.tensor([1, 0]))
     wanted = entropy(4) + sum(map(entropy, margins))
     assert loss_of(method, data)[0] == pytest.approx(wanted, rel=1e-4)
@@ -101,7 +105,7 @@ def test_relabelling_turns_labels_and_pseudo_labels_alike(method, margins):
 @pytest.mark.parametrize(("balance", "share"), [(0, 0.1), (0.5, 0.25), (1, 0.5)])
 def test_balance_evens_out_the_pseudo_classes(balance, share):
     data = LocalData(pixels(*[0] * 9, 255), *NO_LABELS)
-    objective = Alternate(threshold=0, balance=balance).objective(linear(0, 4), data, PLAIN, rng())
+    objective = SemiFL(threshold=0, balance=balance).objective(linear(0, 4), data, PLAIN, rng())
     assert (objective.order(5000, rng()) == 9).mean() == pytest.approx(share, abs=0.02)
     assert objective.size == 10
 
@@ -115,17 +119,17 @@ def test_the_gradient_sums_the_batches_of_one_pass():
 
 @pytest.mark.parametrize("labelled", [0, 20])
 @pytest.mark.parametrize("method", EVERY_METHOD)
-def test_a_formula_is_the_loss_and_serves_another_client_too(method, labelled):
+def test_a_loss_function_is_the_loss_and_serves_another_client_too(method, labelled):
     model = model_on("cpu")
     one, other = (objective_for(model, method, rng(), labelled, count) for count in (30, 40))
     batch = other.inputs(torch.arange(8), rng())
     draws = torch.tensor(other.draws(rng())).unbind()
-    assert len({one.formula(), other.formula()}) == 1
-    loss, _ = one.formula()(model, batch, draws)
+    assert len({one.replayable(), other.replayable()}) == 1
+    loss, _ = one.replayable()(model, batch, draws)
     torch.testing.assert_close(loss, other.loss(model, batch, rng()))
 
 
-def test_a_loss_of_ones_own_inherits_no_formula():
+def test_a_loss_of_ones_own_inherits_no_loss_function():
     class Doubling:
         def loss(self, model, batch, rng):
             return 2 * super().loss(model, batch, rng)
@@ -136,5 +140,5 @@ def test_a_loss_of_ones_own_inherits_no_formula():
     plain, doubled = (
         kind(pixels(9), torch.tensor([0]), PLAIN.weak) for kind in (CrossEntropy, Doubled)
     )
-    assert WithLabels(plain, plain).formula() is not None
-    assert doubled.formula() is WithLabels(doubled, plain).formula() is None
+    assert WithLabels(plain, plain).replayable() is not None
+    assert doubled.replayable() is WithLabels(doubled, plain).replayable() is None

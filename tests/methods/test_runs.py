@@ -6,7 +6,7 @@ import safetensors.numpy
 
 import fedflower
 from fedflower.config.resolution import preset_names
-from fedflower.learning.methods import METHODS
+from fedflower.methods import METHODS
 from fedflower.server.trainer import ServerTrainer
 from tests.data.samples import write_cifar10, write_emnist, write_svhn
 from tests.helpers import model_bytes, tiny_run, write_mnist

@@ -14,7 +14,7 @@ from fedflower.client.trainer import ClientTrainer
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.experiment import allocation
 from fedflower.learning.devices import weights_of
-from fedflower.learning.sgd import Descent
+from fedflower.learning.sgd import LocalSGD
 from fedflower.server.trainer import ServerTrainer
 from strategies.messaging import to_record
 from tests.helpers import model_bytes, tiny_experiment, tiny_run
@@ -35,8 +35,8 @@ def test_supervised_clients_learn_without_server_labels():
 
 
 def test_steps_and_aggregations_are_counted_exactly(monkeypatch):
-    steps, step = [], Descent.step
-    monkeypatch.setattr(Descent, "step", lambda *given: steps.append(1) or step(*given))
+    steps, step = [], LocalSGD.step
+    monkeypatch.setattr(LocalSGD, "step", lambda *given: steps.append(1) or step(*given))
     run = tiny_run(method="supervised", clients=4, fraction_train=1, local_steps=3, rounds=2)
     by_client, by_tier = Counter(), Counter()
     for line in run.metrics:

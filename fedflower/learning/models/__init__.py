@@ -7,7 +7,7 @@ from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.data.dataset import Shape
 from fedflower.learning.models import residual, small
-from fedflower.learning.plugged import model_plugin
+from fedflower.learning.models.plugins import model_plugin
 
 MODELS: registry.Registry[nn.Module] = {
     "cnn": small.cnn,

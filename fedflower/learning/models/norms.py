@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedflower.learning.cuda_graphs import graph_safe
+
 Norm = Literal["batch", "static-batch", "group", "filter-response"]
 
 
+@graph_safe
 class StaticBatchNorm(nn.BatchNorm2d):
     """BatchNorm that tracks nothing in training (SemiFL); ``calibrate`` sets its statistics."""
 
@@ -25,6 +28,7 @@ class StaticBatchNorm(nn.BatchNorm2d):
         return super().forward(x)
 
 
+@graph_safe
 class GroupNorm(nn.GroupNorm):
     """torch's GroupNorm, with kernels of our own for bfloat16 on CUDA."""
 
@@ -37,6 +41,7 @@ class GroupNorm(nn.GroupNorm):
         return super().forward(x)
 
 
+@graph_safe
 class FilterResponseNorm(nn.Module):
     """max(weight * x / sqrt(mean(x²) + 1e-6) + bias, threshold), for each image and channel."""
 

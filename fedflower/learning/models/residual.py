@@ -5,10 +5,12 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from fedflower.data.dataset import Shape
+from fedflower.learning.cuda_graphs import graph_safe
 from fedflower.learning.models.norms import Norm, activation, norm_layer
 from fedflower.learning.models.small import need_side
 
 
+@graph_safe
 class Residual(nn.Module):
     """Adds a branch to its input, or to a projection of it."""
 
