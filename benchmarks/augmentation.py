@@ -44,12 +44,13 @@ def compare(shape: tuple[int, int, int], operations: int, chance: float, turns: 
     partition = plain_loop.Partition(images, np.zeros(len(images), int), *transforms)
     views = RandomViews(mean, std, mirror=True, chance=chance)
     alone = RandAugment(num_ops=operations)
+    pixels = torch.from_numpy(images)
+    data = LocalData(pixels, pixels[:0], torch.zeros(0))
+    objective = FixMatch().objective(torch.nn.Identity(), data, views, rng)
     sources: tuple[Callable[[], Iterable[object]], ...] = (
         lambda: map(alone, partition.images),
         functools.partial(plain_loop.loader, partition, STEPS, SIZE),
-        functools.partial(
-            batches, Consistency(torch.from_numpy(images), views, 0), STEPS, SIZE, rng
-        ),
+        functools.partial(batches, objective, STEPS, SIZE, rng),
     )
     rates = [[images_a_second(source) for source in sources] for _ in range(turns)]
     *theirs, ours = map(statistics.median, zip(*rates, strict=True))

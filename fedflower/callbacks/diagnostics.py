@@ -12,6 +12,7 @@ from flwr.app import ConfigRecord
 from fedflower.config.settings import Settings
 from fedflower.core import registry
 from fedflower.core.files import Record, finite
+from fedflower.core.specs import name_of
 from fedflower.learning.devices import Weights
 from fedflower.learning.diversity import Divergence, Diversity
 from fedflower.runs.folder import RunFolder
@@ -37,7 +38,7 @@ DIAGNOSTICS: registry.Registry[object] = {
 def chosen_diagnostics(settings: Settings) -> dict[str, object]:
     """Return the diagnostics that the setting joins with ``+``, each with its options."""
     return {
-        registry.name_of(each): registry.build("diagnostics", each, DIAGNOSTICS)
+        name_of(each): registry.build("diagnostics", each, DIAGNOSTICS)
         for each in settings.diagnostics.split("+")
     }
 

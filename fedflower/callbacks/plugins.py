@@ -8,6 +8,7 @@ from fedflower.core import registry
 from fedflower.core.files import Record
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, described, load, misfit_of
+from fedflower.core.specs import steps_of
 from fedflower.errors import RunError, nearest
 from fedflower.runs.result import Run
 from fedflower.server.callback import Callback
@@ -23,7 +24,7 @@ def chosen_callbacks(spec: str) -> list[Callback]:
         _Own(load("callbacks", step))
         if is_plugin(step)
         else registry.build("callbacks", step, CALLBACKS)
-        for step in dict.fromkeys(registry.steps_of(spec))
+        for step in dict.fromkeys(steps_of(spec))
     ]
 
 

@@ -7,7 +7,8 @@ import click
 from fedflower import api
 from fedflower.cli import nodes
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
-from fedflower.config.settings import FIELDS, SIMULATION_ONLY
+from fedflower.config.settings import FIELDS, tagged
+from fedflower.config.tags import Tag
 
 
 @click.command(context_settings=PASS_UNKNOWN)
@@ -15,7 +16,7 @@ from fedflower.config.settings import FIELDS, SIMULATION_ONLY
 @nodes.security_flags
 @source_flags
 @click.option("--quiet", is_flag=True, help="Print warnings only.")
-@setting_flags([key for key in FIELDS if key not in SIMULATION_ONLY])
+@setting_flags([key for key in FIELDS if key not in tagged(Tag.SIMULATION)])
 @click.pass_context
 def cloud(
     context: click.Context,

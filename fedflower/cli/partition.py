@@ -8,6 +8,8 @@ import click
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
 from fedflower.cli.tables import print_table
 from fedflower.config.resolution import resolve
+from fedflower.config.settings import tagged
+from fedflower.config.tags import Tag
 from fedflower.core import files
 from fedflower.errors import plain, setting_error
 from fedflower.runs.result import PARTITION
@@ -16,17 +18,12 @@ if TYPE_CHECKING:
     from fedflower.data.dataset import Dataset
     from fedflower.data.partition.indices import Partition
 
-KEYS = (
-    *("dataset", "data-dir", "layout", "image-size", "fraction-test", "fraction-validation"),
-    *("num-labels", "labels-at", "label-partition", "partition", "clients", "edges"),
-    *("edge-assignment", "method", "seed"),
-)
 CLASSES_IN_COLUMNS, LARGEST_SHOWN = 12, 4
 
 
 @click.command(context_settings=PASS_UNKNOWN)
 @source_flags
-@setting_flags(KEYS)
+@setting_flags([*tagged(Tag.PARTITION), "data-dir"])
 @click.option("--out", metavar="FILE.npz", help="Save it, for fedflower run --partition FILE.npz.")
 @click.pass_context
 def partition(
@@ -45,7 +42,7 @@ def partition(
     how = "their folders" if dataset.client_names else settings.partition
     click.echo(
         f"{plain(settings.dataset)}: {len(dataset.train):,} training and {len(dataset.test):,} "
-        f"test images in {len(dataset.classes)} classes, shared out by {plain(how)}"
+        f"test images in {len(dataset.classes)} classes, partitioned by {plain(how)}"
     )
     _show(dataset, partition, all_labelled=all_labelled(settings))
     clients = partition.class_counts(dataset)
@@ -89,11 +86,11 @@ def _show(dataset: "Dataset", partition: "Partition", *, all_labelled: bool) -> 
             counts.sum() if all_labelled or not place else np.isin(own, partition.labelled).sum()
         )
         largest = [k for k in np.argsort(-counts, kind="stable")[:LARGEST_SHOWN] if counts[k]]
-        brief = [
+        in_short = [
             np.count_nonzero(counts),
             ", ".join(f"{dataset.classes[k]}: {counts[k]}" for k in largest),
         ]
         edge = partition.edge[place - 1] if place else "-"
-        rows.append([names[place], edge, len(own), labelled, *(counts if few else brief)])
+        rows.append([names[place], edge, len(own), labelled, *(counts if few else in_short)])
     classes = dataset.classes if few else ("classes", "largest")
-    print_table(["party", "edge", "images", "labelled", *classes], rows)
+    print_table(["holder", "edge", "images", "labelled", *classes], rows)

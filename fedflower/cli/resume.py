@@ -4,13 +4,14 @@ import click
 
 from fedflower import api
 from fedflower.cli.options import PASS_UNKNOWN, output_flags, setting_flags, with_unknown
-from fedflower.config.settings import RESUMABLE
+from fedflower.config.settings import tagged
+from fedflower.config.tags import Tag
 from fedflower.errors import InputError
 
 
 @click.command(context_settings=PASS_UNKNOWN, options_metavar="[OPTIONS] RUN")
 @output_flags
-@setting_flags(RESUMABLE, defaults=False)
+@setting_flags(tagged(Tag.RESUMABLE), defaults=False)
 @click.pass_context
 def resume(context: click.Context, /, **flags: object) -> None:
     """Continue the run in the folder RUN from its latest checkpoint."""

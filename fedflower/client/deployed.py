@@ -10,7 +10,8 @@ import numpy as np
 
 from fedflower.client import run_spec
 from fedflower.client.trainer import ClientTrainer
-from fedflower.config.settings import Value
+from fedflower.config.settings import Value, tagged
+from fedflower.config.tags import Tag
 from fedflower.core.files import absolute
 from fedflower.data.dataset import UNLABELLED, Dataset
 from fedflower.data.files.own import load_share
@@ -19,9 +20,6 @@ from fedflower.errors import InputError, plain, setting_error
 from fedflower.experiment.allocation import all_labelled
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
-
-# What a node's own config may set. ``data`` is its own files.
-LOCAL = ("data-dir", "model", "method", "device", "threads")
 
 
 class DeployedClient(NamedTuple):
@@ -33,7 +31,7 @@ class DeployedClient(NamedTuple):
 
 def deployed_client(text: str, client_id: int, node_config: Mapping[str, Value]) -> DeployedClient:
     """Return the client that a run spec asks for, or raise ``InputError`` if it does not fit."""
-    own = tuple((key, node_config[key]) for key in LOCAL if key in node_config)
+    own = tuple((key, node_config[key]) for key in tagged(Tag.NODE) if key in node_config)
     return _build(text, client_id, str(node_config.get("data", "")), own)
 
 
@@ -48,8 +46,7 @@ def _build(
     text: str, client_id: int, data: str, own: tuple[tuple[str, Value], ...]
 ) -> DeployedClient:
     spec = run_spec.read(text)
-    keys = run_spec.FOR_TRAINING if data else (*run_spec.FOR_TRAINING, *run_spec.SHARING)
-    settings = spec.settings_for(keys, dict(own))
+    settings = spec.settings_for(Tag.CLIENT if data else Tag.CLIENT | Tag.PARTITION, dict(own))
     if not 0 <= client_id < settings.clients:
         advice = (
             f"the cloud has clients = {settings.clients}, so ids end at {settings.clients - 1}."

@@ -1,7 +1,7 @@
-"""What a parent tells its nodes with each message, so that a restarted one needs nothing else.
+"""The run spec, which a parent sends with each message: a restarted node needs nothing else.
 
-A node takes only plain values from it. Where the cloud has a plug-in or a path, the brief has
-a mark, and the node's own operator must name the code or the files.
+A node takes only plain values from it. Where the cloud has a plug-in or a path, the run spec
+has a mark, and the node's own operator must name the code or the files.
 """
 
 import functools
@@ -16,37 +16,21 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedflower.config.paths import NAMED_SETS
 from fedflower.config.resolution import resolve
-from fedflower.config.settings import FIELDS, Settings, Value
-from fedflower.core import registry
+from fedflower.config.settings import FIELDS, Settings, Value, tagged
+from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin, pinned
+from fedflower.core.specs import name_of, pairs_of, steps_of
 from fedflower.errors import InputError, plain
 
 RECORD, VERSION = "brief", 1
 OWN = "own "  # and then a plug-in's name without its folder, or "files"
 PLAIN = re.compile(r"[\w ,=+./-]*")  # without a colon, no text names a plug-in
 
-SHARING = (
-    *("dataset", "fraction-validation", "num-labels", "labels-at", "label-partition", "partition"),
-    *("edge-assignment", "edges"),
-)
-FOR_ALL = ("clients", "rounds", "edge-rounds", "seed")
-FOR_TRAINING = (
-    *FOR_ALL,
-    *("model", "method", "augment", "local-steps", "local-epochs", "batch-size", "lr"),
-    *("lr-schedule", "warmup-rounds", "momentum", "weight-decay", "clip-norm", "threads"),
-    *("precision", "fraction-evaluate", "fraction-test"),
-)
-FOR_EDGES = (
-    *FOR_ALL,
-    *("edge-rule", "edge-quorum", "too-few", "deadline", "fraction-train", "clients-per-round"),
-    *("client-compression", "edge-compression"),
-)
-
 
 class RunSpec(BaseModel):
     """The training settings, and what the model and its images look like.
 
-    ``data`` is the fingerprint of a named set, and ``arrays`` a digest of the model's layout.
+    ``data`` is the fingerprint of a named set, and ``arrays`` a digest of the model's shapes.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -62,22 +46,22 @@ class RunSpec(BaseModel):
     buffers: tuple[str, ...]
 
     def record(self) -> ConfigRecord:
-        """Return the brief as a message carries it."""
+        """Return the run spec as a message carries it."""
         return ConfigRecord({"version": VERSION, "json": self.model_dump_json()})
 
-    def settings_for(self, keys: Iterable[str], own: Mapping[str, object]) -> Settings:
-        """Return these of the parent's settings, with the node's ``own`` in their place."""
+    def settings_for(self, tags: Tag, own: Mapping[str, object]) -> Settings:
+        """Return the parent's settings with these tags, and the node's ``own`` in their place."""
         own = {key: value for key, value in own.items() if value not in (None, "")}
         taken: dict[str, object] = {}
-        for key in keys:
+        for key in tagged(tags):
             value = self.settings.get(key, "")
-            if key in own and key in ("model", "method", "edge-rule"):
+            if key in own and FIELDS[key].annotation is str:  # a component must be the same
                 if marked(key, pinned(str(own[key]))) != value:
                     theirs = plain(str(value).removeprefix(OWN))
                     raise InputError(f"{key} = {own[key]!r}, but the cloud's is {theirs}.")
             elif key not in own and not _is_plain(key, value):
                 theirs = plain(str(value).removeprefix(OWN))
-                what = "data" if key in SHARING else key
+                what = key if key in tagged(Tag.CLIENT | Tag.EDGE) else "data"
                 raise InputError(
                     f"the cloud's {key} is its own ({theirs}), and a node loads no code or path "
                     f"because a message names it. Give this node its {what} with --{what}."
@@ -89,27 +73,23 @@ class RunSpec(BaseModel):
 def public_settings(settings: Settings) -> dict[str, Value]:
     """Return the settings that nodes need, without any of the cloud's paths."""
     values = settings.as_config()
-    return {
-        key: marked(key, values[key])
-        for key in FIELDS
-        if key in {*SHARING, *FOR_TRAINING, *FOR_EDGES}
-    }
+    return {key: marked(key, values[key]) for key in tagged(Tag.CLIENT | Tag.EDGE | Tag.PARTITION)}
 
 
 def marked(key: str, value: Value) -> Value:
     """Return a value as it is, or the mark that stands for a plug-in or for files."""
     if _is_plain(key, value):
         return value
-    steps = registry.steps_of(str(value))
+    steps = steps_of(str(value))
     if not any(map(is_plugin, steps)):
         return f"{OWN}files"
-    names = (re.sub(r".*[./]", "", registry.name_of(step).replace(".py:", ":")) for step in steps)
-    specs = (",".join([n, *registry.pairs_of(s)]) for n, s in zip(names, steps, strict=True))
+    names = (re.sub(r".*[./]", "", name_of(step).replace(".py:", ":")) for step in steps)
+    specs = (",".join([n, *pairs_of(s)]) for n, s in zip(names, steps, strict=True))
     return OWN + "+".join(specs)
 
 
 def text_of(message: Message) -> str | None:
-    """Return the brief in a message as text, by which what was built from it can be cached."""
+    """Return a message's run spec as text, by which what was built from it can be cached."""
     record = message.content.config_records.get(RECORD)
     if record is not None and record.get("version") != VERSION:
         raise InputError(
@@ -121,7 +101,7 @@ def text_of(message: Message) -> str | None:
 
 @functools.lru_cache(maxsize=1)
 def read(text: str | None) -> RunSpec:
-    """Return the brief that ``text_of`` found."""
+    """Return the run spec that ``text_of`` found."""
     try:
         return RunSpec.model_validate_json(text or "")
     except ValidationError:
@@ -142,16 +122,14 @@ class _WithRunSpec:
 
 
 def attached(grid: Grid, spec: RunSpec) -> Grid:
-    """Return the Grid, with the brief added to each message that is pushed."""
+    """Return the Grid, with the run spec added to each message that is pushed."""
     return cast("Grid", _WithRunSpec(grid, spec.record()))
 
 
 def _is_plain(key: str, value: Value) -> bool:
     if not isinstance(value, str):
         return True
-    if key == "dataset" and registry.name_of(value) not in NAMED_SETS:
+    if key == "dataset" and name_of(value) not in NAMED_SETS:
         return False
-    is_path = (
-        Path(registry.name_of(value)).name != registry.name_of(value) or ".npz" in value.lower()
-    )
+    is_path = Path(name_of(value)).name != name_of(value) or ".npz" in value.lower()
     return bool(PLAIN.fullmatch(value)) and not is_path and not value.startswith(OWN)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from fedflower.core.files import absolute
 from fedflower.core.import_paths import is_plugin, pinned
-from fedflower.core.registry import name_of
+from fedflower.core.specs import name_of
 
 NO_DATA = "none"
 NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")

@@ -9,17 +9,17 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from fedflower.config.consistency import require_consistent
 from fedflower.config.paths import (
     NAMED_SETS,
-    NO_DATA,
     Location,
     PartitionOrPath,
     Pluggable,
     SetOrPath,
 )
+from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin
-from fedflower.core.registry import name_of
-from fedflower.errors import setting_error
+from fedflower.core.specs import name_of
 
 Value = bool | int | float | str
 UNSET = ""  # TOML and Flower's run-config have no null
@@ -30,19 +30,9 @@ ALTERNATIVES = (
     ("server-steps", "server-epochs"),
     ("fraction-train", "clients-per-round"),
 )
-# What a resume may change: how long the run is and where it runs, but not what it learns.
-RESUMABLE = (
-    *("rounds", "deadline", "data-dir", "dataset"),
-    *("engine", "workers", "ray-address", "threads", "device", "precision"),
-    *("baseline", "report", "callbacks"),
-)
-SIMULATION_ONLY = (
-    *("attack", "fraction-attackers", "attacker-placement", "hostile-edges"),
-    *("fraction-dropouts", "fraction-stragglers", "engine", "workers", "ray-address"),
-)
-DEMO_KEYS = {*RESUMABLE, "seed", "out"} - {"rounds"}  # with only these, a run is the demo
 USUAL_ATTACKERS = 0.2
 MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
+SERVER, CLIENT, EDGE, PARTITION, NODE, SIMULATION, RESUMABLE = Tag
 
 
 def grouped_defaults(given: dict[str, object]) -> dict[str, object]:
@@ -54,8 +44,14 @@ def grouped_defaults(given: dict[str, object]) -> dict[str, object]:
     return given
 
 
-def _setting(default: Value | None, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
+def _setting(default: Value | None, tags: Tag, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"tags": tags.value}, **limits)
+
+
+def tagged(tags: Tag) -> list[str]:
+    """Return the keys of the settings that have any of these tags."""
+    extras: dict[str, Any] = {key: field.json_schema_extra for key, field in FIELDS.items()}
+    return [key for key in FIELDS if Tag(extras[key]["tags"]) & tags]
 
 
 class Settings(BaseModel):
@@ -70,165 +66,271 @@ class Settings(BaseModel):
 
     # Data
     dataset: SetOrPath = _setting(
-        "digits", f"{', '.join(NAMED_SETS)}; your own folder or .npz; for a cloud, none."
+        "digits",
+        PARTITION | RESUMABLE,
+        f"{', '.join(NAMED_SETS)}; your own folder or .npz; for a cloud, none.",
     )
     data_dir: Location | None = _setting(
-        None, "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower."
+        None,
+        NODE | RESUMABLE,
+        "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower.",
     )
     layout: Literal["auto", "classes", "clients"] = _setting(
-        "auto", "What the top folders of your own data are."
+        "auto", PARTITION, "Whether the top folders of your own data are classes or clients."
     )
     image_size: int | None = _setting(
         None,
-        "Side that your own images are resized to; unset: theirs if one and small, else 32.",
+        PARTITION,
+        "Side that your own images are resized to; unset: their size if small, else 32.",
         ge=4,
         le=1024,
     )
-    classes: str | None = _setting(None, "For a cloud with dataset none: the classes, as cat,dog.")
-    colour: Literal["rgb", "grey"] = _setting("rgb", "For such a cloud: what images are read as.")
+    classes: str | None = _setting(
+        None, SERVER, "For a cloud with dataset none: the classes, as cat,dog."
+    )
+    colour: Literal["rgb", "grey"] = _setting(
+        "rgb", SERVER, "For a cloud with dataset none: the images' colour mode."
+    )
     fraction_test: float = _setting(
-        0.2, "Share of your own labelled images to test on, if they have no test split.", gt=0, lt=1
+        0.2,
+        PARTITION | CLIENT,
+        "Share of your own labelled images to test on, without a test split.",
+        gt=0,
+        lt=1,
     )
     fraction_validation: float = _setting(
-        0.0, "Share of training data to score on in place of the test split.", ge=0, lt=1
+        0.0,
+        PARTITION,
+        "Share of training data to evaluate on in place of the test split.",
+        ge=0,
+        lt=1,
     )
     num_labels: int = _setting(
-        10, "Samples that keep their label; under supervised 0, and with own data it depends.", ge=0
+        10,
+        PARTITION,
+        "Samples that keep their label; under supervised 0; own data may decide.",
+        ge=0,
     )
-    labels_at: Literal["server", "clients"] = _setting("server", "Who holds those samples.")
-    label_partition: Pluggable = _setting("iid", "How clients share them: iid or two-classes.")
+    labels_at: Literal["server", "clients"] = _setting(
+        "server", PARTITION, "Who holds the labelled samples."
+    )
+    label_partition: Pluggable = _setting(
+        "iid", PARTITION, "Partition of the labelled samples over clients: iid or two-classes."
+    )
     partition: PartitionOrPath = _setting(
         "skew,r=0.4",
-        "Who holds what: iid, skew, dirichlet, shards, classes, unequal; or a saved .npz.",
+        PARTITION,
+        "iid; the non-IID skew, dirichlet, shards, classes; unequal; or a saved .npz.",
     )
 
     # Federation
-    clients: int = _setting(10, "Number of clients.", ge=1)
-    edges: int = _setting(2, "Number of edge servers; under grouped, of groups.", ge=1)
+    clients: int = _setting(10, PARTITION | CLIENT | EDGE, "Number of clients.", ge=1)
+    edges: int = _setting(2, PARTITION, "Number of edge servers; under grouped, of groups.", ge=1)
     edge_assignment: str = _setting(
-        "blocks", "Who is behind which edge: blocks, random, listed, edge-iid, edge-non-iid."
+        "blocks",
+        PARTITION,
+        "Assignment of clients to edges: blocks, random, listed, edge-iid, edge-non-iid.",
     )
     strategy: Pluggable = _setting(
-        "hierarchical", "hierarchical, SSFL's grouped, or a Flower strategy as a plug-in."
+        "hierarchical",
+        SERVER,
+        "hierarchical (HierFAVG), grouped (SSFL), or a Flower strategy as a plug-in.",
     )
-    rounds: int = _setting(25, "Cloud rounds.", ge=1)
+    rounds: int = _setting(25, CLIENT | EDGE | RESUMABLE, "Cloud rounds.", ge=1)
     edge_rounds: int = _setting(
-        2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
+        2, CLIENT | EDGE, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
     )
     fraction_train: float | None = _setting(
-        1.0, "Share of each edge's clients drawn for an edge round.", gt=0, le=1
+        1.0, EDGE, "Share of each edge's clients sampled for an edge round.", gt=0, le=1
     )
     clients_per_round: int | None = _setting(
-        None, "Clients drawn in all, in place of a share.", ge=1
+        None, EDGE, "Clients sampled over all edges, in place of fraction-train.", ge=1
     )
     fraction_evaluate: float = _setting(
-        0.0, "Share of clients that score each round's model on their own test data.", ge=0, le=1
+        0.0,
+        CLIENT,
+        "Share of clients that evaluate each round's model on their test data.",
+        ge=0,
+        le=1,
     )
     edge_rule: Pluggable = _setting(
         "weighted-mean",
-        "How an edge combines updates: weighted-mean, mean, trimmed-mean, median, krum, "
-        "multi-krum or geometric-median, after any of clip+ and nnm+.",
+        EDGE,
+        "Aggregation at an edge: weighted-mean (FedAvg), mean, or the Byzantine-robust "
+        "trimmed-mean, median, krum, multi-krum, geometric-median; after any of clip+ and nnm+.",
     )
-    cloud_rule: Pluggable = _setting("weighted-mean", "How the cloud combines the edges' updates.")
-    cloud_momentum: float = _setting(0.0, "Momentum on the cloud's update.", ge=0, lt=1)
+    cloud_rule: Pluggable = _setting(
+        "weighted-mean", SERVER, "Aggregation at the cloud: any value of edge-rule."
+    )
+    cloud_momentum: float = _setting(0.0, SERVER, "Momentum on the cloud's update.", ge=0, lt=1)
     client_compression: str = _setting(
-        "none", "On the uplink from clients: none, sparsify or stochastic-rounding."
+        "none", EDGE, "Compression of clients' updates: none, sparsify or stochastic-rounding."
     )
-    edge_compression: str = _setting("none", "The same on the uplink from edges.")
+    edge_compression: str = _setting(
+        "none", EDGE, "Compression of edges' updates: none, sparsify or stochastic-rounding."
+    )
     too_few: Literal["skip", "error", "mean"] = _setting(
-        "skip", "What a tier does with fewer updates than its rule needs."
+        "skip", EDGE, "What a tier does with fewer updates than its rule needs."
     )
-    deadline: float = _setting(3600.0, "Seconds to wait for a reply.", gt=0)
-    edge_quorum: int = _setting(1, "Sound replies that an edge needs, or it sits out.", ge=1)
-    cloud_quorum: int = _setting(1, "Edges that the cloud needs, or the round is lost.", ge=1)
+    deadline: float = _setting(3600.0, EDGE | RESUMABLE, "Seconds to wait for a reply.", gt=0)
+    edge_quorum: int = _setting(
+        1, EDGE, "Minimum valid client replies; with fewer, an edge skips the round.", ge=1
+    )
+    cloud_quorum: int = _setting(
+        1, SERVER, "Minimum valid edge replies; with fewer, the round is lost.", ge=1
+    )
 
     # Simulated faults
     attack: Pluggable = _setting(
         "none",
-        "none, sign-flip, gaussian, label-flip, nan, inflate-count, alie or inner-product; "
-        "join by +.",
+        SIMULATION,
+        "Byzantine attack: none, sign-flip, gaussian, label-flip, nan, inflate-count, alie "
+        "or inner-product; join several by +.",
     )
     fraction_attackers: float = _setting(
-        0.0, f"Share of all clients that attack; with an attack, {USUAL_ATTACKERS}.", ge=0, le=1
+        0.0,
+        SIMULATION,
+        f"Share of all clients that attack; with an attack, {USUAL_ATTACKERS}.",
+        ge=0,
+        le=1,
     )
-    attacker_placement: str = _setting("spread", "spread over the edges, random, or packed.")
-    hostile_edges: int = _setting(0, "Edges that attack the cloud.", ge=0)
-    fraction_dropouts: float = _setting(0.0, "Chance that a drawn client fails.", ge=0, le=1)
-    fraction_stragglers: float = _setting(0.0, "Chance that it misses the deadline.", ge=0, le=1)
+    attacker_placement: str = _setting(
+        "spread", SIMULATION, "Where attackers sit: spread over the edges, random, or packed."
+    )
+    hostile_edges: int = _setting(0, SIMULATION, "Edges that attack the cloud.", ge=0)
+    fraction_dropouts: float = _setting(
+        0.0, SIMULATION, "Chance that a sampled client fails.", ge=0, le=1
+    )
+    fraction_stragglers: float = _setting(
+        0.0, SIMULATION, "Chance that a sampled client misses the deadline.", ge=0, le=1
+    )
 
     # Learning
     model: Pluggable = _setting(
-        "cnn", "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18 or wrn28."
+        "cnn",
+        CLIENT | NODE,
+        "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18 or wrn28.",
     )
     method: Pluggable = _setting(
-        "alternate", "alternate, consistency, self-training, supervised or labels-only."
+        "alternate",
+        PARTITION | CLIENT | NODE,
+        "Training on pseudo-labels: alternate (SemiFL), consistency (FixMatch), self-training; "
+        "on labels: supervised (FedAvg), labels-only.",
     )
     augment: str = _setting(
-        "standard,chance=1,cutout=0.3", "Weak and strong views: standard, or none."
+        "standard,chance=1,cutout=0.3", CLIENT, "Weak and strong augmentation: standard, or none."
     )
-    local_steps: int | None = _setting(10, "A client's SGD steps in an edge round.", ge=1)
-    local_epochs: float | None = _setting(None, "Passes over its data, in place of steps.", gt=0)
-    batch_size: int = _setting(32, "Samples in a step.", ge=1, le=2**20)
-    lr: float = _setting(0.1, "Learning rate.", gt=0, le=1e30)
-    lr_schedule: str = _setting("cosine", "constant, cosine, ssfl-cosine, exponential or step.")
-    warmup_rounds: float = _setting(0.0, "Cloud rounds in which the rate climbs from 0.", ge=0)
-    momentum: float = _setting(0.9, "Nesterov momentum, from zero in each message.", ge=0, lt=1)
-    weight_decay: float = _setting(5e-4, "Weight decay on all parameters.", ge=0, le=1e30)
-    clip_norm: float = _setting(1.0, "Largest gradient norm in a step; 0 is no limit.", ge=0)
-    pretrain_steps: int = _setting(100, "The server's steps on its labels before round 1.", ge=0)
+    local_steps: int | None = _setting(10, CLIENT, "A client's SGD steps in an edge round.", ge=1)
+    local_epochs: float | None = _setting(
+        None, CLIENT, "A client's epochs in an edge round, in place of local-steps.", gt=0
+    )
+    batch_size: int = _setting(32, CLIENT, "Samples in an SGD step.", ge=1, le=2**20)
+    lr: float = _setting(0.1, CLIENT, "Learning rate.", gt=0, le=1e30)
+    lr_schedule: str = _setting(
+        "cosine",
+        CLIENT,
+        "Learning-rate schedule: constant, cosine, ssfl-cosine, exponential or step.",
+    )
+    warmup_rounds: float = _setting(
+        0.0, CLIENT, "Cloud rounds of linear learning-rate warm-up.", ge=0
+    )
+    momentum: float = _setting(
+        0.9, CLIENT, "Nesterov momentum, from zero in each message.", ge=0, lt=1
+    )
+    weight_decay: float = _setting(5e-4, CLIENT, "Weight decay on all parameters.", ge=0, le=1e30)
+    clip_norm: float = _setting(
+        1.0, CLIENT, "Largest gradient norm in a step; 0 is no limit.", ge=0
+    )
+    pretrain_steps: int = _setting(
+        100, SERVER, "The server's steps on its labels before round 1.", ge=0
+    )
     server_steps: int | None = _setting(
-        20, "The server's steps on its labels in a cloud round; under grouped, in a period.", ge=0
+        20,
+        SERVER,
+        "The server's steps on its labels in a cloud round; under grouped, in a period.",
+        ge=0,
     )
-    server_epochs: float | None = _setting(None, "Passes over them, in place of steps.", gt=0)
+    server_epochs: float | None = _setting(
+        None, SERVER, "The server's epochs in a cloud round, in place of server-steps.", gt=0
+    )
     server_batch_size: int | None = _setting(
-        None, "Samples in its steps; unset: batch-size.", ge=1, le=2**20
+        None, SERVER, "Batch size of the server's training; unset: batch-size.", ge=1, le=2**20
     )
-    server_views: Literal["weak", "strong"] = _setting("strong", "The views that it trains on.")
+    server_views: Literal["weak", "strong"] = _setting(
+        "strong", SERVER, "Augmentation for the server's training."
+    )
 
     # Measuring
     baseline: Literal["yes", "no"] = _setting(
-        "no", "Also train on the labels alone, to see what the rest adds; in the demo, yes."
+        "no", SERVER | RESUMABLE, "Also train on the labels alone, to compare; in the demo, yes."
     )
-    report: Literal["yes", "no"] = _setting("yes", "Write report.html at the end.")
+    report: Literal["yes", "no"] = _setting(
+        "yes", SERVER | RESUMABLE, "Write report.html at the end."
+    )
     callbacks: Pluggable = _setting(
-        "none", "Extra callbacks: tensorboard, or your own as FILE.py:NAME; join several by +."
+        "none",
+        SERVER | RESUMABLE,
+        "Extra callbacks: tensorboard, or your own as FILE.py:NAME; join several by +.",
     )
     diagnostics: str = _setting(
         "none",
+        SERVER,
         "Any of diversity, gradient-diversity, divergence, edge-accuracy, snapshots; join by +.",
     )
-    diagnose_every: int = _setting(1, "Cloud rounds between diagnostics; the last has them.", ge=1)
-    step_delay: float = _setting(2.0, "Simulated time of a client's step.", ge=0, le=1e30)
+    diagnose_every: int = _setting(
+        1, SERVER, "Cloud rounds between diagnostics; the last round is always measured.", ge=1
+    )
+    step_delay: float = _setting(2.0, SERVER, "Simulated time of a client's step.", ge=0, le=1e30)
     edge_delay: float = _setting(
-        33.0, "Simulated time between a client and its edge.", ge=0, le=1e30
+        33.0, SERVER, "Simulated time between a client and its edge.", ge=0, le=1e30
     )
     cloud_delay: float = _setting(
-        330.0, "Simulated time between an edge and the cloud.", ge=0, le=1e30
+        330.0, SERVER, "Simulated time between an edge and the cloud.", ge=0, le=1e30
     )
 
     # Running
     engine: Literal["simulation", "in-process"] = _setting(
-        "simulation", "Flower's simulation engine, or one client after another in this process."
+        "simulation",
+        SIMULATION | RESUMABLE,
+        "Flower's simulation engine, or one client after another in this process.",
     )
     workers: int | None = _setting(
-        None, "Clients that train at once; unset: cores / threads, at most 8.", ge=1
+        None,
+        SIMULATION | RESUMABLE,
+        "Clients that train at once; unset: cores / threads, at most 8.",
+        ge=1,
     )
     ray_address: str | None = _setting(
-        None, "HOST:PORT of a Ray cluster to simulate on; unset or local: a private Ray."
+        None,
+        SIMULATION | RESUMABLE,
+        "HOST:PORT of a Ray cluster to simulate on; unset or local: a private Ray.",
     )
-    threads: int = _setting(1, "Torch threads for each party.", ge=1, le=1024)
-    device: Literal["auto", "cpu", "cuda", "mps"] = _setting("auto", "auto prefers a GPU.")
+    threads: int = _setting(
+        1,
+        CLIENT | NODE | RESUMABLE,
+        "Torch threads for each client and for the server.",
+        ge=1,
+        le=1024,
+    )
+    device: Literal["auto", "cpu", "cuda", "mps"] = _setting(
+        "auto", NODE | RESUMABLE, "Where torch trains; auto prefers a GPU."
+    )
     precision: Literal["auto", "float32", "bfloat16"] = _setting(
-        "auto", "Of the arithmetic in training; auto is bfloat16 on a CUDA GPU that has it."
+        "auto",
+        CLIENT | RESUMABLE,
+        "Training precision; auto is bfloat16 on a CUDA GPU that supports it.",
     )
-    seed: int = _setting(0, "Fixes every random draw.", ge=0, lt=2**63)
-    keep_checkpoints: int = _setting(3, "How many of the latest checkpoints stay; 0: all.", ge=0)
-    out: Location | None = _setting(None, "The run folder; unset: a new one under runs/.")
+    seed: int = _setting(0, PARTITION | CLIENT | EDGE, "Fixes every random draw.", ge=0, lt=2**63)
+    keep_checkpoints: int = _setting(
+        3, SERVER, "Number of latest checkpoints to keep; 0 keeps all.", ge=0
+    )
+    out: Location | None = _setting(None, SERVER, "The run folder; unset: a new one under runs/.")
 
     @model_validator(mode="before")
     @classmethod
     def _dependent_defaults(cls, given: dict[str, object]) -> dict[str, object]:
-        if given.keys() <= DEMO_KEYS and given.get("dataset", "digits") == "digits":
+        is_demo = given.keys() <= {*tagged(RESUMABLE), "seed", "out"} - {"rounds"}
+        if is_demo and given.get("dataset", "digits") == "digits":
             given = {"baseline": "yes"} | given
         if name_of(str(given.get("strategy"))) == "grouped":
             given = grouped_defaults(given)
@@ -238,45 +340,17 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.warmup_rounds >= self.rounds:
-            raise setting_error(
-                "warmup-rounds", self.warmup_rounds, f"use fewer than rounds = {self.rounds}."
-            )
-        if self.keep_checkpoints == 1:
-            raise setting_error(
-                "keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0."
-            )
-        if self.classes and self.dataset != NO_DATA:
-            raise setting_error(
-                "classes", self.classes, "the data names them; this is for dataset = 'none'."
-            )
-        self._consistent_faults()
+        require_consistent(self)
         return self
-
-    def _consistent_faults(self) -> None:
-        for key in ("fraction-attackers", "hostile-edges"):
-            if self.attack == "none" and (value := self.as_config()[key]):
-                raise setting_error(key, value, "say what they do, as in attack = 'sign-flip'.")
-        if self.hostile_edges > self.edges:
-            raise setting_error(
-                "hostile-edges", self.hostile_edges, f"there are {self.edges} edges."
-            )
-        if self.hostile_edges and self.attack == "label-flip":
-            raise setting_error(
-                "attack", self.attack, "an edge has no labels; choose another attack."
-            )
-        if self.fraction_dropouts + self.fraction_stragglers > 1:
-            advice = f"with fraction-dropouts = {self.fraction_dropouts}, that is more than all."
-            raise setting_error("fraction-stragglers", self.fraction_stragglers, advice)
 
     @property
     def simulates_faults(self) -> bool:
-        """Whether any party is made to attack or to fail."""
+        """Whether any client or edge is made to attack or to fail."""
         return self.attack != "none" or self.fraction_dropouts + self.fraction_stragglers > 0
 
     @property
     def fraction_sampled(self) -> float:
-        """The share of clients that is drawn for an edge round."""
+        """The share of clients that is sampled for an edge round."""
         wanted = self.clients_per_round
         return wanted / self.clients if wanted else self.fraction_train or 1.0
 

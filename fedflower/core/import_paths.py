@@ -9,20 +9,20 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from fedflower.core import registry
+from fedflower.core.specs import name_of, steps_of
 
 NAME = re.compile(r"(?P<where>.+\.py|[^\W\d]\w*(\.\w+)*):(?P<what>[^\W\d][\w.]*)")
 ALWAYS_INSTALLED = ("fedflower", "flwr")
 
 
 def is_plugin(spec: str) -> bool:
-    """Tell whether a part is named by an import path."""
-    return NAME.fullmatch(registry.name_of(spec)) is not None
+    """Tell whether a component is named by an import path."""
+    return NAME.fullmatch(name_of(spec)) is not None
 
 
 def pinned(spec: str) -> str:
-    """Return a spelling that means the same in any directory, as workers and a resume need."""
-    if not any(map(is_plugin, steps := registry.steps_of(spec))):
+    """Return a spec that means the same in any directory, as workers and a resume need."""
+    if not any(map(is_plugin, steps := steps_of(spec))):
         return spec
     return "+".join(map(_pinned, steps))
 
@@ -73,7 +73,7 @@ def _execute(name: str, file: Path) -> None:
 
 
 def _pinned(step: str) -> str:
-    if not (match := NAME.fullmatch(registry.name_of(step))):
+    if not (match := NAME.fullmatch(name_of(step))):
         return step
     where = match["where"]
     if where.endswith(".py"):

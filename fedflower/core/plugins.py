@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedflower.core import import_paths, registry
-from fedflower.errors import FedflowerError, InputError, choose_from, nearest, setting_error
+from fedflower.core import import_paths
+from fedflower.core.specs import name_of, options_of
+from fedflower.errors import FedflowerError, InputError, nearest, setting_error
 
 METHOD_ARGUMENTS = ("model", "weak", "strong", "labels")
-WORDS = {"true": True, "false": False, "none": None}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Plugin:
     @property
     def name(self) -> str:
         """The plug-in's name, without folders or options."""
-        return Path(registry.name_of(self.spec)).name
+        return Path(name_of(self.spec)).name
 
     def refusal(self, advice: str) -> InputError:
         """Return the error for a plug-in that cannot be used."""
@@ -111,7 +111,7 @@ def misfit_of(function: Callable[..., object], arguments: tuple[str, ...]) -> st
 
 def load(key: str, spec: str) -> Plugin:
     """Import a plug-in and read its options."""
-    where, _, what = registry.name_of(spec).rpartition(":")
+    where, _, what = name_of(spec).rpartition(":")
     if where.endswith(".py") and not Path(where).is_file():
         raise setting_error(key, spec, f"there is no file {where}.")
     try:
@@ -124,7 +124,7 @@ def load(key: str, spec: str) -> Plugin:
             raise setting_error(key, spec, f"{where} has no {name!r}.{hint}")
         target = getattr(target, name)
     try:
-        return Plugin(key, spec, target, _options(target, registry.pairs_of(spec)))
+        return Plugin(key, spec, target, options_of(spec, parameters_of(target), typed=False))
     except ValueError as error:
         raise setting_error(key, spec, str(error)) from None
 
@@ -149,43 +149,3 @@ def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(target).parameters
     except (TypeError, ValueError):
         return {}
-
-
-def _options(target: object, pairs: list[str]) -> dict[str, object]:
-    known = parameters_of(target)
-    open_ended = any(each.kind is each.VAR_KEYWORD for each in known.values())
-    options: dict[str, object] = {}
-    for pair in pairs:
-        option, equals, text = (piece.strip() for piece in pair.partition("="))
-        option = option.replace("-", "_")
-        if not equals:
-            raise ValueError("write each option as key=value.")
-        if option not in known and not open_ended:
-            names = [name.replace("_", "-") for name in known]
-            advice = choose_from(option, names) if names else "it takes none."
-            raise ValueError(f"it has no option {option!r}; {advice}")
-        if option in options:
-            raise ValueError(f"give {option} once.")
-        options[option] = _read(option, text, known.get(option))
-    return options
-
-
-def _read(option: str, text: str, parameter: inspect.Parameter | None) -> object:
-    """Read a value as its parameter's annotation or default says, or else as what it looks like."""
-    hints = (parameter.annotation, type(parameter.default)) if parameter else ()
-    if str in hints or "str" in hints:
-        return text
-    value = _guess(text)
-    if isinstance(value, str) and any(kind in hints for kind in (int, float, "int", "float")):
-        raise ValueError(f"{option} must be a number, not {text!r}.")
-    return value
-
-
-def _guess(text: str) -> object:
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(text)
-    items = tuple(map(_guess, text.split("/"))) if "/" in text else ()
-    if items and all(isinstance(item, int | float) for item in items):
-        return items
-    return WORDS.get(text.lower(), text)

@@ -6,6 +6,7 @@ from typing import Any
 from flwr.app import Message, MessageType
 
 from fedflower.client import run_spec
+from fedflower.config.tags import Tag
 from fedflower.deployment import discovery
 from fedflower.engines.grpc.grid import GrpcGrid
 from fedflower.engines.grpc.identity import Identity
@@ -36,7 +37,7 @@ class Edge:
         try:
             spec = run_spec.read(text := run_spec.text_of(message))
             if text != self._text:
-                self._settings = spec.settings_for(run_spec.FOR_EDGES, {"edge-rule": self._rule})
+                self._settings = spec.settings_for(Tag.EDGE, {"edge-rule": self._rule})
                 options = tier_options(self._settings, spec.buffers) | edge_options(self._settings)
                 self._options = tier.EdgeOptions(**options)
                 self._text, self._server = text, None

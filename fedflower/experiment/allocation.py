@@ -13,7 +13,8 @@ from fedflower.config.paths import NO_DATA
 from fedflower.config.settings import Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
-from fedflower.core.registry import check, name_of
+from fedflower.core.registry import check
+from fedflower.core.specs import name_of
 from fedflower.data.dataset import SERVER, UNLABELLED, Dataset
 from fedflower.data.loading import load_dataset
 from fedflower.data.partition.indices import Partition

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import load
+from fedflower.core.specs import name_of, steps_of
 
 Update = NDArray[np.floating[Any]]
 Attack = Callable[[Update, Sequence[Update], Generator], Update | tuple[Update, float]]
@@ -78,7 +79,7 @@ ATTACKS: registry.Registry[Attack | None] = {
 def build_attacks(spec: str) -> list[Attack]:
     """Return the attacks on updates that the setting joins with ``+``."""
     attacks = []
-    for step in registry.steps_of(spec):
+    for step in steps_of(spec):
         if not is_plugin(step):
             attacks.append(registry.build("attack", step, ATTACKS))
             continue
@@ -91,4 +92,4 @@ def build_attacks(spec: str) -> list[Attack]:
 
 def flips_labels(spec: str) -> bool:
     """Tell whether attackers train towards class C - 1 - y in place of y."""
-    return LABEL_FLIP in map(registry.name_of, registry.steps_of(spec))
+    return LABEL_FLIP in map(name_of, steps_of(spec))

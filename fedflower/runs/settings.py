@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedflower.config.resolution import normalise, resolve
-from fedflower.config.settings import RESUMABLE, Settings
+from fedflower.config.settings import Settings, tagged
+from fedflower.config.tags import Tag
 from fedflower.errors import setting_error
 from fedflower.runs.result import PARTITION, saved_settings
 
@@ -16,11 +17,13 @@ def resumed_settings(
     changes, saved = normalise(changes), saved_settings(folder)
     before = resolve({}, saved).as_config()
     for key, value in changes.items():
-        if key not in RESUMABLE and not (repeats_allowed and before.get(key) == value):
-            advice = f"a resume can change only {', '.join(RESUMABLE)}."
+        if key not in tagged(Tag.RESUMABLE) and not (repeats_allowed and before.get(key) == value):
+            advice = f"a resume can change only {', '.join(tagged(Tag.RESUMABLE))}."
             had = f"{folder} holds a run with {before.get(key)!r}, and " * repeats_allowed
             raise setting_error(key, value, had + advice)
-    settings = resolve({key: changes[key] for key in RESUMABLE if key in changes}, saved)
+    settings = resolve(
+        {key: changes[key] for key in tagged(Tag.RESUMABLE) if key in changes}, saved
+    )
     if settings.saved_partition and (folder / PARTITION).exists():
         # The run has its own copy of a saved partition, so the original may have gone.
         return settings.model_copy(update={"partition": str(folder / PARTITION)})

@@ -10,6 +10,7 @@ from fedflower.config.settings import Settings
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
+from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import setting_error
 from fedflower.strategies import base, compression, rules
 
@@ -33,15 +34,13 @@ COMPRESSORS: registry.Registry[compression.Compressor | None] = {
 
 def build_rule(key: str, spec: str) -> rules.traits.AnyRule:
     """Return the rule, or the chain of filters and a rule, that the setting ``key`` names."""
-    specs = registry.steps_of(spec)
+    specs = steps_of(spec)
     *filters, last = steps = [_step(key, each) for each in specs]
     if isinstance(last, rules.filters.Filter):
         raise setting_error(key, spec, f"a filter needs a rule after it, as in {spec}+mean.")
     for name, step in zip(specs, filters, strict=False):
         if not (isinstance(step, rules.filters.Filter) or (is_plugin(name) and callable(step))):
-            advice = (
-                f"{registry.name_of(name)} is a rule, so it must come last; filters: clip, nnm."
-            )
+            advice = f"{name_of(name)} is a rule, so it must come last; filters: clip, nnm."
             raise setting_error(key, spec, advice)
     return rules.filters.Chain(tuple(steps)) if filters else last
 

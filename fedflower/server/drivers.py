@@ -12,6 +12,7 @@ from fedflower.config.settings import Settings, grouped_defaults
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
+from fedflower.core.specs import name_of
 from fedflower.server.aggregation import edge_options, require_honoured
 from fedflower.server.callback import Callback
 from fedflower.server.driver import Outcome, RoundDriver
@@ -142,7 +143,7 @@ def choose(settings: Settings) -> tuple[type[RoundDriver], Plugin | None, Settin
     """Return the kind of driver, its plug-in if any, and the settings with its defaults."""
     if not is_plugin(settings.strategy):
         registry.check("strategy", settings.strategy, KINDS)
-        return KINDS[registry.name_of(settings.strategy)], None, settings
+        return KINDS[name_of(settings.strategy)], None, settings
     plugin = load("strategy", settings.strategy)
     ancestors = getattr(plugin.target, "__mro__", ())
     if strategies.HierarchicalStrategy in ancestors:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from fedflower.config.settings import RESUMABLE
+from fedflower.config.settings import tagged
+from fedflower.config.tags import Tag
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.runs.checkpoints import Checkpoint
@@ -22,7 +23,7 @@ def require_same_run(
     now = settings.as_config()
     for key, value in checkpoint.settings.items():
         # A saved partition's path may differ; its content is compared next.
-        if key not in (*RESUMABLE, "partition") and now.get(key) != value:
+        if key not in (*tagged(Tag.RESUMABLE), "partition") and now.get(key) != value:
             advice = f"the run was trained with {value!r}; undo the change to its config.toml."
             raise setting_error(key, now.get(key), advice)
     if not folder.has_partition(experiment.partition.to_npz(experiment.dataset)):

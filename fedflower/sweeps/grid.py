@@ -10,14 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedflower.config.resolution import normalise, read_toml, resolve
-from fedflower.config.settings import ALTERNATIVES, RESUMABLE, Settings
-from fedflower.core import registry
+from fedflower.config.settings import ALTERNATIVES, Settings, tagged
+from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin
+from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import InputError, setting_error
 
 CASE, MOST_CELLS, LONGEST_NAME = "case", 100_000, 80
 # These say where a cell runs and not what it learns, so changing them repeats nothing.
-INCIDENTAL = {*RESUMABLE, "keep-checkpoints"} - {"rounds", "dataset", "precision", "callbacks"}
+INCIDENTAL = {*tagged(Tag.RESUMABLE), "keep-checkpoints"} - {
+    "rounds",
+    "dataset",
+    "precision",
+    "callbacks",
+}
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,8 @@ class Cell:
         """Return its run folder. The name ends in a digest, so a change gets another."""
         stated = self.settings().model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
         learnt = {"seed": 0} | {k: stated[k] for k in stated.keys() - (INCIDENTAL - self.varied)}
-        steps = (step for value in learnt.values() for step in registry.steps_of(str(value)))
-        files = {Path(registry.name_of(s).rpartition(":")[0]) for s in steps if is_plugin(s)}
+        steps = (step for value in learnt.values() for step in steps_of(str(value)))
+        files = {Path(name_of(s).rpartition(":")[0]) for s in steps if is_plugin(s)}
         learnt |= {str(f): hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.is_file()}
         digest = hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()[:10]
         name = re.sub(r"[^a-z0-9.]+", "-", self.label.lower())[-LONGEST_NAME:].strip("-.")

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fedflower.config.settings import RESUMABLE
+from fedflower.config.settings import tagged
+from fedflower.config.tags import Tag
 from fedflower.errors import InputError
 from fedflower.runs.result import CONFIG, Run
 from fedflower.sweeps.grid import Cell
@@ -77,7 +78,10 @@ def _log(folder: Path) -> Path:
 def _start(cell: Cell, folder: Path) -> subprocess.Popen[bytes]:
     command, given = ["run", f"--out={folder}"], {"baseline": "no"} | cell.given
     if (folder / CONFIG).exists():
-        command, given = ["resume", str(folder)], {k: given[k] for k in RESUMABLE if k in given}
+        command, given = (
+            ["resume", str(folder)],
+            {k: given[k] for k in tagged(Tag.RESUMABLE) if k in given},
+        )
     flags = [f"--{key}={value}" for key, value in given.items()]
     _log(folder).parent.mkdir(exist_ok=True)
     with _log(folder).open("ab") as log:

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import fedflower
 from fedflower import InputError, RunError
-from fedflower.core import registry
+from fedflower.core.specs import steps_of
 from tests.helpers import ROOT, model_bytes, python, tiny_run
 
 FLOWER = "flwr.serverapp.strategy"
@@ -178,7 +178,7 @@ def test_a_misspelt_plugin_is_refused(spec, words):
 
 def test_a_plus_joins_parts_except_in_a_number_or_a_folder():
     specs = "clip,radius=1e+3+/c++/a.py:f,x=1 + median"
-    assert registry.steps_of(specs) == ["clip,radius=1e+3", "/c++/a.py:f,x=1", "median"]
+    assert steps_of(specs) == ["clip,radius=1e+3", "/c++/a.py:f,x=1", "median"]
 
 
 def test_the_plain_flower_app_finds_its_line_without_torch():

@@ -8,7 +8,8 @@ from typing import Any
 import jinja2
 
 from fedflower.config.resolution import read_file
-from fedflower.config.settings import FIELDS, RESUMABLE, UNSET, Value
+from fedflower.config.settings import FIELDS, UNSET, Value, tagged
+from fedflower.config.tags import Tag
 from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.preview import Preview
@@ -103,7 +104,9 @@ def _curves(
     runs: Mapping[str, Run], settings: Sequence[Mapping[str, Value]] = (), keys: Sequence[str] = ()
 ) -> dict[str, Any]:
     telling: list[str] = []
-    for key in sorted(keys, key=lambda key: key in RESUMABLE):  # those that matter come first
+    for key in sorted(
+        keys, key=lambda key: key in tagged(Tag.RESUMABLE)
+    ):  # those that matter come first
         before, after = (
             {(*(each[k] for k in ks),) for each in settings} for ks in (telling, [*telling, key])
         )

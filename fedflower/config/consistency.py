@@ -1,0 +1,36 @@
+"""Checks across settings."""
+
+from typing import Any
+
+from fedflower.config.paths import NO_DATA
+from fedflower.errors import setting_error
+
+
+def require_consistent(settings: Any) -> None:
+    """Refuse settings that are each valid, but contradict one another."""
+    if settings.warmup_rounds >= settings.rounds:
+        raise setting_error(
+            "warmup-rounds", settings.warmup_rounds, f"use fewer than rounds = {settings.rounds}."
+        )
+    if settings.keep_checkpoints == 1:
+        raise setting_error(
+            "keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0."
+        )
+    if settings.classes and settings.dataset != NO_DATA:
+        raise setting_error(
+            "classes", settings.classes, "the data names them; this is for dataset = 'none'."
+        )
+    for key in ("fraction-attackers", "hostile-edges"):
+        if settings.attack == "none" and (value := settings.as_config()[key]):
+            raise setting_error(key, value, "say what they do, as in attack = 'sign-flip'.")
+    if settings.hostile_edges > settings.edges:
+        raise setting_error(
+            "hostile-edges", settings.hostile_edges, f"there are {settings.edges} edges."
+        )
+    if settings.hostile_edges and settings.attack == "label-flip":
+        raise setting_error(
+            "attack", settings.attack, "an edge has no labels; choose another attack."
+        )
+    if settings.fraction_dropouts + settings.fraction_stragglers > 1:
+        advice = f"with fraction-dropouts = {settings.fraction_dropouts}, that is more than all."
+        raise setting_error("fraction-stragglers", settings.fraction_stragglers, advice)

@@ -1,0 +1,75 @@
+"""Each setting that a deployed node reads is one that reaches it."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedflower import client_app, launch
+from fedflower.callbacks.terminal import Terminal
+from fedflower.client import deployed
+from fedflower.config.resolution import resolve
+from fedflower.config.settings import FIELDS, Settings, tagged
+from fedflower.config.tags import Tag
+from fedflower.deployment.client_host import ClientHost
+from fedflower.engines.grpc.identity import Identity
+from fedflower.engines.in_process import InProcessGrid
+from fedflower.server.aggregation import edge_options, tier_options
+from strategies.messaging import to_record
+from tests.deployment.test_runs import photos
+from tests.deployment.threads import LIGHT
+
+# These check settings that the cloud has checked already. No result depends on what they read.
+CHECKS = {"require_consistent", "_require_labels"}
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The keys of the settings that have been read."""
+    keys = set()
+
+    def noting(settings, name):
+        if (key := name.replace("_", "-")) in FIELDS and sys._getframe(
+            1
+        ).f_code.co_name not in CHECKS:
+            keys.add(key)
+        return object.__getattribute__(settings, name)
+
+    monkeypatch.setattr(Settings, "__getattribute__", noting)
+    return keys
+
+
+@pytest.mark.parametrize("own_files", [False, True])
+def test_a_deployed_client_reads_no_setting_that_stays_at_the_cloud(own_files, read):
+    cloud = launch.cloud(LIGHT | {"fraction_evaluate": 1}, None, Terminal(quiet=True))
+    InProcessGrid(client_app.app, 0)  # so that this process may build messages
+    config = {"data": photos(Path("own"), **{"0": 0, "unlabelled": 99})} if own_files else {}
+    host = ClientHost(Identity("client", 0), client_app.app, config, is_ours=True)
+    content = {
+        "arrays": to_record(cloud.server.trainer.weights()),
+        "brief": cloud.run_spec.record(),
+    }
+    content["config"] = ConfigRecord({"gradient-in-edge-round": 1})
+    deployed._build.cache_clear()
+    read.clear()
+    for kind in ("query", "train", "evaluate"):
+        assert host.answer(Message(RecordDict(content), 2, kind)).has_content()
+    used = set(tagged(Tag.CLIENT if own_files else Tag.CLIENT | Tag.PARTITION))
+    received = used & cloud.run_spec.settings.keys()
+    assert {"lr", "local-steps", "seed"} <= read
+    # A simulation's settings are refused in a deployment, so their defaults are the cloud's too.
+    assert read - received - set(tagged(Tag.NODE | Tag.SIMULATION)) == set()
+
+
+def test_a_deployed_edge_reads_no_setting_that_stays_at_the_cloud(read):
+    settings = resolve({})
+    read.clear()
+    assert tier_options(settings, ()) | edge_options(settings)
+    assert {"edge-rule", "too-few"} <= read <= set(tagged(Tag.EDGE))
+
+
+def test_no_path_of_the_clouds_is_sent():
+    given = {"data_dir": "data", "out": "run", "callbacks": "tensorboard"}
+    sent = launch.cloud(LIGHT | given, None, Terminal(quiet=True)).run_spec.record()["json"]
+    assert str(Path.cwd()) not in sent
