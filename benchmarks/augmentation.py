@@ -20,6 +20,8 @@ from torchvision.transforms import RandAugment
 
 from fedflower.learning.augment.views import RandomViews
 from fedflower.learning.training import batches
+from fedflower.methods.base import LocalData
+from fedflower.methods.fixmatch import FixMatch
 
 SIZE, STEPS = 64, 20
 SHAPES = ((3, 32, 32), (1, 28, 28))

@@ -20,7 +20,7 @@ import click
 from timing import Timing, fedflower_run, timed
 
 from fedflower import Run
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 
 GB = 1e9
 LIGHT = {"method": "supervised", "partition": "iid", "augment": "none", "device": "cpu"}

@@ -19,7 +19,7 @@ from timing import Timing, fedflower_run, timed
 
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Settings
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 from fedflower.experiment.allocation import allocate
 
 TARGETS = {"alternate": 2.5, "supervised": 1.5}

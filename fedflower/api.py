@@ -6,7 +6,7 @@ from pathlib import Path
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Settings
 from fedflower.core.files import absolute
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.result import Run

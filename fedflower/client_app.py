@@ -12,7 +12,7 @@ from fedflower.client.trainer import ClientTrainer
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Value
 from fedflower.deployment import discovery
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights

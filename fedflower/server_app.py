@@ -9,11 +9,12 @@ from fedflower import launch
 from fedflower.callbacks.terminal import Terminal
 from fedflower.config.resolution import resolve
 from fedflower.deployment.superlink import run_on_superlink
+from fedflower.engines.in_process import InProcessGrid
+from fedflower.engines.internals.flower_messages import is_flower_simulation
 from fedflower.errors import FedflowerError, InputError
 from fedflower.strategies import tier
 
 NODE_SECONDS = 5.0  # simulated SuperNodes all register at once
-SIMULATED = ("InMemoryGrid", "InProcessGrid")  # the first is Flower's, and private
 
 app = ServerApp()
 
@@ -23,7 +24,7 @@ def main(grid: Grid, context: Context) -> None:
     """Run the experiment that the run-config describes, on the federation's nodes."""
     terminal = Terminal()
     try:
-        if type(grid).__name__ not in SIMULATED:
+        if not (is_flower_simulation(grid) or type(grid) is InProcessGrid):
             run_on_superlink(launch.cloud(context.run_config, None, terminal), grid, terminal.say)
             return
         launcher = launch.Launcher(resolve(context.run_config), terminal, "flwr run")

@@ -3,7 +3,7 @@ import gc
 import pytest
 from hypothesis import settings
 
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 
 telemetry.switch_off_reporting()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import strategies
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 from tests.helpers import python
 
 
@@ -64,7 +64,7 @@ def test_reporting_is_switched_off_after_flower_and_ray_were_imported_unless_the
     # Nothing is started here, so nothing could call out.
     code = """
 import os, flwr.supercore.telemetry as flower, ray._private.ray_constants as constants
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 assert flower.FLWR_TELEMETRY_ENABLED == "1" and hasattr(constants, "ENABLE_RAY_CLUSTER")
 telemetry.switch_off_reporting()
 print(flower.FLWR_TELEMETRY_ENABLED, constants.ENABLE_RAY_CLUSTER)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from fedflower.core.files import absolute
-from fedflower.engines import telemetry
 from fedflower.engines.grpc.identity import Identity, Role
+from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError, plain
 
 if TYPE_CHECKING:

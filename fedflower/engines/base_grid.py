@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
+
+from fedflower.engines.internals.flower_messages import UNKNOWN_ERROR
 
 
 class BaseGrid(Grid):
@@ -30,3 +32,11 @@ class BaseGrid(Grid):
     ) -> Message:
         """Return a new message, as ``Message(...)`` does."""
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+
+def misaddressed(reply: Message, request: Message) -> Message:
+    """Return the error for a reply that does not answer its request, and would never be found."""
+    reason = "Flower refused the reply; build it as Message(content, reply_to=message)"
+    # Flower's own mods address their errors so, and those say more.
+    error = reply.error if reply.has_error() else Error(UNKNOWN_ERROR, reason)
+    return Message(error, reply_to=request)

@@ -9,9 +9,13 @@ from collections.abc import Iterable, Mapping
 from flwr.app import Context, Error, Message, RecordDict, UserConfigValue
 from flwr.clientapp import ClientApp
 
-from fedflower.engines.base_grid import BaseGrid
-from fedflower.engines.codes import CLIENT_APP_RAISED
-from fedflower.engines.identity import SERVER_NODE_ID, assume_identity
+from fedflower.engines.base_grid import BaseGrid, misaddressed
+from fedflower.engines.internals.flower_messages import (
+    CLIENT_APP_RAISED,
+    SERVER_NODE_ID,
+    assume_identity,
+    set_message_id,
+)
 
 
 class InProcessGrid(BaseGrid):
@@ -47,7 +51,7 @@ class InProcessGrid(BaseGrid):
         for message in messages:
             if message.metadata.dst_node_id in self._contexts:
                 ids.append(str(next(self._ids)))
-                message.metadata.__dict__["_message_id"] = ids[-1]  # as Flower's own Grids do
+                set_message_id(message, ids[-1])
                 self._replies[ids[-1]] = self._answer(message)
         return ids
 
@@ -64,7 +68,11 @@ class InProcessGrid(BaseGrid):
     def _answer(self, message: Message) -> Message:
         try:
             # Messages share records, which a client may change. The copy shares only bytes.
-            return self._app(copy.deepcopy(message), self._contexts[message.metadata.dst_node_id])
+            reply = self._app(copy.deepcopy(message), self._contexts[message.metadata.dst_node_id])
+            if not isinstance(reply, Message):
+                raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
+            answers = reply.metadata.reply_to_message_id == message.metadata.message_id
+            return reply if answers else misaddressed(reply, message)
         except Exception as error:
             logging.getLogger("flwr").exception("The ClientApp raised an exception")
             reason = f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -4,7 +4,6 @@ In that outline, an array's data is its length. A model is thus never copied who
 protobuf's limit of 2 GB.
 """
 
-import copy
 import io
 import struct
 from collections import deque
@@ -13,10 +12,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flwr.app import Array, ArrayRecord, Message, RecordDict
-from flwr.common import serde  # private, like the next; the tests notice if they move
-from flwr.proto.message_pb2 import Message as ProtoMessage
 
 from fedflower.engines.grpc.protocol import BEGIN, FRAME_BYTES, MORE, ProtocolError, words
+from fedflower.engines.internals.flower_messages import from_bytes, to_bytes, with_content
 from fedflower.strategies import errors, messaging
 
 HEAD = struct.Struct("!QQQ")  # the request's number, and the two parts of a Size
@@ -50,12 +48,12 @@ class Packet:
     def of(cls, message: Message) -> "Packet":
         """Pack a message."""
         if message.has_error():
-            return cls(serde.message_to_proto(message).SerializeToString(), [])
+            return cls(to_bytes(message), [])
         content = RecordDict()
         for name, record in message.content.items():
             content[name] = _lengths(record) if isinstance(record, ArrayRecord) else record
-        outline = serde.message_to_proto(with_content(message, content))
-        return cls(outline.SerializeToString(), [array.data for _, array in _arrays(message)])
+        outline = to_bytes(with_content(message, content))
+        return cls(outline, [array.data for _, array in _arrays(message)])
 
     @property
     def size(self) -> Size:
@@ -114,7 +112,7 @@ class Assembly:
             else:
                 array.data = whole
         if self.message is not None:
-            _require_sound(self.message)
+            _require_valid(self.message)
 
     def discard(self) -> None:
         """Keep nothing of it, and only count what still comes."""
@@ -123,7 +121,7 @@ class Assembly:
 
     def _read_outline(self, outline: bytes) -> None:
         try:
-            message = serde.message_from_proto(ProtoMessage.FromString(outline))
+            message = from_bytes(outline)
             pieces = [(LENGTH.unpack(array.data)[0], array) for _, array in _arrays(message)]
         except Exception:  # protobuf and Flower's records have many ways to object
             raise ProtocolError("a malformed message") from None
@@ -133,11 +131,6 @@ class Assembly:
             raise ProtocolError("arrays of another length than it had declared")
         self.message = message
         self._pieces.extend(pieces)
-
-
-def with_content(message: Message, content: RecordDict) -> Message:
-    """Return a message that has a copy of this one's metadata, and other content."""
-    return Message(content=content, metadata=copy.copy(message.metadata))  # type: ignore[call-overload, no-any-return]
 
 
 def _lengths(record: ArrayRecord) -> ArrayRecord:
@@ -155,7 +148,7 @@ def _arrays(message: Message) -> Iterator[tuple[str, Array]]:
             yield from record.items()
 
 
-def _require_sound(message: Message) -> None:
+def _require_valid(message: Message) -> None:
     """Protect those who call ``Array.numpy()``, which reserves whatever a header asks for."""
     for name, array in _arrays(message):
         try:

@@ -15,7 +15,7 @@ from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.link import Request
 from fedflower.engines.grpc.listener import Listener
 from fedflower.engines.grpc.loop import event_loop, submit
-from fedflower.engines.identity import assume_identity
+from fedflower.engines.internals.flower_messages import assume_identity, set_message_id
 from fedflower.errors import InputError
 
 
@@ -53,7 +53,7 @@ class GrpcGrid(BaseGrid):
             if link := self._listener.links.get(message.metadata.dst_node_id):
                 number = next(self._numbers)
                 ids.append(str(number))
-                message.metadata.__dict__["_message_id"] = ids[-1]  # as Flower's own Grids do
+                set_message_id(message, ids[-1])
                 self._requests[ids[-1]] = request = Request(number, message)
                 event_loop().call_soon_threadsafe(link.post, request)
         return ids

@@ -9,11 +9,11 @@ from typing import Any
 import grpc
 from flwr.app import Error, Message, RecordDict
 
-from fedflower.engines.codes import NODE_UNAVAILABLE
 from fedflower.engines.grpc import protocol
-from fedflower.engines.grpc.codec import Assembly, Packet, with_content
+from fedflower.engines.grpc.codec import Assembly, Packet
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.protocol import ProtocolError
+from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE, with_content
 
 
 @dataclass

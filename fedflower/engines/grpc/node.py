@@ -7,7 +7,6 @@ from concurrent.futures import wait
 
 from flwr.app import Error, Message
 
-from fedflower.engines.codes import CLIENT_APP_RAISED
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials
@@ -16,7 +15,7 @@ from fedflower.engines.grpc.dialler import Dialler
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.job_queue import Job, JobQueue
 from fedflower.engines.grpc.loop import event_loop, submit
-from fedflower.engines.identity import assume_identity
+from fedflower.engines.internals.flower_messages import CLIENT_APP_RAISED, assume_identity
 from fedflower.errors import FedflowerError, InputError
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import grpc
 import ray
 
+from fedflower.engines.internals.ray_node import PROBE
 from fedflower.engines.ray.process import python_path
 from fedflower.engines.ray.resources import Machine, Request, places
 from fedflower.engines.ray.session import connection
@@ -15,12 +16,13 @@ from fedflower.errors import InputError, RunError, setting_error
 
 PROBE_SECONDS = 5.0
 ATTACH_SECONDS = 45.0
-# Ray itself would retry a wrong address for minutes.
-PROBE = "/ray.rpc.NodeInfoGcsService/GetClusterId"
 
 
 def require_cluster(address: str) -> None:
-    """Raise ``InputError`` unless the head of a Ray cluster answers at the address."""
+    """Raise ``InputError`` unless the head of a Ray cluster answers at the address.
+
+    Ray itself would retry a wrong address for minutes.
+    """
     form = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", address)
     if not form or not 0 < int(form[2]) < 2**16:
         raise _wrong(address, "write HOST:PORT, as `ray start --head` prints it.")

@@ -12,30 +12,13 @@ import signal
 import sys
 import threading
 import time
-from typing import Any
 
-from ray._private.node import Node  # private; ray.init cannot leave out the processes below
-from ray._private.parameter import RayParams
+from fedflower.engines.internals.ray_node import Head
 
 # isort: split
 import psutil  # type: ignore[import-untyped]  # Ray brings it along, and puts it on the path
 
 EXIT_SECONDS, WATCH_SECONDS = 1.0, 0.5
-VITAL = frozenset({"raylet", "gcs_server"})
-TUNING: dict[str, Any] = {
-    # By default a second's worth of messages piles up in shared memory before it is freed.
-    "free_objects_period_milliseconds": 0,
-    # Up to this size, a message is quicker inside its call than through shared memory.
-    "max_direct_call_object_size": 4_000_000,
-    # Only the dashboard would read these.
-    "task_events_report_interval_ms": 0,
-    "enable_metrics_collection": False,
-}
-
-
-class _LeanNode(Node):
-    def start_api_server(self, **_options: object) -> None:
-        """Do without the dashboard, which takes half of the start and only gathers usage."""
 
 
 def main(folder: str, cpus: int, gpus: int, verbose: bool) -> None:
@@ -45,20 +28,11 @@ def main(folder: str, cpus: int, gpus: int, verbose: bool) -> None:
     watcher = threading.Thread(target=_end_with_input, args=(folder,))
     watcher.start()
     try:
-        options = RayParams(
-            num_cpus=cpus,
-            num_gpus=gpus,
-            temp_dir=folder,
-            include_dashboard=False,
-            include_log_monitor=verbose,  # type: ignore[arg-type]
-            no_monitor=True,  # the autoscaler
-            _system_config=TUNING,
-        )
-        node: Any = _LeanNode(options, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        node = Head(folder, cpus, gpus, verbose)
         _say(address=node.address)
-        while not (dead := VITAL.intersection(name for name, _ in node.dead_processes())):
+        while not (dead := node.dead_process()):
             time.sleep(WATCH_SECONDS)
-        _say(error=f"its {min(dead)} process died")
+        _say(error=f"its {dead} process died")
     except Exception as error:
         _say(error=f"{type(error).__name__}: {error}")
     watcher.join()  # Linux kills Ray's processes when the thread that started them ends

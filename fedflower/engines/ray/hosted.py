@@ -10,7 +10,7 @@ import ray.util
 from flwr.app import Array, Context, Message, RecordDict, UserConfigValue
 from flwr.clientapp import ClientApp
 
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 
 IN_PLACE_BYTES = 2**20
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 from fedflower.errors import RunError
 
 STOP_SECONDS = 10.0

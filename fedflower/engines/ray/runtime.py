@@ -1,26 +1,17 @@
-"""The inside of Flower's simulation engine, and the one part of it that is exchanged.
-
-Flower's ``run_api`` polls every node's messages ten times a second, keeps dead actors in its
-pool, and ends by shutting Ray down. ``Runtime`` takes its place. The nodes, their contexts,
-the message store, the worker loop and the actors remain Flower's.
-"""
+"""Running Flower's simulation engine with our own queue of messages and our own workers."""
 
 import queue
 import threading
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
-from unittest import mock
 
-from flwr.app import Context, Error, Message
-from flwr.clientapp import ClientApp
-from flwr.server.superlink.fleet.vce import vce_api  # private; a test notices if these move
+from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
-from flwr.simulation import run_simulation  # deprecated
-from flwr.simulation.ray_transport.ray_actor import ClientAppActor  # private
 
-from fedflower.engines.codes import UNKNOWN_ERROR
+from fedflower.engines.base_grid import misaddressed
+from fedflower.engines.internals import flower_simulation
+from fedflower.engines.internals.flower_messages import set_message_id
 from fedflower.engines.ray.dispatch import Dispatcher, Job
 from fedflower.engines.ray.workers import Plan, Worker
 
@@ -37,7 +28,6 @@ class Runtime:
         self._plan, self._workers = plan, workers
         self._dispatcher, self._await_ray = dispatcher, await_ray
         self._grid: Future[Grid] = Future()
-        self._state: Any = None
         self.ready: Future[Grid] = Future()  # done once all nodes are registered
 
     def simulate(self, nodes: int) -> None:
@@ -50,8 +40,7 @@ class Runtime:
             self._dispatcher.closed.wait()
 
         try:
-            with mock.patch.object(vce_api, "run_api", self._run):
-                run_simulation(server, self._plan.app.app, nodes)
+            flower_simulation.simulate(server, self._plan.app.app, nodes, self._run)
         except BaseException as error:
             cause = error
             while cause.__cause__:
@@ -60,28 +49,13 @@ class Runtime:
         finally:
             self._dispatcher.close()
 
-    def delete(self, message_ids: Iterable[str]) -> None:
-        """Remove messages and any replies from Flower's store, which then refuses late ones."""
-        self._state.delete_messages(set(message_ids))
-
-    def _run(
-        self,
-        _app_fn: Callable[[], ClientApp],
-        _backend_fn: object,
-        _nodes_mapping: object,
-        state_factory: Any,
-        node_info_stores: Any,
-        _f_stop: threading.Event,
-        metrics: Any,
-    ) -> None:
-        self._state = state_factory.state()
+    def _run(self, engine: flower_simulation.Engine) -> None:
+        self.engine = engine
         grid = self._grid.result()
         self.ready.set_result(grid)
         self._await_ray()
         threads = [
-            threading.Thread(
-                target=self._work, args=(grid.run.run_id, node_info_stores, metrics), daemon=True
-            )
+            threading.Thread(target=self._work, args=(grid.run.run_id,), daemon=True)
             for _ in range(self._workers)
         ]
         for thread in threads:
@@ -89,12 +63,13 @@ class Runtime:
         for thread in threads:
             thread.join()
 
-    def _work(self, run_id: int, contexts: Any, metrics: Any) -> None:
+    def _work(self, run_id: int) -> None:
         try:
-            worker = Worker(self._plan, ClientAppActor, run_id, self._dispatcher)
-            lane: Any = _Lane(worker, self._dispatcher, self._state)
+            worker = Worker(self._plan, run_id, self._dispatcher)
             try:
-                vce_api.worker(lane, lane, contexts, lane, self._dispatcher.closed, metrics)
+                self.engine.work(
+                    _Lane(worker, self._dispatcher, self.engine), self._dispatcher.closed
+                )
             finally:
                 worker.stop()
         except Exception as error:
@@ -106,8 +81,10 @@ class _Lane:
 
     _job: Job
 
-    def __init__(self, worker: Worker, dispatcher: Dispatcher, state: Any) -> None:
-        self._worker, self._dispatcher, self._state = worker, dispatcher, state
+    def __init__(
+        self, worker: Worker, dispatcher: Dispatcher, engine: flower_simulation.Engine
+    ) -> None:
+        self._worker, self._dispatcher, self._engine = worker, dispatcher, engine
 
     def get(self, timeout: float) -> Message:
         self._worker.start()  # first, so that no message waits here while another worker is free
@@ -124,9 +101,8 @@ class _Lane:
         job = self._job
         if job.abandoned:
             return
-        if reply.metadata.reply_to_message_id != job.id or not self._state.store_message_res(reply):
-            reason = "Flower refused the reply; build it as Message(content, reply_to=message)"
-            refusal = Message(Error(UNKNOWN_ERROR, reason), reply_to=job.message)
-            refusal.metadata.__dict__["_message_id"] = str(uuid.uuid4())  # as Flower's loop does
-            self._state.store_message_res(refusal)
+        if reply.metadata.reply_to_message_id != job.id or not self._engine.store_reply(reply):
+            refusal = misaddressed(reply, job.message)
+            set_message_id(refusal, str(uuid.uuid4()))
+            self._engine.store_reply(refusal)
         self._dispatcher.finish(job)

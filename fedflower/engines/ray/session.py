@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import auto_init_hook, ray_constants
 
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
+from fedflower.engines.internals.ray_node import explicit_connection
 from fedflower.engines.ray.process import STOP_SECONDS
 from fedflower.errors import RunError
 
@@ -46,12 +45,7 @@ def connection(address: Callable[[], str], verbose: bool, **options: Any) -> Ite
             connected.set_exception(error)
 
     warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
-    with (
-        # A call that comes after the shutdown would otherwise start a Ray without our settings.
-        mock.patch.object(auto_init_hook, "enable_auto_connect", False),
-        # Ray's handler would answer SIGTERM with a stack dump.
-        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-    ):
+    with explicit_connection():
         threading.Thread(target=connect, name="ray-connect", daemon=True).start()
         try:
             yield connected

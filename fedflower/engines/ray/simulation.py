@@ -16,7 +16,7 @@ from typing import Any
 from flwr.app import Context, UserConfigValue
 from flwr.clientapp import ClientApp
 
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 from fedflower.engines.ray.dispatch import GLANCE_SECONDS, START_SECONDS, Dispatcher
 from fedflower.engines.ray.grid import SimulationGrid
 from fedflower.engines.ray.process import STOP_SECONDS, private_ray
@@ -86,7 +86,7 @@ def simulation(
             thread.start()
             _await(runtime.ready, "Flower's engine", dispatcher)
             dispatcher.check()
-            yield SimulationGrid(runtime.ready.result(), dispatcher, runtime.delete)
+            yield SimulationGrid(runtime.ready.result(), dispatcher, runtime.engine.delete)
         finally:
             dispatcher.close()
             thread.join(STOP_SECONDS)

@@ -11,7 +11,8 @@ import ray
 from flwr.app import Context, Error, Message
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
-from fedflower.engines.codes import UNKNOWN_ERROR
+from fedflower.engines.internals.flower_messages import UNKNOWN_ERROR
+from fedflower.engines.internals.flower_simulation import Actor, would_fail_again
 from fedflower.engines.ray import hosted
 from fedflower.engines.ray.dispatch import GLANCE_SECONDS, START_SECONDS, Dispatcher, Job
 from fedflower.errors import RunError
@@ -45,11 +46,10 @@ class _DeathError(Exception):
 class Worker:
     """Serves one job after another on an actor, which it replaces when it has to."""
 
-    def __init__(self, plan: Plan, actor_type: Any, run_id: int, dispatcher: Dispatcher) -> None:
+    def __init__(self, plan: Plan, run_id: int, dispatcher: Dispatcher) -> None:
         self._plan, self._dispatcher = plan, dispatcher
-        self._actor_type = actor_type.options(**plan.resources, scheduling_strategy="SPREAD")
         self._install = functools.partial(plan.app.install, run_id)
-        self._actor: Any = None
+        self._actor: Actor | None = None
         hosted.send_arrays_in_place()
 
     def start(self) -> None:
@@ -68,7 +68,7 @@ class Worker:
         actor, self._actor = self._actor, None
         if actor is not None:
             with contextlib.suppress(RayError):
-                ray.kill(actor)
+                ray.kill(actor.handle)
 
     def serve(self, job: Job, context: Context) -> tuple[Message, Context]:
         """Return the reply and the node's new context. The app's own error is raised.
@@ -97,7 +97,7 @@ class Worker:
         if self._actor is None or job.abandoned:
             raise _GivenUpError
         end = time.monotonic() + self._plan.deadline + GRACE_SECONDS
-        call = self._actor.run.remote(hosted.installed, job.message, str(context.node_id), context)
+        call = self._actor.run(hosted.installed, job.message, context)
         try:
             _, reply, context = self._result(call, lambda: job.abandoned or time.monotonic() > end)
         except RayTaskError:
@@ -117,9 +117,9 @@ class Worker:
     def _start(self) -> None:
         end = time.monotonic() + START_SECONDS
         for attempts_left in reversed(range(START_ATTEMPTS)):
-            self._actor = self._actor_type.remote(on_actor_init_fn=self._install)
+            self._actor = Actor(self._plan.resources, self._install)
             try:
-                self._result(self._actor.__ray_ready__.remote(), lambda: time.monotonic() > end)
+                self._result(self._actor.ready(), lambda: time.monotonic() > end)
                 return
             except _GivenUpError:
                 self.stop()
@@ -129,7 +129,7 @@ class Worker:
                 ) from None
             except RayError as error:
                 self.stop()
-                if getattr(error, "actor_init_failed", False):  # it would raise the same again
+                if would_fail_again(error):
                     raise RunError(str(error).strip().splitlines()[-1]) from error
                 if not attempts_left:
                     raise RunError(
@@ -147,7 +147,7 @@ class Worker:
 
 
 def _client_name(message: Message, context: Context) -> str:
-    """Name the party that our strategies say the node plays, or else the node."""
+    """Name the client that our strategies say the node is, or else the node."""
     for config in message.content.config_records.values() if message.has_content() else ():
         if "party-id" in config:
             return f"client-{config['party-id']!s}"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fedflower.engines.grpc import codec
 from fedflower.engines.grpc.codec import Assembly, Packet, Size
 from fedflower.engines.grpc.protocol import ProtocolError
-from fedflower.engines.identity import assume_identity
+from fedflower.engines.internals.flower_messages import assume_identity
 from tests.engines.grpc.peers import CLIENT, message_to
 
 

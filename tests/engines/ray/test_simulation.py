@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fedflower
-from fedflower.engines import telemetry
+from fedflower.engines.internals import telemetry
 from fedflower.engines.ray.resources import gpu_share
 from tests.engines.ray.processes import PrivateRay
 from tests.helpers import ROOT, TINY, flags, model_bytes, start, tiny_run, wait_for

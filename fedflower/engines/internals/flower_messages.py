@@ -1,0 +1,41 @@
+"""What a Grid of our own needs of Flower's messages: an identity, ids, codes and bytes."""
+
+import copy
+
+from flwr.app import Message, RecordDict
+from flwr.common import serde
+from flwr.proto.message_pb2 import Message as ProtoMessage
+from flwr.supercore.task_identity import TaskIdentity
+
+SERVER_NODE_ID = 1
+UNKNOWN_ERROR, CLIENT_APP_RAISED, NODE_UNAVAILABLE = 0, 2, 5  # the codes of an error reply
+
+
+def assume_identity(run_id: int) -> None:
+    """Let this process build messages, as the server of this run. Flower refuses otherwise."""
+    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = run_id, 1, SERVER_NODE_ID
+
+
+def set_message_id(message: Message, message_id: str) -> None:
+    """Give a message its id, as Flower's own Grids do."""
+    message.metadata.__dict__["_message_id"] = message_id
+
+
+def with_content(message: Message, content: RecordDict) -> Message:
+    """Return a message that has a copy of this one's metadata, and other content."""
+    return Message(content=content, metadata=copy.copy(message.metadata))  # type: ignore[call-overload, no-any-return]
+
+
+def to_bytes(message: Message) -> bytes:
+    """Return a message in Flower's protobuf."""
+    return bytes(serde.message_to_proto(message).SerializeToString())
+
+
+def from_bytes(data: bytes) -> Message:
+    """Read what ``to_bytes`` made."""
+    return serde.message_from_proto(ProtoMessage.FromString(data))
+
+
+def is_flower_simulation(grid: object) -> bool:
+    """Tell the Grid of Flower's simulation from that of real SuperNodes."""
+    return type(grid).__name__ == "InMemoryGrid"

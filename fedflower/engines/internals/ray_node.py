@@ -1,0 +1,59 @@
+"""Starting and joining Ray, without the processes and habits that a simulation does not need."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ray._private import auto_init_hook, ray_constants
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from fedflower.engines.internals import replaced
+
+PROBE = "/ray.rpc.NodeInfoGcsService/GetClusterId"  # a call that any cluster's head answers
+VITAL = frozenset({"raylet", "gcs_server"})
+TUNING: dict[str, Any] = {
+    # By default a second's worth of messages piles up in shared memory before it is freed.
+    "free_objects_period_milliseconds": 0,
+    # Up to this size, a message is quicker inside its call than through shared memory.
+    "max_direct_call_object_size": 4_000_000,
+    # Only the dashboard would read these.
+    "task_events_report_interval_ms": 0,
+    "enable_metrics_collection": False,
+}
+
+
+class Head(Node):
+    """A private Ray with its logs and sockets in ``folder``, which clients reach at ``address``."""
+
+    def __init__(self, folder: str, cpus: int, gpus: int, verbose: bool) -> None:
+        options = RayParams(
+            num_cpus=cpus,
+            num_gpus=gpus,
+            temp_dir=folder,
+            include_dashboard=False,
+            include_log_monitor=verbose,  # type: ignore[arg-type]
+            no_monitor=True,  # the autoscaler
+            _system_config=TUNING,
+        )
+        super().__init__(options, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+
+    def start_api_server(self, **_options: object) -> None:
+        """Do without the dashboard, which takes half of the start and only gathers usage."""
+
+    def dead_process(self) -> str | None:
+        """Return the name of a process that has died, if Ray cannot do without it."""
+        dead = self.dead_processes()  # type: ignore[no-untyped-call]
+        return min(VITAL.intersection(name for name, _ in dead), default=None)
+
+
+@contextlib.contextmanager
+def explicit_connection() -> Iterator[None]:
+    """Keep Ray from connecting by itself, and from handling signals."""
+    with (
+        # A call that comes after the shutdown would otherwise start a Ray without our settings.
+        replaced(auto_init_hook, "enable_auto_connect", False),
+        # Ray's handler would answer SIGTERM with a stack dump.
+        replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
