@@ -44,7 +44,7 @@ TOLERANCES: dict[Precision, float] = {"float32": 0.05, "bfloat16": 0.35}
 
 @functools.cache
 def splits() -> tuple[Split, Split]:
-    """Return images to train on and to score on."""
+    """Return images to train on and to evaluate on."""
 
     def enlarged(split: Split) -> Split:
         tints = np.random.default_rng(0).uniform(0.4, 1, (len(split), 3, 1, 1))
@@ -199,7 +199,7 @@ COMPILE: dict[str, Variant] = {"torch.compile for our GroupNorm": (_compiled, "a
 
 
 def variants(named: dict[str, Variant]) -> None:
-    """Time a supervised message with one part changed at a time."""
+    """Time a supervised message with one optimisation changed at a time."""
     row("Variant", *NETWORKS)
     for name, (change, precision) in named.items():
         cells = []

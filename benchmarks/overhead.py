@@ -58,14 +58,14 @@ def engine_alone(experiment: Experiment) -> float:
 
 
 def in_fedflower(steps: int, folder: Path) -> float:
-    """Return the seconds of a round for each client, with the server's checks and scoring."""
+    """Return the seconds of a round for each client, with the server's checks and evaluation."""
     out = folder / f"steps-{steps}"
     run = fedflower.run(**FEDAVG, local_steps=steps, engine="in-process", out=out, quiet=True)
     return float(min(line["seconds"] for line in run.metrics[1:]) / CLIENTS)
 
 
 def in_pfl(python: str, experiment: Experiment, steps: int, folder: Path) -> float:
-    """Return the same for pfl, whose images are normalised beforehand and which scores nothing."""
+    """Return pfl's seconds for each client, with images normalised first and no evaluation."""
     train = experiment.dataset.train
     held = np.stack([each[:BATCH] for each in experiment.partition.clients])
     images = train.images[held].astype(np.float32) / 255

@@ -70,7 +70,7 @@ def train(
     threshold: float,
     **sgd: Any,
 ) -> tuple[Weights, float]:
-    """Serve one message. With two views of each image, learn from confident guesses."""
+    """Serve one message. With two views of each image, learn from pseudo-labels (FixMatch)."""
     device = next(model.parameters()).device
     model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
     optimiser = torch.optim.SGD(model.parameters(), **sgd)
@@ -83,8 +83,8 @@ def train(
             loss = functional.cross_entropy(model(views[0]), labels)
         else:
             weak, strong = model(torch.cat(views)).chunk(2)
-            confidence, guesses = weak.detach().softmax(dim=1).max(dim=1)
-            losses = functional.cross_entropy(strong, guesses, reduction="none")
+            confidence, pseudo_labels = weak.detach().softmax(dim=1).max(dim=1)
+            losses = functional.cross_entropy(strong, pseudo_labels, reduction="none")
             loss = (losses * (confidence >= threshold)).mean()
         torch.autograd.backward(loss)
         optimiser.step()

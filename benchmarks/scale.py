@@ -53,21 +53,21 @@ def memory(folder: Path, _data_dir: str) -> None:
 
 
 def clients(folder: Path, data_dir: str) -> None:
-    """Draw 100 and then 1,000 of 10,000 MNIST clients on 100 edges."""
+    """Sample 100 and then 1,000 of 10,000 MNIST clients on 100 edges."""
     many = {"dataset": "mnist", "data_dir": data_dir, "clients": 10_000, "edges": 100}
     timings = []
-    for drawn in (100, 1000):
-        out = folder / f"drawn-{drawn}"
-        timing = run(out, **many, model="logistic", rounds=4, clients_per_round=drawn)
+    for sampled in (100, 1000):
+        out = folder / f"sampled-{sampled}"
+        timing = run(out, **many, model="logistic", rounds=4, clients_per_round=sampled)
         timings.append(timing)
         click.echo(
-            f"{drawn:,} of 10,000 clients: start-up {timing.start_up:.0f} s, "
+            f"{sampled:,} of 10,000 clients: start-up {timing.start_up:.0f} s, "
             f"{timing.round:.2f} s a round, server peak {timing.peak / GB:.2f} GB"
         )
     few, more = timings
     click.echo(f"  target: start-up under a minute: {'met' if few.start_up < 60 else 'MISSED'}")
     click.echo(
-        f"  10 times the clients drawn: {more.round / few.round:.1f} times the time, "
+        f"  10 times the clients sampled: {more.round / few.round:.1f} times the time, "
         f"{more.peak / few.peak:.2f} times the memory"
     )
 
@@ -128,7 +128,7 @@ PARTS = {"memory": memory, "clients": clients, "cluster": cluster}
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--data-dir", default="", help="Where MNIST lies.")
 def main(parts: tuple[str, ...], data_dir: str) -> None:
-    """Run the parts that are named, or all."""
+    """Run the benchmarks that are named, or all."""
     with tempfile.TemporaryDirectory() as folder:
         for name in parts or PARTS:
             PARTS[name](Path(folder), data_dir)

@@ -1,10 +1,10 @@
-"""Whole runs of fedflower beside those of a stock Flower app, on MNIST and Flower's engine.
+"""Whole runs of fedflower beside those of a plain Flower app, on MNIST and Flower's engine.
 
     python benchmarks/speed.py --data-dir DIR [--rounds N] [alternate] [supervised]
 
 Both have the model, partition, steps and workers of the mnist preset, with one edge round so
-that the algorithm is FedAvg. Each is timed from its start to its exit, and scores the test set
-after every round. The stock app is handed its data decoded and partitioned, outside the timing.
+that the algorithm is FedAvg. Each is timed from its start to its exit, and tests its model
+after every round. The Flower app is handed its data decoded and partitioned, outside the timing.
 """
 
 import json
@@ -30,18 +30,18 @@ SHARED = (
 
 
 def export(settings: Settings, path: Path) -> None:
-    """Write each party's images and labels, as the run with these settings shares them out."""
+    """Write the server's, the clients' and the test data, as these settings partition it."""
     _, dataset, partition = allocate(settings)
     splits = {f"client-{k}": dataset.train.take(held) for k, held in enumerate(partition.clients)}
     splits |= {"server": dataset.train.take(partition.server), "test": dataset.test}
     arrays: dict[str, object] = {}
-    arrays |= {f"{party}-images": split.images[:, 0] for party, split in splits.items()}
-    arrays |= {f"{party}-labels": split.labels for party, split in splits.items()}
+    arrays |= {f"{name}-images": split.images[:, 0] for name, split in splits.items()}
+    arrays |= {f"{name}-labels": split.labels for name, split in splits.items()}
     np.savez(path, **arrays)  # type: ignore[arg-type]
 
 
 def run_stock(settings: Settings, folder: Path) -> Timing:
-    """Time the stock app, which like fedflower reports nothing and has normal priority."""
+    """Time the Flower app, which like fedflower reports nothing and has normal priority."""
     export(settings, folder / "data.npz")
     config = {name: getattr(settings, name) for name in SHARED} | {"data": f"{folder}/data.npz"}
     path = [str(Path(__file__).resolve().parent), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -64,7 +64,7 @@ def main(methods: tuple[str, ...], data_dir: str, rounds: int, workers: int) -> 
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's sockets
             stock = run_stock(resolve(given), Path(folder))
             ours = timed(fedflower_run(**given, out=f"{folder}/run"))
-        for name, timing in (("stock app", stock), ("fedflower", ours)):
+        for name, timing in (("Flower app", stock), ("fedflower", ours)):
             click.echo(
                 f"{method}, {name}: {timing.total:.1f} s in all, start-up {timing.start_up:.1f} s, "
                 f"{timing.round:.2f} s a round, accuracy {timing.accuracy:.1%}"

@@ -2,7 +2,7 @@
 
 \b
     python benchmarks/wire.py no-op       1 cloud, 2 edges, 4 clients; 0.4 MB in 10 arrays
-    python benchmarks/wire.py superlink   the same round on a stock SuperLink, which has no edges
+    python benchmarks/wire.py superlink   the same round on Flower's SuperLink, which has no edges
     python benchmarks/wire.py large       the same processes with a 200 MB model
     python benchmarks/wire.py many        200 clients on 4 edges, 50 to a process
     python benchmarks/wire.py traffic     bytes on the cloud's links, with and without edges
@@ -97,7 +97,7 @@ def no_op(message: Message) -> Message:
     return Message(RecordDict(content), reply_to=message)
 
 
-def members(edge: int, count: int) -> list[tier.Client]:
+def clients_of(edge: int, count: int) -> list[tier.Client]:
     """Return an edge's clients, where each edge has ``count``."""
     clients = (Identity("client", k) for k in range(edge * count, (edge + 1) * count))
     return [tier.Client(c.number, c.node_id, str(c), f"edge-{edge}") for c in clients]
@@ -107,7 +107,7 @@ def topology_of(case: Case) -> tier.Topology:
     """Return the topology of ``fedflower cloud``, whose nodes are the edges."""
     edges, each = range(case.edges), case.clients // case.edges
     nodes = {f"edge-{k}": Identity("edge", k).node_id for k in edges}
-    return tier.Topology((client for k in edges for client in members(k, each)), nodes)
+    return tier.Topology((client for k in edges for client in clients_of(k, each)), nodes)
 
 
 def time_rounds(grid: Grid, case: Case, topology: tier.Topology | None = None) -> list[float]:
@@ -319,7 +319,7 @@ def be_an_edge(folder: str, parent: str, number: int, clients: int) -> None:
     with listen(0, own.identity, own) as grid:
         click.echo(grid.port)
         tier.wait_for_nodes(grid, lambda present: len(present) >= clients, PATIENCE)
-        edge = tier.EdgeServer(members(number, clients), tier.EdgeOptions())
+        edge = tier.EdgeServer(clients_of(number, clients), tier.EdgeOptions())
 
         def answer(message: Message) -> Message:
             return edge.answer(grid, message, PATIENCE)[0]

@@ -22,7 +22,7 @@ class Smoothed(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Average the replies, which fedflower has checked, and blend in the last result."""
+        """Average the replies, which fedflower has checked, and mix in the last result."""
         mean, metrics = super().aggregate_train(server_round, replies)
         if mean is None:
             return None, metrics

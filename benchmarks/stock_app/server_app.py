@@ -54,7 +54,7 @@ def server_app(config: Config) -> ServerApp:
     app = ServerApp()
 
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        if not server_round:  # fedflower does not score the first model either
+        if not server_round:  # fedflower does not evaluate the first model either
             return None
         accuracy = task.accuracy(_model_of(arrays), task.load(config.data, "test", task.PLAIN))
         print(f"round {server_round}/{config.rounds}: accuracy {accuracy:.1%}")

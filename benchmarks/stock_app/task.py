@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler, WeightedRandomSampler
 from torchvision import transforms
 
-BATCH, SCORING_BATCH = 32, 256
+BATCH, EVALUATION_BATCH = 32, 256
 THRESHOLD = 0.95
 
 _shift = transforms.RandomCrop(28, padding=3, padding_mode="reflect")
@@ -63,10 +63,10 @@ def _archive(path: str) -> dict[str, NDArray[Any]]:
     return dict(np.load(path))
 
 
-def load(path: str, party: str, view: Callable[[Image.Image], Tensor]) -> Images:
+def load(path: str, name: str, view: Callable[[Image.Image], Tensor]) -> Images:
     """Return the images of ``server``, ``client-N`` or ``test``."""
     data = _archive(path)
-    return Images(data[f"{party}-images"], data[f"{party}-labels"], view)
+    return Images(data[f"{name}-images"], data[f"{name}-labels"], view)
 
 
 def shuffled(data: Images, steps: int) -> Batches:
@@ -75,10 +75,10 @@ def shuffled(data: Images, steps: int) -> Batches:
 
 
 def pseudo_labelled(model: nn.Module, data: Images, steps: int) -> tuple[Batches, int]:
-    """Return class-balanced strong views of the model's confident guesses, and their number."""
-    confidence, guesses = _logits(model, data).softmax(dim=1).max(dim=1)
+    """Return class-balanced strong views with confident pseudo-labels, and their number."""
+    confidence, pseudo_labels = _logits(model, data).softmax(dim=1).max(dim=1)
     accepted = (confidence >= THRESHOLD).numpy()
-    kept = Images(data.images[accepted], guesses.numpy()[accepted], STRONG)
+    kept = Images(data.images[accepted], pseudo_labels.numpy()[accepted], STRONG)
     if not len(kept):
         return [], 0
     weights = 1 / np.bincount(kept.labels)[kept.labels]
@@ -99,7 +99,7 @@ def train(model: nn.Module, batches: Batches, rate: Callable[[int], float]) -> N
 
 
 def cosine(server_round: int, rounds: int, steps: int) -> Callable[[int], float]:
-    """Return the learning rate for each of a party's steps in a round."""
+    """Return the learning rate for each local step in a round."""
     return lambda step: 0.05 * (1 + math.cos(math.pi * (server_round - 1 + step / steps) / rounds))
 
 
@@ -111,4 +111,4 @@ def accuracy(model: nn.Module, data: Images) -> float:
 @torch.no_grad()
 def _logits(model: nn.Module, data: Images) -> Tensor:
     model.eval()
-    return torch.cat([model(images) for images, _ in DataLoader(data, SCORING_BATCH)])
+    return torch.cat([model(images) for images, _ in DataLoader(data, EVALUATION_BATCH)])

@@ -1,4 +1,4 @@
-"""Run a Flower app on a stock SuperLink and stock SuperNodes, with TLS and node authentication.
+"""Run a Flower app on Flower's SuperLink and SuperNodes, with TLS and node authentication.
 
 \b
     python examples/superlink/run.py

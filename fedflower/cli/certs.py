@@ -14,15 +14,15 @@ MOST_DAYS, MOST_NAMED = 3650, 6
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--edges", type=COUNT, default=0, metavar="N", help="For edge-0 to edge-(N-1).")
-@click.option("--clients", type=COUNT, default=0, metavar="N", help="For client-0 to client-(N-1).")
+@click.option("--edges", type=COUNT, default=0, metavar="N", help="Number of edges to certify.")
+@click.option("--clients", type=COUNT, default=0, metavar="N", help="Number of clients to certify.")
 @click.option(
     "--host",
     "hosts",
     multiple=True,
     metavar="NAME",
-    help="Let the cloud and the edges be dialled only at this name or IP address, and on "
-    "loopback. Repeat it for each. By default any will do.",
+    help="A host name or IP address at which the cloud and the edges may be dialled, besides "
+    "loopback; repeatable. Unset: any host.",
 )
 @click.option(
     "--days",
@@ -30,21 +30,21 @@ MOST_DAYS, MOST_NAMED = 3650, 6
     default=365,
     show_default=True,
     metavar="N",
-    help="How long they are valid.",
+    help="Days for which new and renewed certificates are valid.",
 )
 @click.option(
     "--renew",
     multiple=True,
     metavar="NODE",
-    help="Replace the node.crt of a node, such as client-3, or of 'all'. Keys stay.",
+    help="Renew the certificate of a node, such as client-3, or of 'all'. Keys are kept.",
 )
 def certs(
     folder: str, edges: int, clients: int, hosts: Sequence[str], days: int, renew: Sequence[str]
 ) -> None:
     """Make certificates for a cloud, its edges and its clients.
 
-    DIR gets a CA, and a folder for each node to take to its machine. Run it again to add nodes
-    under the same CA.
+    DIR gets a CA, and a folder for each node to take to its machine. Ids count from 0. Repeat
+    the command to add nodes under the same CA.
     """
     from fedflower.engines.grpc.authority import CA_KEY, Authority, checked_hosts
 

@@ -14,14 +14,14 @@ from fedflower.errors import setting_error
 
 @click.command()
 @nodes.parent_flags
-@click.option("--client-id", type=int, metavar="N", help="From 0.")
+@click.option("--client-id", type=int, metavar="N", help="This client's id, from 0.")
 @nodes.security_flags
-@click.option("--data", metavar="PATH", help="Its own folder or .npz; else a named set's share.")
+@click.option("--data", metavar="PATH", help="Local folder or .npz; unset: a named data set.")
 @setting_flags(["data-dir", "device", "threads"], defaults=False)
-@click.option("--model", metavar="TEXT", help="The cloud's model, if that is a plug-in.")
-@click.option("--method", metavar="TEXT", help="The cloud's method, if that is a plug-in.")
-@click.option("--app", metavar="MODULE:APP", help="Host this Flower ClientApp instead.")
-@click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="For that app; repeat it.")
+@click.option("--model", metavar="TEXT", help="The model plug-in, if the cloud uses one.")
+@click.option("--method", metavar="TEXT", help="The method plug-in, if the cloud uses one.")
+@click.option("--app", metavar="MODULE:APP", help="A Flower ClientApp to host; unset: fedflower's.")
+@click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="A node_config entry.")
 def client(
     parent: str,
     patience: float,
@@ -33,7 +33,7 @@ def client(
     node_config: tuple[str, ...],
     **flags: str | None,
 ) -> None:
-    """Be a client: train on local files, with the settings that the parent sends."""
+    """Run a client: train on local data, with the settings that its parent sends."""
     identity, credentials = nodes.identify("client", client_id, certs, insecure)
     config = resolve(flags).as_config()
     config = {key: config[key] for key in config if flags.get(key.replace("-", "_"))}

@@ -12,7 +12,7 @@ from fedflower.config.tags import Tag
 
 
 @click.command(context_settings=PASS_UNKNOWN)
-@click.option("--listen", required=True, metavar="HOST:PORT", help="A port alone is on loopback.")
+@nodes.listen_flag
 @nodes.security_flags
 @source_flags
 @click.option("--quiet", is_flag=True, help="Print warnings only.")
@@ -28,9 +28,9 @@ def cloud(
     quiet: bool,
     **flags: Any,
 ) -> None:
-    """Be the cloud of a deployment, for edges or clients that dial it.
+    """Run the cloud server of a deployment, to which edges or clients connect.
 
-    It begins when all --clients have joined. If --out holds a deployed run, it resumes that.
+    Training begins when all --clients have joined. A deployed run in --out is resumed.
     """
     folder = nodes.certs_folder(certs, insecure)
     api.deploy(with_unknown(flags, context.args), config, listen, folder, quiet=quiet)

@@ -9,10 +9,10 @@ from fedflower.cli import nodes
 
 @click.command()
 @nodes.parent_flags
-@click.option("--listen", required=True, metavar="HOST:PORT", help="A port alone is on loopback.")
-@click.option("--edge-id", type=int, metavar="N", help="From 0.")
+@nodes.listen_flag
+@click.option("--edge-id", type=int, metavar="N", help="This edge's id, from 0.")
 @nodes.security_flags
-@click.option("--edge-rule", metavar="TEXT", help="The cloud's edge-rule, if that is a plug-in.")
+@click.option("--edge-rule", metavar="TEXT", help="The edge-rule plug-in, if the cloud uses one.")
 def edge(
     parent: str,
     patience: float,
@@ -22,7 +22,7 @@ def edge(
     insecure: bool,
     edge_rule: str | None,
 ) -> None:
-    """Be an edge: aggregate the clients that dial it, and send the cloud one update a round."""
+    """Run an edge server: aggregate its clients' updates, and send the cloud one a round."""
     identity, credentials = nodes.identify("edge", edge_id, certs, insecure)
     from fedflower.deployment.edge import Edge  # Flower takes a second, which --help should not
     from fedflower.engines.grpc import grid, node

@@ -9,21 +9,21 @@ from fedflower.core.files import to_json
 
 @click.command()
 @click.argument("folder", metavar="RUN")
-@click.option("--dataset", metavar="TEXT", help="Other data, whose classes are matched by name.")
+@click.option("--dataset", metavar="TEXT", help="Data to evaluate on; unset: the run's own.")
 @setting_flags(["data-dir", "layout"], defaults=False)
 @model_flags
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
-def evaluate(folder: str, number: int | None, device: str, as_json: bool, **data: object) -> None:
-    """Score a run's model: overall, for each class and for each client."""
-    from fedflower.experiment.inference import (
-        Trained,  # torch takes seconds, which --help should not
-    )
+def evaluate(
+    folder: str, server_round: int | None, device: str, as_json: bool, **data: object
+) -> None:
+    """Evaluate a run's model: overall, for each class and for each client."""
+    from fedflower.experiment.inference import Trained  # torch would slow down --help
 
-    result = Trained(folder, number, device).evaluate(data)
+    result = Trained(folder, server_round, device).evaluate(data)
     if repeated := result["also_in_training"]:
         click.echo(
             f"Warning: {repeated:,} of these {result['examples']:,} images are also in the run's "
-            "training data, so the score may be too high.",
+            "training data, so the accuracy may be too high.",
             err=True,
         )
     if as_json:

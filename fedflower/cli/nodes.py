@@ -1,4 +1,4 @@
-"""What the commands of a deployment share: how a node proves who it is, and what it prints."""
+"""What the commands of a deployment share: flags, authentication and logging."""
 
 import time
 from collections.abc import Callable
@@ -17,26 +17,32 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., object])
 PATIENCE = 3600.0
 
+listen_flag = click.option(
+    "--listen", required=True, metavar="HOST:PORT", help="Where to listen; PORT alone: loopback."
+)
+
 
 def security_flags(command: F) -> F:
     """Add ``--certs`` and ``--insecure``."""
     certs = click.option(
-        "--certs", metavar="DIR", help="This node's folder from fedflower certs; it fixes the id."
+        "--certs", metavar="DIR", help="This node's folder from fedflower certs; sets its id."
     )
-    insecure = click.option("--insecure", is_flag=True, help="Plain text; anybody can be anybody.")
+    insecure = click.option("--insecure", is_flag=True, help="Use no TLS and no authentication.")
     return certs(insecure(command))
 
 
 def parent_flags(command: F) -> F:
     """Add ``--parent`` and ``--patience``."""
-    parent = click.option("--parent", required=True, metavar="HOST:PORT", help="Whom to dial.")
+    parent = click.option(
+        "--parent", required=True, metavar="HOST:PORT", help="Cloud or edge to join."
+    )
     patience = click.option(
         "--patience",
         type=click.FloatRange(0, min_open=True),
         default=PATIENCE,
         show_default=True,
         metavar="SECONDS",
-        help="How long to go on dialling a parent that is away.",
+        help="How long to keep retrying an unreachable cloud or edge.",
     )
     return parent(patience(command))
 
@@ -54,7 +60,7 @@ def certs_folder(certs: str | None, insecure: bool) -> str | None:
 def identify(
     role: Role, number: int | None, certs: str | None, insecure: bool
 ) -> tuple[Identity, "Credentials | None"]:
-    """Return who this node is, and its proof."""
+    """Return this node's identity and credentials."""
     telemetry.switch_off_reporting()
     if folder := certs_folder(certs, insecure):
         from fedflower.engines.grpc.certificates import load_credentials

@@ -35,7 +35,7 @@ def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F]
 
 def source_flags(command: F) -> F:
     """Add ``--preset`` and ``--config``."""
-    preset = click.option("--preset", metavar="NAME", help=f"One of {', '.join(preset_names())}.")
+    preset = click.option("--preset", metavar="NAME", help=f"Preset: {', '.join(preset_names())}.")
     return preset(
         click.option("--config", metavar="FILE", help="A TOML file of settings.")(command)
     )
@@ -43,11 +43,13 @@ def source_flags(command: F) -> F:
 
 def model_flags(command: F) -> F:
     """Add ``--round`` and ``--device``, for commands that use a trained model."""
-    number = click.option(
-        "--round", "number", type=int, help="A kept checkpoint, not the last model."
+    server_round = click.option(
+        "--round", "server_round", type=int, help="Use this round's checkpoint; unset: the latest."
     )
-    device = click.option("--device", default="auto", metavar="auto|cpu|cuda|mps")
-    return number(device(command))
+    device = click.option(
+        "--device", default="auto", metavar="auto|cpu|cuda|mps", help="Where the model runs."
+    )
+    return server_round(device(command))
 
 
 def output_flags(command: F) -> F:

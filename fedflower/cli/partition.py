@@ -24,12 +24,12 @@ CLASSES_IN_COLUMNS, LARGEST_SHOWN = 12, 4
 @click.command(context_settings=PASS_UNKNOWN)
 @source_flags
 @setting_flags([*tagged(Tag.PARTITION), "data-dir"])
-@click.option("--out", metavar="FILE.npz", help="Save it, for fedflower run --partition FILE.npz.")
+@click.option("--out", metavar="FILE.npz", help="Save the partition, for run --partition.")
 @click.pass_context
 def partition(
     context: click.Context, /, config: str | None, out: str | None, **flags: object
 ) -> None:
-    """Show who holds what, without training."""
+    """Show how the data is partitioned (IID or non-IID), without training."""
     import numpy as np
 
     from fedflower.data.partition.indices import measured_skew

@@ -12,15 +12,13 @@ from fedflower.errors import InputError, plain
 @click.argument("folder", metavar="RUN")
 @click.argument("paths", metavar="IMAGE...", nargs=-1, required=True, type=Path)
 @model_flags
-def predict(folder: str, paths: tuple[Path, ...], number: int | None, device: str) -> None:
+def predict(folder: str, paths: tuple[Path, ...], server_round: int | None, device: str) -> None:
     """Classify images, or all those in a folder.
 
-    Prints a line for each: path, class and confidence, separated by tabs.
+    Prints a line for each image: path, class and confidence, separated by tabs.
     """
     from fedflower.data.files.folders import image_files
-    from fedflower.experiment.inference import (
-        Trained,  # torch takes seconds, which --help should not
-    )
+    from fedflower.experiment.inference import Trained  # torch would slow down --help
 
     files = []
     for path in paths:
@@ -29,7 +27,7 @@ def predict(folder: str, paths: tuple[Path, ...], number: int | None, device: st
         for note in notes:
             click.echo(f"Warning: {plain(note)}", err=True)
     faults = []
-    for result in Trained(folder, number, device).predict(files):
+    for result in Trained(folder, server_round, device).predict(files):
         if isinstance(result, InputError):
             faults.append(str(result))
         else:

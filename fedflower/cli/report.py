@@ -14,7 +14,7 @@ COMPARISON = "comparison.html"
 
 @click.command()
 @click.argument("folders", metavar="RUN...", nargs=-1, required=True)
-@click.option("--out", metavar="FILE.html", help=f"Not RUN/{REPORT}, or {COMPARISON} for several.")
+@click.option("--out", metavar="FILE.html", help=f"Page; unset: RUN/{REPORT} or {COMPARISON}.")
 def report(folders: tuple[str, ...], out: str | None) -> None:
     """Write a run's report, finished or not; or a page that compares several runs.
 
@@ -37,7 +37,7 @@ def report(folders: tuple[str, ...], out: str | None) -> None:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    """Return a run's folder, or a sweep's runs; and nothing for what lies beside those."""
+    """Return a run's folder, or a sweep's run folders. A sweep's own outputs give none."""
     if (path / CONFIG).exists():
         return [path]
     if path.name in (LOGS, CSV, PLOT):

@@ -14,10 +14,8 @@ from fedflower.sweeps.running import CSV, LOGS, PLOT, run_cells
 
 
 @click.command(context_settings=PASS_UNKNOWN, options_metavar="FILE [OPTIONS] [--SETTING VALUE]...")
-@click.option(
-    "--out", metavar="DIR", help="For the runs and results; unset: runs/ and FILE's name."
-)
-@click.option("--jobs", type=click.IntRange(1), default=1, metavar="N", help="Runs at once.")
+@click.option("--out", metavar="DIR", help="Output folder; unset: runs/ plus FILE's name.")
+@click.option("--jobs", type=click.IntRange(1), default=1, metavar="N", help="Parallel runs.")
 @click.pass_context
 def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     """Run a grid of settings and seeds, and give the mean and spread over the seeds.
@@ -30,7 +28,7 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     if len(named) != 1:
         raise InputError("name one sweep file: fedflower sweep FILE")
     cells, its_out = read_sweep(files.absolute(named[0]), flags)
-    _require_a_sound_cell(cells)
+    _require_a_valid_cell(cells)
     folder = files.absolute(out or its_out or Path("runs", Path(named[0]).stem))
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,8 +47,8 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
         raise RunError(f"{failed} of {len(cells)} runs failed; see {folder / LOGS}.")
 
 
-def _require_a_sound_cell(cells: list[Cell]) -> None:
-    """Refuse a mistake that all cells share. One that only some have fails only those."""
+def _require_a_valid_cell(cells: list[Cell]) -> None:
+    """Refuse the sweep if no cell has valid settings. Otherwise, invalid cells fail alone."""
     first = None
     for cell in cells:
         try:

@@ -1,1 +1,1 @@
-"""Data sets and who holds which part of them. Nothing here imports Flower."""
+"""Data sets and their partitions. Nothing here imports Flower."""

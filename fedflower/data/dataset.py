@@ -77,7 +77,7 @@ def require_labels_below(labels: Labels, limit: int) -> None:
 
 
 def class_rank(labels: Labels, rng: np.random.Generator) -> Indices:
-    """Give each sample its place, from 0, in a random order of its own class."""
+    """Return each sample's rank, from 0, in a random order of its own class."""
     shuffled = rng.permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     sorted_labels = labels[by_class]

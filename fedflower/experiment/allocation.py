@@ -1,7 +1,7 @@
-"""From settings to the data and who holds it, without torch or Flower.
+"""From settings to the data set and its partition, without torch or Flower.
 
-Files have a say in some settings: a folder for each client fixes ``clients``, and twelve
-images cannot feed the default ten clients. Such a setting follows the data unless it was given.
+The data determines some settings: a folder for each client fixes ``clients``, and twelve
+images are too few for the default ten clients. Such a setting follows the data unless it was given.
 """
 
 import dataclasses
@@ -42,17 +42,17 @@ def dataset_of(settings: Settings) -> Dataset:
 
 
 def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
-    """Return the settings completed from the data, the data, and who holds what."""
+    """Return the settings completed from the data, the data set, and its partition."""
     dataset = dataset_of(settings)
     if path := settings.saved_partition:
         partition = Partition.load(path / PARTITION if path.is_dir() else path, dataset)
         return _as_saved(settings, partition, dataset), dataset, partition
-    for key, spec, catalogue in (
+    for key, spec, schemes in (
         ("partition", settings.partition, PARTITIONS),
         ("label-partition", settings.label_partition, LABEL_PARTITIONS),
     ):
         if not is_plugin(spec):
-            check(key, spec, catalogue)
+            check(key, spec, schemes)
     settings = _fitted(settings, dataset)
     if settings.edges > settings.clients:
         raise setting_error(
@@ -63,7 +63,7 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
         )
     plan = Plan(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(Plan)})
     partition = make_partition(dataset, plan)
-    notes = (*dataset.notes, *_surprises(settings, dataset, partition))
+    notes = (*dataset.notes, *_warnings(settings, dataset, partition))
     return settings, dataclasses.replace(dataset, notes=notes), partition
 
 
@@ -75,14 +75,14 @@ def all_labelled(settings: Settings) -> bool:
     return name_of(settings.method) == "supervised"
 
 
-def _surprises(settings: Settings, dataset: Dataset, partition: Partition) -> Iterator[str]:
-    """Yield what the user's files made of the settings, where that may not be what was meant."""
+def _warnings(settings: Settings, dataset: Dataset, partition: Partition) -> Iterator[str]:
+    """Yield a warning for each setting that the user's files override or leave without effect."""
     train, held = dataset.train, np.concatenate(partition.clients)
     if "partition" in settings.model_fields_set and settings.partition != "iid":
         if dataset.client_names:
-            yield f"partition = {settings.partition!r} is not used: the folders say who holds what"
+            yield f"partition = {settings.partition!r} is not used: the client folders replace it"
         elif UNLABELLED in train.labels[held]:
-            yield f"partition = {settings.partition!r} needs classes: other images are dealt IID"
+            yield f"partition = {settings.partition!r} needs classes: other images are split IID"
     if unused := len(train) - len(held) - len(partition.server) - len(partition.validation):
         yield f"{unused:,} images of the server folder go unused; num-labels and labels-at decide"
     labelled = set(train.labels[np.append(partition.server, partition.labelled)])
@@ -111,7 +111,7 @@ def _fitted(settings: Settings, dataset: Dataset) -> Settings:
     if owners is not None and SERVER not in owners and UNLABELLED in dataset.train.labels:
         settings = unless_given(settings, {"labels_at": "clients"})  # where the user put them
     pool, _ = set_aside(dataset, settings.fraction_validation, settings.seed)
-    fitting = {"num_labels": _usual_labels(settings, dataset, pool)}
+    fitting = {"num_labels": _default_num_labels(settings, dataset, pool)}
     labels = (
         settings.num_labels if "num_labels" in settings.model_fields_set else fitting["num_labels"]
     )
@@ -121,7 +121,9 @@ def _fitted(settings: Settings, dataset: Dataset) -> Settings:
     return unless_given(settings, {"edges": min(settings.edges, settings.clients)})
 
 
-def _usual_labels(settings: Settings, dataset: Dataset, pool: np.typing.NDArray[np.int64]) -> int:
+def _default_num_labels(
+    settings: Settings, dataset: Dataset, pool: np.typing.NDArray[np.int64]
+) -> int:
     """Return all the labels where the user set images apart themselves, and else a few."""
     classes, train = len(dataset.classes), dataset.train
     if all_labelled(settings):

@@ -1,4 +1,4 @@
-"""Settings turned into the things that they name. The server and every client build the same."""
+"""The components that the settings name, built alike by the server and every client."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ Allocate = Callable[[Settings], tuple[Settings, Dataset, Partition]]
 
 
 class Experiment:
-    """The data, who holds it, and how it is learnt. Building one checks those settings."""
+    """A run's data, partition, method and model. Building one validates their settings."""
 
     def __init__(self, given: Settings, allocate: Allocate = allocate) -> None:
         # What needs no data is checked first, since data may take a download or a decode.
@@ -81,12 +81,12 @@ class Experiment:
         return self.partition.evaluation_shares(self.dataset, self.settings.seed)
 
     def register(self, deployment: Deployment, *, edges_matter: bool) -> None:
-        """Take the sizes that deployed clients state, and their edges in place of the planned."""
-        members, planned, count = deployment.members, self.partition.edge, self.settings.edges
-        self.deployment, self.sizes = deployment, [member.size for member in members]
+        """Register deployed clients: their stated sizes and edges replace the planned ones."""
+        clients, planned, count = deployment.members, self.partition.edge, self.settings.edges
+        self.deployment, self.sizes = deployment, [client.size for client in clients]
         if not edges_matter:
             return
-        edge = np.array([planned[m.id] if m.edge is None else m.edge for m in members], np.int64)
+        edge = np.array([planned[c.id] if c.edge is None else c.edge for c in clients], np.int64)
         if (found := np.unique(edge).tolist()) != list(range(count)):
             advice = (
                 f"the clients are behind the edges {found}; each from 0 to {count - 1} needs one."

@@ -1,4 +1,4 @@
-"""Using a run's model after training: scoring it, and classifying image files."""
+"""Using a run's model after training: evaluating it, and classifying image files."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ from fedflower.runs.result import CHECKPOINTS, MODEL, PARTITION, SUMMARY, Run, s
 class Trained:
     """A run's model with its own preprocessing. It reads the folder and writes nothing."""
 
-    def __init__(self, folder: str, number: int | None, device: str) -> None:
+    def __init__(self, folder: str, server_round: int | None, device: str) -> None:
         self._run = run = Run.load(folder)
         if "input" not in run.summary:
             raise InputError(f"{run.path / SUMMARY} is absent or damaged; a resume writes it anew.")
@@ -42,12 +42,12 @@ class Trained:
         self._shape = tuple(given["shape"])
         self._views = Views(tuple(given["mean"]), tuple(given["std"]), mirror=False)
         self._checkpoints = Checkpoints(run.path / CHECKPOINTS)
-        self._round = run.summary["round"] if number is None else number
+        self._round = run.summary["round"] if server_round is None else server_round
         self._model = build_model(
             self._settings.model, self._shape, len(self.classes), self._device
         )
         try:
-            load_weights(self._model, self._weights(number))
+            load_weights(self._model, self._weights(server_round))
         except RuntimeError:
             raise setting_error(
                 "model", self._settings.model, f"the weights in {run.path} are another model's."
@@ -64,12 +64,12 @@ class Trained:
                 except InputError as error:
                     yield error
             if readable:
-                confidence, guess = self._logits(np.stack(pixels)).softmax(dim=1).max(dim=1)
-                names = [self.classes[k] for k in guess.tolist()]
+                confidence, predicted = self._logits(np.stack(pixels)).softmax(dim=1).max(dim=1)
+                names = [self.classes[k] for k in predicted.tolist()]
                 yield from zip(readable, names, confidence.tolist(), strict=True)
 
     def evaluate(self, changes: dict[str, object]) -> Record:
-        """Score the model on the run's own data, or on the ``dataset`` in ``changes``."""
+        """Evaluate the model on the run's own data, or on the ``dataset`` in ``changes``."""
         settings = resolve(changes, saved_settings(self._run.path))
         own = self._same_data(settings)
         split, shares = (
@@ -79,39 +79,41 @@ class Trained:
         whole = evaluation.evaluate(logits, labels)
         right = (logits.argmax(dim=1) == labels).cpu().numpy()
 
-        def part(hits: np.typing.NDArray[np.bool_]) -> Record:
+        def accuracy(hits: np.typing.NDArray[np.bool_]) -> Record:
             return {"accuracy": float(hits.mean()) if len(hits) else None, "examples": len(hits)}
 
         return {
             "round": self._round,
             "dataset": settings.dataset,
             "split": self._run.summary["split"] if own else "test",
-            **part(right),
+            **accuracy(right),
             "loss": whole.loss,
             "also_in_training": None if own else self._also_in_training(split.images),
             "classes": {
-                name: part(right[split.labels == k]) for k, name in enumerate(self.classes)
+                name: accuracy(right[split.labels == k]) for k, name in enumerate(self.classes)
             },
-            "clients": {name: part(right[share]) for name, share in shares.items()},
+            "clients": {name: accuracy(right[share]) for name, share in shares.items()},
         }
 
-    def _weights(self, number: int | None) -> Weights:
-        if number is None:
+    def _weights(self, server_round: int | None) -> Weights:
+        if server_round is None:
             path = self._run.path / MODEL
             try:
                 return safetensors.numpy.load_file(path)
             except (OSError, safetensors.SafetensorError):
                 raise InputError(f"{path} is absent or damaged; a resume writes it anew.") from None
-        if number not in (kept := self._checkpoints.rounds()):
-            raise setting_error("round", number, f"the run keeps the checkpoints of rounds {kept}.")
-        return self._checkpoints.load(number).model
+        if server_round not in (kept := self._checkpoints.rounds()):
+            raise setting_error(
+                "round", server_round, f"the run keeps the checkpoints of rounds {kept}."
+            )
+        return self._checkpoints.load(server_round).model
 
     def _logits(self, pixels: Images) -> torch.Tensor:
         torch.set_num_threads(self._settings.threads)
         return evaluation.logits_of(self._model, to_device(pixels, self._device), self._views.plain)
 
     def _same_data(self, settings: Settings) -> Dataset | None:
-        """Return the run's own data, wherever it now lies: only its held-out part may be scored."""
+        """Return the run's own data, even if it has moved: only its held-out split may be used."""
         if settings.dataset != self._settings.dataset:
             return self._if_trained_on(settings)
         if (dataset := dataset_of(settings)).fingerprint != self._run.summary["data"]:

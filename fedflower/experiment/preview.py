@@ -11,7 +11,7 @@ IMAGES, LARGEST_SIDE = 12, 128
 
 
 def preview_of(experiment: Experiment) -> Preview:
-    """Return who holds which classes, and some training images with their two views."""
+    """Return each client's class counts, and some training images with their two views."""
     data, views = experiment.dataset, experiment.views
     rng = stream(experiment.settings.seed, "preview")
     chosen = rng.choice(len(data.train), min(IMAGES, len(data.train)), replace=False)

@@ -1,1 +1,1 @@
-"""Simulated attacks, dropouts and stragglers."""
+"""Simulated Byzantine attacks, dropouts and stragglers."""

@@ -1,6 +1,6 @@
-"""What a bad party sends in place of its update.
+"""Byzantine attacks: what a malicious client or edge sends in place of its update.
 
-An attack is called with the party's true update, the honest updates at the same tier and a
+An attack is called with the attacker's true update, the honest updates at the same tier and a
 random generator. It returns an update, or an update and a factor on the sample count.
 """
 

@@ -41,7 +41,7 @@ class SimulatedFaults(tier.FaultInjector):
     def attack(
         self, server_round: int, place: tier.Place, claims: Mapping[str, tier.Claim]
     ) -> dict[str, tier.Claim]:
-        """Return the attackers' claims. With no honest update to watch, they watch each other."""
+        """Return the attackers' claims. If no update is honest, they observe each other's."""
         for update, _ in claims.values():
             update.flags.writeable = False  # the next attacker must see the same
         honest = [update for name, (update, _) in claims.items() if not self.is_attacker(name)]
@@ -52,13 +52,13 @@ class SimulatedFaults(tier.FaultInjector):
             rng = stream(self._settings.seed, "attack", *position)
             update, count = claims[name]
             for attack in self.attacks:
-                update, factor = _carry_out(attack, update.copy(), honest, rng)
+                update, factor = _apply_attack(attack, update.copy(), honest, rng)
                 count *= factor
             sent[name] = update, count
         return sent
 
 
-def _carry_out(
+def _apply_attack(
     attack: Attack, update: Update, honest: list[Update], rng: np.random.Generator
 ) -> tuple[Update, float]:
     what = f"the attack {rules.name_of(attack)}"

@@ -1,4 +1,4 @@
-"""Which clients are attackers. Each placement orders the clients, and the first ones are."""
+"""Which clients are attackers. A placement orders the clients, and the first ones attack."""
 
 import math
 
@@ -18,7 +18,7 @@ def spread(edge: Indices, rng: Generator) -> Indices:
 
 
 def at_random(edge: Indices, rng: Generator) -> Indices:
-    """Pay no heed to edges."""
+    """Order the clients at random, whatever their edge."""
     return rng.permutation(len(edge))
 
 

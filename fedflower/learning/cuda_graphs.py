@@ -102,7 +102,7 @@ class Replays:
     def _capture(self, run: Step, own: Batch) -> Step | None:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.empty_cache()  # the graph's pool cannot borrow what the first step has freed
-        with _undisturbed():
+        with _capture_guard():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 outcome = run(own)
@@ -148,10 +148,10 @@ def _on(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Keep away what would spoil a capture so that it cannot even be ended.
+def _capture_guard() -> Iterator[None]:
+    """Block the two things that would corrupt a capture beyond recovery.
 
-    That is reading a value back, which torch can refuse before CUDA does, and the garbage
+    They are reading a value back, which torch can refuse before CUDA does, and the garbage
     collector's freeing of another model's graph.
     """
     mode, collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()

@@ -1,6 +1,6 @@
-"""How far parties' updates or gradients disagree (Zhang et al. 2021, arXiv 2008.11364).
+"""Diversity of clients' or edges' updates or gradients (Zhang et al. 2021, arXiv 2008.11364).
 
-Both measures take one party at a time and keep only sums and norms, so their memory is that
+Both measures take one update at a time and keep only sums and norms, so their memory is that
 of one model. Neither changes its inputs.
 """
 
@@ -22,7 +22,7 @@ class Diversity:
         self._norms: dict[int, list[float]] = {1: [], 2: []}
 
     def add(self, tensors: Iterable[NDArray[Any]]) -> None:
-        """Take one party's vector, in pieces."""
+        """Add one client's or edge's vector, given as its tensors."""
         vector = np.concatenate([tensor.ravel() for tensor in tensors], dtype=np.float64)
         self._sum = self._sum + vector
         for p, norms in self._norms.items():

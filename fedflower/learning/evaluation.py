@@ -1,4 +1,4 @@
-"""Scoring a model."""
+"""Evaluating a model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Evaluation:
 
     @property
     def only_prediction(self) -> int | None:
-        """The class that the model gives to nearly every sample, if it has fallen that far."""
+        """The class that the model gives to nearly every sample, if it has collapsed."""
         predicted = self.confusion.sum(axis=0) / self.confusion.sum()
         true = self.confusion.sum(axis=1) / self.confusion.sum()
         favourite = int(predicted.argmax())

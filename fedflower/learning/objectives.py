@@ -64,7 +64,7 @@ class Objective(ABC):
         return loss
 
     def loss_function(self) -> LossFunction | None:
-        """Return the loss as a pure function, if it can be put so."""
+        """Return the loss as a pure function, if it has that form."""
         return None
 
     def replayable(self) -> LossFunction | None:
@@ -140,8 +140,8 @@ class WithLabels(Objective):
         """Return labelled inputs, followed by the unlabelled ones."""
         if not self._both:
             return self._labelled.inputs(index, rng)
-        drawn = to_device(self._labelled.order(len(index), rng), index.device)
-        return *self._labelled.inputs(drawn, rng), *self._unlabelled.inputs(index, rng)
+        sampled = to_device(self._labelled.order(len(index), rng), index.device)
+        return *self._labelled.inputs(sampled, rng), *self._unlabelled.inputs(index, rng)
 
     def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
         """Return the sum of the two losses."""

@@ -16,14 +16,14 @@ from fedflower.learning.precision import Precision, autocast, repeatable
 from fedflower.learning.sgd import LocalSGD, SGDOptions
 
 # Views are made for many steps at once, since each operation has a fixed cost for a call.
-# A CPU's share fits its cache. The share decides the order of the draws, and so the result.
+# A CPU's chunk fits its cache. The chunk size sets the order of random draws, and so the result.
 PIXELS_AT_ONCE = 2**19
 PIXELS_AT_ONCE_ON_CUDA = 2**23
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How long and how fast to train. ``epochs``, where set, takes the place of ``steps``.
+    """The hyperparameters of local training. ``epochs``, if set, replaces ``steps``.
 
     ``proximal_mu`` adds FedProx's mu/2 |w - w0|² to the loss, where w0 is the first model.
     ``precision`` is that of the layers' arithmetic; the weights always keep their own.

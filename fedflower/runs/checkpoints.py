@@ -56,14 +56,13 @@ class Checkpoints:
         }
         self._path.mkdir(exist_ok=True)
         files.replace(self._file(checkpoint.round), safetensors.numpy.save(arrays, about))
-        for number in (
-            [each for each in self.rounds() if each <= checkpoint.round][:-keep] if keep else ()
-        ):
-            self._file(number).unlink()
+        rounds = [each for each in self.rounds() if each <= checkpoint.round]
+        for server_round in rounds[:-keep] if keep else ():
+            self._file(server_round).unlink()
 
-    def load(self, number: int) -> Checkpoint:
+    def load(self, server_round: int) -> Checkpoint:
         """Return one round's checkpoint, or raise ``InputError`` that names the file."""
-        path = self._file(number)
+        path = self._file(server_round)
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 about = file.metadata() or {}
@@ -72,31 +71,31 @@ class Checkpoints:
                 arrays = {name: file.get_tensor(name) for name in order}
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(f"{path} is truncated or damaged ({error})") from None
-        if about.get("sha256") != _checksum(arrays) or about.get("round") != str(number):
+        if about.get("sha256") != _checksum(arrays) or about.get("round") != str(server_round):
             raise InputError(f"{path} is damaged (its checksum or round does not match)")
         model, memory = (
             {name.removeprefix(kind): a for name, a in arrays.items() if name.startswith(kind)}
             for kind in ("model/", "memory/")
         )
-        return Checkpoint(number, model, memory, about.get("data", ""), settings)
+        return Checkpoint(server_round, model, memory, about.get("data", ""), settings)
 
     def latest(self, warn: Callable[[str], None], *, expected: bool) -> Checkpoint | None:
-        """Return the newest sound checkpoint, or ``None`` if there is none and none is expected."""
-        numbers = self.rounds()
-        for number in reversed(numbers):
+        """Return the newest valid checkpoint, or ``None`` if there is none and none is expected."""
+        rounds = self.rounds()
+        for server_round in reversed(rounds):
             try:
-                return self.load(number)
+                return self.load(server_round)
             except InputError as error:
                 warn(f"{error}; trying the one before it.")
-        if numbers or expected:
+        if rounds or expected:
             raise InputError(
                 f"{self._path} has no sound checkpoint. To repeat the run from its start: "
                 f"fedflower run --config {self._path.parent / 'config.toml'}"
             )
         return None
 
-    def _file(self, number: int) -> Path:
-        return self._path / f"round-{number:06d}.safetensors"
+    def _file(self, server_round: int) -> Path:
+        return self._path / f"round-{server_round:06d}.safetensors"
 
 
 def _checksum(arrays: Arrays) -> str:

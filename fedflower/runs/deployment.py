@@ -1,4 +1,4 @@
-"""``deployment.json``: where a deployed run listens, and who took part behind which edge."""
+"""``deployment.json``: where a deployed run listens, and its registered clients."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ DEPLOYMENT = "deployment.json"
 
 
 class Registration(NamedTuple):
-    """A deployed client: its number, its edge and its images, each as far as it is known."""
+    """A deployed client: its id, its edge and its sample count, where known."""
 
     id: Any
     edge: Any
@@ -30,7 +30,7 @@ class Deployment:
 
     def save(self, folder: Path) -> None:
         """Write the file."""
-        record = asdict(self) | {"members": [member._asdict() for member in self.members]}
+        record = asdict(self) | {"members": [each._asdict() for each in self.members]}
         files.replace(folder / DEPLOYMENT, files.to_json(record))
 
     @classmethod

@@ -19,14 +19,7 @@ from fedflower.core import files
 from fedflower.errors import InputError, setting_error
 from fedflower.runs.checkpoints import Arrays, Checkpoints
 from fedflower.runs.deployment import DEPLOYMENT
-from fedflower.runs.result import (
-    CHECKPOINTS,
-    CONFIG,
-    METRICS,
-    MODEL,
-    PARTITION,
-    SUMMARY,
-)
+from fedflower.runs.result import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, SUMMARY
 
 LOCK = ".lock"
 
@@ -80,7 +73,7 @@ class RunFolder:
         return (self.path / CONFIG).exists()
 
     def has_partition(self, partition: bytes) -> bool:
-        """Tell whether the saved partition is this one. A lost file contradicts nothing."""
+        """Tell whether the saved partition is this one. An unreadable file counts as a match."""
         try:
             with np.load(self.path / PARTITION) as saved, np.load(io.BytesIO(partition)) as given:
                 return saved.keys() == given.keys() and all(

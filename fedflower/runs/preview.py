@@ -31,7 +31,7 @@ class Preview(NamedTuple):
 
     @classmethod
     def load(cls, folder: Path) -> "Preview | None":
-        """Return a run's preview, if it has a sound one."""
+        """Return a run's preview, if it has a valid one."""
         try:
             with np.load(folder / PREVIEW) as saved:
                 return cls(*(saved[name] for name in cls._fields))

@@ -1,11 +1,11 @@
-"""Who a run's robust rules left out most."""
+"""The clients and edges whose updates a run's robust rules trimmed most."""
 
 import statistics
 from collections.abc import Iterable
 
 from fedflower.core.files import Record
 
-MARGIN = 0.2  # of an update, beyond what the typical party of the same kind loses
+MARGIN = 0.2  # of an update, beyond the median trimmed share in the same tier
 
 
 def trimmed_shares(lines: Iterable[Record]) -> dict[str, float]:
@@ -13,16 +13,16 @@ def trimmed_shares(lines: Iterable[Record]) -> dict[str, float]:
     shares: dict[str, list[float]] = {}
     for line in lines:
         for step in line.get("aggregations", ()):
-            for party, share in (step.get("trimmed_share") or {}).items():
-                shares.setdefault(party, []).append(share or 0.0)
-    return {party: statistics.fmean(each) for party, each in shares.items()}
+            for name, share in (step.get("trimmed_share") or {}).items():
+                shares.setdefault(name, []).append(share or 0.0)
+    return {name: statistics.fmean(each) for name, each in shares.items()}
 
 
 def suspects(shares: dict[str, float]) -> dict[str, float]:
-    """Return the parties that lost clearly more than the median of their kind, worst first."""
+    """Return the clients and edges trimmed clearly more than their tier's median, worst first."""
     kinds: dict[str, list[float]] = {}
-    for party, share in shares.items():
-        kinds.setdefault(party.partition("-")[0], []).append(share)
+    for name, share in shares.items():
+        kinds.setdefault(name.partition("-")[0], []).append(share)
     typical = {kind: statistics.median(each) for kind, each in kinds.items()}
     found = {p: s for p, s in shares.items() if s > typical[p.partition("-")[0]] + MARGIN}
     return dict(sorted(found.items(), key=lambda pair: -pair[1]))

@@ -43,7 +43,7 @@ class Cell:
 
     @property
     def label(self) -> str:
-        """What tells it from the other cells."""
+        """The values that distinguish this cell from the others."""
         return label_of(self.row | {"seed": self.given.get("seed", 0)})
 
     def folder(self, out: Path) -> Path:

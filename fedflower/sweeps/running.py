@@ -1,4 +1,4 @@
-"""Running a sweep's cells, each in a process of its own, so that one can fail in any way."""
+"""Running a sweep's cells, each in a process of its own, so that a crash spares the others."""
 
 import contextlib
 import os

@@ -98,7 +98,7 @@ def test_bad_input_changes_nothing(line, reason):
     assert contents() == before
 
 
-def test_a_foreign_certificate_is_not_renewed():
+def test_a_certificate_from_another_ca_is_not_renewed():
     run("c")
     run("other")
     Path("other/cloud/node.crt").replace("c/cloud/node.crt")

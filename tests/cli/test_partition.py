@@ -36,7 +36,7 @@ def test_a_saved_partition_is_reused_and_outlives_its_file():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"client-1": [1, 3]}, "two parties"),
+        ({"client-1": [1, 3]}, "a sample twice"),
         ({"client-1": [99_999]}, "beyond this data set"),
         ({"client-1": [2.5]}, "whole numbers"),
         ({"edge": [0, 2]}, "without gaps"),

@@ -31,14 +31,14 @@ def refusal(capsys, *arguments):
     return capsys.readouterr()
 
 
-def test_evaluate_repeats_the_runs_scores_for_any_kept_checkpoint(capsys):
+def test_evaluate_repeats_the_runs_metrics_for_any_kept_checkpoint(capsys):
     run = tiny_run(out="a", fraction_evaluate=1, fraction_validation=0.2)
     for arguments, line in (((), run.metrics[3]), (("--round", "2"), run.metrics[1])):
         result = evaluated(capsys, "a", *arguments)
         assert (result["accuracy"], result["loss"]) == (line["accuracy"], line["loss"])
         assert [c["accuracy"] for c in result["classes"].values()] == line["per_class_accuracy"]
-        for name, scores in line["client_evaluation"]["clients"].items():
-            assert result["clients"][name]["accuracy"] == pytest.approx(scores["accuracy"])
+        for name, metrics in line["client_evaluation"]["clients"].items():
+            assert result["clients"][name]["accuracy"] == pytest.approx(metrics["accuracy"])
     assert "rounds [2, 3, 4]" in refusal(capsys, "evaluate", "a", "--round", "1").err
     main(["evaluate", "a"])
     assert f"accuracy {run.accuracy:.2%}" in capsys.readouterr().out

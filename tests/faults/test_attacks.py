@@ -19,8 +19,8 @@ def attacked(attack, grid=None, bad=(2,), edges=1, **options):
     """From 10, clients move by 1, 3 and 5. Client 2 attacks."""
     settings = resolve({"attack": attack, "edges": edges, "hostile-edges": int(not bad)})
     strategy = HierarchicalStrategy(edges, fraction_evaluate=0, **options)
-    parties = (Client(k, k + 2, f"client-{k}", f"edge-{k % edges}") for k in range(3))
-    strategy.use_roster(Topology(parties))
+    clients = (Client(k, k + 2, f"client-{k}", f"edge-{k % edges}") for k in range(3))
+    strategy.use_roster(Topology(clients))
     strategy.saboteur = SimulatedFaults(settings, bad)
     return final(strategy, grid or fixed(([11], 1), ([13], 1), ([15], 1)), f32(10))[0] - 10
 

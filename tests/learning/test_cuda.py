@@ -172,7 +172,7 @@ def test_without_triton_group_norm_is_torchs(monkeypatch):
     assert distance(update, serve(model_on("cpu"))[0]) < 0.3
 
 
-def test_a_foreign_layer_runs_its_python_in_every_step(replayed):
+def test_a_custom_layer_runs_its_python_in_every_step(replayed):
     class Counting(nn.Module):
         calls = 0
 
@@ -185,7 +185,7 @@ def test_a_foreign_layer_runs_its_python_in_every_step(replayed):
     assert (model[0].calls, replayed) == (4, [])
 
 
-def test_a_foreign_loss_runs_its_python_in_every_step(replayed):
+def test_a_custom_loss_runs_its_python_in_every_step(replayed):
     class Reading(CrossEntropy):
         def loss(self, model, batch, rng):
             loss = super().loss(model, batch, rng)

@@ -119,7 +119,7 @@ def test_graphs_do_not_keep_their_model_alive(replayed):
     assert (len(replayed), kept()) == (3, None)
 
 
-def test_foreign_code_is_replayed_only_if_the_model_vouches_for_it():
+def test_custom_code_is_replayed_only_if_the_model_vouches_for_it():
     class Foreign(nn.Identity):
         pass
 

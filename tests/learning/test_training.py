@@ -114,7 +114,7 @@ def test_epochs_become_steps():
     assert [recipe.steps_for(size) for size in (0, 1, 25)] == [0, 1, 5]
 
 
-def test_alternate_keeps_the_received_models_confident_guesses():
+def test_alternate_keeps_the_received_models_confident_pseudo_labels():
     # Class 1 has the logit 4x, so its confidence is 0.5, 0.69 and 0.98 on these images.
     data = LocalData(pixels(0, 51, 255), pixels(), torch.zeros(0))
     objective = SemiFL(threshold=0.95).objective(linear(0, 4), data, PLAIN, rng())
@@ -122,7 +122,7 @@ def test_alternate_keeps_the_received_models_confident_guesses():
     assert objective.metrics() == {"accepted": 1 / 3}
 
 
-def test_a_score_by_hand():
+def test_an_evaluation_by_hand():
     result = evaluate(torch.eye(3)[[0, 1, 1, 1]], torch.tensor([0, 0, 1, 1]))
     assert (result.accuracy, result.per_class) == (0.75, [0.5, 1.0, None])
 

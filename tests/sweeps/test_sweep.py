@@ -104,6 +104,6 @@ def test_a_row_without_a_finished_run_still_has_a_table_and_a_plot():
 @pytest.mark.parametrize(
     "file", sorted(ROOT.glob("benchmarks/sweeps/*.toml")), ids=lambda f: f.stem
 )
-def test_each_committed_sweep_has_sound_cells(file):
+def test_each_committed_sweep_has_valid_cells(file):
     cells = read_sweep(file, {})[0]
     assert len({cell.folder(Path()) for cell in cells}) == len(cells)

@@ -1,4 +1,4 @@
-"""Fetching a named data set with torchvision, and naming a copy that is no good."""
+"""Downloading a named data set with torchvision, and reporting a damaged copy."""
 
 import contextlib
 import socket
@@ -31,7 +31,7 @@ def download(torchvision_name: str, data_dir: Path, missing: str, **options: str
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn whatever goes wrong with a data set's file into advice that names it."""
+    """Turn any error in reading a data set's file into an ``InputError`` that names the file."""
     try:
         yield
     except InputError:

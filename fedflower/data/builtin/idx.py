@@ -25,7 +25,7 @@ def find(folder: Path, name: str) -> list[Path]:
 
 
 def read(copies: Iterable[Path], dimensions: int) -> NDArray[np.uint8]:
-    """Return the array in the first sound copy; gzip is recognised by content, not by name."""
+    """Return the array in the first valid copy; gzip is recognised by content, not by name."""
     *earlier, last = copies
     for path in earlier:
         with contextlib.suppress(InputError), reading(path):

@@ -41,7 +41,7 @@ class Archive:
         return next((self._names[name] for name in names if name in self._names), None)
 
     def require(self, kind: str, split: str) -> str:
-        """Return what ``key`` does, or say which names would do."""
+        """Return the name that ``key`` finds, or raise an error that lists the expected names."""
         if key := self.key(kind, split):
             return key
         raise ValueError(
@@ -50,7 +50,7 @@ class Archive:
         )
 
     def unused(self, splits: list[str]) -> list[str]:
-        """Return the arrays that play no part in these splits."""
+        """Return the arrays that these splits do not use."""
         used = {self.key("x", split) for split in splits} | set(map(self._names.get, CLASS_NAMES))
         used |= {self.key("y", split) for split in splits if split != "unlabelled"}
         return [name for name in self._arrays.files if name not in used]

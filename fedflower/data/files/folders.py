@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Listing:
-    """A folder's samples in a fixed order, and what the user should know of the rest."""
+    """A folder's samples in a fixed order, and notes on the files that were left out."""
 
     samples: list[Sample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -63,7 +63,7 @@ def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -
     """Return the samples under a folder. Images in no class folder may count as unlabelled."""
     files = list(itertools.islice(_walk(root, (), frozenset()), MAX_FILES + 1))
     if len(files) > MAX_FILES:
-        raise setting_error("dataset", str(root), f"it has over {MAX_FILES:,} files; use a part.")
+        raise setting_error("dataset", str(root), f"it has over {MAX_FILES:,} files; use fewer.")
     listing = Listing()
     images = listing.images_among(files)
     if not images:

@@ -42,7 +42,7 @@ def interpret(images: Sequence[tuple[Path, Folders]]) -> list[Entry]:
 
 
 def has_clients(root: Path, entries: Iterable[Entry], test: str) -> bool:
-    """Tell whether the top folders are clients or classes, or ask where nothing shows it."""
+    """Tell whether the top folders are clients or classes, or raise if that is ambiguous."""
     inside: dict[str, set[str]] = {}
     tested, with_images = set(), set()
     for entry in (entry for entry in entries if entry.folders):

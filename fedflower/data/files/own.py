@@ -40,7 +40,7 @@ DARK = 0.1
 
 @dataclass(frozen=True)
 class _Source:
-    """What both kinds of source offer. ``shapes`` and ``decode`` run only if the cache misses."""
+    """A folder or an ``.npz``. ``shapes`` and ``decode`` run only if the cache misses."""
 
     files: Sequence[Path]
     labels: Sequence[str | None]
@@ -61,7 +61,7 @@ def load_own(
 ) -> Dataset:
     """Load a folder or an ``.npz``.
 
-    With a ``shape``, the images are for scoring a trained model: they take that shape, and
+    With a ``shape``, the images are for evaluating a trained model: they take that shape, and
     all labelled ones are the test split unless the source has its own.
     """
     source = _from_folder(path, layout) if path.is_dir() else _from_archive(path)
@@ -85,7 +85,7 @@ def load_own(
     options = [layout, image_size, fraction_test, shape]
     (pixels, mean, std), order = _decoded(path, source, test, options, shape, image_size)
     train, held = _splits(pixels, labels[order], owners[order] if clients else None, test)
-    notes = (*source.notes, *_doubts(classes, mean, std, len(train)))
+    notes = (*source.notes, *_warnings(classes, mean, std, len(train)))
     return Dataset(train, held, tuple(classes), mean, std, False, tuple(clients), notes)
 
 
@@ -145,10 +145,10 @@ def _splits(
     return train, held
 
 
-def _doubts(
+def _warnings(
     classes: list[str], mean: Sequence[float], std: Sequence[float], training: int
 ) -> Iterator[str]:
-    """Yield what is allowed but looks like a mistake."""
+    """Yield a warning for each thing that is allowed but looks like a mistake."""
     for first, second in itertools.pairwise(classes):
         if first.strip().casefold() == second.strip().casefold():
             yield f"{first!r} and {second!r} are separate classes; rename one if they are the same"

@@ -1,4 +1,4 @@
-"""Ways to put clients behind edges (Liu et al. 2020, arXiv 1905.06641).
+"""Assignments of clients to edges (Liu et al. 2020, arXiv 1905.06641).
 
 Each takes the clients' class counts (a row for each) and returns each client's edge.
 """
@@ -48,11 +48,11 @@ def listed(counts: Indices, edges: int, _rng: Generator, *, edges_of: tuple[int,
 
 def edge_iid(counts: Indices, edges: int, rng: Generator, *, sizes: Sizes = None) -> Indices:
     """Spread the clients of each majority class over all edges."""
-    seats = blocks(counts, edges, rng, sizes=sizes)
-    place = np.arange(len(seats)) - np.searchsorted(seats, seats)
-    in_turn = seats[np.argsort((place + 0.5) / np.bincount(seats)[seats], kind="stable")]
-    edge = np.empty(len(seats), np.int64)
-    edge[np.lexsort((rng.random(len(seats)), counts.argmax(axis=1)))] = in_turn
+    slots = blocks(counts, edges, rng, sizes=sizes)
+    place = np.arange(len(slots)) - np.searchsorted(slots, slots)
+    in_turn = slots[np.argsort((place + 0.5) / np.bincount(slots)[slots], kind="stable")]
+    edge = np.empty(len(slots), np.int64)
+    edge[np.lexsort((rng.random(len(slots)), counts.argmax(axis=1)))] = in_turn
     return edge
 
 
@@ -65,10 +65,8 @@ def edge_non_iid(counts: Indices, edges: int, rng: Generator) -> Indices:
         offset = (label - np.arange(edges) * classes // edges) % classes
         pattern = NON_IID_PATTERN[np.minimum(offset, window - 1) * len(NON_IID_PATTERN) // window]
         ends = np.cumsum(pattern * (offset < window))
-        members = rng.permutation(np.flatnonzero(majority == label))
-        edge[members] = np.searchsorted(
-            ends / ends[-1], (np.arange(len(members)) + 0.5) / len(members)
-        )
+        group = rng.permutation(np.flatnonzero(majority == label))
+        edge[group] = np.searchsorted(ends / ends[-1], (np.arange(len(group)) + 0.5) / len(group))
     if len(np.unique(edge)) < edges:
         raise ValueError("an edge would have no client; use fewer edges, or more clients.")
     return edge

@@ -1,4 +1,4 @@
-"""Who holds which samples, and behind which edge; and the file that records it."""
+"""A partition: each client's samples and edge, and the file ``partition.npz``."""
 
 import hashlib
 import io
@@ -11,12 +11,12 @@ import numpy as np
 from fedflower.core.seeds import stream
 from fedflower.data.dataset import UNLABELLED, Dataset, Indices, Split
 from fedflower.data.files.arrays import open_archive
-from fedflower.data.partition.schemes import deal
+from fedflower.data.partition.schemes import split_by_class
 
 
 @dataclass(frozen=True)
 class Partition:
-    """Indices into the training split for each party, and each client's edge.
+    """Indices into the training split for the server and each client, and each client's edge.
 
     ``labelled`` are those of the clients' samples that keep their label. ``validation`` is
     held by nobody; where it is not empty, it stands in for the test split.
@@ -37,7 +37,7 @@ class Partition:
         archive = io.BytesIO()
         np.savez_compressed(archive, **arrays)  # type: ignore[arg-type]
         with zipfile.ZipFile(archive, "a") as packed:
-            packed.comment = _stamp(dataset)  # not an array, so that all arrays are about parties
+            packed.comment = _stamp(dataset)  # a comment, so that every array holds indices
         return archive.getvalue()
 
     @classmethod
@@ -67,7 +67,7 @@ class Partition:
         return partition
 
     def evaluation_split(self, dataset: Dataset) -> Split:
-        """Return the samples that the model is scored on."""
+        """Return the samples that the model is evaluated on."""
         return dataset.train.take(self.validation) if len(self.validation) else dataset.test
 
     def class_counts(self, dataset: Dataset) -> Indices:
@@ -75,7 +75,7 @@ class Partition:
         return class_counts(self.clients, dataset)
 
     def evaluation_shares(self, dataset: Dataset, seed: int) -> list[Indices]:
-        """Deal the scoring split out so that each client's share has its own class mix.
+        """Partition the evaluation split so that each client's share has that client's class mix.
 
         Images that lay in a client's own folder stay with that client.
         """
@@ -84,7 +84,7 @@ class Partition:
             return [np.flatnonzero(split.owners == k) for k in range(len(self.clients))]
         mix = self.class_counts(dataset).astype(float)
         mix[~mix.any(axis=1)] = mix.mean(axis=0) if mix.any() else 1  # no class of theirs is known
-        return deal(split.labels, mix, stream(seed, "test shares"))
+        return split_by_class(split.labels, mix, stream(seed, "test shares"))
 
     def _check(self, dataset: Dataset) -> None:
         held = np.concatenate(self.clients)
@@ -94,7 +94,7 @@ class Partition:
         if everything.min() < 0 or everything.max() >= len(dataset.train):
             raise ValueError(f"it names samples beyond this data set's {len(dataset.train):,}")
         if len(np.unique(everything)) < len(everything):
-            raise ValueError("it gives a sample to two parties")
+            raise ValueError("it assigns a sample twice")
         if not np.array_equal(np.unique(self.edge), np.arange(len(np.unique(self.edge)))):
             raise ValueError("its edges must be numbered from 0, without gaps")
         if not np.isin(self.labelled, held).all():
@@ -109,7 +109,7 @@ def _stamp(dataset: Dataset) -> bytes:
 
 
 def class_counts(held: tuple[Indices, ...], dataset: Dataset) -> Indices:
-    """Return each party's count of each class, leaving out samples of no known class."""
+    """Return the class counts of each set of indices, leaving out samples of no known class."""
     labels, classes = dataset.train.labels, len(dataset.classes)
     return np.stack([np.bincount(labels[each] + 1, minlength=classes + 1)[1:] for each in held])
 

@@ -1,4 +1,4 @@
-"""Sharing a data set out: validation data, then the labels, then the clients and their edges."""
+"""Partitioning a data set: validation data, then the labels, then the clients and their edges."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ from fedflower.errors import setting_error
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """The settings that decide who holds what, under their own names."""
+    """The settings that determine the partition."""
 
     clients: int
     edges: int
@@ -40,7 +40,7 @@ class Plan:
 
 
 def set_aside(dataset: Dataset, fraction: float, seed: int) -> tuple[Indices, Indices]:
-    """Return the samples that can be shared out, and the validation split."""
+    """Return the samples to partition, and the validation split."""
     pool, validation = hold_out(dataset.train.labels, fraction, stream(seed, "validation"))
     if fraction and not len(validation):
         raise setting_error("fraction-validation", fraction, "that is no sample; raise it.")
@@ -63,7 +63,7 @@ def choose_labels(dataset: Dataset, candidates: Indices, count: int, seed: int) 
 
 
 def make_partition(dataset: Dataset, plan: Plan) -> Partition:
-    """Return who holds what. Images in a client's own folder stay with that client."""
+    """Return the partition. Images in a client's own folder stay with that client."""
     labels, owners = dataset.train.labels, dataset.train.owners
     pool, validation = set_aside(dataset, plan.fraction_validation, plan.seed)
     candidates = label_candidates(dataset, pool, plan.labels_at)
@@ -76,11 +76,13 @@ def make_partition(dataset: Dataset, plan: Plan) -> Partition:
     server, labelled = (chosen, nothing) if plan.labels_at == "server" else (nothing, chosen)
 
     if owners is None:
-        held = _deal(dataset, np.setdiff1d(pool, chosen), plan)
+        held = _partition_pool(dataset, np.setdiff1d(pool, chosen), plan)
         if len(labelled):
             arguments = labels[labelled], plan.clients, stream(plan.seed, "label partition")
-            dealt = _partition("label-partition", plan.label_partition, *arguments)
-            held = [np.append(own, labelled[more]) for own, more in zip(held, dealt, strict=True)]
+            assigned = _partition("label-partition", plan.label_partition, *arguments)
+            held = [
+                np.append(own, labelled[more]) for own, more in zip(held, assigned, strict=True)
+            ]
     else:
         held = _by_owner(dataset, owners, np.setdiff1d(pool, server), plan)
     clients = tuple(np.sort(each) for each in held)
@@ -91,16 +93,16 @@ def make_partition(dataset: Dataset, plan: Plan) -> Partition:
     return Partition(server, clients, edge, labelled, validation)
 
 
-def _deal(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices]:
-    """Deal samples by the partition. Those of no known class can only be dealt evenly."""
+def _partition_pool(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices]:
+    """Split samples by the ``partition`` setting. Those of no known class are split IID."""
     labels, rng = dataset.train.labels, stream(plan.seed, "partition")
     known = pool[labels[pool] != UNLABELLED]
     if len(known) < plan.clients:
         return [pool[each] for each in iid(pool, plan.clients, rng)]
-    dealt = _partition("partition", plan.partition, labels[known], plan.clients, rng)
+    assigned = _partition("partition", plan.partition, labels[known], plan.clients, rng)
     rest = np.setdiff1d(pool, known)
     evenly = iid(rest, plan.clients, rng)
-    return [np.append(known[own], rest[more]) for own, more in zip(dealt, evenly, strict=True)]
+    return [np.append(known[own], rest[more]) for own, more in zip(assigned, evenly, strict=True)]
 
 
 def _partition(
@@ -108,8 +110,8 @@ def _partition(
 ) -> list[Indices]:
     if is_plugin(spec):
         return partition_plugin(key, spec, labels, clients, rng)
-    catalogue = PARTITIONS if key == "partition" else LABEL_PARTITIONS
-    return registry.build(key, spec, catalogue, labels, clients, rng)
+    schemes = PARTITIONS if key == "partition" else LABEL_PARTITIONS
+    return registry.build(key, spec, schemes, labels, clients, rng)
 
 
 def _by_owner(dataset: Dataset, owners: Indices, pool: Indices, plan: Plan) -> list[Indices]:

@@ -16,9 +16,9 @@ def partition_plugin(
 ) -> list[Indices]:
     """Call a partition's plug-in, and check that it gives each client samples of its own."""
     plugin = load(key, spec)
-    deal = plugin.bound(("labels", "clients", "rng"))
+    partition = plugin.bound(("labels", "clients", "rng"))
     with seeded_globals(rng), plugin.wrap_errors():
-        held = [np.asarray(each) for each in deal(labels.copy(), clients, rng)]
+        held = [np.asarray(each) for each in partition(labels.copy(), clients, rng)]
     _check_partition(plugin, held, len(labels), clients, may_be_empty=key != "partition")
     return [each.astype(np.int64) for each in held]
 

@@ -1,4 +1,4 @@
-"""Ways to deal samples out to clients.
+"""IID and non-IID schemes that partition samples over clients.
 
 Each takes the samples' labels and returns, for each client, positions in those labels. No
 sample goes to two clients, and no client is left empty.
@@ -33,13 +33,13 @@ def skew(labels: Labels, clients: int, rng: Generator, *, r: float = 0.4) -> lis
     main = np.arange(clients)[:, None] % period == np.arange(len(sizes)) % period
     ownership = main / main.sum(axis=0)
     shares = r * ownership + (1 - r) * (ownership @ (sizes / sizes.sum()))[:, None]
-    return _top_up(deal(labels, shares, rng), 1, rng)
+    return _top_up(split_by_class(labels, shares, rng), 1, rng)
 
 
 def dirichlet(labels: Labels, clients: int, rng: Generator, *, alpha: float = 0.3) -> list[Indices]:
     """Spread each class by Dirichlet(``alpha``) over the clients that are not yet full.
 
-    Diao et al. 2022, arXiv 2106.01432. The paper draws again until every client has 10
+    Diao et al. 2022, arXiv 2106.01432. The paper resamples until every client has 10
     samples, which need not end; here the largest clients make up the difference.
     """
     if alpha <= 0:
@@ -49,16 +49,16 @@ def dirichlet(labels: Labels, clients: int, rng: Generator, *, alpha: float = 0.
     for label in rng.permutation(np.flatnonzero(sizes)):
         has_room = shares @ sizes < len(labels) / clients
         shares[has_room, label] = rng.dirichlet(np.full(has_room.sum(), alpha))
-    return _top_up(deal(labels, shares, rng), min(10, len(labels) // clients), rng)
+    return _top_up(split_by_class(labels, shares, rng), min(10, len(labels) // clients), rng)
 
 
 def shards(labels: Labels, clients: int, rng: Generator, *, per_client: int = 2) -> list[Indices]:
-    """Sort by class, cut into equal shards, and deal ``per_client`` of them to each client."""
+    """Sort by class, cut into equal shards, and give ``per_client`` of them to each client."""
     if not 1 <= per_client <= len(labels) // clients:
         raise ValueError(f"per-client must be from 1 to {len(labels) // clients} on this data.")
     cut = np.array_split(np.lexsort((rng.random(len(labels)), labels)), clients * per_client)
-    hands = rng.permutation(len(cut)).reshape(clients, per_client)
-    return [np.concatenate([cut[shard] for shard in hand]) for hand in hands]
+    assigned = rng.permutation(len(cut)).reshape(clients, per_client)
+    return [np.concatenate([cut[shard] for shard in own]) for own in assigned]
 
 
 def classes(labels: Labels, clients: int, rng: Generator, *, per_client: int = 2) -> list[Indices]:
@@ -74,11 +74,11 @@ def classes(labels: Labels, clients: int, rng: Generator, *, per_client: int = 2
     for row in holds:
         row[np.argsort(holders + rng.random(len(present)))[:per_client]] = 1
         holders += row
-    return _top_up(deal(labels, holds, rng), 1, rng)
+    return _top_up(split_by_class(labels, holds, rng), 1, rng)
 
 
 def unequal(labels: Labels, clients: int, rng: Generator, *, least: int = 100) -> list[Indices]:
-    """Deal IID, in sizes of ``least`` plus a Dirichlet(1) share of the rest (HierFAVG)."""
+    """Partition IID, in sizes of ``least`` plus a Dirichlet(1) share of the rest (HierFAVG)."""
     if not 1 <= least <= len(labels) // clients:
         raise ValueError(f"least must be from 1 to {len(labels) // clients} on this data.")
     rest = rng.multinomial(len(labels) - least * clients, rng.dirichlet(np.ones(clients)))
@@ -88,17 +88,17 @@ def unequal(labels: Labels, clients: int, rng: Generator, *, least: int = 100) -
 def two_classes(labels: Labels, clients: int, rng: Generator) -> list[Indices]:
     """Give client k the classes 2k and 2k + 1, around the circle: SSFL's skewed labels.
 
-    This deals the few labelled samples, so a client may get none.
+    This partitions the few labelled samples, so a client may get none.
     """
     present, labels = np.unique(labels, return_inverse=True)
     if 2 * clients < len(present):
         raise ValueError(f"it takes {math.ceil(len(present) / 2)} clients to cover the classes.")
     holds = (np.arange(len(present)) - 2 * np.arange(clients)[:, None]) % len(present) < 2
-    return deal(labels, holds.astype(float), rng)
+    return split_by_class(labels, holds.astype(float), rng)
 
 
-def deal(labels: Labels, shares: NDArray[np.float64], rng: Generator) -> list[Indices]:
-    """Deal each class out in proportion to its column of ``shares`` (clients by classes).
+def split_by_class(labels: Labels, shares: NDArray[np.float64], rng: Generator) -> list[Indices]:
+    """Split each class in proportion to its column of ``shares`` (clients by classes).
 
     Counts are rounded up or down at random, so that no client is favoured. A class whose
     column is all zero goes to nobody.
@@ -106,10 +106,10 @@ def deal(labels: Labels, shares: NDArray[np.float64], rng: Generator) -> list[In
     clients = len(shares)
     owner = np.full(len(labels), clients)
     for label in np.flatnonzero(shares.sum(axis=0)):
-        members = rng.permutation(np.flatnonzero(labels == label))
+        samples = rng.permutation(np.flatnonzero(labels == label))
         ends = np.cumsum(shares[:, label])
-        points = (np.arange(len(members)) + rng.random()) / max(len(members), 1)
-        owner[members] = np.searchsorted(ends / ends[-1], points, side="right")
+        points = (np.arange(len(samples)) + rng.random()) / max(len(samples), 1)
+        owner[samples] = np.searchsorted(ends / ends[-1], points, side="right")
     cuts = np.cumsum(np.bincount(owner, minlength=clients)[:clients])
     return np.split(np.argsort(owner, kind="stable"), cuts)[:clients]
 

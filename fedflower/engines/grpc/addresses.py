@@ -15,7 +15,7 @@ LABEL = r"[a-z0-9_][a-z0-9_-]{0,62}"
 
 @dataclass(frozen=True)
 class Address:
-    """A host, in the one spelling that ``canonical_host`` gives, and a port."""
+    """A host, in the form that ``canonical_host`` gives, and a port."""
 
     host: str
     port: int
@@ -62,7 +62,7 @@ class Address:
 
 
 def canonical_host(text: str) -> str | None:
-    """Return a host name or an IP address in its usual spelling, or ``None`` if it is neither."""
+    """Return a host name or an IP address in canonical form, or ``None`` if it is neither."""
     try:
         return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
     except ValueError:

@@ -42,7 +42,7 @@ class Authority:
                     f"{folder} has certificates but no {CA_KEY} to sign more. Use the folder "
                     "in which they were made, or a new one."
                 )
-            _found(folder)
+            _create_ca(folder)
         self._certificate, self._pem = certificates.read_certificate(folder / CA_CERTIFICATE)
         certificates.require_current_authority(self._certificate)
         key = certificates.read_key(folder / CA_KEY, self._certificate)[0]
@@ -103,7 +103,7 @@ class Authority:
 
 
 def checked_hosts(hosts: Iterable[str]) -> list[str]:
-    """Return hosts as a dialler spells them."""
+    """Return the hosts in canonical form, as a connecting node names them."""
     checked = []
     for text in hosts:
         host = canonical_host(text)
@@ -133,7 +133,7 @@ def _general_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _found(folder: Path) -> None:
+def _create_ca(folder: Path) -> None:
     key = ec.generate_private_key(ec.SECP256R1())
     name = _name(f"fedflower CA {secrets.token_hex(4)}")
     draft = _draft(name, key.public_key(), datetime.now(UTC) + timedelta(CA_DAYS), is_ca=True)

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Credentials:
-    """What a node shows and whom it trusts, as PEM."""
+    """A node's certificate and key, and the CA that it trusts, as PEM."""
 
     identity: Identity
     authority: bytes = field(repr=False)
@@ -54,7 +54,7 @@ def load_credentials(folder: str | Path, role: Role, number: int | None = None) 
     certificate, certificate_pem = read_certificate(folder / CERTIFICATE)
     if not is_issued_by(certificate, authority):
         raise InputError(
-            f"{folder / CERTIFICATE} is foreign: the CA in {CA_CERTIFICATE} did not issue it. "
+            f"{folder / CERTIFICATE} was not issued by the CA in {CA_CERTIFICATE}. "
             "All nodes need their files from the same fedflower certs folder."
         )
     key_pem = read_key(folder / KEY, certificate)[1]

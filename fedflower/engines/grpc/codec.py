@@ -24,7 +24,7 @@ NUMPY = "numpy.ndarray"
 
 
 class Size(NamedTuple):
-    """A message's bytes. Its outline has a limit of its own, being far dearer to parse."""
+    """A message's bytes. Its outline has a limit of its own, being far slower to parse."""
 
     outline: int
     arrays: int
@@ -57,7 +57,7 @@ class Packet:
 
     @property
     def size(self) -> Size:
-        """Its bytes."""
+        """The packet's size in bytes."""
         return Size(len(self.outline), sum(map(len, self.arrays)))
 
     def frames(self, number: int) -> Iterator[bytes]:
@@ -75,7 +75,7 @@ class Packet:
 
 
 class Assembly:
-    """A message that is arriving. Memory grows with the bytes that came, never on a promise.
+    """A message that is arriving. Memory grows with the bytes received, not the declared size.
 
     Make it from the first frame, look at ``number`` and ``size``, and then ``add`` every
     frame, the first included. Any fault is a ``ProtocolError``.
@@ -115,7 +115,7 @@ class Assembly:
             _require_valid(self.message)
 
     def discard(self) -> None:
-        """Keep nothing of it, and only count what still comes."""
+        """Discard the message, and only count its remaining bytes."""
         self.message, self._buffer = None, io.BytesIO()
         self._pieces.clear()
 

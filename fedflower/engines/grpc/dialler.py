@@ -1,4 +1,4 @@
-"""A node's side of the stream: reaching the parent, and reaching it again."""
+"""A node's side of the stream: connecting to the parent, and reconnecting."""
 
 import asyncio
 import random
@@ -21,7 +21,7 @@ SHORTEST_DIAL, LONGEST_DIAL = 2.0, 20.0
 
 
 class Dialler:
-    """Keeps a node's ``Desk`` connected to its parent. For the event loop only."""
+    """Keeps a node's ``JobQueue`` connected to its parent. For the event loop only."""
 
     def __init__(
         self,
@@ -33,16 +33,16 @@ class Dialler:
         patience: float,
     ) -> None:
         self._parent, self._identity, self._credentials = parent, identity, credentials
-        self._desk, self._say, self._patience = job_queue, say, patience
+        self._job_queue, self._say, self._patience = job_queue, say, patience
         self._has_joined = False
-        self._alone_since = time.monotonic()
+        self._disconnected_at = time.monotonic()
         self._pause = SHORTEST_PAUSE
         self._trouble: str | None = None
 
     async def run(self) -> None:
         """Dial until the parent says goodbye or refuses, or patience runs out."""
         jitter = random.Random()  # the global generator may be a ClientApp's, and seeded
-        while (trouble := await self._dial()) and not self._desk.is_leaving:
+        while (trouble := await self._dial()) and not self._job_queue.is_leaving:
             if self._time_left() <= 0:
                 raise RunError(f"No parent at {self._parent} for {self._patience:g} s: {trouble}.")
             if trouble != self._trouble:
@@ -69,27 +69,27 @@ class Dialler:
             except grpc.aio.AioRpcError as error:
                 return await self._explain(error)
             if greeting == protocol.WELCOME:
-                return await self._stay(call)
+                return await self._serve(call)
             return None if greeting == protocol.GOODBYE else "it did not greet this node"
 
-    async def _stay(self, call: Any) -> str | None:
+    async def _serve(self, call: Any) -> str | None:
         self._has_joined, self._trouble, joined = True, None, time.monotonic()
         self._say(f"Joined the parent at {self._parent} as {self._identity}")
         try:
-            last_words = await self._desk.attend(call)
+            final_frame = await self._job_queue.serve(call)
         except ProtocolError as error:
             return f"it sent {error}"
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 return f"it cut this node off, saying: {words(error.details())}"
-            last_words = b""
+            final_frame = b""
         finally:
-            self._alone_since = time.monotonic()
-            if self._alone_since - joined > LONGEST_PAUSE:  # or a fault that recurs would spin
+            self._disconnected_at = time.monotonic()
+            if self._disconnected_at - joined > LONGEST_PAUSE:  # or a fault that recurs would spin
                 self._pause = SHORTEST_PAUSE
-        if last_words.startswith(protocol.DISMISSED):
-            raise self._refusal(last_words[1:].decode(errors="replace"))
-        return None if last_words == protocol.GOODBYE else "the connection was lost"
+        if final_frame.startswith(protocol.DISMISSED):
+            raise self._refusal(final_frame[1:].decode(errors="replace"))
+        return None if final_frame == protocol.GOODBYE else "the connection was lost"
 
     async def _explain(self, error: Any) -> str:
         """Return why a dial failed, or raise ``InputError`` if another would be in vain."""
@@ -103,7 +103,7 @@ class Dialler:
             mismatch: str | None = "it is not a fedflower cloud or edge"
         else:
             mismatch = await handshake.mismatch(self._parent, self._credentials)
-        # Once the address has proved right, a stranger who takes it cannot end this node.
+        # Once the address has proved right, another program that takes it cannot stop this node.
         if mismatch and not self._has_joined:
             raise InputError(f"Cannot join the parent at {self._parent}: {mismatch}.")
         return mismatch or f"it cannot be reached ({words(error.details()).rpartition(': ')[2]})"
@@ -127,7 +127,7 @@ class Dialler:
         )
 
     def _time_left(self) -> float:
-        return self._alone_since + self._patience - time.monotonic()
+        return self._disconnected_at + self._patience - time.monotonic()
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"The parent at {self._parent} refused {self._identity}: {words(reason)}")

@@ -92,14 +92,14 @@ class GrpcGrid(BaseGrid):
             request.drop()
 
     def dismiss(self, node_id: int, reason: str) -> None:
-        """Turn a connected node away, so that it stops with this reason.
+        """Disconnect a node, so that it stops with this reason.
 
         It may be started again and join; ``admit`` is what keeps a node out.
         """
         if link := self._listener.links.pop(node_id, None):
             reason = protocol.words(reason)
-            last_words = protocol.DISMISSED + reason.encode()
-            event_loop().call_soon_threadsafe(link.part, last_words, f"it was refused: {reason}")
+            final_frame = protocol.DISMISSED + reason.encode()
+            event_loop().call_soon_threadsafe(link.close, final_frame, f"it was refused: {reason}")
             self._listener.say(f"Refused {link.node}: {reason}")
 
 
@@ -126,7 +126,7 @@ def listen(
     admit
         Returns the reason to refuse a node, or ``None``.
     say
-        Is told in one line who joined, left or was refused. Like ``admit``, it is called on
+        Logs a line when a node joins, leaves or is refused. Like ``admit``, it is called on
         the thread that does all networking, and must not block.
     """
     place = Address.parse(address)

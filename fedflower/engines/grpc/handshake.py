@@ -14,7 +14,7 @@ NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LO
 
 
 async def mismatch(parent: Address, credentials: Credentials | None) -> str | None:
-    """Shake hands once more, and return what is wrong with the parent if that shows it.
+    """Repeat the TLS handshake, and return any fault of the parent's that it reveals.
 
     This only explains a failure. Whom to trust is decided in gRPC's own handshake.
     """
@@ -30,7 +30,7 @@ async def mismatch(parent: Address, credentials: Credentials | None) -> str | No
         if credentials is None:
             return "it uses TLS, and this node does not; give it --certs in place of --insecure"
         return (
-            "its certificate is foreign, out of date or not a parent's "
+            "its certificate is from another CA, out of date or not a parent's "
             f"(TLS says: {error.verify_message})"
         )
     except ssl.SSLError as error:

@@ -1,4 +1,4 @@
-"""Who a process is, and whom it may talk to."""
+"""A node's role and id, and which roles may be its parent."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Where a node's stream, on the event loop, meets the thread that does its work."""
+"""The job queue between a node's gRPC stream, on the event loop, and its worker thread."""
 
 import asyncio
 import queue
@@ -48,8 +48,8 @@ class JobQueue:
         if reply is not None:
             job.outbox.put_nowait(reply.frames(job.number))
 
-    async def attend(self, call: Any) -> bytes:
-        """Serve one connection, and return the parent's last words, if any."""
+    async def serve(self, call: Any) -> bytes:
+        """Serve one connection, and return the parent's final frame, if any."""
         self._outbox = outbox = Outbox()
         writer = asyncio.create_task(self._write(call, outbox))
         arriving: Assembly | None = None

@@ -25,7 +25,7 @@ class Traffic:
 
 
 class Request:
-    """A message and its fate, shared by the thread that pushed it and the event loop."""
+    """A message and its reply, shared by the thread that pushed it and the event loop."""
 
     def __init__(self, number: int, message: Message) -> None:
         self.number = number
@@ -36,13 +36,13 @@ class Request:
         self._envelope = with_content(message, RecordDict())
 
     def answer(self, outcome: RecordDict | Error) -> None:
-        """Settle it. The reply is addressed from the request, whatever the node wrote."""
+        """Set the reply, addressed from the request whatever the node wrote."""
         if not self.settled.is_set():
             self.reply = Message(outcome, reply_to=self._envelope)
         self.drop()
 
     def drop(self) -> None:
-        """Settle it, with or without a reply."""
+        """Complete the request, with or without a reply."""
         self.packet = None
         self.settled.set()
 
@@ -60,18 +60,18 @@ class Link:
         self._asked: Request | None = None
         self._arriving: Assembly | None = None
         self._failure: Error | None = None
-        self._last_words: bytes | None = None
-        self._news = asyncio.Event()
+        self._final_frame: bytes | None = None
+        self._wakeup = asyncio.Event()
         self._deadline = asyncio.timeout(None)
 
-    async def converse(self) -> None:
-        """Go on until the stream ends. A node that breaks the protocol is a ``ProtocolError``."""
+    async def run(self) -> None:
+        """Run until the stream ends. A node that breaks the protocol is a ``ProtocolError``."""
         writer = asyncio.create_task(self._write())
         try:
             async with self._deadline:
                 while (frame := await self._context.read()) is not grpc.aio.EOF:
                     self._traffic.received += len(frame)
-                    if self._last_words is None:
+                    if self._final_frame is None:
                         self._read(frame)
         except TimeoutError:
             pass
@@ -87,7 +87,7 @@ class Link:
         while self._queue and self._queue[0].settled.is_set():  # abandoned while the node hangs
             self._queue.popleft()
         self._queue.append(request)
-        self._news.set()
+        self._wakeup.set()
 
     def fail(self, reason: str) -> None:
         """Give an error reply to every request, open or yet to come. The first reason holds."""
@@ -98,18 +98,18 @@ class Link:
         self._queue.clear()
         self._arriving = None
 
-    def part(self, last_words: bytes, reason: str) -> None:
-        """Send a last frame. The node shows that it has arrived by hanging up."""
+    def close(self, final_frame: bytes, reason: str) -> None:
+        """Send a final frame, which the node acknowledges by disconnecting."""
         self.fail(reason)
-        if self._last_words is None:
-            self._last_words = last_words
-            self._news.set()
+        if self._final_frame is None:
+            self._final_frame = final_frame
+            self._wakeup.set()
             self._end_in(protocol.PARTING_SECONDS)
 
     def _read(self, frame: bytes) -> None:
         if frame == protocol.READY and not self._ready:
             self._ready = True
-            self._news.set()
+            self._wakeup.set()
             return
         request = self._asked
         reply = self._arriving or Assembly(frame)
@@ -125,18 +125,18 @@ class Link:
             if (message := reply.message) is not None:
                 request.answer(message.error if message.has_error() else message.content)
             self._asked = None
-            self._news.set()
+            self._wakeup.set()
 
     async def _write(self) -> None:
         try:
             await self._send(protocol.WELCOME)
-            while self._last_words is None:
+            while self._final_frame is None:
                 if self._ready and self._asked is None and self._queue:
                     await self._ask(self._queue.popleft())
                 else:
-                    self._news.clear()
-                    await self._news.wait()
-            await self._send(self._last_words)
+                    self._wakeup.clear()
+                    await self._wakeup.wait()
+            await self._send(self._final_frame)
         except Exception:  # gRPC's errors for a closed stream have no common base
             self._end_in(0)
 

@@ -1,4 +1,4 @@
-"""A parent's gRPC server: who may join, and who has."""
+"""A parent's gRPC server: it authenticates nodes and registers those that join."""
 
 from collections.abc import Callable
 from typing import Any
@@ -59,7 +59,7 @@ class Listener:
         """Tell every node that the run is over, and wait until they have hung up."""
         self._is_over = True
         for link in self._streams:
-            link.part(protocol.GOODBYE, OVER)
+            link.close(protocol.GOODBYE, OVER)
         for link in list(self._streams):
             await link.ended.wait()
 
@@ -75,7 +75,7 @@ class Listener:
         stated = dict(context.invocation_metadata())
         name = self._name(context, stated)
         node = Identity.named(name)
-        reason = self._objection(node, stated) if node else "that is not the name of a node"
+        reason = self._refusal_reason(node, stated) if node else "that is not the name of a node"
         if node is None or reason is not None:
             self.say(f"Refused {words(name) or 'a node without a name'}: {words(reason)}")
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, words(reason))
@@ -91,13 +91,13 @@ class Listener:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
 
     async def _keep(self, link: Link) -> str | None:
-        """Hold a node's place while its stream lasts, and return its fault if it made one."""
+        """Keep a node registered while its stream lasts, and return any protocol violation."""
         node, fault = link.node, None
         try:
             self.links[node.node_id] = link
             self._streams.add(link)
             self.say(f"{node} joined")
-            await link.converse()
+            await link.run()
         except ProtocolError as error:
             fault = f"it sent {error}"
         finally:
@@ -116,7 +116,7 @@ class Listener:
         names: list[bytes] = context.auth_context().get("x509_common_name", [])
         return names[0].decode(errors="replace") if len(names) == 1 else ""
 
-    def _objection(self, node: Identity, stated: dict[str, str]) -> str | None:
+    def _refusal_reason(self, node: Identity, stated: dict[str, str]) -> str | None:
         if (version := stated.get(protocol.VERSION_KEY)) != protocol.VERSION:
             return (
                 f"it speaks protocol version {str(version)[:20]} and {self._identity} speaks "

@@ -1,4 +1,4 @@
-"""Being a node: dial the parent, and answer its messages."""
+"""A node's main loop: connect to the parent, and answer its messages."""
 
 import logging
 import math
@@ -44,7 +44,7 @@ def serve(
         Returns the reply to a message; an exception becomes an error reply. It runs in the
         calling thread, where Ctrl-C reaches it. Nothing else interrupts it.
     say
-        Is told in one line of each change. It may be called on the thread that does all
+        Logs a line for each change of state. It may be called on the thread that does all
         networking, and must not block.
     patience
         Seconds to go on without a parent. By default there is no limit.

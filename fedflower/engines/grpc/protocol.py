@@ -1,4 +1,4 @@
-"""What parent and node agree on: one stream of frames for each node, used in turns.
+"""The wire protocol: one stream of frames for each node, used in turns.
 
 The node dials, and states its name and version. The parent sends ``WELCOME``, or ends the call
 with a status that says why not. Once the node is ``READY``, the parent sends a message, and the
@@ -23,7 +23,7 @@ DISMISSED = b"D"  # followed by the reason
 
 FRAME_BYTES = 2**20
 PING_SECONDS, PING_TIMEOUT_SECONDS = 10.0, 20.0
-PARTING_SECONDS = 5.0  # how long last words get to arrive
+PARTING_SECONDS = 5.0  # how long a final frame may take to arrive
 MAX_REASON = 2000
 
 

@@ -1,7 +1,7 @@
 """Operations that move pixels, for a batch at a time.
 
-Parameters are NumPy arrays with one entry for each image. They are drawn on the host, so no
-operation waits for the device, and a GPU sees the same draws as a CPU.
+Parameters are NumPy arrays with one entry for each image. They are sampled on the host, so no
+operation waits for the device, and a GPU sees the same values as a CPU.
 """
 
 from typing import Any

@@ -47,13 +47,13 @@ _WARPS: dict[str, Callable[[Numbers, tuple[int, int]], Numbers]] = {
 OPERATIONS = ("identity", *_RECOLOURINGS, *_WARPS)
 
 
-def distort(images: Tensor, drawn: Numbers, strength: Numbers) -> None:
-    """Apply to each image, in place, the operation whose number it has drawn.
+def distort(images: Tensor, sampled: Numbers, strength: Numbers) -> None:
+    """Apply to each image, in place, the operation that was sampled for it.
 
     The images are sorted by operation, so the number of kernels does not grow with the batch.
     """
-    counts = np.bincount(drawn, minlength=len(OPERATIONS))
-    order = np.argsort(drawn, kind="stable")[counts[0] :]
+    counts = np.bincount(sampled, minlength=len(OPERATIONS))
+    order = np.argsort(sampled, kind="stable")[counts[0] :]
     if not len(order):
         return
     index = to_device(order, images.device)

@@ -1,4 +1,4 @@
-"""The weak and strong views of Zhang et al. 2021, arXiv 2008.11364."""
+"""FixMatch's weak and strong augmentation (views), as in Zhang et al. 2021, arXiv 2008.11364."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -23,7 +23,7 @@ class Views:
     mirror: bool
 
     def plain(self, images: Tensor) -> Tensor:
-        """Return the images normalised, for scoring."""
+        """Return the images normalised, for evaluation."""
         return self._normalise(_floats(images))
 
     def weak(self, images: Tensor, rng: Generator) -> Tensor:
@@ -44,8 +44,8 @@ class Views:
 class RandomViews(Views):
     """Weak: a flip and a shift. Strong: those, then random operations and a grey square.
 
-    Every image has its own draws. ``operations`` are drawn with replacement, and each is
-    applied with probability ``chance``. ``cutout`` is the square's share of the side.
+    Each image is augmented independently. ``operations`` are sampled with replacement, and each
+    is applied with probability ``chance``. ``cutout`` is the square's share of the side.
     ``flip`` overrules what the data set says about mirroring.
     """
 
@@ -69,10 +69,10 @@ class RandomViews(Views):
         count, _, height, width = images.shape
         images = _floats(self._shift(images, rng))
         for _ in range(self.operations):
-            drawn = rng.integers(len(OPERATIONS), size=count)
+            sampled = rng.integers(len(OPERATIONS), size=count)
             applied = rng.random(count) < self.chance
             strength = rng.integers(1, 10, count) / 10 * rng.choice((-1, 1), count)
-            distort(images, np.where(applied, drawn, OPERATIONS.index("identity")), strength)
+            distort(images, np.where(applied, sampled, OPERATIONS.index("identity")), strength)
         row, column = rng.integers(height, size=count), rng.integers(width, size=count)
         side = int(self.cutout * min(height, width))
         return self._normalise(geometry.cut_out(images, row, column, side))

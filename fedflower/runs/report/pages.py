@@ -13,7 +13,7 @@ from fedflower.config.tags import Tag
 from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.preview import Preview
-from fedflower.runs.report import charts, parties, progress, templates
+from fedflower.runs.report import charts, clients, progress, templates
 from fedflower.runs.result import BASELINE, CONFIG, Run, saved_settings
 
 MAIN_SETTINGS = ("dataset", "model", "method", "num-labels", "clients", "edges", "rounds", "seed")
@@ -54,7 +54,7 @@ def settings_of(run: Run) -> dict[str, Value]:
 def _of_one(run: Run) -> dict[str, Any]:
     settings, preview = settings_of(run), Preview.load(run.path)
     topology = run.summary.get("topology", settings["strategy"])
-    who = parties.Parties(run, preview, topology)
+    panels = clients.ClientPanels(run, preview, topology)
     shown = {str(settings["method"]): run}
     if settings["baseline"] == "yes" and (run.path / BASELINE / CONFIG).exists():
         shown["labels only"] = Run.load(run.path / BASELINE)
@@ -67,10 +67,10 @@ def _of_one(run: Run) -> dict[str, Any]:
         "settings": settings,
         "main": _main(settings),
         "topology": topology,
-        "labels": who.labels,
-        "branches": who.branches() if has_clients else ([], 0),
-        "tables": list(filter(None, [has_clients and who.classes_held(), parties.confusion(run)])),
-        "rows": who.rows(),
+        "labels": panels.labels,
+        "branches": panels.branches() if has_clients else ([], 0),
+        "tables": [*filter(None, [has_clients and panels.classes_held(), clients.confusion(run)])],
+        "rows": panels.rows(),
         "notes": (notes[-MOST_NOTES:], max(0, len(notes) - MOST_NOTES)),
         "views": [list(map(charts.address_of, row)) for row in (preview.views if preview else ())],
     }
@@ -92,7 +92,7 @@ def _of_many(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def _main(settings: Mapping[str, Value]) -> list[str]:
-    """Return the keys to show unasked: the main ones, and those that are off their default."""
+    """Return the keys shown by default: the main ones, and those that are off their default."""
     return [
         key
         for key, value in settings.items()
@@ -104,9 +104,7 @@ def _curves(
     runs: Mapping[str, Run], settings: Sequence[Mapping[str, Value]] = (), keys: Sequence[str] = ()
 ) -> dict[str, Any]:
     telling: list[str] = []
-    for key in sorted(
-        keys, key=lambda key: key in tagged(Tag.RESUMABLE)
-    ):  # those that matter come first
+    for key in sorted(keys, key=lambda key: key in tagged(Tag.RESUMABLE)):  # resumable keys last
         before, after = (
             {(*(each[k] for k in ks),) for each in settings} for ks in (telling, [*telling, key])
         )

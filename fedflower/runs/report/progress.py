@@ -65,7 +65,7 @@ def _by_round(runs: Mapping[str, Run], y: str, reading: Reading, percent: bool) 
     curves = {}
     for name, run in runs.items():
         values = {line["round"]: reading(line) for line in run.metrics}
-        known = {number: value for number, value in values.items() if value is not None}
+        known = {server_round: value for server_round, value in values.items() if value is not None}
         curves[name] = charts.Curve(list(known), list(known.values()))
     return list(_chart(curves, "cloud round", y, percent))
 

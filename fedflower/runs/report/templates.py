@@ -88,7 +88,7 @@ from {{ "clients, attackers included" if settings.attack != "none" else "unlabel
 {{ settings["strategy" if topology == "flat" else "cloud-rule"] }}</div><div class="stem"></div>
 <div class="edges">{% for branch in branches[0] %}<div><div class="stem"></div>
 <div class="edge{{ ' suspect' if branch.suspect else '' }}"><b>{{ branch.name }}</b>
-{%- if topology == "grouped" %}, dealt into {{ settings.edges }} groups{% endif %}<br>
+{%- if topology == "grouped" %}, split into {{ settings.edges }} groups{% endif %}<br>
 {{ branch.size | number }} client{{ "s" if branch.size != 1 else "" }}
 {%- if branch.images %}, {{ branch.images | number }} images{% endif %}
 {% if topology != "flat" %}<br>{{ settings["edge-rule"] }}{% endif %}</div><div class="stem"></div>
@@ -110,11 +110,11 @@ title="{{ client.name }}: {{ client.size | number }} images">{{ client.number }}
 {{ charts("What the clients learn from", inner, keyed=false) }}
 
 {% if rows[0] %}<h2>Dropped and trimmed</h2>
-<p class="quiet">A suspect lost far more of its updates than the typical party did. Unusual but
-honest data can do that too.{% if run.tolerated %} These rules are sure to tolerate
+<p class="quiet">A suspect lost far more of its updates than the typical client or edge did.
+Unusual but honest data can do that too.{% if run.tolerated %} These rules are sure to tolerate
 {{ run.tolerated }} bad client(s).{% endif %}</p>
 <div class="scroll"><table>
-<tr><th>Party<th>Share of its updates trimmed<th>Times dropped<th>Mostly because<th></tr>
+<tr><th>Client or edge<th>Share of updates trimmed<th>Times dropped<th>Mostly because<th></tr>
 {% for row in rows[0] %}<tr class="{{ 'suspect' if row.suspect else '' }}"><td>{{ row.name }}
 <td>{% if row.trimmed is not none %}<span class="bar"><i
 style="width: {{ [row.trimmed, 1] | min | percent }}"></i></span>{{ row.trimmed | percent }}

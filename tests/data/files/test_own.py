@@ -72,7 +72,7 @@ def test_class_folders_as_people_arrange_them(tmp_path, folders, train, test, un
     assert_labels_match_colours(dataset)
 
 
-def test_a_class_may_be_called_train_and_accents_have_one_spelling(tmp_path):
+def test_a_class_may_be_called_train_and_accents_have_one_form(tmp_path):
     assert load_own(write_tree(tmp_path / "a", "bus", "train")).classes == ("bus", "train")
     names = ("test tube", "train", "train station")
     assert (
@@ -133,7 +133,7 @@ def test_a_loose_image_never_turns_clients_into_classes(tmp_path):
     [
         (["site1/apple", "site2/Apple"], {"method": "supervised"}, "are separate classes"),
         (["site1/apple", "site2/pear"], {"partition": "dirichlet"}, "is not used"),
-        (["apple", "pear", "unlabeled"], {"partition": "dirichlet"}, "dealt IID"),
+        (["apple", "pear", "unlabeled"], {"partition": "dirichlet"}, "split IID"),
         (["server/apple", "site1/apple", "site1/pear"], {}, "class 'pear' is kept"),
         (["server/apple", "site1/pear"], {"method": "supervised"}, "2 images of the server"),
     ],

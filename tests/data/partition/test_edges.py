@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from fedflower import InputError
-from tests.data.partition.test_schemes import BALANCED, holdings_of
+from tests.data.partition.test_schemes import BALANCED, partition_of
 
 
 def classes_by_edge(assignment, clients=50, edges=5):
-    partition = holdings_of(
+    partition = partition_of(
         clients=clients,
         edges=edges,
         num_labels=0,
@@ -39,10 +39,10 @@ def test_edge_non_iid_on_other_topologies(clients, edges):
 
 
 def test_random_and_listed_assignments():
-    edge = holdings_of(edge_assignment="random,sizes=2/5/13").edge
+    edge = partition_of(edge_assignment="random,sizes=2/5/13").edge
     assert np.bincount(edge).tolist() == [2, 5, 13]
     assert (np.diff(edge) < 0).any()
-    listed = holdings_of(clients=4, edge_assignment="listed,edges-of=2/0/1/0").edge
+    listed = partition_of(clients=4, edge_assignment="listed,edges-of=2/0/1/0").edge
     assert listed.tolist() == [2, 0, 1, 0]
 
 
@@ -56,4 +56,4 @@ def test_random_and_listed_assignments():
 )
 def test_an_assignment_that_does_not_fit_is_refused(spec, words):
     with pytest.raises(InputError, match=f"edge-assignment = .*{words}"):
-        holdings_of(edge_assignment=spec)
+        partition_of(edge_assignment=spec)

@@ -22,7 +22,7 @@ SPELLINGS = [
 BALANCED = np.arange(6000) % 10
 
 
-def dealt(spec, labels, clients, seed=0):
+def partitioned(spec, labels, clients, seed=0):
     rng = np.random.default_rng(seed)
     return registry.build("partition", spec, PARTITIONS, labels, clients, rng)
 
@@ -36,7 +36,7 @@ def dataset_of(labels):
     return Dataset(split, split, tuple("0123456789"), (0.0,), (1.0,), mirror=False)
 
 
-def holdings_of(labels=BALANCED, **changes):
+def partition_of(labels=BALANCED, **changes):
     usual = {"clients": 20, "edges": 3, "num_labels": 100, "partition": "skew,r=0.4"}
     return make_partition(dataset_of(labels), Plan(**usual | {"seed": 0} | changes))
 
@@ -45,21 +45,21 @@ def holdings_of(labels=BALANCED, **changes):
 @given(labels=st.lists(st.integers(0, 12), min_size=1, max_size=200), data=st.data())
 def test_each_sample_goes_to_one_client_and_each_client_gets_one(spec, labels, data):
     clients, seed = data.draw(st.integers(1, len(labels))), data.draw(st.integers(0, 999))
-    held = dealt(spec, np.array(labels), clients, seed)
+    held = partitioned(spec, np.array(labels), clients, seed)
     assert len(held) == clients
     assert min(map(len, held)) >= 1
     assert sorted(np.concatenate(held)) == list(range(len(labels)))
-    assert all(map(np.array_equal, held, dealt(spec, np.array(labels), clients, seed)))
+    assert all(map(np.array_equal, held, partitioned(spec, np.array(labels), clients, seed)))
 
 
 def test_skew_by_hand():
     # Two clients share a main class: 0.4 * 600 / 2 = 120 of it, and 0.6 * 600 / 20 = 18 of all.
-    counts = class_counts(dealt("skew,r=0.4", BALANCED, 20))
+    counts = class_counts(partitioned("skew,r=0.4", BALANCED, 20))
     np.testing.assert_array_equal(counts, 18 + 120 * np.tile(np.eye(10), (2, 1)))
 
 
 def test_skew_with_fewer_clients_than_classes():
-    counts = class_counts(dealt("skew,r=1", BALANCED, 4))
+    counts = class_counts(partitioned("skew,r=1", BALANCED, 4))
     assert [np.flatnonzero(row).tolist() for row in counts] == [
         [0, 4, 8],
         [1, 5, 9],
@@ -70,7 +70,7 @@ def test_skew_with_fewer_clients_than_classes():
 
 def test_a_smaller_alpha_is_more_uneven():
     def largest_class_share(alpha):
-        counts = class_counts(dealt(f"dirichlet,alpha={alpha}", BALANCED, 20))
+        counts = class_counts(partitioned(f"dirichlet,alpha={alpha}", BALANCED, 20))
         assert counts.sum(axis=1).min() >= 10
         return (counts.max(axis=1) / counts.sum(axis=1)).mean()
 
@@ -79,7 +79,7 @@ def test_a_smaller_alpha_is_more_uneven():
 
 
 def test_server_validation_and_clients_split_the_training_data():
-    partition = holdings_of(num_labels=103, fraction_validation=0.1)
+    partition = partition_of(num_labels=103, fraction_validation=0.1)
     everything = np.concatenate([partition.server, partition.validation, *partition.clients])
     assert sorted(everything) == list(range(6000))
     assert sorted(np.bincount(BALANCED[partition.server])) == [10] * 7 + [11] * 3
@@ -88,13 +88,13 @@ def test_server_validation_and_clients_split_the_training_data():
 
 
 def test_the_labelled_set_depends_on_the_seed_and_not_on_the_clients():
-    server = holdings_of().server
-    assert np.array_equal(server, holdings_of(clients=7, partition="iid").server)
-    assert not np.array_equal(server, holdings_of(seed=1).server)
+    server = partition_of().server
+    assert np.array_equal(server, partition_of(clients=7, partition="iid").server)
+    assert not np.array_equal(server, partition_of(seed=1).server)
 
 
 def test_test_shares_are_disjoint_and_have_each_clients_class_mix():
-    partition, dataset = holdings_of(partition="dirichlet,alpha=0.3"), dataset_of(BALANCED)
+    partition, dataset = partition_of(partition="dirichlet,alpha=0.3"), dataset_of(BALANCED)
     shares = partition.evaluation_shares(dataset, seed=0)
     assert sorted(np.concatenate(shares)) == list(range(6000))
     expected = partition.class_counts(dataset) * 600 / 590
@@ -103,27 +103,27 @@ def test_test_shares_are_disjoint_and_have_each_clients_class_mix():
 
 def test_shards_by_hand():
     # 40 shards of 150 sorted samples, four to a class.
-    counts = class_counts(dealt("shards", BALANCED, 20))
+    counts = class_counts(partitioned("shards", BALANCED, 20))
     assert set(counts.sum(axis=1)) == {300}
     assert set(counts.ravel()) <= {0, 150, 300}
 
 
 @pytest.mark.parametrize(("clients", "each"), [(50, 1), (10, 3), (7, 2)])
 def test_classes_per_client_are_exact_and_disjoint(clients, each):
-    held = dealt(f"classes,per-client={each}", BALANCED, clients)
+    held = partitioned(f"classes,per-client={each}", BALANCED, clients)
     assert set(np.count_nonzero(class_counts(held), axis=1)) == {each}
     assert sorted(np.concatenate(held)) == list(range(6000))
 
 
 def test_unequal_sizes_have_a_floor():
-    sizes = list(map(len, dealt("unequal", BALANCED, 20)))
+    sizes = list(map(len, partitioned("unequal", BALANCED, 20)))
     assert (sum(sizes), min(sizes) >= 100, max(sizes) > 2 * min(sizes)) == (6000, True, True)
 
 
 @pytest.mark.parametrize(("clients", "expected"), [(10, 0.4), (100, 0.4 * (1 - 9 / 99))])
 def test_the_measured_skew_follows_the_nominal_one(clients, expected):
     labels = np.arange(60_000) % 10
-    counts = class_counts(dealt("skew,r=0.4", labels, clients), labels)
+    counts = class_counts(partitioned("skew,r=0.4", labels, clients), labels)
     assert measured_skew(counts) == pytest.approx(expected)
 
 
@@ -135,7 +135,9 @@ def test_the_skew_measure_by_hand():
 
 @pytest.mark.parametrize("split", ["iid", "two-classes"])
 def test_labels_at_clients(split):
-    partition = holdings_of(clients=10, labels_at="clients", label_partition=split, partition="iid")
+    partition = partition_of(
+        clients=10, labels_at="clients", label_partition=split, partition="iid"
+    )
     counts = class_counts([np.intersect1d(each, partition.labelled) for each in partition.clients])
     assert len(partition.server) == 0
     assert sorted(np.concatenate(partition.clients)) == list(range(6000))

@@ -70,7 +70,7 @@ def test_a_bad_reply_costs_only_its_sender(bad, reason):
         assert grid.get_node_ids() == [OTHER.node_id]
 
 
-def test_a_second_reply_is_refused_and_a_forged_sender_ignored():
+def test_a_second_reply_is_refused_and_a_spoofed_sender_ignored():
     events = []
     with listen(0, CLOUD, None, say=events.append) as grid, raw_node(grid.port) as (send, frames):
         message_id, _ = first_request(grid, send, frames)

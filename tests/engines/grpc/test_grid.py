@@ -43,7 +43,7 @@ def adding(step, count):
     return handle
 
 
-def test_stock_fedavg_runs_through_two_tiers_with_tls(ours):
+def test_flowers_fedavg_runs_through_two_tiers_with_tls(ours):
     def edge(port):
         with listen(port, EDGE, ours[EDGE]) as own:
 

@@ -14,7 +14,7 @@ def test_names_and_node_ids_are_fixed_and_invert():
 
 
 @pytest.mark.parametrize("name", ["", "cloud-0", "edge", "edge-01", "client--1", "client-3\n"])
-def test_a_node_has_one_spelling(name):
+def test_a_node_has_one_name(name):
     assert Identity.named(name) is None
 
 

@@ -79,8 +79,8 @@ def test_the_wrong_folder_is_refused(ours, folder, role, number, reason):
 @pytest.mark.parametrize(
     ("source", "target", "reason"),
     [
-        ("theirs/client-0/node.crt", "node.crt", "is foreign"),
-        ("theirs/ca.crt", "ca.crt", "is foreign"),
+        ("theirs/client-0/node.crt", "node.crt", "was not issued by the CA"),
+        ("theirs/ca.crt", "ca.crt", "was not issued by the CA"),
         ("ours/client-1/node.key", "node.key", "is not the key of"),
         ("ours/ca.crt", "node.key", "is not an unencrypted key"),
         ("ours/ca.key", "node.crt", "is not a certificate"),
@@ -109,7 +109,7 @@ def test_credentials_serve_only_their_holder(ours):
         start_node(port, CLIENT, credentials=ours[OTHER]).result(SECONDS)
 
 
-def test_the_server_refuses_foreign_expired_and_missing_certificates(ours, theirs):
+def test_the_server_refuses_untrusted_expired_and_missing_certificates(ours, theirs):
     ours.renew(OTHER, [], A_MINUTE_AGO)
     refused = {
         "client-0": shown(ours, theirs, CLIENT),
@@ -159,7 +159,7 @@ def test_a_node_refuses_a_parent_of_the_wrong_role(ours, holder, node, reason, c
     assert "ssl_transport_security" not in capfd.readouterr().err  # gRPC's own log is off
 
 
-def test_a_node_refuses_a_foreign_or_expired_parent(ours, theirs):
+def test_a_node_refuses_an_untrusted_or_expired_parent(ours, theirs):
     ours.renew(CLOUD, [], A_MINUTE_AGO)
     for issuer, reason in ((theirs, "unable to get local issuer"), (ours, "has expired")):
         with posing_as_cloud(issuer, CLOUD) as port, pytest.raises(InputError, match=reason):
@@ -174,7 +174,7 @@ def test_a_stranger_at_a_known_address_does_not_end_the_node(ours, theirs):
             until(lambda: any("Joined" in event for event in events))
             raise KeyboardInterrupt
         with listen(port, CLOUD, theirs[CLOUD]):
-            until(lambda: "foreign" in events[-1])
+            until(lambda: "another CA" in events[-1])
         with listen(port, CLOUD, ours[CLOUD]) as grid:
             joined(grid, CLIENT)
     assert node.result(SECONDS) is None

@@ -36,7 +36,7 @@ class Branch(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A party that was dropped or trimmed."""
+    """A client or edge that was dropped or trimmed."""
 
     name: str
     dropped: int
@@ -46,12 +46,12 @@ class Row(NamedTuple):
     attacker: bool
 
 
-class Parties:
-    """Who took part in a run, and what became of their updates."""
+class ClientPanels:
+    """A run's topology and partition, and which updates were dropped or trimmed."""
 
     def __init__(self, run: Run, preview: Preview | None, topology: str) -> None:
         self._run, self._preview, self._topology = run, preview, topology
-        self._edge, self._sizes, self.labels = _holdings(run, preview)
+        self._edge, self._sizes, self.labels = _partition(run, preview)
         self._shares = trimmed_shares(run.metrics)
         self.suspects = suspects(self._shares)
 
@@ -60,12 +60,12 @@ class Parties:
         edges = self._edge * (self._topology == "hierarchical")
         branches = []
         for edge in np.unique(edges):
-            members = np.flatnonzero(edges == edge)
-            ranked = sorted(members.tolist(), key=lambda k: f"client-{k}" not in self.suspects)
+            ids = np.flatnonzero(edges == edge)
+            ranked = sorted(ids.tolist(), key=lambda k: f"client-{k}" not in self.suspects)
             name = f"edge-{edge}" if self._topology == "hierarchical" else "all clients"
             clients = [self._client(k) for k in sorted(ranked[:MOST_CLIENTS])]
-            images = int(self._sizes[members].sum())
-            branches.append(Branch(name, len(members), images, clients, name in self.suspects))
+            images = int(self._sizes[ids].sum())
+            branches.append(Branch(name, len(ids), images, clients, name in self.suspects))
         if len(branches) > MOST_EDGES:
             branches.sort(key=lambda b: not (b.suspect or any(c.suspect for c in b.clients)))
         return branches[:MOST_EDGES], max(0, len(branches) - MOST_EDGES)
@@ -94,38 +94,38 @@ class Parties:
         return Picture(charts.address_of(figure), "Classes held by each client")
 
     def rows(self) -> tuple[list[Row], int]:
-        """Return the parties with most to answer for, and the number of the others."""
+        """Return the clients and edges most often trimmed or dropped, and how many remain."""
         reasons: dict[str, Counter[str]] = {}
         for drop in (drop for line in self._run.metrics for drop in line["dropped"]):
             reasons.setdefault(drop["party"], Counter())[drop["reason"]] += 1
         attackers = set(self._run.summary.get("attackers", ()))
         rows = [
             Row(
-                self._named(party),
-                reasons[party].total() if party in reasons else 0,
-                reasons[party].most_common(1)[0][0] if party in reasons else "",
-                self._shares.get(party),
-                party in self.suspects,
-                party in attackers,
+                self._named(name),
+                reasons[name].total() if name in reasons else 0,
+                reasons[name].most_common(1)[0][0] if name in reasons else "",
+                self._shares.get(name),
+                name in self.suspects,
+                name in attackers,
             )
-            for party in reasons.keys() | {p for p, share in self._shares.items() if share}
+            for name in reasons.keys() | {p for p, share in self._shares.items() if share}
         ]
         rows.sort(key=lambda row: (not row.suspect, -row.dropped, -(row.trimmed or 0), row.name))
         return rows[:MOST_ROWS], max(0, len(rows) - MOST_ROWS)
 
     def _client(self, number: int) -> Client:
-        party = f"client-{number}"
-        return Client(number, self._named(party), int(self._sizes[number]), party in self.suspects)
+        name = f"client-{number}"
+        return Client(number, self._named(name), int(self._sizes[number]), name in self.suspects)
 
-    def _named(self, party: str) -> str:
+    def _named(self, name: str) -> str:
         folders = self._run.summary.get("client_folders") or ()
-        number = party.removeprefix("client-")
+        number = name.removeprefix("client-")
         known = number.isdigit() and int(number) < len(folders)
-        return f"{party} ({folders[int(number)]})" if known else party
+        return f"{name} ({folders[int(number)]})" if known else name
 
 
 def confusion(run: Run) -> Picture | None:
-    """Return what each class was taken for, once the run is complete."""
+    """Return the confusion matrix, once the run is complete."""
     if not run.summary.get("confusion"):
         return None
     counts = np.array(run.summary["confusion"])
@@ -136,7 +136,7 @@ def confusion(run: Run) -> Picture | None:
     return Picture(charts.address_of(figure), "Confusion matrix")
 
 
-def _holdings(run: Run, preview: Preview | None) -> tuple[NDArray[Any], NDArray[Any], int]:
+def _partition(run: Run, preview: Preview | None) -> tuple[NDArray[Any], NDArray[Any], int]:
     """Return each client's edge and size, and the server's labels."""
     try:
         with np.load(run.path / PARTITION) as saved:
