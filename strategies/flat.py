@@ -44,7 +44,7 @@ class FlatStrategy(RoundStrategy):
         """Raise ``TooFewUpdatesError`` if a quorum or the strategy could never be satisfied."""
         [size] = sample_sizes([len(topology.clients)], self.fraction_train)
         names = "inner", "edge_quorum", "cloud_quorum"
-        require_enough(self, names, size, f"{size} client(s) are sampled")
+        require_enough(self, names, size, "the clients sampled")
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

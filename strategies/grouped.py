@@ -130,8 +130,8 @@ class GroupedStrategy(RoundStrategy):
         if not (size := sampled // groups):
             advice = f"only {sampled} clients are sampled; use at most {sampled}."
             raise TooFewUpdatesError("groups", groups, advice)
-        require_enough(self, ("group_rule", "edge_quorum"), size, f"a group has {size} client(s)")
-        require_enough(self, ("cloud_rule", "cloud_quorum"), groups, f"there are {groups} group(s)")
+        require_enough(self, ("group_rule", "edge_quorum"), size, "the clients sampled")
+        require_enough(self, ("cloud_rule", "cloud_quorum"), groups, "the number of groups")
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -148,10 +148,10 @@ class GroupedStrategy(RoundStrategy):
         ids = {group: k for k, group in enumerate(self._names)}
         from_cloud = current.configure("cloud", self.cloud_rule, step, arrays, ids)
         messages = []
-        for group, members in current.tiers.edges.items():
-            own, ids = to_record(_group_model(current, group)), {c.name: c.id for c in members}
+        for group, sampled in current.tiers.edges.items():
+            own, ids = to_record(_group_model(current, group)), {c.name: c.id for c in sampled}
             asked = current.configure(group, self.group_rule, step, own, ids)
-            for client in members:
+            for client in sampled:
                 model = arrays if self._gets_global_model(current, client) else own
                 entries = {**config, **from_cloud[group], **asked[client.name]}
                 messages.append(clients.train_message(client, model, entries))

@@ -151,9 +151,8 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
     def require_enough_updates(self, topology: Topology) -> None:
         """Raise ``TooFewUpdatesError`` if a quorum or a rule could never be satisfied."""
         size, edge = min(zip(self._sample_sizes(topology), topology.edges, strict=True))
-        require_enough(self, ("edge_rule", "edge_quorum"), size, f"{edge} samples {size} client(s)")
-        edges = len(topology.edges)
-        require_enough(self, ("cloud_rule", "cloud_quorum"), edges, f"there are {edges} edge(s)")
+        require_enough(self, ("edge_rule", "edge_quorum"), size, f"the clients sampled at {edge}")
+        require_enough(self, ("cloud_rule", "cloud_quorum"), len(topology.edges), "edges")
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -110,7 +110,7 @@ class Console(Callback):
     def _show_result(self, run: Run) -> None:
         seconds = time.monotonic() - self._terminal.began
         if found := suspects(trimmed_shares(run.metrics)):
-            each = [f"{party} {share:.0%}" for party, share in found.items()]
+            each = [f"{name} {share:.0%}" for name, share in found.items()]
             self._out.print(f"Trimmed far more than the rest: {_listed(each)}")
         self._out.print(
             f"{SPLITS[run.summary['split']]} accuracy {_percent(run.accuracy, 2)} after "
@@ -159,8 +159,8 @@ def topology(experiment: Experiment, kind: str) -> Tree:
         tree.add(Text(f"{groups}: {everyone}, {periods}"))
         return tree
     for edge in range(min(settings.edges, MAX_EDGES_SHOWN)):
-        members = describe(np.flatnonzero(partition.edge == edge).tolist())
-        tree.add(Text(f"edge-{edge}: {members}, {_many(settings.edge_rounds, 'edge round')}"))
+        own = describe(np.flatnonzero(partition.edge == edge).tolist())
+        tree.add(Text(f"edge-{edge}: {own}, {_many(settings.edge_rounds, 'edge round')}"))
     if settings.edges > MAX_EDGES_SHOWN:
         tree.add(Text(f"and {settings.edges - MAX_EDGES_SHOWN:,} more edges"))
     return tree

@@ -37,8 +37,8 @@ def deployed_client(text: str, client_id: int, node_config: Mapping[str, Value])
 
 def digest_of(weights: Weights) -> str:
     """Return a digest of a model's names and shapes."""
-    layout = [(name, array.shape) for name, array in weights.items()]
-    return hashlib.sha256(repr(layout).encode()).hexdigest()
+    shapes = [(name, array.shape) for name, array in weights.items()]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=1)

@@ -47,7 +47,7 @@ def resolve(given: Mapping[str, object], config: str | Path | None = None) -> Se
 
 
 def normalise(given: Mapping[str, object]) -> dict[str, object]:
-    """Spell keys in kebab-case, leave out unset ones, and refuse unknown ones."""
+    """Write keys in kebab-case, leave out unset ones, and refuse unknown ones."""
     layer: dict[str, object] = {}
     for name, value in given.items():
         key = name.strip().lower().replace("_", "-")

@@ -18,9 +18,9 @@ POLL_SECONDS, REMINDER_SECONDS, NAMES_SHOWN = 0.5, 10.0, 8
 REDIAL_SECONDS = 3.0  # longer than a node pauses between two attempts
 
 
-def registration_reply(members: Iterable[Registration], query: Message) -> Message:
+def registration_reply(registrations: Iterable[Registration], query: Message) -> Message:
     """Return the reply to a query: the client itself, or the clients behind an edge."""
-    rows = [[UNSTATED if each is None else each for each in member] for member in members]
+    rows = [[UNSTATED if each is None else each for each in client] for client in registrations]
     record = ConfigRecord({"rows": [number for row in rows for number in row]})
     return Message(RecordDict({RECORD: record}), reply_to=query)
 
@@ -34,7 +34,7 @@ def ask(
         config = ConfigRecord({} if (known := id_of(node)) is None else {"party-id": known})
         queries.append(Message(RecordDict({"config": config}), node, MessageType.QUERY))
     answers = messaging.Exchange(grid, queries, window=max(1, len(nodes)), timeout=timeout)
-    return {node: _members(reply) for node, reply in zip(nodes, answers, strict=True)}
+    return {node: _registrations(reply) for node, reply in zip(nodes, answers, strict=True)}
 
 
 class Discovery:
@@ -81,7 +81,7 @@ def require_all(
         )
 
 
-def _members(reply: Message) -> list[Registration] | str:
+def _registrations(reply: Message) -> list[Registration] | str:
     if reply.has_error():
         return messaging.reason_of(reply)
     rows: Any = reply.content.config_records.get(RECORD, ConfigRecord()).get("rows")

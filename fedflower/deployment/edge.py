@@ -24,13 +24,13 @@ class Edge:
         self._identity, self._rule, self._say = identity, rule, say
         self._text: str | None = None
         self._discovery = discovery.Discovery(say)
-        self._members: list[tier.Client] = []
+        self._clients: list[tier.Client] = []
         self._server: tier.EdgeServer | None = None
 
     def linger(self, grid: GrpcGrid) -> None:
         """Give clients that are dialling time to connect, so that they hear the goodbye."""
-        members = {client.node_id for client in self._members}
-        tier.wait_for_nodes(grid, lambda ids: set() < members <= ids, discovery.REDIAL_SECONDS)
+        own_clients = {client.node_id for client in self._clients}
+        tier.wait_for_nodes(grid, lambda ids: set() < own_clients <= ids, discovery.REDIAL_SECONDS)
 
     def answer(self, grid: GrpcGrid, message: Message) -> Message:
         """Return the reply to one of the cloud's messages."""
@@ -45,13 +45,13 @@ class Edge:
             raise Refusal(str(error)) from None
         clients = run_spec.attached(grid, spec)
         if message.metadata.message_type == MessageType.QUERY:
-            self._members, self._server = [], None  # a new run is gathering
+            self._clients, self._server = [], None  # a new run is gathering
             # Who a client is comes from its certificate, not from what it says.
             heard = self._discovery.query(clients, self._settings.deadline).items()
             present = [Registration(who.number, None, said[0].size) for who, said in heard if said]
             return discovery.registration_reply(present, message)
         server = self._server_for(message)
-        for node in set(grid.get_node_ids()) - {client.node_id for client in self._members}:
+        for node in set(grid.get_node_ids()) - {client.node_id for client in self._clients}:
             grid.dismiss(node, f"the run began without it behind {self._identity}")
         reply, report = server.answer(clients, message, self._settings.deadline)
         for warning in report.warnings():
@@ -60,13 +60,13 @@ class Edge:
 
     def _server_for(self, message: Message) -> tier.EdgeServer:
         listed: Any = message.content.config_records["members"]
-        members = []
+        own_clients = []
         for number, size in zip(listed["ids"], listed["sizes"], strict=True):
             who, edge = Identity("client", number), str(self._identity)
-            members.append(
+            own_clients.append(
                 tier.Client(number, who.node_id, str(who), edge, None if size < 0 else size)
             )
-        if self._server is None or members != self._members:
-            self._members = members
-            self._server = tier.EdgeServer(members, self._options)
+        if self._server is None or own_clients != self._clients:
+            self._clients = own_clients
+            self._server = tier.EdgeServer(own_clients, self._options)
         return self._server

@@ -23,7 +23,7 @@ def serve_cloud(cloud: Cloud, address: str, certs: str | None, say: Callable[[st
     with listen(address, Identity("cloud"), credentials, admit=registrar.admit, say=say) as grid:
         say(f"Listening on port {grid.port}, {'with mutual TLS' if certs else 'in plain text'}")
         deployment = cloud.saved or registrar.gather(grid)
-        clients = [Identity("client", member.id) for member in deployment.members]
+        clients = [Identity("client", client.id) for client in deployment.members]
         edges = [Identity("edge", number) for number in range(cloud.settings.edges)]
         children = edges if deployment.real_edges else clients
 
@@ -55,7 +55,7 @@ class _Registrar:
         self._cloud, self._settings, self._say = cloud, cloud.settings, say
         self._real_edges = cloud.saved.real_edges if cloud.saved else None
         self._no_edges = _why_no_real_edges(cloud)
-        self._members: list[Registration] = []
+        self._registrations: list[Registration] = []
         self._discovery = discovery.Discovery(say)
 
     def admit(self, node: Identity) -> str | None:
@@ -77,18 +77,18 @@ class _Registrar:
         for node in map(Identity.of_node, grid.get_node_ids()):
             if reason := self.admit(node):
                 grid.dismiss(node.node_id, reason)
-        return Deployment(sorted(self._members), bool(self._real_edges))
+        return Deployment(sorted(self._registrations), bool(self._real_edges))
 
     def _missing(self, grid: GrpcGrid) -> list[str]:
         """Return who is missing. The first kind of node to be complete decides the topology."""
         direct, behind = self._heard(grid)
         where: dict[int, Registration] = {}
         twice = [
-            f"client-{member.id} to leave edge-{first.edge} or edge-{member.edge}"
-            for member in behind
-            if (first := where.setdefault(member.id, member)) is not member
+            f"client-{client.id} to leave edge-{first.edge} or edge-{client.edge}"
+            for client in behind
+            if (first := where.setdefault(client.id, client)) is not client
         ]
-        served, clients = {member.edge for member in behind}, range(self._settings.clients)
+        served, clients = {client.edge for client in behind}, range(self._settings.clients)
         with_edges = [
             *(f"edge-{k} with a client" for k in range(self._settings.edges) if k not in served),
             *(
@@ -102,17 +102,19 @@ class _Registrar:
         if with_edges and without:
             return with_edges if behind or not (direct or self._no_edges) else without
         self._real_edges = not with_edges
-        self._members = behind if self._real_edges else list(direct.values())
+        self._registrations = behind if self._real_edges else list(direct.values())
         return []
 
     def _heard(self, grid: GrpcGrid) -> tuple[dict[int, Registration], list[Registration]]:
         """Return the clients at the cloud, and those behind edges. Ids come from certificates."""
         direct, behind = {}, []
         informed = attached(grid, self._cloud.run_spec)
-        for who, members in self._discovery.query(informed, self._settings.deadline).items():
+        for who, registrations in self._discovery.query(informed, self._settings.deadline).items():
             if who.role == "edge":
-                ours = (m for m in members if m.id is not None and m.id < self._settings.clients)
-                behind += [member._replace(edge=who.number) for member in ours]
-            elif members:
-                direct[who.number] = Registration(who.number, None, members[0].size)
+                ours = (
+                    m for m in registrations if m.id is not None and m.id < self._settings.clients
+                )
+                behind += [client._replace(edge=who.number) for client in ours]
+            elif registrations:
+                direct[who.number] = Registration(who.number, None, registrations[0].size)
         return direct, behind

@@ -1,4 +1,4 @@
-"""The cloud as a ServerApp on a stock SuperLink, where edges are groups of SuperNodes."""
+"""The cloud as a ServerApp on Flower's SuperLink, where edges are groups of SuperNodes."""
 
 from collections.abc import Callable
 
@@ -41,17 +41,17 @@ def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Ru
     discovery.require_all(missing, settings.deadline, say)
     nodes = _by_client_id(heard, settings.clients)
     shares = cloud.server.experiment.sizes
-    members = [
+    registrations = [
         Registration(k, heard[n].edge, heard[n].size or shares[k]) for k, n in enumerate(nodes)
     ]
-    return cloud.train(grid, cloud.saved or Deployment(members, real_edges=False), nodes)
+    return cloud.train(grid, cloud.saved or Deployment(registrations, real_edges=False), nodes)
 
 
 def _by_client_id(heard: dict[int, Registration], clients: int) -> list[int]:
     """Return each client's node. Nodes that state no id take the free ones, in order."""
     stated: dict[int, int] = {}
-    for node, member in heard.items():
-        if member.id is not None and (other := stated.setdefault(member.id, node)) != node:
-            raise InputError(f"SuperNodes {other} and {node} both have partition-id={member.id}.")
+    for node, client in heard.items():
+        if client.id is not None and (other := stated.setdefault(client.id, node)) != node:
+            raise InputError(f"SuperNodes {other} and {node} both have partition-id={client.id}.")
     others = iter(sorted(heard.keys() - stated.values()))
     return [stated[k] if k in stated else next(others) for k in range(clients)]

@@ -89,9 +89,12 @@ class _FixedPseudoLabels(CrossEntropy):
         fixed = super().inputs(index, rng)
         if not self._mix:
             return fixed
-        drawn = to_device(rng.integers(len(self._offered), size=len(index)), index.device)
-        weak, partners = self._weak(self.images[index], rng), self._weak(self._offered[drawn], rng)
-        return *fixed, weak, partners, self._pseudo_labels[drawn]
+        sampled = to_device(rng.integers(len(self._offered), size=len(index)), index.device)
+        weak, partners = (
+            self._weak(self.images[index], rng),
+            self._weak(self._offered[sampled], rng),
+        )
+        return *fixed, weak, partners, self._pseudo_labels[sampled]
 
     def draws(self, rng: Generator) -> tuple[float, ...]:
         return (float(rng.beta(self._mix, self._mix)),) if self._mix else ()

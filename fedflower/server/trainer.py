@@ -111,7 +111,7 @@ class ServerTrainer:
         """Evaluate an edge's model on the whole split, and on its clients' shares of it."""
         logits, labels = self._logits(self.calibrated(weights)), self._evaluation_labels
         result = {"accuracy": evaluate(logits, labels).accuracy}
-        if len(self._edge_shares.get(edge, ())):  # a group has no lasting members
+        if len(self._edge_shares.get(edge, ())):  # a group has no lasting clients
             own = to_device(self._edge_shares[edge], labels.device)
             result["members_accuracy"] = evaluate(logits[own], labels[own]).accuracy
             result["members_examples"] = len(own)
@@ -120,8 +120,8 @@ class ServerTrainer:
     @functools.cached_property
     def _edge_shares(self) -> dict[str, Indices]:
         shares, edge = self._experiment.evaluation_shares, self._experiment.partition.edge
-        members = {f"edge-{each}": np.flatnonzero(edge == each) for each in np.unique(edge)}
-        return {name: np.concatenate([shares[k] for k in own]) for name, own in members.items()}
+        clients = {f"edge-{each}": np.flatnonzero(edge == each) for each in np.unique(edge)}
+        return {name: np.concatenate([shares[k] for k in own]) for name, own in clients.items()}
 
     @out_of_memory_advice()
     def _logits(self, weights: Weights) -> torch.Tensor:

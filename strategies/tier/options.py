@@ -75,10 +75,13 @@ def require_enough(options: Options, names: tuple[str, ...], updates: int, sourc
         value = getattr(options, name)
         if isinstance(value, Integral):
             if updates < int(value):
-                raise TooFewUpdatesError(name, value, f"{source}; use at most {updates}.")
+                advice = (
+                    f"there can be only {updates} replies; use at most that, or raise {source}."
+                )
+                raise TooFewUpdatesError(name, value, advice)
         elif updates < (needed := min_updates(value)) and options.too_few != "mean":
             remedy = "Allow for fewer Byzantine ones"
             if isinstance(value, TrimmedMean):
                 remedy = f"Use count={(updates - 1) // 2} or less"
-            advice = f"it needs {needed} updates, but {source}. {remedy}, or give it more."
+            advice = f"it needs {needed} updates and gets {updates}. {remedy}, or raise {source}."
             raise TooFewUpdatesError(name, name_of(value), advice)

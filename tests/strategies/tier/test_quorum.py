@@ -74,5 +74,7 @@ def test_groups_have_quorums_too(cloud_quorum, result):
 
 
 def test_a_quorum_that_can_never_be_met_is_refused():
-    with pytest.raises(ValueError, match="edge_quorum = 3: edge-0 samples 2"):
+    with pytest.raises(
+        ValueError, match=r"edge_quorum = 3: there can be only 2 replies.* at edge-0"
+    ):
         final(HierarchicalStrategy(1, edge_quorum=3), fixed(([1], 1), ([1], 1)), f32(0))
