@@ -89,7 +89,7 @@ class Checkpoints:
                 warn(f"{error}; trying the one before it.")
         if rounds or expected:
             raise InputError(
-                f"{self._path} has no sound checkpoint. To repeat the run from its start: "
+                f"{self._path} has no valid checkpoint. To repeat the run from its start: "
                 f"fedflower run --config {self._path.parent / 'config.toml'}"
             )
         return None

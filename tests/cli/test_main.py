@@ -14,8 +14,8 @@ from tests.helpers import TINY, flags
     [
         ("--edges 5 --clients 3", ["edges = 5", "at most 3"]),
         ("--clients 8 --edge-rule trimmed-mean,count=2", ["edge-rule = ", "count=2", "count=1"]),
-        ("--edge-rule trimmed-mean,count=1 --fraction-train 0.4", ["of 2 updates", "count=0"]),
-        ("--cloud-rule trimmed-mean,count=1", ["cloud-rule = ", "at least 3", "raise edges"]),
+        ("--edge-rule trimmed-mean,count=1 --fraction-train 0.4", ["gets 2", "count=0"]),
+        ("--cloud-rule trimmed-mean,count=1", ["cloud-rule = ", "needs 3", "raise edges"]),
         ("--edge-rule trimmed-mean,fraction=0.5", ["edge-rule = ", "below 0.5"]),
         ("--edge-rule trimmed-mean,cuont=1", ["'cuont'", "Did you mean 'count'"]),
         ("--edge-rule trimmed-mean,count=1.5", ["whole number, not '1.5'"]),

@@ -149,7 +149,7 @@ def test_a_package_may_be_called_strategies_and_import_its_neighbours(marker):
         ("method", "def f(m, w, s, y): return m(w)", RunError, r"returned shape \(8, 10\)"),
         ("dataset", "def f(): return 3", InputError, "must be a dict with x_train"),
         ("dataset", "def f(): return {'x_train': [1], 'y_train': [1, 2]}", InputError, "2 labels"),
-        ("partition", "def f(y, n, rng): return [[0]] * n", InputError, "a sample out twice"),
+        ("partition", "def f(y, n, rng): return [[0]] * n", InputError, "a sample a sample twice"),
         ("partition", "def f(y, n, rng): return [[0]]", InputError, "1 lists .* for 6 clients"),
         ("attack", "def f(u, h, rng): return u[1:]", RunError, "attack bad.py:f returned"),
     ],
@@ -176,7 +176,7 @@ def test_a_misspelt_plugin_is_refused(spec, words):
         light(edge_rule=spec)
 
 
-def test_a_plus_joins_parts_except_in_a_number_or_a_folder():
+def test_a_plus_joins_specs_except_in_a_number_or_a_folder():
     specs = "clip,radius=1e+3+/c++/a.py:f,x=1 + median"
     assert steps_of(specs) == ["clip,radius=1e+3", "/c++/a.py:f,x=1", "median"]
 

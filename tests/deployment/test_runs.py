@@ -68,7 +68,7 @@ def answer(message, **config):
     ],
     ids=["robust", "compressed", "stateful", "pooled loss"],
 )
-def test_real_edges_give_the_simulations_model_and_account(settings):
+def test_real_edges_give_the_simulations_model_and_report(settings):
     rule = settings.get("edge_rule") if "cloud_rule" in settings else None
     real, simulated = deployed([0, 0, 1, 1], rule=rule, **settings), tiny_run(**LIGHT | settings)
     assert model_bytes(real.path) == model_bytes(simulated.path)

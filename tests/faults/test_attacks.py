@@ -8,9 +8,9 @@ from fedflower.faults.injector import DROPPED_OUT, STRAGGLED, SimulatedFaults
 from fedflower.faults.placement import attackers
 from fedflower.runs.suspects import suspects, trimmed_shares
 from strategies import HierarchicalStrategy, Median, Sparsify, compression_mod
-from strategies.tier.topology import Client, Topology
+from strategies.tier import Client, RoundState, Topology
 from tests.helpers import model_bytes, tiny_run
-from tests.strategies.nodes import f32, final, fixed
+from tests.strategies.nodes import f32, fixed
 
 EDGE = np.repeat(np.arange(5), 10)
 
@@ -20,9 +20,9 @@ def attacked(attack, grid=None, bad=(2,), edges=1, **options):
     settings = resolve({"attack": attack, "edges": edges, "hostile-edges": int(not bad)})
     strategy = HierarchicalStrategy(edges, fraction_evaluate=0, **options)
     clients = (Client(k, k + 2, f"client-{k}", f"edge-{k % edges}") for k in range(3))
-    strategy.use_roster(Topology(clients))
-    strategy.saboteur = SimulatedFaults(settings, bad)
-    return final(strategy, grid or fixed(([11], 1), ([13], 1), ([15], 1)), f32(10))[0] - 10
+    state = RoundState(0, {"w": f32(10)}, topology=Topology(clients))
+    grid, faults = grid or fixed(([11], 1), ([13], 1), ([15], 1)), SimulatedFaults(settings, bad)
+    return strategy.train_round(grid, state, None, 10, faults=faults)[0].arrays["w"][0] - 10
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_tuning_on_validation_data_never_touches_the_test_split(monkeypatch):
     )
 
 
-def test_clients_score_their_shares_of_the_test_split_and_change_nothing():
+def test_clients_evaluate_their_shares_of_the_test_split_and_change_nothing():
     run = tiny_run(fraction_evaluate=1)
     pooled = run.metrics[-1]["client_evaluation"]
     assert (pooled["num-examples"], len(pooled["clients"])) == (450, 6)

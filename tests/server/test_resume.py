@@ -52,14 +52,14 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(spoil, caps
     assert timeless(run) == timeless(straight)
 
 
-def test_without_a_sound_checkpoint_nothing_is_touched():
+def test_without_a_valid_checkpoint_nothing_is_touched():
     before = tiny_run(out="a")
     for file in Path("a/checkpoints").iterdir():
         file.write_bytes(b"")
-    with pytest.raises(InputError, match="no sound checkpoint"):
+    with pytest.raises(InputError, match="no valid checkpoint"):
         resumed()
     shutil.rmtree("a/checkpoints")
-    with pytest.raises(InputError, match="no sound checkpoint"):
+    with pytest.raises(InputError, match="no valid checkpoint"):
         resumed()
     assert fedflower.Run.load("a") == before
 

@@ -25,7 +25,7 @@ def rounds_of(strategy, grid, rounds):
         yield state.arrays["w"].item(), groups_of(report)
 
 
-def test_one_group_is_fedavg_with_the_server_as_a_party():
+def test_one_group_is_fedavg_with_the_server_as_a_client():
     strategy = GroupedStrategy(1, server_train=server_adds(12))
     assert final(strategy, fixed(([1], 10), ([2], 99)), f32(0)) == (12 + 1 + 2) / 3
 
@@ -105,6 +105,6 @@ def test_when_clients_abstain_the_server_goes_on_and_when_they_fail_the_run_ends
     assert raised.value.result.arrays["w"].numpy() == 0
 
 
-def test_more_groups_than_clients_drawn_are_refused():
+def test_more_groups_than_clients_sampled_are_refused():
     with pytest.raises(ValueError, match="only 2 clients are sampled"):
         final(GroupedStrategy(3, fraction_train=0.5), fixed(*[([1], 1)] * 4), f32(0))

@@ -134,14 +134,14 @@ def drawn_by(seed):
     return list(drawn.values())
 
 
-def test_each_edge_draws_its_share_afresh_from_the_seed():
+def test_each_edge_samples_its_share_afresh_from_the_seed():
     drawn = drawn_by(seed=1)
     assert all(len(set(each)) == 4 and each[2] < 10 <= each[3] for each in drawn)
     assert len({tuple(each) for each in drawn}) == 6
     assert drawn == drawn_by(seed=1) != drawn_by(seed=2)
 
 
-def test_an_edge_weighs_all_its_members_whether_drawn_or_not():
+def test_an_edge_weighs_all_its_clients_whether_sampled_or_not():
     sizes = [("a", 10), ("a", 20), ("b", 10)]
     topology = Topology(
         Client(k, k + 2, f"c{k}", edge, size) for k, (edge, size) in enumerate(sizes)

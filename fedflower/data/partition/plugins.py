@@ -38,4 +38,4 @@ def _check_partition(
     if everything.size and not 0 <= everything.min() <= everything.max() < samples:
         raise plugin.refusal(f"its positions must be from 0 to {samples - 1}.")
     if len(np.unique(everything)) < len(everything):
-        raise plugin.refusal("it gives a sample out twice.")
+        raise plugin.refusal("it uses a sample twice.")

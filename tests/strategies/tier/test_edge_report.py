@@ -37,12 +37,12 @@ def account(answers=(), notes=()):
     ],
     ids=["stranger", "count", "text", "nan", "deep", "huge"],
 )
-def test_an_account_that_is_not_sound_is_refused(text):
+def test_a_report_that_is_not_valid_is_refused(text):
     with pytest.raises(BadReplyError, match="cannot be read"):
         merged(text)
 
 
-def test_bulky_metrics_are_left_out_so_that_the_account_fits():
+def test_bulky_metrics_are_left_out_so_that_the_report_fits():
     bulky = {"losses": np.random.default_rng(0).random(10**5).tolist()}
     sent = [ClientResult(Place(*AT), "client-0", 3, metrics) for metrics in (bulky, {"loss": 1.0})]
     record, report = edge_report.pack(RoundReport(sent)), RoundReport()

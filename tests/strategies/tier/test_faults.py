@@ -108,7 +108,7 @@ def test_abstaining_in_the_last_edge_round_keeps_the_first_one():
     assert final(HierarchicalStrategy(1, 2), grid, f32(0)) == 4
 
 
-def test_an_edge_without_a_usable_reply_sits_out():
+def test_an_edge_without_a_usable_reply_skips_the_round():
     grid = fixed(([np.nan], 50), ([3], 1))
     model, report = one_round(HierarchicalStrategy(edges_of(a=[0], b=[1])), grid, f32(0))
     assert model == [3]

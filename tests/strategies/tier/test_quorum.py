@@ -55,7 +55,7 @@ def test_a_trim_that_the_losses_make_impossible_is_no_silent_mean(caplog):
 
 
 @pytest.mark.parametrize(("cloud_quorum", "result"), [(1, 2), (2, 0)])
-def test_an_edge_below_quorum_sits_out_and_the_others_go_on(cloud_quorum, result):
+def test_an_edge_below_quorum_skips_the_round_and_the_others_go_on(cloud_quorum, result):
     grid = fixed(([1], 1), ([3], 1), ([50], 1), ([float("nan")], 1))
     edges = edges_of(a=[0, 1], b=[2, 3])
     strategy = HierarchicalStrategy(edges, edge_quorum=2, cloud_quorum=cloud_quorum)
