@@ -219,9 +219,8 @@ class RoundStrategy(Options, Strategy):
     def _open(
         self, server_round: int, model: Arrays, topology: Topology, memory: Arrays
     ) -> Clients:
-        spec = ModelSpec(
-            model, self.buffers or (usual_buffers(model) if self._finds_buffers else ())
-        )
+        guess = self._finds_buffers and not self.buffers
+        spec = ModelSpec(model, usual_buffers(model) if guess else self.buffers)
         current = Round(self, server_round, model, spec, topology, memory, self.tier_rules)
         self._open_training = self._children_of(current)
         return self._open_training
@@ -277,11 +276,9 @@ class RoundStrategy(Options, Strategy):
         )
 
     def _may_overshoot(self) -> bool:
-        rules = (rule.steps[-1] for rule in self.tier_rules.values())
+        averages = all(internals.only_averages(rule.steps[-1]) for rule in self.tier_rules.values())
         options = ("cloud_momentum", "client_compression", "edge_compression")
-        return any(getattr(self, name, None) for name in options) or not all(
-            map(internals.only_averages, rules)
-        )
+        return not averages or any(getattr(self, name, None) for name in options)
 
     def _client_metrics(self, current: Round, pool: MetricsFn | None) -> MetricRecord | None:
         if pool:
@@ -300,14 +297,9 @@ class RoundStrategy(Options, Strategy):
         current = children.round
         window = self.window or max(SMALLEST_WINDOW, WINDOW_BYTES // max(arrays.count_bytes(), 1))
         ordered = sorted(messages, key=lambda each: current.position(each.metadata.dst_node_id))
-        send = functools.partial(
-            Exchange, grid, ordered, window=window, timeout=children.deadline(timeout)
-        )
-        replies = (
-            with_faulty_clients(current.faults, children, ordered, send)
-            if current.faults
-            else send()
-        )
+        deadline, faults = children.deadline(timeout), current.faults
+        send = functools.partial(Exchange, grid, ordered, window=window, timeout=deadline)
+        replies = with_faulty_clients(faults, children, ordered, send) if faults else send()
         hooks = (self.aggregate_train, self.aggregate_evaluate)
         is_lazy = all(getattr(hook, "__func__", None) in _streaming_hooks for hook in hooks)
         return InOrder(replies) if is_lazy else list(replies)

@@ -5,18 +5,12 @@ The defaults are the ``digits`` demo.
 
 import os
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from fedflower.config.consistency import require_consistent
-from fedflower.config.paths import (
-    NAMED_SETS,
-    Location,
-    PartitionOrPath,
-    Pluggable,
-    SetOrPath,
-)
+from fedflower.config.paths import NAMED_SETS, Location, PartitionOrPath, Pluggable, SetOrPath
 from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
@@ -44,14 +38,13 @@ def grouped_defaults(given: dict[str, object]) -> dict[str, object]:
     return given
 
 
-def _setting(default: Value | None, tags: Tag, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"tags": tags.value}, **limits)
+def _setting(default: Value | None, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
 
 
 def tagged(tags: Tag) -> list[str]:
     """Return the keys of the settings that have any of these tags."""
-    extras: dict[str, Any] = {key: field.json_schema_extra for key, field in FIELDS.items()}
-    return [key for key in FIELDS if Tag(extras[key]["tags"]) & tags]
+    return [key for key in FIELDS if _TAGS[key] & tags]
 
 
 class Settings(BaseModel):
@@ -65,266 +58,227 @@ class Settings(BaseModel):
     )
 
     # Data
-    dataset: SetOrPath = _setting(
-        "digits",
-        PARTITION | RESUMABLE,
-        f"{', '.join(NAMED_SETS)}; your own folder or .npz; for a cloud, none.",
+    dataset: Annotated[SetOrPath, PARTITION | RESUMABLE] = _setting(
+        "digits", f"{', '.join(NAMED_SETS)}; your own folder or .npz; for a cloud, none."
     )
-    data_dir: Location | None = _setting(
+    data_dir: Annotated[Location | None, NODE | RESUMABLE] = _setting(
+        None, "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower."
+    )
+    layout: Annotated[Literal["auto", "classes", "clients"], PARTITION] = _setting(
+        "auto", "Whether the top folders of your own data are classes or clients."
+    )
+    image_size: Annotated[int | None, PARTITION] = _setting(
         None,
-        NODE | RESUMABLE,
-        "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower.",
-    )
-    layout: Literal["auto", "classes", "clients"] = _setting(
-        "auto", PARTITION, "Whether the top folders of your own data are classes or clients."
-    )
-    image_size: int | None = _setting(
-        None,
-        PARTITION,
         "Side that your own images are resized to; unset: their size if small, else 32.",
         ge=4,
         le=1024,
     )
-    classes: str | None = _setting(
-        None, SERVER, "For a cloud with dataset none: the classes, as cat,dog."
+    classes: Annotated[str | None, SERVER] = _setting(
+        None, "For a cloud with dataset none: the classes, as cat,dog."
     )
-    colour: Literal["rgb", "grey"] = _setting(
-        "rgb", SERVER, "For a cloud with dataset none: the images' colour mode."
+    colour: Annotated[Literal["rgb", "grey"], SERVER] = _setting(
+        "rgb", "For a cloud with dataset none: the images' colour mode."
     )
-    fraction_test: float = _setting(
-        0.2,
-        PARTITION | CLIENT,
-        "Share of your own labelled images to test on, without a test split.",
-        gt=0,
-        lt=1,
+    fraction_test: Annotated[float, PARTITION | CLIENT] = _setting(
+        0.2, "Share of your own labelled images to test on, without a test split.", gt=0, lt=1
     )
-    fraction_validation: float = _setting(
-        0.0,
-        PARTITION,
-        "Share of training data to evaluate on in place of the test split.",
-        ge=0,
-        lt=1,
+    fraction_validation: Annotated[float, PARTITION] = _setting(
+        0.0, "Share of training data to evaluate on in place of the test split.", ge=0, lt=1
     )
-    num_labels: int = _setting(
-        10,
-        PARTITION,
-        "Samples that keep their label; under supervised 0; own data may decide.",
-        ge=0,
+    num_labels: Annotated[int, PARTITION] = _setting(
+        10, "Samples that keep their label; under supervised 0; own data may decide.", ge=0
     )
-    labels_at: Literal["server", "clients"] = _setting(
-        "server", PARTITION, "Who holds the labelled samples."
+    labels_at: Annotated[Literal["server", "clients"], PARTITION] = _setting(
+        "server", "Who holds the labelled samples."
     )
-    label_partition: Pluggable = _setting(
-        "iid", PARTITION, "Partition of the labelled samples over clients: iid or two-classes."
+    label_partition: Annotated[Pluggable, PARTITION] = _setting(
+        "iid", "Partition of the labelled samples over clients: iid or two-classes."
     )
-    partition: PartitionOrPath = _setting(
-        "skew,r=0.4",
-        PARTITION,
-        "iid; the non-IID skew, dirichlet, shards, classes; unequal; or a saved .npz.",
+    partition: Annotated[PartitionOrPath, PARTITION] = _setting(
+        "skew,r=0.4", "iid; the non-IID skew, dirichlet, shards, classes; unequal; or a saved .npz."
     )
 
     # Federation
-    clients: int = _setting(10, PARTITION | CLIENT | EDGE, "Number of clients.", ge=1)
-    edges: int = _setting(2, PARTITION, "Number of edge servers; under grouped, of groups.", ge=1)
-    edge_assignment: str = _setting(
-        "blocks",
-        PARTITION,
-        "Assignment of clients to edges: blocks, random, listed, edge-iid, edge-non-iid.",
+    clients: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(10, "Number of clients.", ge=1)
+    edges: Annotated[int, PARTITION] = _setting(
+        2, "Number of edge servers; under grouped, of groups.", ge=1
     )
-    strategy: Pluggable = _setting(
+    edge_assignment: Annotated[str, PARTITION] = _setting(
+        "blocks", "Assignment of clients to edges: blocks, random, listed, edge-iid, edge-non-iid."
+    )
+    strategy: Annotated[Pluggable, SERVER] = _setting(
         "hierarchical",
-        SERVER,
         "hierarchical (HierFAVG), grouped (SSFL), or a Flower strategy as a plug-in.",
     )
-    rounds: int = _setting(25, CLIENT | EDGE | RESUMABLE, "Cloud rounds.", ge=1)
-    edge_rounds: int = _setting(
-        2, CLIENT | EDGE, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
+    rounds: Annotated[int, CLIENT | EDGE | RESUMABLE] = _setting(25, "Cloud rounds.", ge=1)
+    edge_rounds: Annotated[int, CLIENT | EDGE] = _setting(
+        2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
     )
-    fraction_train: float | None = _setting(
-        1.0, EDGE, "Share of each edge's clients sampled for an edge round.", gt=0, le=1
+    fraction_train: Annotated[float | None, EDGE] = _setting(
+        1.0, "Share of each edge's clients sampled for an edge round.", gt=0, le=1
     )
-    clients_per_round: int | None = _setting(
-        None, EDGE, "Clients sampled over all edges, in place of fraction-train.", ge=1
+    clients_per_round: Annotated[int | None, EDGE] = _setting(
+        None, "Clients sampled over all edges, in place of fraction-train.", ge=1
     )
-    fraction_evaluate: float = _setting(
-        0.0,
-        CLIENT,
-        "Share of clients that evaluate each round's model on their test data.",
-        ge=0,
-        le=1,
+    fraction_evaluate: Annotated[float, CLIENT] = _setting(
+        0.0, "Share of clients that evaluate each round's model on their test data.", ge=0, le=1
     )
-    edge_rule: Pluggable = _setting(
+    edge_rule: Annotated[Pluggable, EDGE] = _setting(
         "weighted-mean",
-        EDGE,
         "Aggregation at an edge: weighted-mean (FedAvg), mean, or the Byzantine-robust "
         "trimmed-mean, median, krum, multi-krum, geometric-median; after any of clip+ and nnm+.",
     )
-    cloud_rule: Pluggable = _setting(
-        "weighted-mean", SERVER, "Aggregation at the cloud: any value of edge-rule."
+    cloud_rule: Annotated[Pluggable, SERVER] = _setting(
+        "weighted-mean", "Aggregation at the cloud: any value of edge-rule."
     )
-    cloud_momentum: float = _setting(0.0, SERVER, "Momentum on the cloud's update.", ge=0, lt=1)
-    client_compression: str = _setting(
-        "none", EDGE, "Compression of clients' updates: none, sparsify or stochastic-rounding."
+    cloud_momentum: Annotated[float, SERVER] = _setting(
+        0.0, "Momentum on the cloud's update.", ge=0, lt=1
     )
-    edge_compression: str = _setting(
-        "none", EDGE, "Compression of edges' updates: none, sparsify or stochastic-rounding."
+    client_compression: Annotated[str, EDGE] = _setting(
+        "none", "Compression of clients' updates: none, sparsify or stochastic-rounding."
     )
-    too_few: Literal["skip", "error", "mean"] = _setting(
-        "skip", EDGE, "What a tier does with fewer updates than its rule needs."
+    edge_compression: Annotated[str, EDGE] = _setting(
+        "none", "Compression of edges' updates: none, sparsify or stochastic-rounding."
     )
-    deadline: float = _setting(3600.0, EDGE | RESUMABLE, "Seconds to wait for a reply.", gt=0)
-    edge_quorum: int = _setting(
-        1, EDGE, "Minimum valid client replies; with fewer, an edge skips the round.", ge=1
+    too_few: Annotated[Literal["skip", "error", "mean"], EDGE] = _setting(
+        "skip", "What a tier does with fewer updates than its rule needs."
     )
-    cloud_quorum: int = _setting(
-        1, SERVER, "Minimum valid edge replies; with fewer, the round is lost.", ge=1
+    deadline: Annotated[float, EDGE | RESUMABLE] = _setting(
+        3600.0, "Seconds to wait for a reply.", gt=0
+    )
+    edge_quorum: Annotated[int, EDGE] = _setting(
+        1, "Minimum valid client replies; with fewer, an edge skips the round.", ge=1
+    )
+    cloud_quorum: Annotated[int, SERVER] = _setting(
+        1, "Minimum valid edge replies; with fewer, the round is lost.", ge=1
     )
 
     # Simulated faults
-    attack: Pluggable = _setting(
+    attack: Annotated[Pluggable, SIMULATION] = _setting(
         "none",
-        SIMULATION,
         "Byzantine attack: none, sign-flip, gaussian, label-flip, nan, inflate-count, alie "
         "or inner-product; join several by +.",
     )
-    fraction_attackers: float = _setting(
-        0.0,
-        SIMULATION,
-        f"Share of all clients that attack; with an attack, {USUAL_ATTACKERS}.",
-        ge=0,
-        le=1,
+    fraction_attackers: Annotated[float, SIMULATION] = _setting(
+        0.0, f"Share of all clients that attack; with an attack, {USUAL_ATTACKERS}.", ge=0, le=1
     )
-    attacker_placement: str = _setting(
-        "spread", SIMULATION, "Where attackers sit: spread over the edges, random, or packed."
+    attacker_placement: Annotated[str, SIMULATION] = _setting(
+        "spread", "Where attackers sit: spread over the edges, random, or packed."
     )
-    hostile_edges: int = _setting(0, SIMULATION, "Edges that attack the cloud.", ge=0)
-    fraction_dropouts: float = _setting(
-        0.0, SIMULATION, "Chance that a sampled client fails.", ge=0, le=1
+    hostile_edges: Annotated[int, SIMULATION] = _setting(0, "Edges that attack the cloud.", ge=0)
+    fraction_dropouts: Annotated[float, SIMULATION] = _setting(
+        0.0, "Chance that a sampled client fails.", ge=0, le=1
     )
-    fraction_stragglers: float = _setting(
-        0.0, SIMULATION, "Chance that a sampled client misses the deadline.", ge=0, le=1
+    fraction_stragglers: Annotated[float, SIMULATION] = _setting(
+        0.0, "Chance that a sampled client misses the deadline.", ge=0, le=1
     )
 
     # Learning
-    model: Pluggable = _setting(
-        "cnn",
-        CLIENT | NODE,
-        "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18 or wrn28.",
+    model: Annotated[Pluggable, CLIENT | NODE] = _setting(
+        "cnn", "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18 or wrn28."
     )
-    method: Pluggable = _setting(
+    method: Annotated[Pluggable, PARTITION | CLIENT | NODE] = _setting(
         "alternate",
-        PARTITION | CLIENT | NODE,
         "Training on pseudo-labels: alternate (SemiFL), consistency (FixMatch), self-training; "
         "on labels: supervised (FedAvg), labels-only.",
     )
-    augment: str = _setting(
-        "standard,chance=1,cutout=0.3", CLIENT, "Weak and strong augmentation: standard, or none."
+    augment: Annotated[str, CLIENT] = _setting(
+        "standard,chance=1,cutout=0.3", "Weak and strong augmentation: standard, or none."
     )
-    local_steps: int | None = _setting(10, CLIENT, "A client's SGD steps in an edge round.", ge=1)
-    local_epochs: float | None = _setting(
-        None, CLIENT, "A client's epochs in an edge round, in place of local-steps.", gt=0
+    local_steps: Annotated[int | None, CLIENT] = _setting(
+        10, "A client's SGD steps in an edge round.", ge=1
     )
-    batch_size: int = _setting(32, CLIENT, "Samples in an SGD step.", ge=1, le=2**20)
-    lr: float = _setting(0.1, CLIENT, "Learning rate.", gt=0, le=1e30)
-    lr_schedule: str = _setting(
-        "cosine",
-        CLIENT,
-        "Learning-rate schedule: constant, cosine, ssfl-cosine, exponential or step.",
+    local_epochs: Annotated[float | None, CLIENT] = _setting(
+        None, "A client's epochs in an edge round, in place of local-steps.", gt=0
     )
-    warmup_rounds: float = _setting(
-        0.0, CLIENT, "Cloud rounds of linear learning-rate warm-up.", ge=0
+    batch_size: Annotated[int, CLIENT] = _setting(32, "Samples in an SGD step.", ge=1, le=2**20)
+    lr: Annotated[float, CLIENT] = _setting(0.1, "Learning rate.", gt=0, le=1e30)
+    lr_schedule: Annotated[str, CLIENT] = _setting(
+        "cosine", "Learning-rate schedule: constant, cosine, ssfl-cosine, exponential or step."
     )
-    momentum: float = _setting(
-        0.9, CLIENT, "Nesterov momentum, from zero in each message.", ge=0, lt=1
+    warmup_rounds: Annotated[float, CLIENT] = _setting(
+        0.0, "Cloud rounds of linear learning-rate warm-up.", ge=0
     )
-    weight_decay: float = _setting(5e-4, CLIENT, "Weight decay on all parameters.", ge=0, le=1e30)
-    clip_norm: float = _setting(
-        1.0, CLIENT, "Largest gradient norm in a step; 0 is no limit.", ge=0
+    momentum: Annotated[float, CLIENT] = _setting(
+        0.9, "Nesterov momentum, from zero in each message.", ge=0, lt=1
     )
-    pretrain_steps: int = _setting(
-        100, SERVER, "The server's steps on its labels before round 1.", ge=0
+    weight_decay: Annotated[float, CLIENT] = _setting(
+        5e-4, "Weight decay on all parameters.", ge=0, le=1e30
     )
-    server_steps: int | None = _setting(
-        20,
-        SERVER,
-        "The server's steps on its labels in a cloud round; under grouped, in a period.",
-        ge=0,
+    clip_norm: Annotated[float, CLIENT] = _setting(
+        1.0, "Largest gradient norm in a step; 0 is no limit.", ge=0
     )
-    server_epochs: float | None = _setting(
-        None, SERVER, "The server's epochs in a cloud round, in place of server-steps.", gt=0
+    pretrain_steps: Annotated[int, SERVER] = _setting(
+        100, "The server's steps on its labels before round 1.", ge=0
     )
-    server_batch_size: int | None = _setting(
-        None, SERVER, "Batch size of the server's training; unset: batch-size.", ge=1, le=2**20
+    server_steps: Annotated[int | None, SERVER] = _setting(
+        20, "The server's steps on its labels in a cloud round; under grouped, in a period.", ge=0
     )
-    server_views: Literal["weak", "strong"] = _setting(
-        "strong", SERVER, "Augmentation for the server's training."
+    server_epochs: Annotated[float | None, SERVER] = _setting(
+        None, "The server's epochs in a cloud round, in place of server-steps.", gt=0
+    )
+    server_batch_size: Annotated[int | None, SERVER] = _setting(
+        None, "Batch size of the server's training; unset: batch-size.", ge=1, le=2**20
+    )
+    server_views: Annotated[Literal["weak", "strong"], SERVER] = _setting(
+        "strong", "Augmentation for the server's training."
     )
 
     # Measuring
-    baseline: Literal["yes", "no"] = _setting(
-        "no", SERVER | RESUMABLE, "Also train on the labels alone, to compare; in the demo, yes."
+    baseline: Annotated[Literal["yes", "no"], SERVER | RESUMABLE] = _setting(
+        "no", "Also train on the labels alone, to compare; in the demo, yes."
     )
-    report: Literal["yes", "no"] = _setting(
-        "yes", SERVER | RESUMABLE, "Write report.html at the end."
+    report: Annotated[Literal["yes", "no"], SERVER | RESUMABLE] = _setting(
+        "yes", "Write report.html at the end."
     )
-    callbacks: Pluggable = _setting(
+    callbacks: Annotated[Pluggable, SERVER | RESUMABLE] = _setting(
+        "none", "Extra callbacks: tensorboard, or your own as FILE.py:NAME; join several by +."
+    )
+    diagnostics: Annotated[str, SERVER] = _setting(
         "none",
-        SERVER | RESUMABLE,
-        "Extra callbacks: tensorboard, or your own as FILE.py:NAME; join several by +.",
-    )
-    diagnostics: str = _setting(
-        "none",
-        SERVER,
         "Any of diversity, gradient-diversity, divergence, edge-accuracy, snapshots; join by +.",
     )
-    diagnose_every: int = _setting(
-        1, SERVER, "Cloud rounds between diagnostics; the last round is always measured.", ge=1
+    diagnose_every: Annotated[int, SERVER] = _setting(
+        1, "Cloud rounds between diagnostics; the last round is always measured.", ge=1
     )
-    step_delay: float = _setting(2.0, SERVER, "Simulated time of a client's step.", ge=0, le=1e30)
-    edge_delay: float = _setting(
-        33.0, SERVER, "Simulated time between a client and its edge.", ge=0, le=1e30
+    step_delay: Annotated[float, SERVER] = _setting(
+        2.0, "Simulated time of a client's step.", ge=0, le=1e30
     )
-    cloud_delay: float = _setting(
-        330.0, SERVER, "Simulated time between an edge and the cloud.", ge=0, le=1e30
+    edge_delay: Annotated[float, SERVER] = _setting(
+        33.0, "Simulated time between a client and its edge.", ge=0, le=1e30
+    )
+    cloud_delay: Annotated[float, SERVER] = _setting(
+        330.0, "Simulated time between an edge and the cloud.", ge=0, le=1e30
     )
 
     # Running
-    engine: Literal["simulation", "in-process"] = _setting(
-        "simulation",
-        SIMULATION | RESUMABLE,
-        "Flower's simulation engine, or one client after another in this process.",
+    engine: Annotated[Literal["simulation", "in-process"], SIMULATION | RESUMABLE] = _setting(
+        "simulation", "Flower's simulation engine, or one client after another in this process."
     )
-    workers: int | None = _setting(
-        None,
-        SIMULATION | RESUMABLE,
-        "Clients that train at once; unset: cores / threads, at most 8.",
-        ge=1,
+    workers: Annotated[int | None, SIMULATION | RESUMABLE] = _setting(
+        None, "Clients that train at once; unset: cores / threads, at most 8.", ge=1
     )
-    ray_address: str | None = _setting(
-        None,
-        SIMULATION | RESUMABLE,
-        "HOST:PORT of a Ray cluster to simulate on; unset or local: a private Ray.",
+    ray_address: Annotated[str | None, SIMULATION | RESUMABLE] = _setting(
+        None, "HOST:PORT of a Ray cluster to simulate on; unset or local: a private Ray."
     )
-    threads: int = _setting(
-        1,
-        CLIENT | NODE | RESUMABLE,
-        "Torch threads for each client and for the server.",
-        ge=1,
-        le=1024,
+    threads: Annotated[int, CLIENT | NODE | RESUMABLE] = _setting(
+        1, "Torch threads for each client and for the server.", ge=1, le=1024
     )
-    device: Literal["auto", "cpu", "cuda", "mps"] = _setting(
-        "auto", NODE | RESUMABLE, "Where torch trains; auto prefers a GPU."
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], NODE | RESUMABLE] = _setting(
+        "auto", "Where torch trains; auto prefers a GPU."
     )
-    precision: Literal["auto", "float32", "bfloat16"] = _setting(
-        "auto",
-        CLIENT | RESUMABLE,
-        "Training precision; auto is bfloat16 on a CUDA GPU that supports it.",
+    precision: Annotated[Literal["auto", "float32", "bfloat16"], CLIENT | RESUMABLE] = _setting(
+        "auto", "Training precision; auto is bfloat16 on a CUDA GPU that supports it."
     )
-    seed: int = _setting(0, PARTITION | CLIENT | EDGE, "Fixes every random draw.", ge=0, lt=2**63)
-    keep_checkpoints: int = _setting(
-        3, SERVER, "Number of latest checkpoints to keep; 0 keeps all.", ge=0
+    seed: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(
+        0, "Fixes every random draw.", ge=0, lt=2**63
     )
-    out: Location | None = _setting(None, SERVER, "The run folder; unset: a new one under runs/.")
+    keep_checkpoints: Annotated[int, SERVER] = _setting(
+        3, "Number of latest checkpoints to keep; 0 keeps all.", ge=0
+    )
+    out: Annotated[Location | None, SERVER] = _setting(
+        None, "The run folder; unset: a new one under runs/."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -387,3 +341,6 @@ class Settings(BaseModel):
 
 
 FIELDS = {field.alias or name: field for name, field in Settings.model_fields.items()}
+_TAGS = {key: tag for key in FIELDS for tag in FIELDS[key].metadata if isinstance(tag, Tag)}
+if untagged := FIELDS.keys() - _TAGS.keys():
+    raise TypeError(f"say with a Tag who needs these settings: {untagged}")

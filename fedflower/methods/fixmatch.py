@@ -16,13 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.objectives import (
-    Batch,
-    Draws,
-    LossFunction,
-    Objective,
-    Outcome,
-)
+from fedflower.learning.objectives import Batch, Draws, LossFunction, Objective, Outcome
 from fedflower.methods.base import LocalData, PseudoLabelling
 
 

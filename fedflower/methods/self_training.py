@@ -12,11 +12,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.objectives import (
-    Batch,
-    Draws,
-    Outcome,
-)
+from fedflower.learning.objectives import Batch, Draws, Outcome
 from fedflower.methods.fixmatch import FixMatch
 
 

@@ -4,15 +4,3 @@ from .arrays import Arrays, decode, from_record, to_record
 from .exchange import Exchange
 from .model_spec import ModelSpec
 from .replies import MAX_COUNT, Update, reason_of
-
-__all__ = [
-    "MAX_COUNT",
-    "Arrays",
-    "Exchange",
-    "ModelSpec",
-    "Update",
-    "decode",
-    "from_record",
-    "reason_of",
-    "to_record",
-]

@@ -7,21 +7,3 @@ from .remote_edges import EdgeServer
 from .rule_state import load_state, save_state
 from .state import MAX_LOST_ROUNDS, Place, RoundReport, RoundState, stop_if_lost
 from .topology import Client, Topology
-
-__all__ = [
-    "MAX_LOST_ROUNDS",
-    "Claim",
-    "Client",
-    "EdgeOptions",
-    "EdgeServer",
-    "FaultInjector",
-    "Observer",
-    "Place",
-    "RoundReport",
-    "RoundState",
-    "Topology",
-    "load_state",
-    "save_state",
-    "stop_if_lost",
-    "wait_for_nodes",
-]

@@ -149,7 +149,7 @@ def test_a_package_may_be_called_strategies_and_import_its_neighbours(marker):
         ("method", "def f(m, w, s, y): return m(w)", RunError, r"returned shape \(8, 10\)"),
         ("dataset", "def f(): return 3", InputError, "must be a dict with x_train"),
         ("dataset", "def f(): return {'x_train': [1], 'y_train': [1, 2]}", InputError, "2 labels"),
-        ("partition", "def f(y, n, rng): return [[0]] * n", InputError, "a sample a sample twice"),
+        ("partition", "def f(y, n, rng): return [[0]] * n", InputError, "a sample twice"),
         ("partition", "def f(y, n, rng): return [[0]]", InputError, "1 lists .* for 6 clients"),
         ("attack", "def f(u, h, rng): return u[1:]", RunError, "attack bad.py:f returned"),
     ],
