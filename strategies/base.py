@@ -13,11 +13,12 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from . import internals
-from .errors import RoundError
+from .errors import RoundError, TooFewUpdatesError
 from .messaging import Arrays, Exchange, ModelSpec, from_record, to_record
 from .messaging.exchange import InOrder
 from .messaging.replies import mean_metrics
 from .rules.bound import Bound
+from .rules.filters import steps_of
 from .sampling import sample, sample_sizes, stream
 from .tier.buffers import turned_negative, usual_buffers
 from .tier.clients import Clients
@@ -100,32 +101,32 @@ class RoundStrategy(Options, Strategy):
         state = RoundState(0, from_record(initial_arrays))
         result = Result(arrays=to_record(state.arrays))
 
-        def keep(history: dict[int, MetricRecord], title: str, report: RoundReport) -> None:
-            _log_warnings(state.round, report)
-            if report.metrics is not None:
-                log.info("\t%s MetricRecord: %s", title, report.metrics)
-                history[state.round] = report.metrics
+        def keep(
+            history: dict[int, MetricRecord], title: str, metrics: MetricRecord | None
+        ) -> None:
+            if metrics is not None:
+                log.info("\t%s MetricRecord: %s", title, metrics)
+                history[state.round] = metrics
 
         def evaluate_centrally() -> None:
-            report = RoundReport(
-                metrics=evaluate_fn(state.round, result.arrays) if evaluate_fn else None
-            )
-            keep(result.evaluate_metrics_serverapp, "Global evaluation:", report)
+            metrics = evaluate_fn(state.round, result.arrays) if evaluate_fn else None
+            keep(result.evaluate_metrics_serverapp, "Global evaluation:", metrics)
 
         evaluate_centrally()
         try:
             if num_rounds:
-                topology = self._connect(grid, None, timeout)
-                state = dataclasses.replace(state, topology=topology)
-                _log_bound(self.bad_client_bound(topology))
+                _log_bound(self.bad_client_bound(self._connect(grid, None, timeout)))
             while state.round < num_rounds:
                 log.info("[CLOUD ROUND %d/%d]", state.round + 1, num_rounds)
+                state = dataclasses.replace(state, topology=self._last_round.topology)
                 state, report = self.train_round(grid, state, train_config, timeout)
                 result.arrays = to_record(state.arrays)
-                keep(result.train_metrics_clientapp, "Training: Aggregated", report)
+                _log_warnings(state.round, report)
+                keep(result.train_metrics_clientapp, "Training: Aggregated", report.metrics)
                 stop_if_lost(state, report)
                 report = self.evaluate_round(grid, state, evaluate_config, timeout)
-                keep(result.evaluate_metrics_clientapp, "Evaluation: Aggregated", report)
+                _log_warnings(state.round, report)
+                keep(result.evaluate_metrics_clientapp, "Evaluation: Aggregated", report.metrics)
                 evaluate_centrally()
         except RoundError as error:
             error.result = result
@@ -185,14 +186,17 @@ class RoundStrategy(Options, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Send the cloud's model to a share ``fraction_evaluate`` of all clients."""
-        self._require_whole_round()
+        if internals.in_flowers_loop():  # a loop of the user's own may evaluate at any time
+            self._require_whole_round()
         if not self.fraction_evaluate:
             return []
-        clients = (self._last_round.topology or self._connect(grid, None, TIMEOUT)).clients
+        topology = self._connect(grid, self._last_round.topology, TIMEOUT)
+        children, clients = self._evaluation(server_round), topology.clients
+        children.round.topology = children.round.tiers = topology  # with any newcomers
         [size] = sample_sizes([len(clients)], self.fraction_evaluate, self.min_evaluate_nodes)
         sampled = sample(clients, size, stream(self.seed, "evaluate", server_round))
         entries = {**config, "server-round": server_round}
-        return self._evaluation(server_round).evaluate_messages(sampled, arrays, entries)
+        return children.evaluate_messages(sampled, arrays, entries)
 
     @streaming
     def aggregate_evaluate(
@@ -200,6 +204,7 @@ class RoundStrategy(Options, Strategy):
     ) -> MetricRecord | None:
         """Aggregate the clients' metrics, leaving out bad replies."""
         children = self._evaluation(server_round)
+        children.round.report.results, children.round.records = [], []  # of an earlier call
         children.collect_evaluation(replies)
         if not self._open_evaluation:
             _log_warnings(server_round, children.round.report)
@@ -212,6 +217,8 @@ class RoundStrategy(Options, Strategy):
             topology = topology.with_newcomers(grid.get_node_ids())
         elif topology is not self._last_round.topology:
             wait_for_topology(grid, topology, timeout)
+        if (count := len(topology.clients)) < self.min_train_nodes:
+            raise TooFewUpdatesError("min_train_nodes", self.min_train_nodes, f"there are {count}.")
         self.require_enough_updates(topology)
         self._last_round = dataclasses.replace(self._last_round, topology=topology)
         return topology
@@ -219,7 +226,10 @@ class RoundStrategy(Options, Strategy):
     def _open(
         self, server_round: int, model: Arrays, topology: Topology, memory: Arrays
     ) -> Clients:
-        guess = self._finds_buffers and not self.buffers
+        rules = (getattr(self, name, None) for name in ("edge_rule", "group_rule", "cloud_rule"))
+        # A privacy wrapper sees no buffers, so none may become one unasked.
+        is_private = any(internals.unwrapped(r) is not r for rule in rules for r in steps_of(rule))
+        guess = self._finds_buffers and not (self.buffers or is_private)
         spec = ModelSpec(model, usual_buffers(model) if guess else self.buffers)
         current = Round(self, server_round, model, spec, topology, memory, self.tier_rules)
         self._open_training = self._children_of(current)
@@ -266,7 +276,8 @@ class RoundStrategy(Options, Strategy):
                 f"{children.sub_rounds} edge rounds or periods. Flower's loop and its wrappers run "
                 f"one in a round, so set edge_rounds (or periods) to 1. Or call {name}'s own "
                 "start(), and make the wrapper a tier's rule, as in "
-                "edge_rule=DifferentialPrivacyServerSideFixedClipping(FedAvg(), ...)."
+                "edge_rule=DifferentialPrivacyServerSideFixedClipping(FedAvg(), ...). "
+                "In a loop of your own, give all edge rounds of a cloud round one server_round."
             )
 
     def _evaluation(self, server_round: int) -> Clients:

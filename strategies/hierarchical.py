@@ -65,8 +65,9 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         When a tier has fewer updates than its rule needs: ``"skip"`` its step, raise an
         ``"error"``, or take their plain ``"mean"``. Each is logged.
     buffers
-        Names of arrays, such as normalisation statistics, that are only averaged: they get no
-        momentum and no compression. By default, those named like ``running_var``.
+        Names of arrays, such as normalisation statistics, that get no momentum and no
+        compression, and are hidden from a privacy wrapper. By default, unless a rule is such a
+        wrapper, those named like ``running_var``.
     window
         The most messages in flight. By default, what fits in 256 MiB, and at least 8.
     seed

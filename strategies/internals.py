@@ -8,6 +8,7 @@ from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, QFedAvg, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
 
+SUPERLINK_NODE_ID = 1
 UNKNOWN_ERROR = 0  # Flower's code for an error that no ClientApp raised
 # Optimiser state. ``current_arrays`` is not: it is set before each step.
 MOMENTS = ("m_t", "v_t", "momentum_vector")
@@ -23,6 +24,16 @@ def enclosing_clipping_mod() -> str | None:
     """Return the name of a mod of Flower's that is waiting to clip the caller's reply."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
     return next(filter(None, map(_CLIPPING_MODS.get, codes)), None)
+
+
+def in_flowers_loop() -> bool:
+    """Tell whether the caller runs within Flower's own ``Strategy.start``."""
+    return any(frame.f_code is Strategy.start.__code__ for frame, _ in traceback.walk_stack(None))
+
+
+def cause_in(line: str) -> str:
+    """Return a ClientApp's error without the words that Flower's simulation puts around it."""
+    return line.rpartition("Message: ")[2].removesuffix("'>")
 
 
 def min_updates(strategy: object) -> int:

@@ -1,6 +1,8 @@
 """The ``callbacks`` setting: TensorBoard, and the user's own callbacks."""
 
 import copy
+import dataclasses
+import functools
 import inspect
 
 from fedflower.callbacks.tensorboard import TensorBoard
@@ -33,7 +35,7 @@ class _Own(Callback):
 
     def __init__(self, plugin: Plugin) -> None:
         self._name, self._started, own = plugin.name, False, plugin.target
-        if inspect.isroutine(own) and plugin.takes("run"):
+        if inspect.isroutine(own) and misfit_of(functools.partial(own, **plugin.options), ()):
             raise plugin.refusal(f"this is a single function; name {EXPECTED}.")
         if inspect.isclass(own) or inspect.isroutine(own):
             own = plugin.call()
@@ -41,28 +43,35 @@ class _Own(Callback):
             raise plugin.refusal("it is an object already, so it takes no options.")
         self._hooks = {name: getattr(own, name) for name in HOOKS if hasattr(own, name)}
         for name in (name for name in dir(own) if name.startswith("on_") and name not in HOOKS):
-            if hint := nearest(name, HOOKS.keys() - self._hooks.keys()):
+            if hint := nearest(name, HOOKS):
                 raise plugin.refusal(f"{name} would never be called.{hint}")
         if not self._hooks:
             raise plugin.refusal(f"it must be {EXPECTED}.")
         for name, hook in self._hooks.items():
+            if inspect.iscoroutinefunction(hook) or inspect.isgeneratorfunction(hook):
+                raise plugin.refusal(
+                    f"its {name} must be a plain function, without async or yield."
+                )
             if misfit := misfit_of(hook, HOOKS[name]):
                 raise plugin.refusal(f"its {name} must take ({', '.join(HOOKS[name])}): {misfit}.")
 
     def on_run_start(self, run: Run) -> None:
+        self._lines = copy.deepcopy(run.metrics)  # its own, so that it may change them
         self._call("on_run_start", run)
         self._started = True
 
     def on_round_end(self, run: Run, metrics: Record) -> bool:
-        return self._call("on_round_end", run, copy.deepcopy(metrics))
+        self._lines.append(copy.deepcopy(metrics))
+        return self._call("on_round_end", run, self._lines[-1])
 
     def on_run_end(self, run: Run) -> None:
         if self._started:
             self._call("on_run_end", run)
 
-    def _call(self, name: str, *arguments: object) -> bool:
+    def _call(self, name: str, run: Run, *more: Record) -> bool:
+        own = dataclasses.replace(run, summary=copy.deepcopy(run.summary), metrics=[*self._lines])
         try:
-            result = self._hooks[name](*arguments) if name in self._hooks else None
+            result = self._hooks[name](own, *more) if name in self._hooks else None
             return name == "on_round_end" and bool(result)
         except Exception as error:
             raise RunError(

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp import strategy as flower
 
 from fedflower import strategies
 from fedflower.config.settings import Settings
@@ -72,9 +72,8 @@ def edge_options(settings: Settings) -> dict[str, Any]:
 
 def require_honoured(plugin: Plugin, strategy: object) -> None:
     """Refuse a strategy that promises privacy only if clients do what ours do not."""
-    if any(
-        kind.__name__.startswith("DifferentialPrivacyClientSide") for kind in type(strategy).__mro__
-    ):
+    fixed = flower.DifferentialPrivacyClientSideFixedClipping
+    if isinstance(strategy, fixed | flower.DifferentialPrivacyClientSideAdaptiveClipping):
         raise plugin.refusal("fedflower's clients do not clip; use the ServerSide wrapper.")
 
 
@@ -85,7 +84,7 @@ def _step(key: str, spec: str) -> Any:
     if isinstance(plugin.target, type) and issubclass(plugin.target, base.RoundStrategy):
         raise plugin.refusal("this has tiers of its own; give it as strategy.")
     step = plugin.bound(("updates", "counts"))
-    if not (callable(step) or isinstance(step, Strategy)):
+    if not (callable(step) or isinstance(step, flower.Strategy)):
         raise plugin.refusal(
             "it must be a function (updates, counts), or a flwr.serverapp.strategy."
         )

@@ -38,11 +38,10 @@ class CallbackList(Callback):
         self._callbacks = callbacks
 
     def on_run_start(self, run: Run) -> None:
-        for callback in self._callbacks:
-            callback.on_run_start(run)
+        self._each("on_run_start", run)
 
     def on_round_end(self, run: Run, metrics: Record) -> bool:
-        return any([callback.on_round_end(run, metrics) for callback in self._callbacks])  # noqa: C419
+        return any(self._each("on_round_end", run, metrics))
 
     def on_run_end(self, run: Run) -> None:
         with contextlib.ExitStack() as stack:  # so that each is called, even if one raises
@@ -50,17 +49,16 @@ class CallbackList(Callback):
                 stack.callback(callback.on_run_end, run)
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
-        for callback in self._callbacks:
-            callback.on_round_start(state, config)
+        self._each("on_round_start", state, config)
 
     def on_server_update(self, start: Weights, end: Weights) -> None:
-        for callback in self._callbacks:
-            callback.on_server_update(start, end)
+        self._each("on_server_update", start, end)
 
     def on_client_update(self, place: tier.Place, update: messaging.Update) -> None:
-        for callback in self._callbacks:
-            callback.on_client_update(place, update)
+        self._each("on_client_update", place, update)
 
     def on_aggregation(self, place: tier.Place, start: Weights, end: Weights) -> None:
-        for callback in self._callbacks:
-            callback.on_aggregation(place, start, end)
+        self._each("on_aggregation", place, start, end)
+
+    def _each(self, hook: str, *arguments: object) -> list[object]:
+        return [getattr(callback, hook)(*arguments) for callback in self._callbacks]

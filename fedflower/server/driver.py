@@ -74,7 +74,9 @@ class RoundDriver(ABC):
             self.strategy.require_enough_updates(topology)
         except errors.TooFewUpdatesError as error:
             key = SETTING_OF.get(error.option, error.option.replace("_", "-"))
-            raise setting_error(key, settings.as_config()[key], error.advice) from None
+            is_own = self.plugin and key != "strategy"  # a subclass may have set another value
+            value = error.value if is_own else settings.as_config()[key]
+            raise setting_error(key, value, error.advice) from None
         self.bound = self.strategy.bad_client_bound(topology, settings.hostile_edges)
         return topology
 

@@ -24,7 +24,7 @@ from ..rules import Vector, name_of
 from ..rules.means import WeightedMean
 from ..sampling import stream
 
-FIRST_NODE_ID = 2  # 1 is the SuperLink's
+FIRST_NODE_ID = internals.SUPERLINK_NODE_ID + 1
 PATIENCE = 5.0  # seconds for which a strategy may wait for nodes that will never come
 
 

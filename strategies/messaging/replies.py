@@ -8,6 +8,7 @@ import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from ..errors import BadReplyError
+from ..internals import cause_in
 from .arrays import Arrays
 
 COUNT_KEY = "num-examples"
@@ -97,5 +98,5 @@ def is_finite(value: float | list[float]) -> bool:
 def last_line(reason: str | None) -> str:
     """Reduce a traceback, as Flower's simulation engine sends, to the line with the cause."""
     lines = (reason or "").strip().splitlines()
-    line = lines[-1].rpartition("Message: ")[2].removesuffix("'>") if lines else ""
+    line = cause_in(lines[-1]) if lines else ""
     return "".join(filter(str.isprintable, line))[:MAX_REASON]

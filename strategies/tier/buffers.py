@@ -1,4 +1,4 @@
-"""Normalisation statistics, which must only be averaged: a step could make a variance negative."""
+"""Normalisation statistics take no step beyond the rule's, or a variance could turn negative."""
 
 import re
 

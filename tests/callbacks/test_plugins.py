@@ -30,10 +30,11 @@ class Diary:
         assert metrics == run.metrics[-1] == fedflower.Run.load(run.path).metrics[-1]
         assert run.accuracy == metrics["accuracy"]
         self.note("round", run, metrics["round"])
-        return metrics.pop("round") == self.stop_at
+        metrics["seconds"] = run.summary["status"] = None  # copies of its own
+        return metrics["round"] == self.stop_at
 
     def on_run_end(self, run):
-        assert run == fedflower.Run.load(run.path)
+        assert run.summary == fedflower.Run.load(run.path).summary
         self.note("end", run)
 
 class Stop:
@@ -46,7 +47,13 @@ class Misspelt(Stop):
 class Narrow:
     def on_round_end(self, metrics): ...
 
-def alone(run, metrics): ...
+class Async:
+    async def on_round_end(self, run, metrics): ...
+
+class Early(Diary):
+    def on_round_start(self, run): ...
+
+def alone(r, m): ...
 
 def factory():
     return Stop()
@@ -107,6 +114,8 @@ def test_a_callback_that_raises_is_named_and_loses_nothing(hook, status, rounds)
         ("tensorbord", "Did you mean 'tensorboard'"),
         ("own.py:Misspelt", "on_run_ends would never be called. Did you mean 'on_run_end'"),
         ("own.py:Narrow", r"on_round_end must take \(run, metrics\)"),
+        ("own.py:Async", "without async"),
+        ("own.py:Early", "on_round_start would never be called"),
         ("own.py:alone", "single function; name a class"),
         ("own.py:number", "it must be a class with any of"),
         ("own.py:instance,k=1", "takes no"),

@@ -214,3 +214,52 @@ def test_flowers_clipping_mods_work_on_either_side_of_compression(
     assert result.arrays["w"].numpy() == pytest.approx([0.6, 0.8])
     assert ("compression-error" in result.train_metrics_clientapp[1]) == compression_first
     assert ("put compression_mod first" in caplog.text) != compression_first
+
+
+@pytest.mark.parametrize("tier", ["edge_rule", "cloud_rule"])
+def test_a_privacy_wrapper_as_a_rule_clips_batchnorms_statistics_too(tier):
+    rule = flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAvg(), 0.0, 1e-3, 2)
+    assert variance_after("bn.running_var", **{tier: rule}) == pytest.approx([1] * 4, abs=0.01)
+
+
+def test_a_loop_of_ones_own_may_evaluate_after_each_period():
+    strategy, grid, arrays = GroupedStrategy(2, 2), adding_one(), record(w=f32(0))
+    for server_round in (1, 1, 2, 2):
+        messages = strategy.configure_train(server_round, arrays, ConfigRecord(), grid)
+        arrays, _ = strategy.aggregate_train(server_round, grid.send_and_receive(messages))
+        assert len(strategy.configure_evaluate(server_round, arrays, ConfigRecord(), grid)) == 4
+    assert arrays["w"].numpy() == 4
+
+
+def test_a_subclass_can_aggregate_each_sites_evaluation_by_itself():
+    class BySite(HierarchicalStrategy):
+        def aggregate_evaluate(self, server_round, replies):
+            pool = super().aggregate_evaluate
+            counts = [
+                pool(server_round, each)["num-examples"] for each in (replies[:2], replies[2:])
+            ]
+            return MetricRecord({"counts": counts})
+
+    result = BySite().start(adding_one(), record(w=f32(0)), 1)
+    assert result.evaluate_metrics_clientapp[1]["counts"] == [1 + 2, 3 + 4]
+
+
+def test_a_node_that_connects_during_training_evaluates_that_round_and_trains_in_the_next():
+    class Growing(InProcessGrid):
+        visible = 4
+
+        def get_node_ids(self):
+            return super().get_node_ids()[: self.visible]
+
+        def push_messages(self, messages):
+            self.visible = 6
+            return super().push_messages(messages)
+
+    result = HierarchicalStrategy().start(fixed(*[([1], 1)] * 6, grid=Growing), record(w=f32(0)), 2)
+    assert [each["num-examples"] for each in result.train_metrics_clientapp.values()] == [4, 6]
+    assert result.evaluate_metrics_clientapp[1]["num-examples"] == sum(range(1, 7))
+
+
+def test_more_nodes_than_the_edges_list_cannot_be_asked_for():
+    with pytest.raises(ValueError, match="min_train_nodes = 5: there are 2"):
+        final(HierarchicalStrategy(edges_of(a=[0, 1]), min_train_nodes=5), adding_one(), f32(0))

@@ -3,6 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
+# At Ray's usual 15, any other busy process on the machine starves the clients.
+WORKER_NICENESS = {"RAY_worker_niceness": "0"}
+
 
 @contextlib.contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Starting and joining Ray, without the processes and habits that a simulation does not need."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,7 +50,8 @@ class Head(Node):
 
 @contextlib.contextmanager
 def explicit_connection() -> Iterator[None]:
-    """Keep Ray from connecting by itself, and from handling signals."""
+    """Keep Ray from connecting by itself, from handling signals, and from giving tips."""
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
     with (
         # A call that comes after the shutdown would otherwise start a Ray without our settings.
         replaced(auto_init_hook, "enable_auto_connect", False),

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from fedflower.engines.internals import telemetry
+from fedflower.engines.internals import WORKER_NICENESS, telemetry
 from fedflower.errors import RunError
 
 STOP_SECONDS = 10.0
@@ -31,8 +31,7 @@ def private_ray(
     telemetry.switch_off_reporting()
     options = {"folder": _new_folder(), "cpus": cpus, "gpus": gpus, "verbose": verbose}
     environment = {
-        # At Ray's usual 15, any other busy process on the machine starves the clients.
-        "RAY_worker_niceness": "0",
+        **WORKER_NICENESS,
         **os.environ,
         **telemetry.ray_environment(),
         "PYTHONPATH": python_path(),

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -44,7 +43,6 @@ def connection(address: Callable[[], str], verbose: bool, **options: Any) -> Ite
         except Exception as error:
             connected.set_exception(error)
 
-    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
     with explicit_connection():
         threading.Thread(target=connect, name="ray-connect", daemon=True).start()
         try:
