@@ -72,14 +72,14 @@ class Plugin:
         return made
 
     @contextlib.contextmanager
-    def wrap_errors(self, doing: str = "it") -> Iterator[None]:
+    def wrap_errors(self, doing: str = "it", remedy: str = "") -> Iterator[None]:
         """Turn an exception within the block into a refusal."""
         try:
             yield
         except FedflowerError:
             raise
         except Exception as error:
-            raise self.refusal(f"{doing} raised {described(error)}.") from error
+            raise self.refusal(f"{doing} raised {described(error)}.{remedy}") from error
 
 
 class _Made(functools.partial[Any]):

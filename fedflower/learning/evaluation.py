@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.data.dataset import Indices
+from fedflower.learning.logits import as_logits
 
 BATCH = 256
 NEARLY_ALL = 0.98
@@ -45,7 +46,8 @@ class Evaluation:
 def logits_of(model: nn.Module, images: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
     """Run the model in evaluation mode over a view of any number of images."""
     model.eval()
-    return torch.cat([model(view(images[i : i + BATCH])) for i in range(0, len(images), BATCH)])
+    batches = (images[i : i + BATCH] for i in range(0, len(images), BATCH))
+    return torch.cat([as_logits(model(view(batch))) for batch in batches])
 
 
 def evaluate(logits: Tensor, labels: Tensor) -> Evaluation:

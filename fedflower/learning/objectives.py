@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from fedflower.data.dataset import Indices
 from fedflower.learning.devices import to_device
+from fedflower.learning.logits import as_logits
 
 Batch = tuple[Tensor, ...]
 Draws = Sequence[float | Tensor]
@@ -85,7 +86,7 @@ class Objective(ABC):
 
 def cross_entropy(model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
     """Return the mean cross-entropy of views with their labels."""
-    return functional.cross_entropy(model(batch[0]).float(), batch[1]), None
+    return functional.cross_entropy(as_logits(model(batch[0])).float(), batch[1]), None
 
 
 @dataclass

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
+from fedflower.learning.logits import as_logits
 from fedflower.learning.objectives import Batch, Draws, LossFunction, Objective, Outcome
 from fedflower.methods.base import LocalData, PseudoLabelling
 
@@ -26,7 +27,7 @@ class FixMatch(PseudoLabelling):
 
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
         """Return the loss and the mask, from one forward pass over both views."""
-        weak, strong = model(torch.cat(batch[:2])).chunk(2)
+        weak, strong = as_logits(model(torch.cat(batch[:2]))).chunk(2)
         return self._masked_loss(weak, strong, *batch[2:])
 
     def views_of(self, images: Tensor, views: Views, rng: Generator) -> Batch:

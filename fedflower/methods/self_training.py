@@ -12,6 +12,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.learning.augment.views import Views
+from fedflower.learning.logits import as_logits
 from fedflower.learning.objectives import Batch, Draws, Outcome
 from fedflower.methods.fixmatch import FixMatch
 
@@ -23,8 +24,8 @@ class SelfTraining(FixMatch):
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
         """Return the loss and the mask, from a pass in evaluation mode and one in training mode."""
         with torch.no_grad():
-            teacher = model.eval()(batch[0])
-        return self._masked_loss(teacher, model.train()(batch[0]), *batch[1:])
+            teacher = as_logits(model.eval()(batch[0]))
+        return self._masked_loss(teacher, as_logits(model.train()(batch[0])), *batch[1:])
 
     def views_of(self, images: Tensor, views: Views, rng: Generator) -> Batch:
         """Return one weak view."""

@@ -26,6 +26,7 @@ from fedflower.data.dataset import Indices
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import to_device
 from fedflower.learning.evaluation import logits_of
+from fedflower.learning.logits import as_logits
 from fedflower.learning.objectives import (
     Batch,
     CrossEntropy,
@@ -61,7 +62,7 @@ class SemiFL(PseudoLabelling):
 def _mixup_loss(model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
     loss, _ = cross_entropy(model, batch, draws)
     (_, labels, weak, partners, partner_labels), (share,) = batch, draws
-    logits = model(share * weak + (1 - share) * partners).float()
+    logits = as_logits(model(share * weak + (1 - share) * partners)).float()
     own, other = (functional.cross_entropy(logits, each) for each in (labels, partner_labels))
     return loss + share * own + (1 - share) * other, None
 

@@ -23,6 +23,7 @@ from fedflower.learning.devices import (
 )
 from fedflower.learning.evaluation import BATCH, Evaluation, evaluate, logits_of
 from fedflower.learning.models import norms
+from fedflower.learning.models.plugins import require_trainable
 from fedflower.learning.objectives import CrossEntropy
 
 CALIBRATION_BATCH = 250
@@ -41,6 +42,10 @@ class ServerTrainer:
         self.parameters = sum(parameter.numel() for parameter in self._model.parameters())
         labelled = experiment.dataset.train.take(experiment.partition.server)
         self.has_labels = len(labelled) > 0
+        # A method of the user's own gets the model's whole output, whatever that is.
+        if is_plugin(settings.model) and (settings.num_labels or not is_plugin(settings.method)):
+            images = torch.rand(2, *experiment.dataset.shape, device=experiment.device)
+            require_trainable(settings.model, self._model, images, len(experiment.dataset.classes))
         if norms.static_layers(self._model) and not self.has_labels:
             advice = "static-batch takes its statistics from the server's images, and it has none."
             raise setting_error(
