@@ -179,8 +179,8 @@ class Settings(BaseModel):
     )
     method: Annotated[Pluggable, PARTITION | CLIENT | NODE] = _setting(
         "alternate",
-        "Training on pseudo-labels: alternate (SemiFL), consistency (FixMatch), self-training; "
-        "on labels: supervised (FedAvg), labels-only.",
+        "Training on pseudo-labels: alternate (SemiFL), semifl (with its paper's options), "
+        "consistency or fixmatch, self-training; on labels: supervised (FedAvg), labels-only.",
     )
     augment: Annotated[str, CLIENT] = _setting(
         "standard,chance=1,cutout=0.3", "Weak and strong augmentation: standard, or none."

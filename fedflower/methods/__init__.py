@@ -1,5 +1,7 @@
 """Training methods, one to a file: which loss a client minimises on what it holds."""
 
+import functools
+
 from fedflower.core import registry
 from fedflower.methods.base import Method
 from fedflower.methods.fixmatch import FixMatch
@@ -9,7 +11,9 @@ from fedflower.methods.supervised import LabelsOnly, Supervised
 
 METHODS: registry.Registry[Method] = {
     "alternate": SemiFL,
+    "semifl": functools.partial(SemiFL, mix=0.75, balance=0.0),  # with the paper's options
     "consistency": FixMatch,
+    "fixmatch": FixMatch,
     "self-training": SelfTraining,
     "supervised": Supervised,
     "labels-only": LabelsOnly,

@@ -14,8 +14,9 @@ from fedflower.methods.base import LocalData
 VIEWS = RandomViews((0.5,) * 3, (0.25,) * 3, mirror=True)
 IMAGES = np.random.default_rng(0).integers(256, size=(96, 3, 16, 16), dtype=np.uint8)
 EVERY_METHOD = [
-    *(f"{name},threshold=0" if METHODS[name].uses_unlabelled else name for name in METHODS),
-    "alternate,threshold=0,mix=0.75,balance=0",
+    f"{name},threshold=0" if build().uses_unlabelled else name
+    for name, build in METHODS.items()
+    if name != "fixmatch"  # the same as consistency
 ]
 
 

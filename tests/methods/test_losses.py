@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from fedflower.core import registry
 from fedflower.learning.augment.views import Views
 from fedflower.learning.objectives import CrossEntropy, WithLabels
 from fedflower.learning.training import gradient
+from fedflower.methods import METHODS
 from fedflower.methods.base import LocalData
 from fedflower.methods.fixmatch import FixMatch
 from fedflower.methods.self_training import SelfTraining
@@ -142,3 +144,15 @@ def test_a_loss_of_ones_own_inherits_no_loss_function():
     )
     assert WithLabels(plain, plain).replayable() is not None
     assert doubled.replayable() is WithLabels(doubled, plain).replayable() is None
+
+
+@pytest.mark.parametrize(
+    ("alias", "spec"),
+    [
+        ("semifl", "alternate,mix=0.75,balance=0"),
+        ("semifl,threshold=0.5,mix=1", "alternate,threshold=0.5,mix=1,balance=0"),
+        ("fixmatch,threshold=0.5", "consistency,threshold=0.5"),
+    ],
+)
+def test_the_papers_names_are_aliases(alias, spec):
+    assert registry.build("method", alias, METHODS) == registry.build("method", spec, METHODS)
