@@ -109,3 +109,26 @@ def test_without_augmentation_every_view_is_the_normalised_image():
     views, images, rng = Views((0.5,), (0.25,), True), images_of(1), np.random.default_rng(0)
     for view in (views.plain(images), views.weak(images, rng), views.strong(images, rng)):
         torch.testing.assert_close(view, (images / 255 - 0.5) / 0.25)
+
+
+@pytest.mark.parametrize(
+    ("options", "width", "count"),
+    [
+        ({"turn": "yes"}, 4, 4),
+        ({"turn": "yes"}, 6, 2),
+        ({"flip_vertical": "yes"}, 4, 2),
+        ({"turn": "yes", "flip": "yes"}, 4, 8),
+    ],
+)
+def test_turns_and_flips_give_each_orientation_equally_often(options, width, count):
+    image = np.arange(4 * width, dtype=np.uint8).reshape(4, width)  # too small to be shifted
+    views = RandomViews((0.0,), (1 / 255,), mirror=False, **options)
+    batch, rng = torch.from_numpy(image).expand(2000, 1, -1, -1), np.random.default_rng(0)
+    seen, times = np.unique(
+        views.weak(batch, rng).round().numpy()[:, 0], axis=0, return_counts=True
+    )
+    turned = [np.rot90(image, k) for k in range(4)] if "turn" in options else [image, image[::-1]]
+    allowed = turned + [each[:, ::-1] for each in turned] * ("flip" in options)
+    assert all(any(np.array_equal(each, other) for other in allowed) for each in seen)
+    assert times == pytest.approx([2000 / count] * count, rel=0.2)
+    assert views.strong(batch[:50], rng).shape == (50, 1, 4, width)

@@ -46,13 +46,16 @@ class RandomViews(Views):
 
     Each image is augmented independently. ``operations`` are sampled with replacement, and each
     is applied with probability ``chance``. ``cutout`` is the square's share of the side.
-    ``flip`` overrules what the data set says about mirroring.
+    ``flip`` overrules what the data set says about mirroring. ``flip_vertical`` and ``turn``,
+    by a multiple of 90 degrees, are for images that have no up.
     """
 
     operations: int = 2
     chance: float = 0.5
     cutout: float = 0.5
     flip: Literal["auto", "yes", "no"] = "auto"
+    flip_vertical: Literal["yes", "no"] = "no"
+    turn: Literal["yes", "no"] = "no"
 
     def __post_init__(self) -> None:
         if self.operations < 0:
@@ -81,7 +84,20 @@ class RandomViews(Views):
         count, _, height, width = images.shape
         down, right = (rng.integers(-(n // 8), n // 8 + 1, count) for n in (height, width))
         allowed = self.mirror if self.flip == "auto" else self.flip == "yes"
-        return geometry.shift(images, down, right, (rng.random(count) < 0.5) & allowed)
+        images = geometry.shift(images, down, right, (rng.random(count) < 0.5) & allowed)
+        if self.flip_vertical == "yes":
+            images = _at_random(images.flip(2), images, rng)
+        if self.turn == "yes":
+            images = _at_random(images.flip(2, 3), images, rng)
+            if height == width:  # else a quarter turn would change the shape
+                images = _at_random(images.rot90(1, (2, 3)), images, rng)
+        return images
+
+
+def _at_random(changed: Tensor, images: Tensor, rng: Generator) -> Tensor:
+    """Return each image, or with a chance of one half its changed form."""
+    chosen = to_device(rng.random(len(images)) < 0.5, images.device)
+    return torch.where(chosen.view(-1, 1, 1, 1), changed, images).contiguous()
 
 
 def _floats(images: Tensor) -> Tensor:
