@@ -20,6 +20,7 @@ from fedflower.errors import setting_error
 @setting_flags(["data-dir", "device", "threads"], defaults=False)
 @click.option("--model", metavar="TEXT", help="The model plug-in, if the cloud uses one.")
 @click.option("--method", metavar="TEXT", help="The method plug-in, if the cloud uses one.")
+@click.option("--optimizer", metavar="TEXT", help="The optimizer plug-in, if the cloud uses one.")
 @click.option("--app", metavar="MODULE:APP", help="A Flower ClientApp to host; unset: fedflower's.")
 @click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="A node_config entry.")
 def client(

@@ -192,6 +192,10 @@ class Settings(BaseModel):
         None, "A client's epochs in an edge round, in place of local-steps.", gt=0
     )
     batch_size: Annotated[int, CLIENT] = _setting(32, "Samples in an SGD step.", ge=1, le=2**20)
+    optimizer: Annotated[Pluggable, CLIENT | NODE] = _setting(
+        "sgd",
+        "Optimiser of clients and the server: sgd, adamw, or a plug-in as torch.optim:RMSprop.",
+    )
     lr: Annotated[float, CLIENT] = _setting(0.1, "Learning rate.", gt=0, le=1e30)
     lr_schedule: Annotated[str, CLIENT] = _setting(
         "cosine", "Learning-rate schedule: constant, cosine, ssfl-cosine, exponential or step."
@@ -200,7 +204,7 @@ class Settings(BaseModel):
         0.0, "Cloud rounds of linear learning-rate warm-up.", ge=0
     )
     momentum: Annotated[float, CLIENT] = _setting(
-        0.9, "Nesterov momentum, from zero in each message.", ge=0, lt=1
+        0.9, "SGD's Nesterov momentum, from zero in each message.", ge=0, lt=1
     )
     weight_decay: Annotated[float, CLIENT] = _setting(
         5e-4, "Weight decay on all parameters.", ge=0, le=1e30

@@ -21,6 +21,7 @@ from fedflower.faults.placement import attackers
 from fedflower.learning.augment.views import AUGMENTATIONS
 from fedflower.learning.devices import pick_device
 from fedflower.learning.models import MODELS, build_model
+from fedflower.learning.optimizers import build_optimizer
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
 from fedflower.methods import METHODS
@@ -45,6 +46,7 @@ class Experiment:
                 raise setting_error("attack", given.attack, advice)
         else:
             self.method = registry.build("method", given.method, METHODS)
+        optimizer = build_optimizer(given.optimizer)
         self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
         if not is_plugin(given.model):
             registry.check("model", given.model, MODELS)
@@ -73,6 +75,7 @@ class Experiment:
             weight_decay=settings.weight_decay,
             clip_norm=settings.clip_norm,
             precision=settings.precision,
+            optimizer=optimizer,
         )
 
     @functools.cached_property

@@ -18,8 +18,8 @@ from torch import nn
 
 from fedflower.learning.devices import tensors_of, to_device
 from fedflower.learning.objectives import Batch, LossFunction, Outcome
+from fedflower.learning.optimizers import LocalSGD, StepOptions
 from fedflower.learning.precision import Precision, autocast
-from fedflower.learning.sgd import LocalSGD, SGDOptions
 
 MOST_GRAPHS = 8  # for one model; a client's data gives rise to two or three
 _graph_safe = {each for each in vars(nn).values() if isinstance(each, type)}
@@ -57,7 +57,7 @@ def can_replay(model: nn.Module, device: torch.device) -> bool:
 class Replays:
     """One model's optimiser, and a graph for each loss and shape of batch that it has met."""
 
-    def __init__(self, model: nn.Module, options: SGDOptions, precision: Precision) -> None:
+    def __init__(self, model: nn.Module, options: StepOptions, precision: Precision) -> None:
         self.optimizer, self._precision = LocalSGD(model, options), precision
         self._graphs: dict[Hashable, Step | None] = {}
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -124,7 +124,7 @@ class Replays:
 _kept: WeakKeyDictionary[nn.Module, tuple[Hashable, Replays]] = WeakKeyDictionary()
 
 
-def restart(model: nn.Module, options: SGDOptions, precision: Precision) -> Replays:
+def restart(model: nn.Module, options: StepOptions, precision: Precision) -> Replays:
     """Return the model's graphs with a fresh optimiser; new ones if they no longer fit."""
     places = tuple((t.data_ptr(), t.requires_grad) for t in tensors_of(model).values())
     fit = (options, precision, places)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fedflower.learning import cuda_graphs
 from fedflower.learning.devices import Weights, to_device
 from fedflower.learning.objectives import Batch, Objective
+from fedflower.learning.optimizers import LocalSGD, MakeOptimizer, StepOptions
 from fedflower.learning.precision import Precision, autocast, repeatable
-from fedflower.learning.sgd import LocalSGD, SGDOptions
 
 # Views are made for many steps at once, since each operation has a fixed cost for a call.
 # A CPU's chunk fits its cache. The chunk size sets the order of random draws, and so the result.
@@ -38,6 +38,12 @@ class Recipe:
     clip_norm: float = 0.0
     proximal_mu: float = 0.0
     precision: Precision = "auto"
+    optimizer: MakeOptimizer = LocalSGD
+
+    @property
+    def options(self) -> StepOptions:
+        """What the optimiser needs beside the learning rate."""
+        return StepOptions(self.momentum, self.weight_decay, self.clip_norm, self.proximal_mu)
 
     def steps_for(self, samples: int) -> int:
         """Return the number of steps on a set of this size."""
@@ -55,7 +61,7 @@ def train(
     rng: Generator,
     rate: Callable[[float], float] = lambda _: 1.0,
 ) -> dict[str, float]:
-    """Take SGD steps from a fresh optimiser, and return the metrics to report.
+    """Take steps from a fresh optimiser, and return the metrics to report.
 
     ``rate`` maps the share of these steps already taken to a factor on the learning rate.
     """
@@ -103,11 +109,11 @@ def _stepper(
     model: nn.Module, objective: Objective, recipe: Recipe, rng: Generator
 ) -> Callable[[Batch, float], Tensor]:
     """Return a function that takes one step on a batch at a learning rate, and gives the loss."""
-    options = SGDOptions(recipe.momentum, recipe.weight_decay, recipe.clip_norm, recipe.proximal_mu)
     precision = autocast(recipe.precision, objective.images.device)
     loss_function = objective.replayable()
-    if loss_function and cuda_graphs.can_replay(model, objective.images.device):
-        replays = cuda_graphs.restart(model, options, recipe.precision)
+    is_sgd = recipe.optimizer is LocalSGD
+    if loss_function and is_sgd and cuda_graphs.can_replay(model, objective.images.device):
+        replays = cuda_graphs.restart(model, recipe.options, recipe.precision)
 
         def replayed(batch: Batch, lr: float) -> Tensor:
             loss, mask = replays.step(model, loss_function, batch, (lr, *objective.draws(rng)))
@@ -116,7 +122,7 @@ def _stepper(
 
         return replayed
 
-    optimizer = LocalSGD(model, options)
+    optimizer = recipe.optimizer(model, recipe.options)
 
     def plain(batch: Batch, lr: float) -> Tensor:
         with precision:

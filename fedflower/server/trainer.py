@@ -46,6 +46,8 @@ class ServerTrainer:
         if is_plugin(settings.model) and (settings.num_labels or not is_plugin(settings.method)):
             images = torch.rand(2, *experiment.dataset.shape, device=experiment.device)
             require_trainable(settings.model, self._model, images, len(experiment.dataset.classes))
+        recipe = experiment.recipe(steps=0)
+        recipe.optimizer(self._model, recipe.options)  # a plug-in that does not fit is refused now
         if norms.static_layers(self._model) and not self.has_labels:
             advice = "static-batch takes its statistics from the server's images, and it has none."
             raise setting_error(

@@ -63,10 +63,11 @@ def answer(message, **config):
     [
         {"fraction_evaluate": 0.5, "edge_rule": "clip+median", "fraction_train": 1},
         {"client_compression": "sparsify", "edge_compression": "stochastic-rounding"},
+        {"optimizer": "adamw,beta1=0.5", "lr": 0.01},
         {"edge_rule": f"{FLOWER}:FedYogi", "cloud_rule": f"{FLOWER}:FedProx,proximal-mu=1"},
         {"cloud_rule": f"{FLOWER}:QFedAvg,client-learning-rate=0.1"},
     ],
-    ids=["robust", "compressed", "stateful", "pooled loss"],
+    ids=["robust", "compressed", "adamw", "stateful", "pooled loss"],
 )
 def test_real_edges_give_the_simulations_model_and_report(settings):
     rule = settings.get("edge_rule") if "cloud_rule" in settings else None
@@ -195,6 +196,7 @@ def test_nodes_that_have_no_place_are_told_why_and_the_missing_are_named():
     [
         ("model", "trap.py:f"),
         ("method", "trap:f"),
+        ("optimizer", "trap:f"),
         ("partition", "iid,x+trap.py:f"),
         ("label-partition", "trap.py:f"),
         ("dataset", "trap.py:f"),

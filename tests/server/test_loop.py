@@ -14,7 +14,7 @@ from fedflower.client.trainer import ClientTrainer
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.experiment import allocation
 from fedflower.learning.devices import weights_of
-from fedflower.learning.sgd import LocalSGD
+from fedflower.learning.optimizers import LocalSGD
 from fedflower.server.trainer import ServerTrainer
 from strategies.messaging import to_record
 from tests.helpers import model_bytes, tiny_experiment, tiny_run

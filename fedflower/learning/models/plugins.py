@@ -68,7 +68,7 @@ def _require_plain_state(plugin: Plugin, model: nn.Module) -> None:
     for name, value in model.state_dict().items():
         if not isinstance(value, Tensor):
             found, remedy = f"a {type(value).__name__}", "keep only tensors there"
-        elif isinstance(value, nn.parameter.UninitializedTensorMixin):
+        elif isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer):
             found, remedy = "in a lazy layer that is not used", "remove that layer"
         elif value.layout != torch.strided:
             found, remedy = "sparse", "store it dense, or register it with persistent=False"
