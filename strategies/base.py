@@ -30,6 +30,7 @@ from .tier.round import Round, log
 from .tier.rule import TierRule
 from .tier.rule_state import load_state, save_state
 from .tier.state import CLOUD, RoundReport, RoundState, stop_if_lost
+from .tier.statistics import MethodRequest
 from .tier.topology import Topology
 
 WINDOW_BYTES, SMALLEST_WINDOW = 2**28, 8
@@ -142,6 +143,7 @@ class RoundStrategy(Options, Strategy):
         timeout: float,
         observer: Observer | None = None,
         faults: FaultInjector | None = None,
+        request: MethodRequest | None = None,
     ) -> tuple[RoundState, RoundReport]:
         """Run the cloud round after ``state``, which is left as it was."""
         topology, memory = self._connect(grid, state.topology, timeout), dict(state.memory)
@@ -149,7 +151,7 @@ class RoundStrategy(Options, Strategy):
             self.tier_rules = {}
             load_state(self, memory, "strategy")
         server_round, arrays = state.round + 1, to_record(state.arrays)
-        children = self._open(server_round, from_record(arrays), topology, memory)
+        children = self._open(server_round, from_record(arrays), topology, memory, request)
         current = children.round
         current.own_loop, current.faults, current.observer = True, faults, observer or Observer()
         try:
@@ -224,7 +226,12 @@ class RoundStrategy(Options, Strategy):
         return topology
 
     def _open(
-        self, server_round: int, model: Arrays, topology: Topology, memory: Arrays
+        self,
+        server_round: int,
+        model: Arrays,
+        topology: Topology,
+        memory: Arrays,
+        request: MethodRequest | None = None,
     ) -> Clients:
         rules = (getattr(self, name, None) for name in ("edge_rule", "group_rule", "cloud_rule"))
         # A privacy wrapper sees no buffers, so none may become one unasked.
@@ -232,6 +239,7 @@ class RoundStrategy(Options, Strategy):
         guess = self._finds_buffers and not (self.buffers or is_private)
         spec = ModelSpec(model, usual_buffers(model) if guess else self.buffers)
         current = Round(self, server_round, model, spec, topology, memory, self.tier_rules)
+        current.request = request or current.request
         self._open_training = self._children_of(current)
         return self._open_training
 

@@ -172,13 +172,14 @@ class GroupedStrategy(RoundStrategy):
             is_global = self._gets_global_model(current, client)
             return current.model if is_global else _group_model(current, client.edge)
 
-        fresh, valid = {}, []
+        fresh, sums, valid = {}, {}, []
         for group, own in current.by_tier(replies):
             place, before = Place(group, current.sub_round), _group_model(current, group)
             step = current.step(place, before, self.group_rule, self.edge_quorum)
             clients.collect(step, own, sent)
             if model := step.finish():
                 fresh[group] = model, step.accepted, step.weight
+                sums[group] = step.statistics.total()
             valid += [] if step.lost else [group]
         place = Place("cloud", current.sub_round)
         cloud = current.step(place, current.model, self.cloud_rule, self.cloud_quorum)
@@ -190,7 +191,8 @@ class GroupedStrategy(RoundStrategy):
             for group in self._names:
                 model, accepted, weight = fresh.get(group, (_group_model(current, group), [], 1.0))
                 kept = _keep(current, group, model, len(accepted), server)
-                cloud.add(Update(group, weight, pooled_metrics(accepted or everyone), kept))
+                metrics = pooled_metrics(accepted or everyone)
+                cloud.add(Update(group, weight, metrics, kept, statistics=sums.get(group, {})))
         return self._end_sub_round(current.finish_cloud_step(cloud))
 
     def _discover(self, grid: Grid, timeout: float) -> Topology:

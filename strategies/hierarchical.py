@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from .base import RoundStrategy, streaming
 from .compression import Compressor
-from .messaging.arrays import Arrays, payload_bytes
+from .messaging.arrays import Arrays
 from .messaging.replies import NoUpdate, Update
 from .rules import Vector, require_whole
 from .rules.bound import Bound, two_tier_bound
@@ -168,7 +168,7 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
             ids = {edge: k for k, edge in enumerate(current.topology.edges)}
             asked = current.configure("cloud", self.cloud_rule, server_round, arrays, ids)
             current.config = next(iter(asked.values()), {})
-            current.report.traffic["cloud_to_edge"] = len(ids) * payload_bytes(arrays)
+            current.report.traffic["cloud_to_edge"] = len(ids) * edges.downlink_bytes(arrays)
         return edges.train_messages(arrays, {**config, **current.config})
 
     @streaming

@@ -81,10 +81,10 @@ class Diagnostics(Callback):
             self._divergence.add(start, end)
         if "diversity" in self._chosen:
             self._diversity.setdefault("update", Diversity()).add(self._update(start, end).values())
-        if "gradient-diversity" in self._chosen and "gradient" in update.statistics:
+        if "gradient-diversity" in self._chosen and "gradient" in update.records:
             expected = messaging.ModelSpec({name: start[name] for name in self._trainable})
             try:
-                gradient = expected.read(update.statistics["gradient"])
+                gradient = expected.read(update.records["gradient"])
             except errors.BadReplyError:
                 return  # a measurement must not cost the client its place in the round
             measure = self._diversity.setdefault("gradient", Diversity())

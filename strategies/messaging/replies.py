@@ -22,7 +22,7 @@ class Update(NamedTuple):
     """The checked reply of a client or an edge. With a ``weight`` of 0 it abstains.
 
     ``arrays`` is the model that it made from ``base``, and ``nbytes`` what that took to send.
-    ``statistics`` are its other array records, which are not checked.
+    ``statistics`` are its method's sums. ``records`` are its other arrays, which are not checked.
     """
 
     sender: str
@@ -31,7 +31,8 @@ class Update(NamedTuple):
     arrays: Arrays = {}  # noqa: RUF012  # never changed in place
     base: Arrays = {}  # noqa: RUF012
     nbytes: int = 0
-    statistics: Mapping[str, ArrayRecord] = {}
+    statistics: Arrays = {}  # noqa: RUF012
+    records: Mapping[str, ArrayRecord] = {}
 
 
 class NoUpdate(NamedTuple):

@@ -6,4 +6,5 @@ from .options import EdgeOptions
 from .remote_edges import EdgeServer
 from .rule_state import load_state, save_state
 from .state import MAX_LOST_ROUNDS, Place, RoundReport, RoundState, stop_if_lost
+from .statistics import MethodRequest, Range, as_record
 from .topology import Client, Topology

@@ -24,7 +24,8 @@ class Clients:
     @property
     def uplink(self) -> Uplink:
         """The link on which clients reply."""
-        return Uplink(self.round.spec, self.round.options, self.round.options.client_compression)
+        current, options = self.round, self.round.options
+        return Uplink(current.spec, options, options.client_compression, current.request)
 
     @property
     def step_number(self) -> int:
@@ -53,8 +54,14 @@ class Clients:
         if options.client_compression:
             rng = stream(options.seed, "client compression", *position, client.id)
             entries |= options.client_compression.request(current.spec, rng)
-        current.report.traffic["edge_to_client"] += payload_bytes(model)
-        return self.message(client, MessageType.TRAIN, model, entries)
+        current.report.traffic["edge_to_client"] += self.downlink_bytes(model)
+        message = self.message(client, MessageType.TRAIN, model, entries)
+        current.request.write(message.content)
+        return message
+
+    def downlink_bytes(self, model: ArrayRecord) -> int:
+        """Return the size of the arrays that go to one child for training."""
+        return payload_bytes(model) + payload_bytes(self.round.request.broadcast)
 
     def collect(
         self, step: TierStep, replies: Iterable[Message], sent: Callable[[Client], Arrays]

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from ..messaging.arrays import from_record, payload_bytes, to_record
+from ..messaging.arrays import Arrays, from_record, payload_bytes, to_record
 from ..messaging.replies import MAX_COUNT, NoUpdate, Update
 from ..sampling import sample, sample_sizes, stream
 from .clients import Clients
 from .options import EdgeOptions
 from .round import Round
 from .state import Place
-from .uplink import Uplink, pooled_metrics
+from .statistics import added
+from .uplink import pooled_metrics
 
 
 class LocalEdges(Clients):
@@ -22,7 +23,8 @@ class LocalEdges(Clients):
 
     def __init__(self, current: Round, options: EdgeOptions) -> None:
         super().__init__(current, options.edge_rounds)
-        self._options = options
+        self._options, self.edge_uplink = options, current.edge_uplink(options)
+        self._statistics: dict[str, Arrays] = {}  # of each edge, summed over its edge rounds
         self._models: dict[str, ArrayRecord] = {}  # of the edges that have aggregated
         self._weights: dict[str, float] = {}  # of each one's last step; 0 if its clients abstained
         self._accepted: dict[str, list[Update]] = {edge: [] for edge in current.topology.edges}
@@ -30,11 +32,6 @@ class LocalEdges(Clients):
         self._counts = np.zeros(max((c.id + 1 for c in current.topology.clients), default=0))
         known = current.memory.get("counts", self._counts)[: len(self._counts)]
         self._counts[: len(known)], current.memory["counts"] = known, self._counts
-
-    @property
-    def edge_uplink(self) -> Uplink:
-        """The link on which edges reply."""
-        return Uplink(self.round.spec, self._options, self._options.edge_compression)
 
     def train_messages(self, arrays: ArrayRecord, config: Mapping[str, Any]) -> list[Message]:
         """Sample each edge's clients, and send them its model: ``arrays`` until it has its own."""
@@ -84,7 +81,9 @@ class LocalEdges(Clients):
         weight = sum(float(self._counts[c.id]) if c.size is None else c.size for c in clients)
         weight = min(weight or self._weights[edge], MAX_COUNT)
         metrics, model = pooled_metrics(self._accepted[edge]), from_record(record)
-        return Update(edge, weight, metrics, model, self.round.model, payload_bytes(record))
+        statistics = self._statistics.pop(edge)
+        nbytes = payload_bytes(record) + payload_bytes(to_record(statistics))
+        return Update(edge, weight, metrics, model, self.round.model, nbytes, statistics)
 
     def content_of(self, update: Update) -> RecordDict:
         """Return an edge's update as it travels, compressed if that is asked for."""
@@ -108,6 +107,7 @@ class LocalEdges(Clients):
             current.observer.on_aggregation(place, base, model)
             self._weights[edge] = step.weight
             self._accepted[edge] += step.accepted
+            self._statistics[edge] = added(self._statistics.get(edge, {}), step.statistics.total())
             del step  # its float64 sum is twice the model's size
             self._models[edge] = to_record(model)
         elif not step.lost:

@@ -23,8 +23,8 @@ from .options import EdgeOptions
 from .round import Round
 from .rule import TierRule
 from .state import EVALUATION, Failure, RoundReport
+from .statistics import MethodRequest
 from .topology import Client, Topology
-from .uplink import Uplink
 
 ROUNDS_REMEMBERED = 3  # a resumed cloud may ask for a round again
 FAULT = "fault"
@@ -35,7 +35,7 @@ class RemoteEdges(Clients):
 
     def __init__(self, current: Round, options: EdgeOptions) -> None:
         super().__init__(current, 1)
-        self.edge_uplink = Uplink(current.spec, options, options.edge_compression)
+        self.edge_uplink = current.edge_uplink(options)
         self._edge_rounds = options.edge_rounds
 
     def deadline(self, timeout: float) -> float:
@@ -45,9 +45,11 @@ class RemoteEdges(Clients):
     def train_messages(self, arrays: ArrayRecord, config: Mapping[str, Any]) -> list[Message]:
         """Send each edge the cloud's model."""
         entries = {**config, "server-round": self.round.server_round}
-        return [
-            self._to(edge, MessageType.TRAIN, arrays, entries) for edge in self.round.topology.edges
-        ]
+        edges = self.round.topology.edges
+        messages = [self._to(edge, MessageType.TRAIN, arrays, entries) for edge in edges]
+        for message in messages:
+            self.round.request.write(message.content)
+        return messages
 
     def updates(self, replies: Iterable[Message]) -> Iterable[Update | NoUpdate]:
         """Yield each edge's update, and take over what it reports of its clients."""
@@ -103,6 +105,7 @@ class EdgeServer:
         model = from_record(arrays)
         spec = ModelSpec(model, self._options.buffers)
         current = Round(self._options, int(config["server-round"]), model, spec, self.topology)
+        current.request = MethodRequest.read(message.content)
 
         def send(messages: list[Message]) -> InOrder:
             messages.sort(key=lambda each: current.position(each.metadata.dst_node_id))

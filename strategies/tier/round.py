@@ -14,11 +14,13 @@ from ..messaging.exchange import InOrder
 from ..rules import Vector
 from ..rules.traits import AnyRule
 from .hooks import FaultInjector, Observer
-from .options import Options
+from .options import EdgeOptions, Options
 from .rule import TierRule
 from .state import Place, RoundReport
+from .statistics import MethodRequest, added
 from .step import TierStep
 from .topology import Topology
+from .uplink import Uplink
 
 log = logging.getLogger("flwr")  # where a Flower user already looks
 
@@ -40,6 +42,7 @@ class Round:
     rules: dict[str, TierRule] = field(default_factory=dict)
     observer: Observer = field(default_factory=Observer)
     faults: FaultInjector | None = None
+    request: MethodRequest = field(default_factory=MethodRequest)
     own_loop: bool = False  # else somebody else's loop calls the hooks
     sub_round: int = 1
     report: RoundReport = field(default_factory=RoundReport)
@@ -80,8 +83,14 @@ class Round:
         """Return the cloud's new model, if any. A round is lost when each such step in it is."""
         if model := step.finish(optimizer):
             self.observer.on_aggregation(step.place, self.model, model)
+            self.report.statistics = added(self.report.statistics, step.statistics.total())
         self.report.lost = step.lost and (self.report.lost or step.place.edge_round in (None, 1))
         return model
+
+    def edge_uplink(self, options: EdgeOptions) -> Uplink:
+        """Return the link on which edges reply."""
+        replies = options.edge_rounds * max(map(len, self.topology.edges.values()), default=1)
+        return Uplink(self.spec, options, options.edge_compression, self.request, replies)
 
     def position(self, node_id: int) -> int:
         """Return a node's place in the order in which replies are combined."""

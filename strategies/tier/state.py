@@ -77,7 +77,10 @@ class Aggregation(NamedTuple):
 
 @dataclass
 class RoundReport:
-    """What happened in one cloud round. ``traffic`` is payload bytes by link and direction."""
+    """What happened in one cloud round. ``traffic`` is payload bytes by link and direction.
+
+    ``statistics`` are the sums that reached the cloud.
+    """
 
     results: list[ClientResult] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
@@ -86,6 +89,7 @@ class RoundReport:
     traffic: Counter[str] = field(default_factory=Counter)
     metrics: MetricRecord | None = None
     lost: bool = False
+    statistics: Arrays = field(default_factory=dict)
 
     def warnings(self) -> list[str]:
         """Return a sentence for each drop and each note."""

@@ -12,6 +12,7 @@ from ..rules.traits import AnyRule, trimmed
 from .aggregators import Aggregator, RunningMean
 from .options import TooFew
 from .state import Aggregation, Failure, Place, RoundReport
+from .statistics import StatisticsSum
 
 
 class TierStep:
@@ -35,6 +36,7 @@ class TierStep:
         self.accepted: list[Update] = []  # with their integer arrays only
         self._spec, self._rule, self._aggregator = spec, rule, aggregator
         self._quorum, self._too_few, self._report = quorum, too_few, report
+        self.statistics = StatisticsSum(rule)
         self._fallback = None
         if too_few == "mean" and min_updates(rule) > 1:
             self._fallback = RunningMean(spec, aggregator.base, weighted=False)
@@ -61,6 +63,7 @@ class TierStep:
                     self._fallback.add(update)
         except BadReplyError as fault:
             return self.add(NoUpdate(update.sender, str(fault)))
+        self.statistics.add(update.statistics)
         integers = {name: update.arrays[name].copy() for name in self._spec.integers}
         self.accepted.append(Update(update.sender, update.weight, update.metrics, integers))
         return update

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from ..compression import ERROR_KEY, KEY, Compressor
 from ..errors import BadReplyError
@@ -22,17 +22,23 @@ from ..messaging.replies import (
     reason_of,
 )
 from .options import Options
+from .statistics import STATISTICS, MethodRequest, as_record
 
 MOST_POOLED, LONGEST_NAME = 64, 100
 
 
 @dataclass(frozen=True)
 class Uplink:
-    """The model that a tier expects, the names of the records, and any compression."""
+    """The model that a tier expects, the names of the records, and any compression.
+
+    One update on it holds the statistics of at most ``replies`` replies of clients.
+    """
 
     spec: ModelSpec
     options: Options
-    compressor: Compressor | None = None
+    compressor: Compressor | None
+    request: MethodRequest
+    replies: int = 1
 
     def read(
         self, sender: str, reply: Message | RecordDict, base: Arrays | None
@@ -52,9 +58,13 @@ class Uplink:
                 arrays = self.compressor.unpack(base, record, self.spec)
             else:
                 arrays = self.spec.read(record)
+            nbytes, statistics = payload_bytes(record), {}
+            if self.request.ranges and (record := records.pop(STATISTICS, ArrayRecord())):
+                statistics = self.request.checked(record, self.replies)
+                nbytes += payload_bytes(record)
         except BadReplyError as fault:
             return NoUpdate(sender, str(fault))
-        return Update(sender, weight, metrics, arrays, base, payload_bytes(record), records)
+        return Update(sender, weight, metrics, arrays, base, nbytes, statistics, records)
 
     def write(self, update: Update, rng: np.random.Generator | None = None) -> RecordDict:
         """Return the content of the reply for an update. With ``rng``, it may be compressed."""
@@ -67,7 +77,8 @@ class Uplink:
             )
         else:
             record = to_record(update.arrays)
-        return RecordDict({self.options.arrayrecord_key: record, "metrics": metrics})
+        arrays = {self.options.arrayrecord_key: record, **as_record(update.statistics)}
+        return RecordDict({**arrays, "metrics": metrics})
 
 
 def pooled_metrics(updates: Sequence[Update]) -> Metrics:

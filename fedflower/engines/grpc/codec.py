@@ -15,7 +15,7 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 
 from fedflower.engines.grpc.protocol import BEGIN, FRAME_BYTES, MORE, ProtocolError, words
 from fedflower.engines.internals.flower_messages import from_bytes, to_bytes, with_content
-from fedflower.strategies import errors, messaging
+from fedflower.strategies import errors, messaging, tier
 
 HEAD = struct.Struct("!QQQ")  # the request's number, and the two parts of a Size
 LENGTH = struct.Struct("!Q")
@@ -28,6 +28,11 @@ class Size(NamedTuple):
 
     outline: int
     arrays: int
+
+    def with_statistics(self, request: Message) -> "Size":
+        """Return a request's size, plus that of the statistics that it asks for."""
+        asked = tier.MethodRequest.read(request.content).reply_bytes if request.has_content() else 0
+        return Size(self.outline, self.arrays + asked)
 
     def excess_over(self, request: "Size") -> str | None:
         """Return why a reply of this size is too large for its request, if it is."""

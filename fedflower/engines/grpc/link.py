@@ -30,7 +30,7 @@ class Request:
     def __init__(self, number: int, message: Message) -> None:
         self.number = number
         self.packet: Packet | None = Packet.of(message)
-        self.size = self.packet.size
+        self.size = self.packet.size.with_statistics(message)
         self.reply: Message | None = None
         self.settled = threading.Event()
         self._envelope = with_content(message, RecordDict())

@@ -98,7 +98,7 @@ def _work(
             raise TypeError(f"the reply is a {type(reply).__name__}, not a Message")
         packet = Packet.of(reply)
         # The parent would cut the connection; this way the node keeps its place.
-        if excess := packet.size.excess_over(job.size):
+        if excess := packet.size.excess_over(job.size.with_statistics(job.message)):
             raise FedflowerError(f"it made {excess}")
     except Refusal as refusal:
         finish(failure(str(refusal)), last=True)
