@@ -82,7 +82,7 @@ def test_a_moved_run_resumes_with_more_rounds_and_keeps_its_latest_checkpoints()
 def test_a_resume_refuses_to_become_another_run(tmp_path):
     write_mnist(tmp_path / "data")
     before = tiny_run(out="a", dataset="mnist", data_dir="data", rounds=2)
-    with pytest.raises(InputError, match=r"lr = 0\.5: a resume can change only rounds"):
+    with pytest.raises(InputError, match=r"lr = 0\.5: a resume can change only .*rounds"):
         resumed(lr=0.5)
     with pytest.raises(InputError, match="already at round 2"):
         resumed(rounds=1)

@@ -90,7 +90,7 @@ HUGE = {"descr": "<f8", "fortran_order": False, "shape": (10**9,)}
 def test_an_unsound_array_is_refused(dtype, shape, data):
     record = ArrayRecord({"w": Array(dtype, shape, "numpy.ndarray", data)})
     packet = Packet.of(Message(RecordDict({"arrays": record}), 5, "train"))
-    with pytest.raises(ProtocolError, match="array 'w' is not a sound"):
+    with pytest.raises(ProtocolError, match="array 'w' is not a valid"):
         assemble(list(packet.frames(1)))
 
 

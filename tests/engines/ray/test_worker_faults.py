@@ -10,7 +10,7 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedflower import RunError
-from fedflower.engines.ray import runtime
+from fedflower.engines.internals import flower_simulation
 from fedflower.engines.ray.simulation import simulation
 from strategies import HierarchicalStrategy
 from tests.strategies.nodes import f32, final, grid_of, record
@@ -161,9 +161,9 @@ def test_the_functions_inside_flowers_engine_take_what_we_pass():
     def parameters(function):
         return " ".join(inspect.signature(function).parameters)
 
-    assert parameters(runtime.vce_api.run_api) == (
+    assert parameters(flower_simulation.vce_api.run_api) == (
         "app_fn backend_fn nodes_mapping state_factory node_info_stores f_stop metrics"
     )
-    assert parameters(runtime.vce_api.worker) == (
+    assert parameters(flower_simulation.vce_api.worker) == (
         "messageins_queue messageres_queue node_info_store backend f_stop metrics"
     )
