@@ -89,5 +89,5 @@ def _simulate(settings: Settings, folder: Path | None, verbose: bool, quiet: boo
     from fedflower.callbacks.terminal import Terminal
     from fedflower.launch import Launcher
 
-    launcher = Launcher(settings, Terminal(quiet=quiet), settings.engine)
-    return launcher.run(launcher.engine(verbose=verbose), folder)
+    launcher = Launcher(settings, Terminal(quiet=quiet), settings.engine, folder)
+    return launcher.run(launcher.engine(verbose=verbose))

@@ -2,13 +2,14 @@
 
 import functools
 import re
+from pathlib import Path
 
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedflower.client import run_spec
+from fedflower.client import run_spec, state
 from fedflower.client.deployed import deployed_client
-from fedflower.client.trainer import ClientTrainer
+from fedflower.client.trainer import ClientTrainer, Task
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Value
 from fedflower.deployment import discovery
@@ -17,11 +18,12 @@ from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
 from fedflower.runs.deployment import Registration
-from fedflower.strategies import compression_mod, messaging
+from fedflower.strategies import compression_mod, messaging, tier
 
 telemetry.prepare_app_process()
 
 app = ClientApp()
+SAVED_MODEL = "saved-model"  # in a resumed simulation's run-config, beside the settings
 
 
 @app.train()
@@ -64,16 +66,25 @@ def _train(message: Message, context: Context) -> Message:
         int(str(config.get(key, 1))) for key in ("server-round", "edge-round")
     )
     proximal_mu = float(str(config.get("proximal-mu", 0)))  # as Flower's FedProx sends it
-    trained, metrics = trainer.train(weights, client_id, server_round, edge_round, proximal_mu)
+    kept: state.LentState | state.OwnState
+    if simulation := message.content.config_records.get(state.SIMULATION):
+        trainer.learner.require_digest(str(simulation["frozen"]))
+        kept = state.LentState(message)
+    else:
+        kept = state.OwnState(context, server_round, edge_round)
+    broadcast = messaging.from_record(tier.MethodRequest.read(message.content).broadcast)
+    task = Task(client_id, server_round, weights, broadcast, kept.arrays)
+    trained = trainer.train(task, edge_round, proximal_mu)
+    metrics = trained.metrics
     if "loss" in metrics:  # under the name that Flower's apps use, and its QFedAvg reads
         metrics["train_loss"] = metrics["loss"]
     content = RecordDict({"metrics": MetricRecord({**metrics})})
+    kept.keep(trained, content)
     if metrics["num-examples"]:
-        content["arrays"] = messaging.to_record(trained)
+        content["arrays"] = messaging.to_record(trained.weights)
+        content.update(tier.as_record(trained.statistics))
         if config.get("gradient-in-edge-round") == edge_round:
-            content["gradient"] = messaging.to_record(
-                trainer.gradient(weights, client_id, server_round)
-            )
+            content["gradient"] = messaging.to_record(trainer.gradient(task))
     return Message(content, reply_to=message)
 
 
@@ -108,4 +119,7 @@ def _stated(key: str, context: Context) -> int | None:
 @functools.lru_cache(maxsize=1)
 def _trainer(_run_id: int, run_config: tuple[tuple[str, Value], ...]) -> ClientTrainer:
     """Load the data once for each run in a worker, which serves many clients."""
-    return ClientTrainer(Experiment(resolve(dict(run_config))))
+    saved = (given := dict(run_config)).pop(SAVED_MODEL, None)
+    return ClientTrainer(
+        Experiment(resolve(given), saved_model=Path(str(saved)) if saved else None)
+    )

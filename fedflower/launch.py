@@ -17,7 +17,7 @@ from fedflower.engines.launch import launch
 from fedflower.errors import FedflowerError
 from fedflower.experiment.allocation import allocate
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import BASELINE, CONFIG, Run
+from fedflower.runs.result import BASELINE, CONFIG, MODEL, Run
 from fedflower.server.callback import CallbackList
 from fedflower.server.loop import Engine, RoundLoop
 from fedflower.server.resume import require_same_run
@@ -25,28 +25,49 @@ from fedflower.server.setup import Server
 
 
 class Launcher:
-    """One run, on the engine that ``where`` names. Building it checks, and writes nothing."""
+    """One run, on the engine that ``where`` names. Building it checks, and writes nothing.
 
-    def __init__(self, settings: Settings, terminal: Terminal, where: str) -> None:
+    With ``resumed``, it goes on from the latest valid checkpoint in that folder.
+    """
+
+    def __init__(
+        self, settings: Settings, terminal: Terminal, where: str, resumed: Path | None = None
+    ) -> None:
+        self._resumed = resumed
         chosen_diagnostics(settings)  # before the data is loaded, like the next
         own = chosen_callbacks(settings.callbacks)
         self._terminal, self._where, deployed = terminal, where, where == "deployed"
         self.server = server = Server(
-            settings, allocate_at_cloud if deployed else allocate, deployed=deployed
+            settings,
+            allocate_at_cloud if deployed else allocate,
+            deployed=deployed,
+            saved_model=resumed and resumed / MODEL,
         )
         # A round's line is complete before it is written, and written before its checkpoint.
-        files = Diagnostics(server), SummaryFile(server), MetricsFile(), Checkpointing(server)
+        files = (
+            Diagnostics(server),
+            SummaryFile(server),
+            MetricsFile(),
+            Checkpointing(server, terminal.warn),
+        )
         report = [Report(terminal.warn)] if settings.report == "yes" else []
         self._callback = CallbackList([*files, *report, Console(server, terminal, where), *own])
 
     def engine(self, *, verbose: bool = False) -> Engine:
         """Return the simulation that the settings name, with fedflower's ClientApp."""
         what = self.server.settings, client_app.app, self.server.experiment.device
-        return launch(*what, prepare=client_app.prepare, warn=self._terminal.warn, verbose=verbose)
+        saved = {client_app.SAVED_MODEL: str(self._resumed / MODEL)} if self._resumed else None
+        return launch(
+            *what,
+            prepare=client_app.prepare,
+            warn=self._terminal.warn,
+            verbose=verbose,
+            more_config=saved,
+        )
 
-    def run(self, engine: Engine, resume: Path | None = None) -> Run:
-        """Train in a new run folder, or go on from the latest valid checkpoint in ``resume``."""
-        server, warn = self.server, self._terminal.warn
+    def run(self, engine: Engine) -> Run:
+        """Train, and return the result."""
+        server, warn, resume = self.server, self._terminal.warn, self._resumed
         with RunFolder.open(resume) if resume else RunFolder.create(server.settings) as folder:
             lines = folder.metrics()
             if checkpoint := folder.checkpoints.latest(warn, expected=bool(lines)):
@@ -68,8 +89,9 @@ class Launcher:
             update=changes | {"ray_address": None, "out": str(path)}
         )
         try:
-            alone = Launcher(settings, Terminal(silent=True), self._where)
-            run = alone.run(alone.engine(), path if (path / CONFIG).exists() else None)
+            resumed = path if (path / CONFIG).exists() else None
+            alone = Launcher(settings, Terminal(silent=True), self._where, resumed)
+            run = alone.run(alone.engine())
         except FedflowerError as error:  # this run's own result stands without it
             self._terminal.warn(f"no baseline, as the run on the labels alone failed: {error}")
             return None
@@ -86,5 +108,5 @@ class Launcher:
 def cloud(given: Mapping[str, object], config: str | Path | None, terminal: Terminal) -> Cloud:
     """Return the cloud of a new deployed run; or, where ``out`` holds one, of the rest of that."""
     settings, resumed = cloud_settings(given, config)
-    launcher = Launcher(settings, terminal, "deployed")
+    launcher = Launcher(settings, terminal, "deployed", resumed)
     return Cloud(launcher.server, launcher.run, resumed)

@@ -30,3 +30,6 @@ def _no_downloads(monkeypatch):
         raise OSError("tests download nothing")
 
     monkeypatch.setattr("urllib.request.urlopen", refuse)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no-models")

@@ -24,6 +24,8 @@ def _shortened(monkeypatch):
     brief = SHORT | {"engine": "in-process", "report": "no"}
 
     def resolve(given, config=None):
+        if given.get("preset") == "photos":  # a model that needs no download
+            given = given | {"model": "timm,name=test_vit,weights=none", "image_size": 32}
         return resolution.resolve(brief | resolution.normalise(given), config)
 
     monkeypatch.setattr("fedflower.api.resolve", resolve)

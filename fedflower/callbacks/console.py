@@ -41,13 +41,17 @@ class Console(Callback):
             self._server.driver,
             self._server.state.round,
         )
-        settings, parameters = experiment.settings, self._server.trainer.parameters
+        settings, trainer = experiment.settings, self._server.trainer
+        sent = f", of which {trainer.sent:,} travel" * (trainer.sent < trainer.parameters)
         where = self._engine if experiment.clients_train else "no clients"
         self._out.print(
             f"{settings.dataset}: {settings.method} with {settings.model} "
-            f"({parameters:,} parameters) on {experiment.device.type}, {where}",
+            f"({trainer.parameters:,} parameters{sent}) on {experiment.device.type}, {where}",
             style="bold",
         )
+        if sent:
+            layers = dict.fromkeys(name.rpartition(".")[0] or name for name in trainer.layer_kinds)
+            self._out.print(f"Trained: {_listed(list(layers))}")
         if settings.own_data:  # so that a misread layout shows at once
             data = experiment.dataset
             self._out.print(
@@ -65,6 +69,8 @@ class Console(Callback):
         self._out.print(
             f"Run folder: {run.path}" + (f" (resumed after round {done})" if done else "")
         )
+        if trainer.learner.training.model is not trainer.learner.model and not done:
+            self._out.print("Round 1 is the slow one: the frozen backbone sees each new image once")
         of_rules = [*driver.warnings, *driver.bound.warnings] if experiment.clients_train else []
         for warning in (*experiment.dataset.notes, *of_rules, *self._server.warnings):
             self._terminal.warn(warning)
@@ -122,6 +128,8 @@ class Console(Callback):
             source = (
                 "clients, attackers included" if run.summary["attackers"] else "unlabelled images"
             )
+            if self._server.experiment.method.works_on_features:
+                source += " and from fitting the head without gradient steps"
             self._out.print(f"The labels alone reach {alone:.2%}: {gain} from {source}")
         if (run.path / REPORT).exists():
             self._out.print(f"Report: {run.path / REPORT}")

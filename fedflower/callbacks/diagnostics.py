@@ -127,4 +127,4 @@ class Diagnostics(Callback):
 
     def _snapshot(self, name: str, model: Weights) -> None:
         if "snapshots" in self._chosen:
-            self._folder.write_snapshot(self._round, name, model)
+            self._folder.write_snapshot(self._round, name, self._trainer.learner.whole(model))

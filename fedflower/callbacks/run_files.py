@@ -1,10 +1,12 @@
 """The callbacks that write the run folder: its setup and summary, metrics and checkpoints."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from flwr.app import ConfigRecord
 
 from fedflower.core.files import Record
+from fedflower.experiment.exported import save_graph
 from fedflower.experiment.preview import preview_of
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
@@ -45,14 +47,20 @@ class MetricsFile(Callback):
 
 @dataclass
 class Checkpointing(Callback):
-    """Writes a checkpoint and ``model.safetensors``, after pretraining and after each round."""
+    """Writes a checkpoint and ``model.safetensors``, after pretraining and after each round.
+
+    Both hold the whole model, with its frozen part.
+    """
 
     server: Server
+    warn: Callable[[str], None]
 
     def on_run_start(self, run: Run) -> None:
         self._folder = RunFolder(run.path)
         if self.server.state.arrays:  # a resume, which may have gone back a round
-            self._folder.write_model(self.server.state.arrays)
+            self._folder.write_model(self.server.trainer.learner.whole(self.server.state.arrays))
+        elif warning := save_graph(self.server.experiment, run.path):
+            self.warn(warning)
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
         if state.round == 0:
@@ -64,6 +72,7 @@ class Checkpointing(Callback):
 
     def _save(self, state: tier.RoundState) -> None:
         settings, data = self.server.settings, self.server.experiment.dataset.fingerprint
-        checkpoint = Checkpoint(state.round, state.arrays, state.memory, data, settings.as_config())
+        model = self.server.trainer.learner.whole(state.arrays)
+        checkpoint = Checkpoint(state.round, model, state.memory, data, settings.as_config())
         self._folder.checkpoints.save(checkpoint, keep=settings.keep_checkpoints)
-        self._folder.write_model(state.arrays)
+        self._folder.write_model(model)

@@ -44,6 +44,7 @@ def _scalars(metrics: Record, classes: list[str]) -> Iterator[tuple[str, object]
     for name, accuracy in zip(classes, metrics["per_class_accuracy"] or (), strict=False):
         yield f"per_class_accuracy/{plain(name)}", accuracy
     yield from ((f"bytes/{link}", size) for link, size in metrics["bytes"].items())
+    yield "pseudo_label_accuracy", metrics.get("pseudo_label_accuracy")
     yield "server/loss", (metrics["server"] or {}).get("loss")
     yield from ((f"clients/{key}", client_mean(metrics, key)) for key in ("loss", "accepted"))
     yield from ((f"clients/{key}", len(metrics[key])) for key in ("abstained", "dropped"))

@@ -18,9 +18,11 @@ from fedflower.errors import setting_error
 @nodes.security_flags
 @click.option("--data", metavar="PATH", help="Local folder or .npz; unset: a named data set.")
 @setting_flags(["data-dir", "device", "threads"], defaults=False)
-@click.option("--model", metavar="TEXT", help="The model plug-in, if the cloud uses one.")
+@click.option("--model", metavar="TEXT", help="The cloud's plug-in, or timm model with a file.")
 @click.option("--method", metavar="TEXT", help="The method plug-in, if the cloud uses one.")
 @click.option("--optimizer", metavar="TEXT", help="The optimizer plug-in, if the cloud uses one.")
+@click.option("--augment", metavar="TEXT", help="The augment plug-in, if the cloud uses one.")
+@click.option("--lr-schedule", metavar="TEXT", help="The schedule plug-in, if the cloud uses one.")
 @click.option("--app", metavar="MODULE:APP", help="A Flower ClientApp to host; unset: fedflower's.")
 @click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="A node_config entry.")
 def client(

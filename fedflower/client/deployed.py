@@ -55,7 +55,7 @@ def _build(
     if data:
         held_out = settings.fraction_test if settings.fraction_evaluate else 0
         train, test, notes = load_share(
-            absolute(data), spec.classes, spec.shape, held_out, client_id
+            absolute(data), spec.classes, spec.shape, held_out, client_id, settings.resize
         )
         for note in notes:
             print(f"Warning: {plain(note)}", file=sys.stderr)
@@ -75,7 +75,8 @@ def _build(
         if experiment.dataset.fingerprint != spec.data:
             raise InputError(f"this node's copy of {settings.dataset} differs from the cloud's.")
     trainer = ClientTrainer(experiment)
-    if digest_of(trainer.weights()) != spec.arrays:
+    if digest_of(trainer.learner.weights()) != spec.arrays:
         advice = "its arrays here differ from the cloud's in name or shape; use the same code."
         raise setting_error("model", settings.model, advice)
+    trainer.learner.require_digest(spec.frozen)
     return DeployedClient(trainer, len(experiment.partition.clients[client_id]))

@@ -14,7 +14,7 @@ from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from fedflower.config.paths import NAMED_SETS
+from fedflower.config.paths import NAMED_SETS, split_weights
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import FIELDS, Settings, Value, tagged
 from fedflower.config.tags import Tag
@@ -31,6 +31,7 @@ class RunSpec(BaseModel):
     """The training settings, and what the model and its images look like.
 
     ``data`` is the fingerprint of a named set, and ``arrays`` a digest of the model's shapes.
+    ``frozen`` is a digest of the tensors that each node builds itself, if there are any.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -44,6 +45,7 @@ class RunSpec(BaseModel):
     data: str
     arrays: str
     buffers: tuple[str, ...]
+    frozen: str = ""
 
     def record(self) -> ConfigRecord:
         """Return the run spec as a message carries it."""
@@ -78,6 +80,8 @@ def public_settings(settings: Settings) -> dict[str, Value]:
 
 def marked(key: str, value: Value) -> Value:
     """Return a value as it is, or the mark that stands for a plug-in or for files."""
+    if key == "model":  # each node has its own source of the weights, and a digest must agree
+        value = split_weights(str(value))[0]
     if _is_plain(key, value):
         return value
     steps = steps_of(str(value))
@@ -130,6 +134,8 @@ def _is_plain(key: str, value: Value) -> bool:
     if not isinstance(value, str):
         return True
     if key == "dataset" and name_of(value) not in NAMED_SETS:
+        return False
+    if key == "model" and split_weights(value)[1] is not None:
         return False
     is_path = Path(name_of(value)).name != name_of(value) or ".npz" in value.lower()
     return bool(PLAIN.fullmatch(value)) and not is_path and not value.startswith(OWN)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from fedflower.core.files import absolute
 from fedflower.core.import_paths import is_plugin, pinned
-from fedflower.core.specs import name_of
+from fedflower.core.specs import name_of, pairs_of
 
 NO_DATA = "none"
 NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
@@ -45,6 +45,22 @@ def _pinned(value: object) -> object:
     return pinned(value) if isinstance(value, str) else value
 
 
+def split_weights(model: str) -> tuple[str, str | None]:
+    """Return a timm model's spec without the file that its weights come from, and that file."""
+    pairs = pairs_of(model) if name_of(model) == "timm" else []
+    for pair in pairs:
+        option, _, file = (piece.strip() for piece in pair.partition("="))
+        if option.lower() == "weights" and file != "none":
+            return ",".join(["timm", *(other for other in pairs if other is not pair)]), file
+    return model, None
+
+
+def _model(value: object) -> object:
+    spec, file = split_weights(value) if isinstance(value, str) else (value, None)
+    return f"{spec},weights={absolute(file)}" if file else _pinned(value)
+
+
+Model = Annotated[str, BeforeValidator(_model)]
 Location = Annotated[str, BeforeValidator(_absolute)]
 Pluggable = Annotated[str, BeforeValidator(_pinned)]
 SetOrPath = Annotated[str, BeforeValidator(_set_or_path)]

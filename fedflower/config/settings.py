@@ -10,7 +10,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from fedflower.config.consistency import require_consistent
-from fedflower.config.paths import NAMED_SETS, Location, PartitionOrPath, Pluggable, SetOrPath
+from fedflower.config.paths import (
+    NAMED_SETS,
+    Location,
+    Model,
+    PartitionOrPath,
+    Pluggable,
+    SetOrPath,
+)
 from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
@@ -67,11 +74,14 @@ class Settings(BaseModel):
     layout: Annotated[Literal["auto", "classes", "clients"], PARTITION] = _setting(
         "auto", "Whether the top folders of your own data are classes or clients."
     )
-    image_size: Annotated[int | None, PARTITION] = _setting(
+    image_size: Annotated[int | None, PARTITION | CLIENT] = _setting(
         None,
-        "Side that your own images are resized to; unset: their size if small, else 32.",
+        "Side that images are resized to; unset: a timm model's own, or theirs if small, or 32.",
         ge=4,
         le=1024,
+    )
+    resize: Annotated[Literal["stretch", "crop", "pad"], PARTITION | CLIENT] = _setting(
+        "stretch", "How your own images become square; for a timm model, the default is crop."
     )
     classes: Annotated[str | None, SERVER] = _setting(
         None, "For a cloud with dataset none: the classes, as cat,dog."
@@ -174,15 +184,24 @@ class Settings(BaseModel):
     )
 
     # Learning
-    model: Annotated[Pluggable, CLIENT | NODE] = _setting(
-        "cnn", "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18 or wrn28."
+    model: Annotated[Model, PARTITION | CLIENT | NODE] = _setting(
+        "cnn",
+        "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18, wrn28; or a "
+        "pretrained backbone, as timm,name=resnet18.",
+    )
+    trainable: Annotated[str, CLIENT] = _setting(
+        "all", "What is trained and sent: all, head, parts of the model as layer4+fc, or lora."
+    )
+    send_frozen: Annotated[Literal["yes", "no"], CLIENT] = _setting(
+        "no", "Send the model's frozen tensors too, for nodes that cannot build them."
     )
     method: Annotated[Pluggable, PARTITION | CLIENT | NODE] = _setting(
         "alternate",
         "Training on pseudo-labels: alternate (SemiFL), semifl (with its paper's options), "
-        "consistency or fixmatch, self-training; on labels: supervised (FedAvg), labels-only.",
+        "adaptive, fl2, consistency or fixmatch, self-training, gaussian-mixture (on a frozen "
+        "backbone); on labels: supervised (FedAvg), labels-only.",
     )
-    augment: Annotated[str, CLIENT] = _setting(
+    augment: Annotated[Pluggable, CLIENT | NODE] = _setting(
         "standard,chance=1,cutout=0.3", "Weak and strong augmentation: standard, or none."
     )
     local_steps: Annotated[int | None, CLIENT] = _setting(
@@ -197,7 +216,7 @@ class Settings(BaseModel):
         "Optimiser of clients and the server: sgd, adamw, or a plug-in as torch.optim:RMSprop.",
     )
     lr: Annotated[float, CLIENT] = _setting(0.1, "Learning rate.", gt=0, le=1e30)
-    lr_schedule: Annotated[str, CLIENT] = _setting(
+    lr_schedule: Annotated[Pluggable, CLIENT | NODE] = _setting(
         "cosine", "Learning-rate schedule: constant, cosine, ssfl-cosine, exponential or step."
     )
     warmup_rounds: Annotated[float, CLIENT] = _setting(
@@ -292,6 +311,8 @@ class Settings(BaseModel):
             given = {"baseline": "yes"} | given
         if name_of(str(given.get("strategy"))) == "grouped":
             given = grouped_defaults(given)
+        if name_of(str(given.get("model"))) == "timm":
+            given = {"resize": "crop"} | given
         if given.get("attack", "none") != "none" and str(given.get("hostile-edges", 0)) == "0":
             given = {"fraction-attackers": USUAL_ATTACKERS} | given
         return {usual: None for usual, other in ALTERNATIVES if other in given} | given

@@ -11,6 +11,7 @@ from fedflower.data.builtin.digits import digits
 from fedflower.data.builtin.mnist import emnist, fashion_mnist, mnist
 from fedflower.data.dataset import Dataset, Shape
 from fedflower.data.files.cache import cache_dir
+from fedflower.data.files.images import Resize
 from fedflower.data.files.layouts import Layout
 from fedflower.data.files.own import load_own
 from fedflower.data.files.plugins import dataset_plugin
@@ -33,12 +34,18 @@ def load_dataset(
     *,
     layout: Layout = "auto",
     image_size: int | None = None,
+    resize: Resize = "stretch",
     fraction_test: float = 0.2,
     shape: Shape | None = None,
 ) -> Dataset:
     """Load a set by name, absolute path or plug-in. The keywords are those of ``load_own``."""
     read = functools.partial(
-        load_own, layout=layout, image_size=image_size, fraction_test=fraction_test, shape=shape
+        load_own,
+        layout=layout,
+        image_size=image_size,
+        resize=resize,
+        fraction_test=fraction_test,
+        shape=shape,
     )
     folder = Path(data_dir) if data_dir else cache_dir()
     if is_plugin(spec) and not os.path.lexists(spec):

@@ -42,9 +42,7 @@ def cloud_settings(
 class Cloud:
     """A deployed run's server, before its nodes have registered. ``run`` trains it."""
 
-    def __init__(
-        self, server: Server, run: Callable[[Engine, Path | None], Run], resumed: Path | None
-    ) -> None:
+    def __init__(self, server: Server, run: Callable[[Engine], Run], resumed: Path | None) -> None:
         self.server, self.settings, self._run, self._resumed = server, server.settings, run, resumed
         self.saved, data = Deployment.load(resumed) if resumed else None, server.experiment.dataset
         if not server.experiment.clients_train:
@@ -61,6 +59,7 @@ class Cloud:
             data="" if self.settings.own_data else data.fingerprint,
             arrays=digest_of(server.trainer.weights()),
             buffers=tuple(sorted(server.trainer.buffers)),
+            frozen=server.trainer.learner.digest,
         )
 
     def is_finished(self) -> bool:
@@ -77,6 +76,4 @@ class Cloud:
         """Run the rounds with the registered clients, whose ``nodes`` are in order of their ids."""
         self.server.register(deployment)
         self.server.connect(nodes, edge_nodes)
-        return self._run(
-            contextlib.nullcontext(run_spec.attached(grid, self.run_spec)), self._resumed
-        )
+        return self._run(contextlib.nullcontext(run_spec.attached(grid, self.run_spec)))

@@ -9,7 +9,13 @@ from fedflower.data.files.own import DEFAULT_SIDE
 from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import choose_labels, label_candidates, set_aside
 from fedflower.errors import setting_error
-from fedflower.experiment.allocation import all_labelled, allocate, dataset_of, unless_given
+from fedflower.experiment.allocation import (
+    all_labelled,
+    allocate,
+    dataset_of,
+    side_of,
+    unless_given,
+)
 
 USUAL_MEAN, USUAL_STD = 0.5, 0.25
 
@@ -56,7 +62,7 @@ def _without_data(settings: Settings) -> tuple[Settings, Dataset]:
         raise setting_error(
             "diagnostics", settings.diagnostics, "edge-accuracy needs data at the cloud."
         )
-    side, channels = settings.image_size or DEFAULT_SIDE, 1 if settings.colour == "grey" else 3
+    side, channels = side_of(settings) or DEFAULT_SIDE, 1 if settings.colour == "grey" else 3
     empty = Split(np.empty((0, channels, side, side), np.uint8), np.empty(0, np.int64))
     mean, std = (USUAL_MEAN,) * channels, (USUAL_STD,) * channels
     return settings, Dataset(empty, empty, classes, mean, std, mirror=False)

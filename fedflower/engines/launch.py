@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from flwr.app import Context
@@ -24,12 +24,13 @@ def launch(
     prepare: Callable[[Context], object],
     warn: Callable[[str], None],
     verbose: bool = False,
+    more_config: Mapping[str, str] | None = None,
 ) -> contextlib.AbstractContextManager[Grid]:
     """Check the engine's settings, and return what yields a Grid with all the clients' nodes.
 
     Entering it is quick: workers start, and call ``prepare``, in the background.
     """
-    address, run_config = settings.cluster_address, settings.as_config()
+    address, run_config = settings.cluster_address, {**settings.as_config(), **(more_config or {})}
     if address and settings.engine == "in-process":
         advice = "the in-process engine uses no Ray; use engine = 'simulation', or 'local' here."
         raise setting_error("ray-address", address, advice)

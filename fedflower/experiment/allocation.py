@@ -1,4 +1,4 @@
-"""From settings to the data set and its partition, without torch or Flower.
+"""From settings to the data set and its partition, without Flower.
 
 The data determines some settings: a folder for each client fixes ``clients``, and twelve
 images are too few for the default ten clients. Such a setting follows the data unless it was given.
@@ -36,9 +36,20 @@ def dataset_of(settings: Settings) -> Dataset:
         settings.dataset,
         settings.data_dir,
         layout=settings.layout,
-        image_size=settings.image_size,
+        image_size=side_of(settings),
+        resize=settings.resize,
         fraction_test=settings.fraction_test,
     )
+
+
+def side_of(settings: Settings) -> int | None:
+    """Return the side to decode images at. A timm model enlarges a named set's itself."""
+    if name_of(settings.model) != "timm":
+        return settings.image_size
+    from fedflower.learning.models.pretrained import timm_model  # late, since it imports torch
+
+    named = timm_model(settings.model)
+    return settings.image_size or named.side if named and settings.own_data else None
 
 
 def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:

@@ -1,10 +1,13 @@
 """The components that the settings name, built alike by the server and every client."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 import torch
 from torch import nn
 
@@ -12,15 +15,17 @@ from fedflower.config.settings import Settings
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import seeded_globals, stream
-from fedflower.data.dataset import Dataset, Indices
+from fedflower.data.dataset import UNLABELLED, Dataset, Indices
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import setting_error
 from fedflower.experiment.allocation import allocate
 from fedflower.faults.attacks import flips_labels
 from fedflower.faults.placement import attackers
-from fedflower.learning.augment.views import AUGMENTATIONS
-from fedflower.learning.devices import pick_device
-from fedflower.learning.models import MODELS, build_model
+from fedflower.learning.augment.plugins import build_views
+from fedflower.learning.devices import Weights, load_weights, pick_device
+from fedflower.learning.models import build_model, check_model
+from fedflower.learning.models.pretrained import timm_model
+from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.optimizers import build_optimizer
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
@@ -32,9 +37,15 @@ Allocate = Callable[[Settings], tuple[Settings, Dataset, Partition]]
 
 
 class Experiment:
-    """A run's data, partition, method and model. Building one validates their settings."""
+    """A run's data, partition, method and model. Building one validates their settings.
 
-    def __init__(self, given: Settings, allocate: Allocate = allocate) -> None:
+    ``saved_model`` is the file of a run that is resumed. It spares a timm model its source.
+    """
+
+    def __init__(
+        self, given: Settings, allocate: Allocate = allocate, saved_model: Path | None = None
+    ) -> None:
+        self.saved_model = saved_model
         # What needs no data is checked first, since data may take a download or a decode.
         self.device = pick_device(given.device)
         if is_plugin(given.method):
@@ -48,11 +59,13 @@ class Experiment:
             self.method = registry.build("method", given.method, METHODS)
         optimizer = build_optimizer(given.optimizer)
         self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
-        if not is_plugin(given.model):
-            registry.check("model", given.model, MODELS)
-        registry.check("augment", given.augment, AUGMENTATIONS)
+        check_model(given.model)
+        self._timm, views = timm_model(given.model), build_views(given.augment)
 
         self.settings, self.dataset, self.partition = allocate(given)
+        if self._timm:
+            mean, std = self._timm.moments(self.dataset.shape[0])
+            self.dataset = dataclasses.replace(self.dataset, mean=mean, std=std)
         settings, data = self.settings, self.dataset
         self._require_labels()
         self.sizes: Sequence[int | None] = [len(held) for held in self.partition.clients]
@@ -63,9 +76,7 @@ class Experiment:
             or self.method.clients_have_all_labels
             or settings.labels_at == "clients"
         )
-        self.views = registry.build(
-            "augment", settings.augment, AUGMENTATIONS, data.mean, data.std, data.mirror
-        )
+        self.views = views(data)
         self.evaluation_split = self.partition.evaluation_split(data)
         self.recipe = functools.partial(
             Recipe,
@@ -97,12 +108,42 @@ class Experiment:
             raise setting_error("edges", count, advice)
         self.partition = dataclasses.replace(self.partition, edge=edge)
 
-    def new_model(self) -> nn.Module:
-        """Return the seed's initial model, on the device."""
-        data, rng = self.dataset, stream(self.settings.seed, "model")
+    def samples_of(self, client_id: int) -> tuple[Indices, Indices]:
+        """Return a client's unlabelled samples, and those whose labels it is meant to have."""
+        held = self.partition.clients[client_id]
+        if self.method.clients_have_all_labels:
+            known = self.dataset.train.labels[held] != UNLABELLED
+        else:
+            known = np.isin(held, self.partition.labelled)
+        return held[~known], held[known]
+
+    def new_model(self, *, pretrained: bool = True, purpose: str = "model") -> nn.Module:
+        """Return the seed's initial model on the device, frozen as ``trainable`` says."""
+        settings, data = self.settings, self.dataset
+        rng, saved = stream(settings.seed, purpose), self._saved_weights() if pretrained else None
         with seeded_globals(rng):
             torch.manual_seed(int(rng.integers(2**63)))
-            return build_model(self.settings.model, data.shape, len(data.classes), self.device)
+            model = build_model(
+                *(settings.model, data.shape, len(data.classes), self.device),
+                side=settings.image_size,
+                pretrained=pretrained and not saved,
+            )
+        set_trainable(model, settings.trainable, len(data.classes))
+        if saved:
+            try:
+                load_weights(model, saved)
+            except RuntimeError:
+                advice = f"the weights in {self.saved_model} are another model's."
+                raise setting_error("model", settings.model, advice) from None
+        return model
+
+    def _saved_weights(self) -> Weights | None:
+        if self._timm and self.saved_model:
+            with contextlib.suppress(
+                OSError, safetensors.SafetensorError
+            ):  # then the source serves
+                return safetensors.numpy.load_file(self.saved_model)
+        return None
 
     def rate(self, server_round: int, sub_round: int, sub_rounds: int) -> Callable[[float], float]:
         """Return the schedule within one of the ``sub_rounds`` of a cloud round."""
@@ -116,6 +157,6 @@ class Experiment:
             advice = f"{settings.method} learns the classes from labels; give one or more for each."
             raise setting_error("num-labels", 0, advice)
         server_trains = settings.server_steps or settings.server_epochs or settings.pretrain_steps
-        if settings.labels_at == "server" and not server_trains:
+        if settings.labels_at == "server" and not (server_trains or self.method.works_on_features):
             advice = "with pretrain-steps = 0 too, no label is ever used; raise one of them."
             raise setting_error("server-steps", 0, advice)

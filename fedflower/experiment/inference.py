@@ -19,10 +19,12 @@ from fedflower.data.loading import load_dataset
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.allocation import dataset_of
+from fedflower.experiment.exported import GRAPH, load_graph
 from fedflower.learning import evaluation
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, load_weights, pick_device, to_device
 from fedflower.learning.models import build_model
+from fedflower.learning.models.trainable import set_trainable
 from fedflower.runs.checkpoints import Checkpoints
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.result import CHECKPOINTS, MODEL, PARTITION, SUMMARY, Run, saved_settings
@@ -43,9 +45,14 @@ class Trained:
         self._views = Views(tuple(given["mean"]), tuple(given["std"]), mirror=False)
         self._checkpoints = Checkpoints(run.path / CHECKPOINTS)
         self._round = run.summary["round"] if server_round is None else server_round
-        self._model = build_model(
-            self._settings.model, self._shape, len(self.classes), self._device
-        )
+        try:
+            self._model = self._built()
+        except InputError:
+            if not (run.path / GRAPH).exists():
+                raise
+            self._model = load_graph(run.path, self._weights(server_round))
+            self._device = torch.device("cpu")
+            return
         try:
             load_weights(self._model, self._weights(server_round))
         except RuntimeError:
@@ -59,7 +66,7 @@ class Trained:
             readable, pixels = [], []
             for path in paths[start : start + evaluation.BATCH]:
                 try:
-                    pixels.append(images.read(path, self._shape))
+                    pixels.append(images.read(path, self._shape, self._settings.resize))
                     readable.append(path)
                 except InputError as error:
                     yield error
@@ -94,6 +101,13 @@ class Trained:
             },
             "clients": {name: accuracy(right[share]) for name, share in shares.items()},
         }
+
+    def _built(self) -> torch.nn.Module:
+        settings, classes = self._settings, len(self.classes)
+        what = settings.model, self._shape, classes, self._device
+        model = build_model(*what, side=settings.image_size, pretrained=False)
+        set_trainable(model, settings.trainable, classes)  # for LoRA's tensors
+        return model
 
     def _weights(self, server_round: int | None) -> Weights:
         if server_round is None:
@@ -153,12 +167,17 @@ class Trained:
     ) -> tuple[Split, dict[str, Indices]]:
         layout = settings.layout if changes.get("layout") else "auto"
         dataset = load_dataset(
-            settings.dataset, settings.data_dir, layout=layout, shape=self._shape
+            settings.dataset,
+            settings.data_dir,
+            layout=layout,
+            resize=settings.resize,
+            shape=self._shape,
         )
         split = self._renumbered(settings.dataset, dataset)
         if split.images.shape[1:] != self._shape:  # a named set of another size
             each = (Image.fromarray(x.transpose(1, 2, 0).squeeze()) for x in split.images)
-            split = Split(np.stack([images.fit(x, self._shape) for x in each]), split.labels)
+            fitted = [images.fit(x, self._shape, settings.resize) for x in each]
+            split = Split(np.stack(fitted), split.labels)
         owned = enumerate(dataset.client_names)
         return split, {name: np.flatnonzero(split.owners == k) for k, name in owned}
 

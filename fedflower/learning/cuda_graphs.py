@@ -84,8 +84,8 @@ class Replays:
         def run(inputs: Batch) -> Outcome:
             lr, *draws = inputs[0].unbind()
             with autocast(self._precision, device):
-                loss, mask = loss_function(model, inputs[1:], draws)
-            return self.optimizer.step(loss, lr), mask
+                loss, labels = loss_function(model, inputs[1:], draws)
+            return self.optimizer.step(loss, lr), labels
 
         if key in self._graphs or len(self._graphs) >= MOST_GRAPHS:
             return run(inputs)

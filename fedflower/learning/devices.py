@@ -1,6 +1,6 @@
 """Choosing the device, and moving arrays to and from it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,9 +57,9 @@ def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return pinned.to(device, non_blocking=True)
 
 
-def weights_of(model: torch.nn.Module) -> Weights:
+def weights_of(model: torch.nn.Module, without: Collection[str] = ()) -> Weights:
     """Return a copy of the model's ``state_dict`` as NumPy arrays."""
-    state = model.state_dict()
+    state = {name: t for name, t in model.state_dict().items() if name not in without}
     if not (gpus := {t.device for t in state.values() if t.is_cuda}):
         return {name: np.array(t.cpu().numpy(), order="C") for name, t in state.items()}
     # These land in pinned memory, which the arrays then keep: one wait, and no second copy.
@@ -70,14 +70,18 @@ def weights_of(model: torch.nn.Module) -> Weights:
 
 
 @torch.no_grad()
-def load_weights(model: torch.nn.Module, weights: Mapping[str, NDArray[Any]]) -> None:
-    """Load arrays into the model's own tensors, strictly."""
-    tensors = tensors_of(model)
+def load_weights(
+    model: torch.nn.Module, weights: Mapping[str, NDArray[Any]], without: Collection[str] = ()
+) -> None:
+    """Load arrays into the model's own tensors, strictly. Those ``without`` stay as they are."""
+    tensors = {name: t for name, t in tensors_of(model).items() if name not in without}
     if tensors.keys() != weights.keys() or any(
         t.shape != weights[n].shape for n, t in tensors.items()
     ):
         # torch knows of tied and unsaved tensors, and says what does not fit.
-        model.load_state_dict({name: torch.from_numpy(np.array(a)) for name, a in weights.items()})
+        state = {name: t for name, t in model.state_dict().items() if name in without}
+        state |= {name: torch.from_numpy(np.array(a)) for name, a in weights.items()}
+        model.load_state_dict(state)
         return
     for name, tensor in tensors.items():
         array = weights[name]

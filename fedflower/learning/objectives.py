@@ -16,13 +16,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.data.dataset import Indices
-from fedflower.learning.devices import to_device
+from fedflower.learning.devices import Weights, to_device
 from fedflower.learning.logits import as_logits
 
 Batch = tuple[Tensor, ...]
 Draws = Sequence[float | Tensor]
-Outcome = tuple[Tensor, Tensor | None]  # the loss, and the mask of any pseudo-labels that it made
+Outcome = tuple[Tensor, Tensor | None]  # the loss, and any pseudo-labels that it made
+PseudoLabels = tuple[Tensor, Tensor]  # positions among a client's unlabelled images, and classes
 LossFunction = Callable[[nn.Module, Batch, Draws], Outcome]
+MASKED = -1  # in place of a pseudo-label that is not confident enough
 
 
 class Objective(ABC):
@@ -60,8 +62,8 @@ class Objective(ABC):
         """Return the loss on some rows of ``inputs``."""
         if (function := self.loss_function()) is None:
             raise NotImplementedError(f"{type(self).__name__} has neither loss nor loss_function")
-        loss, mask = function(model, batch, self.draws(rng))
-        self.record_mask(mask)
+        loss, labels = function(model, batch, self.draws(rng))
+        self.record_pseudo_labels(labels)
         return loss
 
     def loss_function(self) -> LossFunction | None:
@@ -76,8 +78,23 @@ class Objective(ABC):
         """Return the random numbers that the loss function takes in one step."""
         return ()
 
-    def record_mask(self, mask: Tensor | None) -> None:  # noqa: B027
-        """Record which pseudo-labels the loss function accepted in one step."""
+    def record_pseudo_labels(self, labels: Tensor | None) -> None:  # noqa: B027
+        """Record the pseudo-labels that the loss function made in one step."""
+
+    def after_step(self, model: nn.Module, lr: float) -> None:  # noqa: B027
+        """Act after the optimiser's step, while the parameters still have their gradients."""
+
+    def pseudo_labels(self) -> PseudoLabels | None:
+        """Return the pseudo-labels that were trained on, if any were made."""
+        return None
+
+    def statistics(self, model: nn.Module) -> Weights:
+        """Return the sums to send up with the trained model."""
+        return {}
+
+    def state(self) -> Weights | None:
+        """Return what the client keeps for its next message; ``None`` keeps what it had."""
+        return None
 
     def metrics(self) -> dict[str, float]:
         """Return what to report beside the loss."""
@@ -114,10 +131,10 @@ class Sum:
     unlabelled: LossFunction
 
     def __call__(self, model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
-        """Return the sum, and the second loss's mask."""
+        """Return the sum, and the second loss's pseudo-labels."""
         first, _ = self.labelled(model, batch[:2], ())
-        second, mask = self.unlabelled(model, batch[2:], draws)
-        return first + second, mask
+        second, labels = self.unlabelled(model, batch[2:], draws)
+        return first + second, labels
 
 
 class WithLabels(Objective):
@@ -164,6 +181,10 @@ class WithLabels(Objective):
         """Return the unlabelled loss's draws."""
         return self._unlabelled.draws(rng) if self._both else ()
 
-    def record_mask(self, mask: Tensor | None) -> None:
-        """Pass the mask on to the loss that made it."""
-        self._unlabelled.record_mask(mask)
+    def record_pseudo_labels(self, labels: Tensor | None) -> None:
+        """Pass the pseudo-labels on to the loss that made them."""
+        self._unlabelled.record_pseudo_labels(labels)
+
+    def pseudo_labels(self) -> PseudoLabels | None:
+        """Return the unlabelled loss's pseudo-labels."""
+        return self._unlabelled.pseudo_labels()

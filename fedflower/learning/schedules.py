@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 
 from fedflower.core import registry
+from fedflower.core.import_paths import is_plugin
+from fedflower.core.plugins import load
 
 Schedule = Callable[[float], float]
 
@@ -58,5 +60,23 @@ SCHEDULES: registry.Registry[Schedule] = {
 
 def build_schedule(spec: str, warmup: float, rounds: int) -> Schedule:
     """Return the named schedule, after a straight climb from 0 over ``warmup`` rounds."""
-    decay = registry.build("lr-schedule", spec, SCHEDULES, warmup, rounds)
+    if is_plugin(spec):
+        decay = _schedule_plugin(spec, rounds)
+    else:
+        decay = registry.build("lr-schedule", spec, SCHEDULES, warmup, rounds)
     return lambda position: position / warmup if position < warmup else decay(position)
+
+
+def _schedule_plugin(spec: str, rounds: int) -> Schedule:
+    plugin = load("lr-schedule", spec)
+    own = plugin.bound(("position", "rounds"))
+
+    def schedule(position: float) -> float:
+        with plugin.wrap_errors(f"at position {position:g}, it"):
+            factor = float(own(position, rounds))
+        if not 0 <= factor < math.inf:
+            raise plugin.refusal(f"at position {position:g} it gave {factor}, not 0 or more.")
+        return factor
+
+    schedule(0.0)  # so that one that does not fit is refused before training
+    return schedule

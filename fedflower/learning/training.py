@@ -73,7 +73,8 @@ def train(
     total = torch.zeros((), device=device)
     with repeatable(device, rng):
         for number, batch in enumerate(batches(objective, steps, recipe.batch_size, rng)):
-            total += step(batch, recipe.lr * rate(number / steps))
+            total += step(batch, lr := recipe.lr * rate(number / steps))
+            objective.after_step(model, lr)
     return {"steps": steps, "loss": total.item() / steps} | objective.metrics()
 
 
@@ -87,6 +88,7 @@ def gradient(model: nn.Module, objective: Objective, size: int, rng: Generator) 
     return {
         name: np.array((torch.zeros_like(p) if p.grad is None else p.grad).cpu().numpy(), order="C")
         for name, p in model.named_parameters()
+        if p.requires_grad
     }
 
 
@@ -116,8 +118,8 @@ def _stepper(
         replays = cuda_graphs.restart(model, recipe.options, recipe.precision)
 
         def replayed(batch: Batch, lr: float) -> Tensor:
-            loss, mask = replays.step(model, loss_function, batch, (lr, *objective.draws(rng)))
-            objective.record_mask(mask)
+            loss, labels = replays.step(model, loss_function, batch, (lr, *objective.draws(rng)))
+            objective.record_pseudo_labels(labels)
             return loss
 
         return replayed

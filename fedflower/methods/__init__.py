@@ -3,8 +3,11 @@
 import functools
 
 from fedflower.core import registry
+from fedflower.methods.adaptive import Adaptive
 from fedflower.methods.base import Method
 from fedflower.methods.fixmatch import FixMatch
+from fedflower.methods.fl2 import FL2
+from fedflower.methods.gaussian_mixture import GaussianMixture
 from fedflower.methods.self_training import SelfTraining
 from fedflower.methods.semifl import SemiFL
 from fedflower.methods.supervised import LabelsOnly, Supervised
@@ -12,6 +15,9 @@ from fedflower.methods.supervised import LabelsOnly, Supervised
 METHODS: registry.Registry[Method] = {
     "alternate": SemiFL,
     "semifl": functools.partial(SemiFL, mix=0.75, balance=0.0),  # with the paper's options
+    "adaptive": Adaptive,
+    "fl2": FL2,
+    "gaussian-mixture": GaussianMixture,
     "consistency": FixMatch,
     "fixmatch": FixMatch,
     "self-training": SelfTraining,

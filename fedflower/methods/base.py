@@ -1,13 +1,17 @@
-"""What the training methods share: a client's data, and the choice of its objective."""
+"""The method seam: what a client minimises, and what a method keeps and sends beside the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.learning.augment.views import Views
+from fedflower.learning.devices import Weights
 from fedflower.learning.objectives import CrossEntropy, Objective, WithLabels
+
+# For each statistic: its shape, and the least and the most that one client's values may be.
+Ranges = dict[str, tuple[tuple[int, ...], float, float]]
 
 
 @dataclass(frozen=True)
@@ -15,13 +19,16 @@ class LocalData:
     """One client's samples, on its device. The unlabelled ones have no labels to look at.
 
     ``relabel`` has an entry for each class. A client with one learns ``relabel[target]`` in
-    place of every label and pseudo-label, as a label-flipping attacker does.
+    place of every label and pseudo-label, as a label-flipping attacker does. ``broadcast`` came
+    with the model, and ``state`` is what the client kept from its last message.
     """
 
     unlabelled: Tensor
     labelled: Tensor
     labels: Tensor
     relabel: Tensor | None = None
+    broadcast: Weights = field(default_factory=dict)
+    state: Weights = field(default_factory=dict)
 
     @property
     def targets(self) -> Tensor:
@@ -29,12 +36,28 @@ class LocalData:
         return self.labels if self.relabel is None else self.relabel[self.labels]
 
 
+@dataclass(frozen=True)
+class ServerSide:
+    """What a method has at the server: the model, which it may change, and the labelled samples."""
+
+    model: nn.Module
+    labelled: Tensor
+    labels: Tensor
+    clients: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """A way for clients to train. The base class learns from whatever labels they hold."""
+    """A way to train. The base class learns from whatever labels clients hold, and keeps nothing.
+
+    A method holds only its options. Its state goes in and comes out as arrays, which checkpoints
+    keep. With ``works_on_features``, its model is the linear head on a frozen backbone, and its
+    samples are that backbone's features.
+    """
 
     uses_unlabelled: ClassVar[bool] = False
     clients_have_all_labels: ClassVar[bool] = False
+    works_on_features: ClassVar[bool] = False
 
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
@@ -45,6 +68,26 @@ class Method:
             return labelled
         unlabelled = self._unlabelled(model, data, views, rng)
         return WithLabels(unlabelled, labelled) if labelled.size else unlabelled
+
+    def weight(self, objective: Objective) -> float:
+        """Return how much a client's update counts at its edge. With 0, the client abstains."""
+        return objective.size
+
+    def statistic_ranges(self, model: nn.Module) -> Ranges:
+        """Return the statistics that clients send up."""
+        return {}
+
+    def initial_server_state(self, server: ServerSide) -> Weights:
+        """Return the server's state for round 1."""
+        return {}
+
+    def broadcast(self, state: Weights) -> Weights:
+        """Return what clients get of the server's state."""
+        return state
+
+    def update_server(self, server: ServerSide, state: Weights, sums: Weights) -> Weights:
+        """Return the server's next state, from the sums of a cloud round's statistics."""
+        return state
 
     def _unlabelled(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator

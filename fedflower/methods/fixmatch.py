@@ -17,7 +17,15 @@ from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.logits import as_logits
-from fedflower.learning.objectives import Batch, Draws, LossFunction, Objective, Outcome
+from fedflower.learning.objectives import (
+    MASKED,
+    Batch,
+    Draws,
+    LossFunction,
+    Objective,
+    Outcome,
+    PseudoLabels,
+)
 from fedflower.methods.base import LocalData, PseudoLabelling
 
 
@@ -26,7 +34,7 @@ class FixMatch(PseudoLabelling):
     """The method. It holds only its threshold, so it is also the pure loss function."""
 
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
-        """Return the loss and the mask, from one forward pass over both views."""
+        """Return the loss and the pseudo-labels, from one forward pass over both views."""
         weak, strong = as_logits(model(torch.cat(batch[:2]))).chunk(2)
         return self._masked_loss(weak, strong, *batch[2:])
 
@@ -42,7 +50,7 @@ class FixMatch(PseudoLabelling):
             labels = relabel.gather(1, labels[:, None]).flatten()
         mask = confidence >= self.threshold
         losses = functional.cross_entropy(student.float(), labels, reduction="none")
-        return (losses * mask).mean(), mask
+        return (losses * mask).mean(), labels.where(mask, MASKED)
 
     def _unlabelled(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
@@ -54,9 +62,11 @@ class _OnlinePseudoLabels(Objective):
     def __init__(self, method: FixMatch, data: LocalData, views: Views) -> None:
         self.images, self._method, self._views = data.unlabelled, method, views
         self._relabel = data.relabel
-        self._accepted, self._seen = torch.zeros((), device=self.images.device), 0
+        self._positions: list[Tensor] = []
+        self._labels: list[Tensor] = []  # they stay on the device, so that no step waits for it
 
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
+        self._positions.append(index)
         views = self._method.views_of(self.images[index], self._views, rng)
         # A loss function holds no tensor, so any relabelling is one more input.
         return views if self._relabel is None else (*views, self._relabel.expand(len(index), -1))
@@ -64,10 +74,18 @@ class _OnlinePseudoLabels(Objective):
     def loss_function(self) -> LossFunction:
         return self._method
 
-    def record_mask(self, mask: Tensor | None) -> None:
-        if mask is not None:  # counted on the device, so that no step waits for it
-            self._accepted += mask.sum()
-            self._seen += len(mask)
+    def record_pseudo_labels(self, labels: Tensor | None) -> None:
+        if labels is not None:
+            self._labels.append(labels.clone())  # a CUDA graph's next step would overwrite them
+
+    def pseudo_labels(self) -> PseudoLabels | None:
+        if not self._labels:
+            return None
+        positions, labels = torch.cat(self._positions), torch.cat(self._labels)
+        return positions[labels != MASKED], labels[labels != MASKED]
 
     def metrics(self) -> dict[str, float]:
-        return {"accepted": self._accepted.item() / self._seen} if self._seen else {}
+        if not self._labels:
+            return {}
+        labels = torch.cat(self._labels)
+        return {"accepted": (labels != MASKED).sum().item() / len(labels)}

@@ -22,7 +22,7 @@ class SelfTraining(FixMatch):
     """The method, and its pure loss function."""
 
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
-        """Return the loss and the mask, from a pass in evaluation mode and one in training mode."""
+        """Return the loss and the pseudo-labels, which a pass in evaluation mode makes."""
         with torch.no_grad():
             teacher = as_logits(model.eval()(batch[0]))
         return self._masked_loss(teacher, as_logits(model.train()(batch[0])), *batch[1:])

@@ -16,20 +16,17 @@ is favoured more.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedflower.data.dataset import Indices
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import to_device
-from fedflower.learning.evaluation import logits_of
 from fedflower.learning.logits import as_logits
 from fedflower.learning.objectives import (
     Batch,
-    CrossEntropy,
     Draws,
     LossFunction,
     Objective,
@@ -37,6 +34,7 @@ from fedflower.learning.objectives import (
     cross_entropy,
 )
 from fedflower.methods.base import LocalData, PseudoLabelling
+from fedflower.methods.pseudo_labels import FixedPseudoLabels, weak_probabilities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +54,11 @@ class SemiFL(PseudoLabelling):
     def _unlabelled(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        return _FixedPseudoLabels(self, model, data, views, rng)
+        probabilities = weak_probabilities(model, data, views, rng)
+        accepted = probabilities.amax(dim=1) >= self.threshold
+        if self.mix:
+            return _WithMixup(self.mix, probabilities, accepted, data, views, self.balance)
+        return FixedPseudoLabels(probabilities, accepted, data, views, self.balance)
 
 
 def _mixup_loss(model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
@@ -67,41 +69,19 @@ def _mixup_loss(model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
     return loss + share * own + (1 - share) * other, None
 
 
-class _FixedPseudoLabels(CrossEntropy):
-    def __init__(
-        self, method: SemiFL, model: nn.Module, data: LocalData, views: Views, rng: Generator
-    ) -> None:
-        logits = logits_of(model, data.unlabelled, lambda batch: views.weak(batch, rng))
-        confidence, labels = logits.softmax(dim=1).max(dim=1)
-        labels = labels if data.relabel is None else data.relabel[labels]
-        accepted = (confidence >= method.threshold).nonzero().flatten()
-        super().__init__(data.unlabelled[accepted], labels[accepted], views.strong)
-        self._offered, self._pseudo_labels = data.unlabelled, labels
-        self._weak, self._mix, self._balance = views.weak, method.mix, method.balance
-
-    def order(self, length: int, rng: Generator) -> Indices:
-        if not self._balance:
-            return super().order(length, rng)
-        labels = self.labels.cpu().numpy()
-        weights = np.bincount(labels)[labels] ** -float(self._balance)
-        return rng.choice(len(labels), length, p=weights / weights.sum())
+class _WithMixup(FixedPseudoLabels):
+    def __init__(self, mix: float, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._mix = mix
 
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
-        fixed = super().inputs(index, rng)
-        if not self._mix:
-            return fixed
-        sampled = to_device(rng.integers(len(self._offered), size=len(index)), index.device)
-        weak, partners = (
-            self._weak(self.images[index], rng),
-            self._weak(self._offered[sampled], rng),
-        )
-        return *fixed, weak, partners, self._pseudo_labels[sampled]
+        fixed, offered, weak = super().inputs(index, rng), self._data.unlabelled, self._views.weak
+        sampled = to_device(rng.integers(len(offered), size=len(index)), index.device)
+        own, partners = weak(self.images[index], rng), weak(offered[sampled], rng)
+        return *fixed, own, partners, self._all_labels[sampled]
 
     def draws(self, rng: Generator) -> tuple[float, ...]:
-        return (float(rng.beta(self._mix, self._mix)),) if self._mix else ()
-
-    def metrics(self) -> dict[str, float]:
-        return {"accepted": len(self.images) / len(self._offered)}
+        return (float(rng.beta(self._mix, self._mix)),)
 
     def loss_function(self) -> LossFunction:
-        return _mixup_loss if self._mix else cross_entropy
+        return _mixup_loss

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedflower.config.resolution import normalise, resolve
+from fedflower.config.resolution import normalise, read_file, resolve
 from fedflower.config.settings import Settings, tagged
 from fedflower.config.tags import Tag
+from fedflower.core.import_paths import is_plugin
 from fedflower.errors import setting_error
 from fedflower.runs.result import PARTITION, saved_settings
 
@@ -24,6 +25,9 @@ def resumed_settings(
     settings = resolve(
         {key: changes[key] for key in tagged(Tag.RESUMABLE) if key in changes}, saved
     )
+    if is_plugin(settings.model) and "send-frozen" not in read_file(saved):
+        # Such a run has sent whole models, which its momentum and its rules' state span.
+        settings = settings.model_copy(update={"send_frozen": "yes"})
     if settings.saved_partition and (folder / PARTITION).exists():
         # The run has its own copy of a saved partition, so the original may have gone.
         return settings.model_copy(update={"partition": str(folder / PARTITION)})

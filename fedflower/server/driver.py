@@ -3,11 +3,12 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin
 from fedflower.errors import setting_error
 from fedflower.experiment.components import Experiment
@@ -15,7 +16,9 @@ from fedflower.faults.injector import SimulatedFaults
 from fedflower.learning.devices import Weights
 from fedflower.server.aggregation import build_rule, tier_options
 from fedflower.server.callback import Callback
+from fedflower.server.method_state import MethodState
 from fedflower.server.plugin_state import PluginState
+from fedflower.server.simulated_clients import SimulatedClients
 from fedflower.server.trainer import ServerTrainer
 from fedflower.strategies import base, errors, rules, sampling, tier
 
@@ -39,7 +42,8 @@ class RoundDriver(ABC):
         self._config_keys = {"server-round", "proximal-mu", "gradient-in-edge-round"}  # are heeded
         self.warnings: list[str] = []
         self.server_metrics: dict[str, float] | None = None
-        self.plugin_state = PluginState()
+        self.pseudo_label_accuracy: float | None = None
+        self.plugin_state, self._method = PluginState(), MethodState(experiment.method, trainer)
         if (wanted := self._settings.clients_per_round or 0) > (clients := self._settings.clients):
             raise setting_error(
                 "clients-per-round", wanted, f"there are {clients} clients; use no more."
@@ -80,6 +84,10 @@ class RoundDriver(ABC):
         self.bound = self.strategy.bad_client_bound(topology, settings.hostile_edges)
         return topology
 
+    def first_state(self, state: tier.RoundState) -> tier.RoundState:
+        """Return the state for round 1: the pretrained model, and the method's own state."""
+        return self._method.started(dataclasses.replace(state, arrays=self._trainer.first_model()))
+
     def run_round(
         self, grid: Grid | None, state: tier.RoundState, config: ConfigRecord, callback: Callback
     ) -> Outcome:
@@ -106,9 +114,20 @@ class RoundDriver(ABC):
         if grid is None:
             return dataclasses.replace(state, round=state.round + 1), tier.RoundReport()
         faults = self.faults if settings.simulates_faults else None
+        simulated, request = self._simulated(grid, state), self._method.request(state)
         state, report = self.strategy.train_round(
-            grid, state, config, settings.deadline, callback, faults
+            cast("Grid", simulated or grid),
+            state,
+            config,
+            settings.deadline,
+            callback,
+            faults,
+            request,
         )
+        self.pseudo_label_accuracy = simulated.pseudo_label_accuracy if simulated else None
+        if simulated and not report.lost:
+            state = dataclasses.replace(state, memory=simulated.kept_in(state.memory))
+        state = self._method.updated(state, report)
         self.plugin_state.record(self.strategy, state.memory)
         adapters = (rule.adapter for rule in self.strategy.tier_rules.values() if rule.adapter)
         if ignored := {key for each in adapters for key in each.config_keys} - self._config_keys:
@@ -116,6 +135,14 @@ class RoundDriver(ABC):
             keys = ", ".join(sorted(ignored))
             report.notes.append(f"fedflower's own clients ignore these config keys: {keys}")
         return state, report
+
+    def _simulated(self, grid: Grid, state: tier.RoundState) -> SimulatedClients | None:
+        """Return the simulation's Grid, unless plain messages will do."""
+        experiment, frozen = self._experiment, self._trainer.learner.digest
+        is_needed = frozen or experiment.method.uses_unlabelled or is_plugin(self._settings.method)
+        if self._deployed or not is_needed:
+            return None
+        return SimulatedClients(grid, experiment, state, frozen)
 
     def _train_server(
         self,
@@ -144,7 +171,7 @@ class RoundDriver(ABC):
 
     def _shared_options(self) -> dict[str, Any]:
         settings = self._settings
-        workers, fitting = settings.num_workers, WINDOW_BYTES // 4 // self._trainer.parameters
+        workers, fitting = settings.num_workers, WINDOW_BYTES // 4 // self._trainer.sent
         window = max(workers + 1, min(WINDOW_PER_WORKER * workers, fitting))
         return tier_options(settings, self._trainer.buffers) | {
             "fraction_evaluate": settings.fraction_evaluate,

@@ -13,6 +13,7 @@ from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
 from fedflower.core.specs import name_of
+from fedflower.errors import setting_error
 from fedflower.server.aggregation import edge_options, require_honoured
 from fedflower.server.callback import Callback
 from fedflower.server.driver import Outcome, RoundDriver
@@ -44,6 +45,9 @@ class Groups(RoundDriver):
 
     def _build(self) -> Any:
         settings = self._settings
+        if self._experiment.method.works_on_features:
+            advice = "it sets the cloud's model, which groups never start from; use hierarchical."
+            raise setting_error("method", settings.method, advice)
         self._require_unused(
             {
                 "cloud-momentum": (0, "groups are never reset to a cloud model"),

@@ -43,9 +43,7 @@ class RoundLoop:
                     if grid and not server.state.topology:
                         server.connect(sorted(grid.get_node_ids()))
                     if not server.state.arrays:  # the workers start meanwhile
-                        server.state = dataclasses.replace(
-                            server.state, arrays=server.trainer.first_model()
-                        )
+                        server.state = server.driver.first_state(server.state)
                     self._rounds(grid)
                 evaluation = server.trainer.evaluate(server.state.arrays)
                 run = self._snapshot("completed", evaluation=evaluation, baseline=baseline())

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from fedflower.core.hidden_state import Watch
 from fedflower.server.aggregation import RULES
-from fedflower.server.hidden_state import Watch
 from fedflower.strategies import base, internals, messaging, rules, tier
 
 UNSAVED = "unsaved/"

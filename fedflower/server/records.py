@@ -31,6 +31,7 @@ def line(
         "accuracy": evaluation.accuracy if evaluation else _number(pooled.get("accuracy")),
         "loss": evaluation.loss if evaluation else _number(pooled.get("loss")),
         "per_class_accuracy": evaluation.per_class if evaluation else None,
+        "pseudo_label_accuracy": server.driver.pseudo_label_accuracy,
         "simulated_time": simulated_time(server.settings, server.driver.kind, trained),
         "lost": trained.lost,
         "bytes": {link: trained.traffic[link] for link in LINKS},
@@ -78,7 +79,9 @@ def collapse_notes(evaluation: Evaluation | None, experiment: Experiment) -> lis
     if evaluation is None or evaluation.only_prediction is None:
         return []
     causes = f"lr = {experiment.settings.lr} too high, too little training so far, bad clients"
-    if experiment.method.uses_unlabelled:
+    if experiment.method.works_on_features:
+        causes = "too few labels, a backbone that does not suit the images, or bad clients"
+    elif experiment.method.uses_unlabelled:
         causes += ", or pseudo-labels that feed on themselves (raise threshold or server-steps)"
     name = experiment.dataset.classes[evaluation.only_prediction]
     return [

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from fedflower.config.settings import Settings
 from fedflower.errors import setting_error
@@ -16,13 +17,20 @@ from fedflower.strategies import tier
 class Server:
     """Building one checks the settings, and writes nothing.
 
-    ``state`` has no model until pretraining or a checkpoint gives it one. ``warnings`` are
-    those of the latest round.
+    ``state`` holds the arrays that travel, once pretraining or a checkpoint has given it some.
+    ``warnings`` are those of the latest round.
     """
 
-    def __init__(self, settings: Settings, allocate: Allocate, *, deployed: bool) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        allocate: Allocate,
+        *,
+        deployed: bool,
+        saved_model: Path | None = None,
+    ) -> None:
         kind, plugin, settings = choose(settings)
-        self.experiment = Experiment(settings, allocate)
+        self.experiment = Experiment(settings, allocate, saved_model)
         self.settings = self.experiment.settings
         self.trainer = ServerTrainer(self.experiment)
         self.driver = kind(self.experiment, self.trainer, plugin, deployed)
@@ -54,7 +62,8 @@ class Server:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint."""
-        saved = checkpoint.round, checkpoint.model, checkpoint.memory
+        arrays = self.trainer.learner.travelling(checkpoint.model)
+        saved = checkpoint.round, arrays, checkpoint.memory
         self.state = tier.RoundState(*saved, topology=self.state.topology)
         if self.needs_clients:
             self.warnings = self.driver.plugin_state.restore(checkpoint.memory)

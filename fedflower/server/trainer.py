@@ -13,18 +13,18 @@ from fedflower.core.seeds import stream
 from fedflower.data.dataset import Indices
 from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
+from fedflower.experiment.learner import Learner
 from fedflower.learning import training
 from fedflower.learning.devices import (
     Weights,
-    load_weights,
     out_of_memory_advice,
     to_device,
-    weights_of,
 )
 from fedflower.learning.evaluation import BATCH, Evaluation, evaluate, logits_of
 from fedflower.learning.models import norms
 from fedflower.learning.models.plugins import require_trainable
 from fedflower.learning.objectives import CrossEntropy
+from fedflower.methods.base import ServerSide
 
 CALIBRATION_BATCH = 250
 
@@ -35,13 +35,14 @@ class ServerTrainer:
     @out_of_memory_advice()
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, settings = experiment, experiment.settings
-        torch.set_num_threads(settings.threads)
-        self._model = experiment.new_model()
-        self.layer_kinds = norms.layer_kinds(self._model)
-        self.buffers = self._model.state_dict().keys() - self.layer_kinds.keys()
-        self.parameters = sum(parameter.numel() for parameter in self._model.parameters())
-        labelled = experiment.dataset.train.take(experiment.partition.server)
-        self.has_labels = len(labelled) > 0
+        self.learner = learner = Learner(experiment, is_client=False)
+        self._model, self._route = learner.model, learner.training
+        kinds, parameters = norms.layer_kinds(self._model), dict(self._model.named_parameters())
+        self.layer_kinds = {name: kinds[name] for name, p in parameters.items() if p.requires_grad}
+        self.buffers = self._model.state_dict().keys() - kinds.keys() - learner.frozen
+        self.parameters = sum(parameter.numel() for parameter in parameters.values())
+        self.sent = sum(p.numel() for name, p in parameters.items() if name not in learner.frozen)
+        self.has_labels = len(experiment.partition.server) > 0
         # A method of the user's own gets the model's whole output, whatever that is.
         if is_plugin(settings.model) and (settings.num_labels or not is_plugin(settings.method)):
             images = torch.rand(2, *experiment.dataset.shape, device=experiment.device)
@@ -53,11 +54,6 @@ class ServerTrainer:
             raise setting_error(
                 "model", settings.model, f"{advice} Give it labels, or use norm=group."
             )
-        self._objective = CrossEntropy(
-            to_device(labelled.images, experiment.device),
-            to_device(labelled.labels, experiment.device),
-            getattr(experiment.views, settings.server_views),
-        )
         self._batch_size = settings.server_batch_size or settings.batch_size
         if norms.uses_batch_statistics(self._model) and 1 in (
             settings.batch_size,
@@ -68,12 +64,11 @@ class ServerTrainer:
         on_local_cores = settings.engine == "simulation" and not settings.cluster_address
         shareable = experiment.device.type == "cpu" and not is_plugin(settings.model)
         self._threads = settings.num_workers if on_local_cores and shareable else 1
-        self._evaluation_images = to_device(experiment.evaluation_split.images, experiment.device)
         self._evaluation_labels = to_device(experiment.evaluation_split.labels, experiment.device)
 
     def weights(self) -> Weights:
         """Return the model as it stands: until the first training, the seed's initial one."""
-        return weights_of(self._model)
+        return self.learner.weights()
 
     def first_model(self) -> Weights:
         """Return the model for round 1, pretrained so that clients can label with it."""
@@ -97,15 +92,22 @@ class ServerTrainer:
             sub_round,
         )
 
+    @out_of_memory_advice()
+    def side(self, weights: Weights) -> ServerSide:
+        """Return what a method works with, from this model. ``weights`` then has any change."""
+        self.learner.load(weights)
+        own, clients = self._objective, self._experiment.settings.clients
+        return ServerSide(self._route.model, own.images, own.labels, clients)
+
     def gradient(self, weights: Weights, server_round: int) -> Weights:
         """Return the gradient on all the server's labels."""
-        load_weights(self._model, weights)
+        self.learner.load(weights)
         rng = stream(self._experiment.settings.seed, "server gradient", server_round)
-        return training.gradient(self._model, self._objective, self._batch_size, rng)
+        return training.gradient(self._route.model, self._objective, self._batch_size, rng)
 
     def calibrated(self, weights: Weights) -> Weights:
         """Return the model with any static BatchNorm statistics taken from the server's images."""
-        load_weights(self._model, weights)
+        self.learner.load(weights)
         return self._finished()
 
     def evaluate(self, weights: Weights) -> Evaluation | None:
@@ -125,6 +127,21 @@ class ServerTrainer:
         return result
 
     @functools.cached_property
+    def _objective(self) -> CrossEntropy:
+        experiment = self._experiment
+        labelled = experiment.dataset.train.take(experiment.partition.server)
+        return CrossEntropy(
+            self._route.samples(labelled.images, self._threads),
+            to_device(labelled.labels, experiment.device),
+            getattr(self._route.views, experiment.settings.server_views),
+        )
+
+    @functools.cached_property
+    def _evaluation_samples(self) -> torch.Tensor:
+        images = self._experiment.evaluation_split.images
+        return self.learner.evaluation.samples(images, self._threads)
+
+    @functools.cached_property
     def _edge_shares(self) -> dict[str, Indices]:
         shares, edge = self._experiment.evaluation_shares, self._experiment.partition.edge
         clients = {f"edge-{each}": np.flatnonzero(edge == each) for each in np.unique(edge)}
@@ -132,23 +149,20 @@ class ServerTrainer:
 
     @out_of_memory_advice()
     def _logits(self, weights: Weights) -> torch.Tensor:
-        load_weights(self._model, weights)
-        view, images = self._experiment.views.plain, self._evaluation_images
+        self.learner.load(weights)
+        route, images = self.learner.evaluation, self._evaluation_samples
+        logits = functools.partial(logits_of, route.model, view=route.views.plain)
         if self._threads == 1 or len(images) <= BATCH:
-            return logits_of(self._model, images, view)
+            return logits(images)
         # The workers' cores are idle meanwhile. The batches are the same, and so are the bits.
         with ThreadPoolExecutor(self._threads) as pool:
-            return torch.cat(
-                list(
-                    pool.map(lambda x: logits_of(self._model, x, view), torch.split(images, BATCH))
-                )
-            )
+            return torch.cat(list(pool.map(logits, torch.split(images, BATCH))))
 
     def _finished(self) -> Weights:
         images = self._objective.images
         batches = images.tensor_split(max(1, math.ceil(len(images) / CALIBRATION_BATCH)))
         norms.calibrate(self._model, map(self._experiment.views.plain, batches))
-        return weights_of(self._model)
+        return self.learner.weights()
 
     @out_of_memory_advice()
     def _train(
@@ -160,9 +174,9 @@ class ServerTrainer:
         sub_round: int,
     ) -> tuple[Weights, dict[str, float]]:
         settings = self._experiment.settings
-        load_weights(self._model, weights)
+        self.learner.load(weights)
         rng = stream(settings.seed, "server", server_round, sub_round)
-        metrics = training.train(self._model, self._objective, recipe, rng, rate)
+        metrics = training.train(self._route.model, self._objective, recipe, rng, rate)
         trained = self._finished()
         if not all(np.isfinite(array).all() for array in trained.values()):
             raise RunError(

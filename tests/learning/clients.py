@@ -14,9 +14,10 @@ from fedflower.methods.base import LocalData
 VIEWS = RandomViews((0.5,) * 3, (0.25,) * 3, mirror=True)
 IMAGES = np.random.default_rng(0).integers(256, size=(96, 3, 16, 16), dtype=np.uint8)
 EVERY_METHOD = [
-    f"{name},threshold=0" if build().uses_unlabelled else name
+    f"{name},threshold=0" if hasattr(build(), "threshold") else name
     for name, build in METHODS.items()
-    if name != "fixmatch"  # the same as consistency
+    # The first is consistency, the second has no CUDA graph, and the last takes no step.
+    if name not in ("fixmatch", "fl2", "gaussian-mixture")
 ]
 
 

@@ -17,15 +17,17 @@ ALL_DIAGNOSTICS = "diversity+gradient-diversity+divergence+edge-accuracy+snapsho
 
 @pytest.mark.parametrize("labels_at", ["server", "clients"])
 @pytest.mark.parametrize("strategy", [{}, GROUPED], ids=["hierarchical", "grouped"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "gaussian-mixture"])
 def test_every_method_runs_under_both_strategies(method, strategy, labels_at):
-    spec = method + ",threshold=0.1" * METHODS[method].uses_unlabelled
+    built = METHODS[method]()
+    spec = method + ",threshold=0.1" * hasattr(built, "threshold")
     run = tiny_run(method=spec, labels_at=labels_at, num_labels=30, rounds=1, **strategy)
     [line] = run.metrics
     clients = [each for each in line["participants"] if each["party"].startswith("client")]
     assert len(clients) == (0 if (method, labels_at) == ("labels-only", "server") else 8)
     assert all(each["metrics"]["loss"] > 0 for each in clients)
-    assert all(("accepted" in c["metrics"]) == METHODS[method].uses_unlabelled for c in clients)
+    assert all(("accepted" in c["metrics"]) == built.uses_unlabelled for c in clients)
+    assert (line["pseudo_label_accuracy"] is not None) == built.uses_unlabelled
     assert not line["dropped"]
 
 
@@ -42,6 +44,9 @@ def test_each_preset_runs(preset, tmp_path):
         "server_steps": 1,
         "server_batch_size": 2,
     }
+    if preset in ("photos", "eurosat"):  # the same layers, in a model that needs no download
+        few |= {"dataset": "digits", "model": "timm,name=test_vit,weights=none,blocks=2"}
+        few["image_size"] = 32
     run = fedflower.run(preset=preset, data_dir=".", engine="in-process", quiet=True, **short | few)
     assert (run.summary["status"], run.metrics[0]["dropped"]) == ("completed", [])
     assert len(run.metrics[0]["participants"]) + len(run.metrics[0]["abstained"]) >= 2

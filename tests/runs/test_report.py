@@ -69,7 +69,7 @@ def test_in_a_browser_it_needs_no_network_shows_every_panel_and_runs_no_name(ful
         ]
         marked = page.locator("tr.suspect td:first-child").all_inner_texts()
         assert sorted(marked) == sorted(full.summary["attackers"])
-        assert page.evaluate("[...document.images].filter(i => i.naturalWidth).length") == 10 + 36
+        assert page.evaluate("[...document.images].filter(i => i.naturalWidth).length") == 11 + 36
         assert page.evaluate("window.hacked") is None
         for width in (1280, 380):
             page.set_viewport_size({"width": width, "height": 800})

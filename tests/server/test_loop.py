@@ -130,11 +130,11 @@ def test_the_run_folder_holds_the_result_and_repeats_the_run():
 def break_clients(monkeypatch, broken):
     train = ClientTrainer.train
 
-    def faulty(self, weights, party, number, *rest):
-        trained, metrics = train(self, weights, party, number, *rest)
-        if broken(party, number):
-            trained["output.bias"][0] = np.nan
-        return trained, metrics
+    def faulty(self, task, *rest):
+        trained = train(self, task, *rest)
+        if broken(task.client_id, task.server_round):
+            trained.weights["output.bias"][0] = np.nan
+        return trained
 
     monkeypatch.setattr(ClientTrainer, "train", faulty)
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -17,6 +18,12 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
     | {".ppm", ".pgm", ".pbm", ".pnm"}
 )
+Resize = Literal["stretch", "crop", "pad"]
+RESIZERS: dict[Resize, Callable[..., Image.Image]] = {
+    "stretch": Image.Image.resize,
+    "crop": ImageOps.fit,
+    "pad": ImageOps.pad,
+}
 MAX_PIXELS = 80_000_000
 GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 
@@ -30,17 +37,17 @@ def probe(path: Path) -> Shape:
         return 1 if image.mode in GREY_MODES else 3, height, width
 
 
-def read(path: Path, shape: Shape) -> Images:
+def read(path: Path, shape: Shape, resize: Resize = "stretch") -> Images:
     """Decode an image, turn it upright and bring it to the shape."""
     with _opened(path) as image:
         side = 2 * max(shape[1:])
         image.draft(None, (side, side))  # a large JPEG decodes several times faster at 1/8
         ImageOps.exif_transpose(image, in_place=True)
-        return fit(image, shape)
+        return fit(image, shape, resize)
 
 
-def fit(image: Image.Image, shape: Shape) -> Images:
-    """Return (channels, height, width) pixels: 8 bits, transparency on white, nothing cropped."""
+def fit(image: Image.Image, shape: Shape, resize: Resize = "stretch") -> Images:
+    """Return (channels, height, width) pixels of 8 bits, with any transparency on white."""
     channels, height, width = shape
     if image.mode in ("F", "I"):
         image = Image.fromarray(to_bytes(np.asarray(image)))
@@ -50,7 +57,7 @@ def fit(image: Image.Image, shape: Shape) -> Images:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
-    pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+    pixels = np.asarray(RESIZERS[resize](image, (width, height), Image.Resampling.BILINEAR))
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 

@@ -27,6 +27,7 @@ from fedflower.data.files import images
 from fedflower.data.files.arrays import Archive, open_archive
 from fedflower.data.files.cache import Decoded, cached
 from fedflower.data.files.folders import list_folder, natural
+from fedflower.data.files.images import Resize
 from fedflower.data.files.layouts import SERVER as SERVER_FOLDER
 from fedflower.data.files.layouts import Layout
 from fedflower.errors import InputError, setting_error
@@ -47,7 +48,7 @@ class _Source:
     test: Sequence[bool]
     owners: Sequence[str | None]
     shapes: Callable[[], Iterable[Shape]]
-    decode: Callable[[Sequence[int], Shape], Iterator[Images]]
+    decode: Callable[[Sequence[int], Shape, Resize], Iterator[Images]]
     notes: Sequence[str] = ()
 
 
@@ -56,6 +57,7 @@ def load_own(
     *,
     layout: Layout = "auto",
     image_size: int | None = None,
+    resize: Resize = "stretch",
     fraction_test: float = 0.2,
     shape: Shape | None = None,
 ) -> Dataset:
@@ -83,14 +85,19 @@ def load_own(
     ids = {name: k for k, name in enumerate(clients)}
     owners = np.array([ids.get(owner, SERVER) if owner else NOBODY for owner in source.owners])
     options = [layout, image_size, fraction_test, shape]
-    (pixels, mean, std), order = _decoded(path, source, test, options, shape, image_size)
+    (pixels, mean, std), order = _decoded(path, source, test, options, shape, image_size, resize)
     train, held = _splits(pixels, labels[order], owners[order] if clients else None, test)
     notes = (*source.notes, *_warnings(classes, mean, std, len(train)))
     return Dataset(train, held, tuple(classes), mean, std, False, tuple(clients), notes)
 
 
 def load_share(
-    path: Path, classes: Sequence[str], shape: Shape, fraction_test: float, owner: int
+    path: Path,
+    classes: Sequence[str],
+    shape: Shape,
+    fraction_test: float,
+    owner: int,
+    resize: Resize = "stretch",
 ) -> tuple[Split, Split, Sequence[str]]:
     """Load a deployed client's files for a given model: its training split, test split and notes.
 
@@ -113,12 +120,19 @@ def load_share(
         test = _seeded_test(labels, fraction_test)
     if test.all():
         raise setting_error("data", str(path), "it has no image to train on.")
-    decoded, order = _decoded(path, source, test, [classes, shape, fraction_test], shape, None)
+    options = [classes, shape, fraction_test]
+    decoded, order = _decoded(path, source, test, options, shape, None, resize)
     return *_splits(decoded.images, labels[order], np.full(len(order), owner), test), source.notes
 
 
 def _decoded(
-    path: Path, source: _Source, test: Mask, options: object, shape: Shape | None, side: int | None
+    path: Path,
+    source: _Source,
+    test: Mask,
+    options: object,
+    shape: Shape | None,
+    side: int | None,
+    resize: Resize,
 ) -> tuple[Decoded, Indices]:
     """Return the images and their order: training first, so that each split is one slice."""
     order = np.argsort(test, kind="stable")
@@ -128,10 +142,10 @@ def _decoded(
             print(f"Decoding {len(order):,} images, once", file=sys.stderr)
         shapes = source.shapes()  # unpacks an archive; a folder's headers are read only if used
         chosen = shape or _common_shape(set(shapes), side)
-        return len(order), chosen, source.decode(order.tolist(), chosen)
+        return len(order), chosen, source.decode(order.tolist(), chosen, resize)
 
     files = [source.files[k] for k in order] if path.is_dir() else source.files
-    return cached(path, options, files, int((~test).sum()), decode), order
+    return cached(path, [options, resize], files, int((~test).sum()), decode), order
 
 
 def _splits(
@@ -190,8 +204,8 @@ def _from_folder(root: Path, layout: Layout, loose_unlabelled: bool = False) -> 
         test=[sample.test for sample in listing.samples],
         owners=[sample.owner for sample in listing.samples],
         shapes=lambda: _each(images.probe, files),
-        decode=lambda order, shape: _each(
-            lambda f: images.read(f, shape), [files[k] for k in order]
+        decode=lambda order, shape, resize: _each(
+            lambda f: images.read(f, shape, resize), [files[k] for k in order]
         ),
         notes=listing.notes,
     )
@@ -231,11 +245,11 @@ def _from_archive(path: Path, needs_labels: bool = True) -> _Source:
             stacks[:] = Archive(arrays).images(splits)
         return [(3 if s.shape[3] > 2 else 1, s.shape[1], s.shape[2]) for s in stacks]
 
-    def decode(order: Sequence[int], shape: Shape) -> Iterator[Images]:
+    def decode(order: Sequence[int], shape: Shape, resize: Resize) -> Iterator[Images]:
         for place, row in (rows[k] for k in order):
             pixels = stacks[place][row]
             yield images.fit(
-                Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0]), shape
+                Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0]), shape, resize
             )
 
     notes = [f"left out these arrays of {path.name}: {unused}"] if unused else []

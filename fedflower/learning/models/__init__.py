@@ -6,8 +6,10 @@ from torch import nn
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.data.dataset import Shape
+from fedflower.errors import setting_error
 from fedflower.learning.models import residual, small
 from fedflower.learning.models.plugins import model_plugin
+from fedflower.learning.models.pretrained import TIMM, Timm, timm_model
 
 MODELS: registry.Registry[nn.Module] = {
     "cnn": small.cnn,
@@ -22,8 +24,30 @@ MODELS: registry.Registry[nn.Module] = {
 }
 
 
-def build_model(spec: str, shape: Shape, classes: int, device: torch.device) -> nn.Module:
-    """Build a model on the CPU, so that every device starts from the same weights, and move it."""
+def check_model(spec: str) -> None:
+    """Refuse an unknown name or option, without building anything."""
+    if not is_plugin(spec):
+        registry.check("model", spec, {**MODELS, TIMM: Timm})
+
+
+def build_model(
+    spec: str,
+    shape: Shape,
+    classes: int,
+    device: torch.device,
+    *,
+    side: int | None = None,
+    pretrained: bool = True,
+) -> nn.Module:
+    """Build a model on the CPU, so that every device starts from the same weights, and move it.
+
+    The keywords are for a timm model: the side that it sees, and whether to load its weights.
+    """
+    if named := timm_model(spec):
+        try:
+            return named.build(shape, classes, side, pretrained).to(device)
+        except ValueError as error:
+            raise setting_error("model", spec, str(error)) from None
     if is_plugin(spec):
         return model_plugin(spec, shape, classes).to(device)
     model = registry.build("model", spec, MODELS, shape, classes)

@@ -76,12 +76,15 @@ def activation(norm: Norm) -> nn.Module:
 
 def uses_batch_statistics(model: nn.Module) -> bool:
     """Tell whether training normalises across the samples of a batch."""
-    return any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+    return any(
+        isinstance(each, nn.BatchNorm2d) and each.training for each in model.train().modules()
+    )
 
 
 def static_layers(model: nn.Module) -> list[StaticBatchNorm]:
     """Return the layers that need ``calibrate``."""
-    return [layer for layer in model.modules() if isinstance(layer, StaticBatchNorm)]
+    layers = (layer for layer in model.modules() if isinstance(layer, StaticBatchNorm))
+    return [layer for layer in layers if layer.weight.requires_grad]
 
 
 @torch.no_grad()

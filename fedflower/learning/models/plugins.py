@@ -45,7 +45,11 @@ def require_trainable(spec: str, model: nn.Module, images: Tensor, classes: int)
     with plugin.wrap_errors("in a training step on 2 images, it"), torch.enable_grad():
         logits = _require_logits(plugin, model.train()(images), classes, " in training mode")
         if not logits.requires_grad:
-            raise plugin.refusal("its logits have no gradient; remove any detach() or no_grad().")
+            trained = [name for name, p in model.named_parameters() if p.requires_grad]
+            raise plugin.refusal(
+                "its logits have no gradient; remove any detach() or no_grad(). If they do not "
+                f"depend on what is trained, such as {trained[0]}, name other parts in trainable."
+            )
         torch.autograd.backward(logits.sum())
     model.zero_grad()
     load_weights(model, before)

@@ -117,7 +117,7 @@ def _curves(
     return {
         "legend": [(name, c, BORDERS[d]) for name, (c, d) in zip(labels, styles, strict=True)],
         "learning": progress.learning_curves(runs),
-        "inner": progress.accepted_curve(runs) + progress.diversity_curves(runs),
+        "inner": progress.pseudo_label_curves(runs) + progress.diversity_curves(runs),
     }
 
 

@@ -39,11 +39,13 @@ def learning_curves(runs: Mapping[str, Run]) -> list[Picture]:
     return pictures
 
 
-def accepted_curve(runs: Mapping[str, Run]) -> list[Picture]:
-    """Return the share of pseudo-labels that clients accepted, if they made any."""
-    return _by_round(
-        runs, "pseudo-labels accepted", lambda line: client_mean(line, "accepted"), percent=True
-    )
+def pseudo_label_curves(runs: Mapping[str, Run]) -> list[Picture]:
+    """Return the share of pseudo-labels that clients accepted, and how many of those are right."""
+    readings: dict[str, Reading] = {
+        "pseudo-labels accepted": lambda line: client_mean(line, "accepted"),
+        "pseudo-label accuracy": lambda line: line.get("pseudo_label_accuracy"),
+    }
+    return [each for y in readings for each in _by_round(runs, y, readings[y], percent=True)]
 
 
 def diversity_curves(runs: Mapping[str, Run]) -> list[Picture]:

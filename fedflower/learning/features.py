@@ -1,0 +1,124 @@
+"""A frozen backbone's output for each image: computed once, and kept for all workers and runs."""
+
+import contextlib
+import copy
+import hashlib
+import itertools
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedflower.core.seeds import stream
+from fedflower.data.dataset import Images, Shape
+from fedflower.data.files.cache import cache_dir
+from fedflower.learning.devices import to_device
+from fedflower.learning.logits import as_logits
+from fedflower.learning.models.trainable import head_of
+
+# Every batch is filled up to this size. A kernel's order of sums follows the batch's shape, so
+# an image's features then do not depend on which images happened to be computed with it.
+BATCH = 16
+BATCHES_AT_ONCE = 16  # between two writes, so that an interrupted run keeps its work
+LOCK_SECONDS = 600
+
+View = Callable[[Tensor], Tensor]
+
+
+class FrozenFeatures:
+    """A model in two parts: a backbone that never changes, and a linear ``head`` on its output.
+
+    ``head`` shares the model's parameters, under their own names. It ``stands_in_training`` for
+    the model unless the backbone has dropout or the like.
+    """
+
+    def __init__(self, model: nn.Module, path: str, view: View, shape: Shape) -> None:
+        self.head = model.get_submodule(path)
+        self.has_bias = self.head.bias is not None
+        shared = {id(each): each for each in itertools.chain(model.parameters(), model.buffers())}
+        self._backbone = copy.deepcopy(model, {**shared, id(self.head): nn.Identity()}).eval()
+        self._view, self._device = view, next(model.parameters()).device
+        for name in reversed(path.split(".")):
+            self.head, inner = nn.Sequential(), self.head
+            self.head.add_module(name, inner)
+        probe = stream(0, "probe").integers(256, size=(BATCH, *shape), dtype=np.uint8)
+        self._probe = self._computed(probe)
+        with torch.no_grad():
+            images = view(to_device(probe[:2], self._device))
+            logits = self.head(as_logits(self._backbone(images)))
+            if self._probe.ndim != 2 or not torch.equal(as_logits(model.eval()(images)), logits):
+                raise ValueError("the model does more than apply its head to features")
+            self.stands_in_training = torch.equal(as_logits(model.train()(images)), logits)
+        # The probe's features tell apart code, preprocessing, devices and numbers of threads.
+        digest = hashlib.sha256(self._probe.tobytes())
+        for tensor in self._backbone.state_dict().values():
+            digest.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
+        self._file = cache_dir() / "features" / f"{digest.hexdigest()[:24]}.sqlite"
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, classes: int, view: View, shape: Shape
+    ) -> "FrozenFeatures | None":
+        """Split a model of which only a final linear layer is trained."""
+        path, head = head_of(model, classes) or ("", None)
+        if not (path and isinstance(head, nn.Linear)):
+            return None
+        if {p for p in model.parameters() if p.requires_grad} != set(head.parameters()):
+            return None
+        try:
+            return cls(model, path, view, shape)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # the model cannot be copied or taken apart, and so it runs whole
+            return None
+
+    def __call__(self, images: Images, threads: int = 1) -> Tensor:
+        """Return the features of 8-bit images, on the device."""
+        keys = [hashlib.sha256(np.ascontiguousarray(each).data).digest() for each in images]
+        features = np.empty((len(images), self._probe.shape[1]), self._probe.dtype)
+        known = _read(self._file, keys)
+        for row, key in enumerate(keys):
+            if key in known:
+                features[row] = np.frombuffer(known[key], features.dtype)
+        missing = [row for row, key in enumerate(keys) if key not in known]
+        with ThreadPoolExecutor(threads) as pool:
+            for rows in _pieces(missing, BATCH * BATCHES_AT_ONCE):
+                batches = (images[list(each)] for each in _pieces(rows, BATCH))
+                computed = (pool.map if threads > 1 else map)(self._computed, batches)
+                features[list(rows)] = np.concatenate(list(computed))
+                _write(self._file, [(keys[row], features[row].tobytes()) for row in rows])
+        return to_device(features, self._device)
+
+    @torch.no_grad()
+    def _computed(self, images: Images) -> np.typing.NDArray[np.floating]:
+        full = to_device(np.resize(images, (BATCH, *images.shape[1:])), self._device)
+        return as_logits(self._backbone(self._view(full)))[: len(images)].cpu().numpy()
+
+
+def _pieces(rows: Sequence[int], size: int) -> Iterator[Sequence[int]]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[sqlite3.Connection]:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.closing(sqlite3.connect(file, timeout=LOCK_SECONDS)) as table, table:
+        table.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
+        yield table
+
+
+def _read(file: Path, keys: list[bytes]) -> dict[bytes, bytes]:
+    """Return the features that are kept. A cache that cannot be used costs only time."""
+    query = "SELECT image, value FROM features WHERE image = ?"
+    with contextlib.suppress(OSError, sqlite3.Error), _opened(file) as table:
+        return dict(row for key in keys for row in table.execute(query, (key,)))
+    return {}
+
+
+def _write(file: Path, rows: list[tuple[bytes, bytes]]) -> None:
+    with contextlib.suppress(OSError, sqlite3.Error), _opened(file) as table:
+        table.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows)

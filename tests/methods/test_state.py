@@ -1,0 +1,202 @@
+"""Methods with state: SCAFFOLD by hand, and the same bits on every engine and after a resume."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import Context, RecordDict
+from torch import nn
+
+import fedflower
+from fedflower import InputError, RunError
+from fedflower.client.state import OwnState
+from fedflower.client.trainer import Trained
+from fedflower.data.dataset import Split
+from fedflower.experiment.components import Experiment
+from fedflower.learning.augment.views import Views
+from fedflower.learning.training import Recipe, train
+from fedflower.methods.base import LocalData, ServerSide
+from fedflower.methods.plugins import method_plugin
+from fedflower.runs.checkpoints import Checkpoints
+from fedflower.runs.report.pages import page_for
+from tests.deployment import threads
+from tests.helpers import ROOT, model_bytes, tiny_run
+
+SCAFFOLD = f"{ROOT}/examples/scaffold.py:Scaffold"
+METHODS = {
+    "scaffold": {"method": SCAFFOLD, "momentum": 0},
+    "adaptive": {"method": "adaptive"},
+    "fl2": {"method": "fl2,threshold=0", "model": "lenet", "trainable": "lora,rank=2"},
+    # Its statistics are many times the size of its model.
+    "mixture": {"method": "gaussian-mixture", "model": "mlp,hidden=800", "trainable": "head"},
+}
+COUNTING = """
+import torch
+from torch.nn.functional import cross_entropy
+
+class Counting:
+    supervised = True
+    def __init__(self):
+        self.calls = 0
+    def __call__(self, model, weak, strong, labels):
+        self.calls += 1
+        return cross_entropy(model(weak), labels) / self.calls
+
+class Saved(Counting):
+    def state_dict(self):
+        return {"calls": self.calls}
+    def load_state_dict(self, state):
+        self.calls = int(state["calls"])
+
+class Nested(Saved):
+    def state_dict(self):
+        return {"calls": {"so far": self.calls}}
+
+class WithHistory(Saved):
+    def __init__(self):
+        self.calls, self.kept = 0, 2 * torch.ones(1, requires_grad=True)
+
+class Unasked(Counting):
+    def on_train_end(self, model):
+        return {"calls": self.calls}
+"""
+
+
+def memory(run):
+    checkpoints = Checkpoints(run.path / "checkpoints")
+    return checkpoints.load(checkpoints.rounds()[-1]).memory
+
+
+def test_a_step_of_scaffold_by_hand():
+    method, rng = method_plugin(SCAFFOLD), np.random.default_rng(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(1, 2, bias=False))
+    nn.init.zeros_(model[1].weight)
+    white = torch.full((1, 1, 1, 1), 255)
+    broadcast = {"c": np.float32([0.3, 0.1]), "round": np.array(2)}
+    own = {"c_i": np.float32([0.1, 0.2]), "round": np.array(1)}
+    data = LocalData(white[:0], white, torch.tensor([0]), None, broadcast, own)
+    objective = method.objective(model, data, Views((0,), (1,), False), rng)
+    train(model, objective, Recipe(steps=1, batch_size=1, lr=0.1), rng)
+
+    # g = (-0.5, 0.5), and the step is -lr * (g + c - c_i).
+    assert model[1].weight.flatten().tolist() == pytest.approx([0.03, -0.04])
+    sent = objective.statistics(model)
+    assert sent["change"] == pytest.approx([-0.6, 0.3])
+    assert objective.state()["c_i"] == pytest.approx([-0.5, 0.5])
+    after = method.update_server(ServerSide(model, white, data.labels, 3), data.broadcast, sent)
+    assert after["c"] == pytest.approx([0.1, 0.2])
+
+
+def test_scaffolds_c_stays_the_mean_of_the_clients_under_sampling_and_dropouts():
+    kept = memory(tiny_run(**METHODS["scaffold"], fraction_dropouts=0.2))
+    mean = sum(kept.get(f"client/{k}/c_i", 0) for k in range(6)) / 6
+    assert np.abs(mean).max() > 1e-3
+    assert np.allclose(kept["method/c"], mean, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_resume_gives_the_same_bits(name):
+    straight = tiny_run(**METHODS[name], rounds=3, out="a")
+    shutil.copytree("a", "b")
+    Path("b/checkpoints/round-000003.safetensors").unlink()
+    assert fedflower.resume("b", quiet=True).metrics[-1]["loss"] == straight.metrics[-1]["loss"]
+    assert model_bytes("a") == model_bytes("b")
+
+
+def test_scaffold_corrects_nothing_in_any_edge_round_while_c_is_zero():
+    plain = {"momentum": 0, "rounds": 1, "edge_rounds": 3, "augment": "none", "model": "logistic"}
+    ours, fedavg = (tiny_run(**plain, method=each) for each in (SCAFFOLD, "supervised"))
+    assert model_bytes(ours.path) == model_bytes(fedavg.path)
+
+
+def test_a_method_that_cannot_be_copied_is_built_again():
+    Path("mine.py").write_text(COUNTING)
+    assert not tiny_run(method="mine.py:WithHistory", rounds=1).metrics[0]["dropped"]
+
+
+@pytest.mark.parametrize("name", ["scaffold", "mixture"])
+def test_flowers_engine_gives_the_same_bits(name):
+    settings = METHODS[name] | {"rounds": 2}
+    ours, flowers = tiny_run(**settings), tiny_run(**settings, engine="simulation", workers=2)
+    assert model_bytes(ours.path) == model_bytes(flowers.path)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_real_edges_give_the_same_bits_and_resume(name, monkeypatch):
+    threads.remember_all_devices(monkeypatch)
+    settings = METHODS[name] | {"rounds": 3}
+    own = [{"method": SCAFFOLD} if name == "scaffold" else {}] * 4
+    hosts = {}  # the clients outlive the cloud, as they do when it crashes
+    made = threads.ClientHost
+    monkeypatch.setattr(
+        threads, "ClientHost", lambda who, *a, **k: hosts.setdefault(who, made(who, *a, **k))
+    )
+    real = threads.deployed([0, 0, 1, 1], own, **settings, out="a")
+    simulated = tiny_run(**threads.LIGHT | settings)
+    assert model_bytes("a") == model_bytes(simulated.path)
+    assert real.metrics[-1]["bytes"] == simulated.metrics[-1]["bytes"]
+    assert real.metrics[-1]["pseudo_label_accuracy"] is None
+
+    Path("a/checkpoints/round-000003.safetensors").unlink()
+    lines = Path("a/metrics.jsonl").read_text().splitlines(keepends=True)
+    Path("a/metrics.jsonl").write_text("".join(lines[:2]))
+    assert len(threads.deployed([0, 0, 1, 1], own, **settings, out="a").metrics) == 3
+    assert model_bytes("a") == model_bytes(simulated.path)
+
+
+def test_a_deployed_client_keeps_only_its_last_few_states():
+    context = Context(1, 2, {}, RecordDict(), {})
+    for position in np.ndindex(9, 3):
+        state = {"at": np.array(position)}
+        OwnState(context, *position).keep(Trained({}, {}, {}, state, None), RecordDict())
+    assert len(context.state) == 4
+    assert OwnState(context, 7, 0).arrays["at"].tolist() == [6, 2]
+
+
+def test_each_client_has_its_own_instance_of_a_class():
+    Path("mine.py").write_text(COUNTING)
+    run = tiny_run(method="mine.py:Saved", fraction_train=1, rounds=2)
+    assert [int(memory(run)[f"client/{k}/calls"]) for k in range(6)] == [2 * 2 * 2] * 6
+    assert not run.metrics[0]["notes"]
+
+
+def test_state_that_is_not_offered_lasts_one_message_and_the_run_says_so():
+    Path("mine.py").write_text(COUNTING)
+    settings = {"method": "mine.py:Counting", "lr_schedule": "constant"}
+    assert "give it state_dict()" in tiny_run(**settings, rounds=1, out="a").metrics[0]["notes"][0]
+    fedflower.resume("a", rounds=2, quiet=True)
+    assert model_bytes("a") == model_bytes(tiny_run(**settings, rounds=2).path)
+
+
+def test_hooks_that_do_not_fit_are_named():
+    Path("mine.py").write_text(COUNTING)
+    with pytest.raises(InputError, match="both on_train_end and statistic_ranges"):
+        tiny_run(method="mine.py:Unasked")
+    with pytest.raises(RunError, match="has 'calls', which is no tensor or number"):
+        tiny_run(method="mine.py:Nested")
+
+
+@pytest.mark.parametrize("method", ["alternate", "consistency"])
+def test_pseudo_label_accuracy_follows_the_hidden_labels_and_training_does_not(method, monkeypatch):
+    settings = {"method": f"{method},threshold=0.9", "model": "logistic", "rounds": 1}
+    settings |= {"num_labels": 300, "pretrain_steps": 300, "augment": "none"}
+    honest = tiny_run(**settings)
+    assert honest.metrics[0]["pseudo_label_accuracy"] > 0.8
+    assert b"pseudo-label accuracy" in page_for([honest])
+    assert "pseudo" not in str(honest.metrics[0]["participants"])
+
+    build = Experiment.__init__
+
+    def with_wrong_labels(self, *arguments, **options):
+        build(self, *arguments, **options)
+        labels = self.dataset.train.labels.copy()
+        held = np.concatenate(self.partition.clients)
+        labels[held] = (labels[held] + 1) % 10
+        object.__setattr__(self.dataset, "train", Split(self.dataset.train.images, labels))
+
+    monkeypatch.setattr(Experiment, "__init__", with_wrong_labels)
+    misled = tiny_run(**settings)
+    assert misled.metrics[0]["pseudo_label_accuracy"] < 0.1
+    assert model_bytes(misled.path) == model_bytes(honest.path)
