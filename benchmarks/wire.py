@@ -6,8 +6,9 @@
     python benchmarks/wire.py large       the same processes with a 200 MB model
     python benchmarks/wire.py many        200 clients on 4 edges, 50 to a process
     python benchmarks/wire.py traffic     bytes on the cloud's links, with and without edges
+    python benchmarks/wire.py frozen      the same for a ResNet-18, whole and with only its head
 
-The last trains on the digits with the real commands. In the others, the cloud and the edges run
+The last two train on the digits with the real commands. In the others, the cloud and the edges run
 those commands' strategies, with no run folder and no evaluation.
 
 A client sends back the model that it got, so a round is transport and averaging alone. Every
@@ -213,7 +214,9 @@ class Meter:
             sink.shutdown(socket.SHUT_WR)
 
 
-def cloud_bytes(case: Case, edge_rounds: int, certs: Path, out: Path, *, real_edges: bool) -> int:
+def cloud_bytes(
+    case: Case, edge_rounds: int, certs: Path, out: Path, *more: str, real_edges: bool
+) -> int:
     """Train with the real commands, and return all bytes that passed the cloud's port."""
     with ExitStack() as stack:
         logs: dict[subprocess.Popen[bytes], Path] = {}
@@ -240,7 +243,7 @@ def cloud_bytes(case: Case, edge_rounds: int, certs: Path, out: Path, *, real_ed
 
         settings = f"--clients {case.clients} --edges {case.edges} --rounds {case.rounds}"
         flags = f"--listen 0 {settings} --edge-rounds {edge_rounds} --device cpu --threads 1"
-        meter = Meter(port_of(start("cloud", flags, "--out", str(out))))
+        meter = Meter(port_of(start("cloud", flags, "--out", str(out), *more)))
         parents = [meter.port] * case.edges
         if real_edges:
             flags = f"--parent {meter.port} --listen 0"
@@ -305,6 +308,23 @@ def traffic() -> None:
         f"{few:,} bytes through {case.edges} edges and {many:,} without, a ratio of "
         f"{many / few:.2f}, where clients x edge rounds / edges is "
         f"{case.clients * edge_rounds / case.edges:g}. The models {'agree' if same else 'DIFFER'}."
+    )
+
+
+@main.command()
+def frozen() -> None:
+    """Count the bytes at the cloud's socket for a ResNet-18, all of it trained or only its head."""
+    case, sent = CASES["no-op"]._replace(rounds=2, clients=2, edges=1), {}
+    flags = "--model timm,name=resnet18,weights=none --image-size 32 --method supervised"
+    flags += " --local-steps 1 --report no --trainable"
+    with tempfile.TemporaryDirectory() as name:
+        certify(case, certs := Path(name, "certs"))
+        for part in ("all", "head"):
+            out = Path(name, part)
+            sent[part] = cloud_bytes(case, 1, certs, out, *flags.split(), part, real_edges=True)
+    click.echo(
+        f"frozen: {case.rounds} rounds through one edge: {sent['all']:,} bytes for the whole model "
+        f"and {sent['head']:,} for its head, which is {sent['head'] / sent['all']:.2%}"
     )
 
 
