@@ -73,3 +73,9 @@ def test_no_path_of_the_clouds_is_sent():
     given = {"data_dir": "data", "out": "run", "callbacks": "tensorboard"}
     sent = launch.cloud(LIGHT | given, None, Terminal(quiet=True)).run_spec.record()["json"]
     assert str(Path.cwd()) not in sent
+
+
+@pytest.mark.parametrize(("given", "version"), [({}, 1), ({"optimizer": "adamw"}, 2)])
+def test_a_node_of_version_1_is_shut_out_only_where_it_would_train_otherwise(given, version):
+    cloud = launch.cloud(LIGHT | given, None, Terminal(quiet=True))
+    assert cloud.run_spec.record()["version"] == version

@@ -233,14 +233,14 @@ def test_a_plugin_model_must_be_named_at_the_client_and_must_match():
         answer(message, model="old/mine.py:Net")
 
 
-def test_other_classes_missing_labels_and_another_version_are_refused(monkeypatch):
+def test_other_classes_missing_labels_and_another_version_are_refused():
     with pytest.raises(InputError, match="has the class 'cat', and the cloud's are 0, 1, 2"):
         answer(told(), data=photos("a", cat=0))
     with pytest.raises(InputError, match="none of its images has a label"):
         answer(told(method="supervised"), data=photos("b", unlabeled=0))
     message = told()
-    monkeypatch.setattr(run_spec, "VERSION", 2)
-    with pytest.raises(InputError, match=r"speaks version 1 .* this node version 2"):
+    message.content[run_spec.RECORD]["version"] = 3
+    with pytest.raises(InputError, match=r"speaks version 3 .* this node version 2"):
         answer(message)
 
 

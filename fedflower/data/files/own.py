@@ -145,7 +145,8 @@ def _decoded(
         return len(order), chosen, source.decode(order.tolist(), chosen, resize)
 
     files = [source.files[k] for k in order] if path.is_dir() else source.files
-    return cached(path, [options, resize], files, int((~test).sum()), decode), order
+    options = options if resize == "stretch" else [options, resize]
+    return cached(path, options, files, int((~test).sum()), decode), order
 
 
 def _splits(
