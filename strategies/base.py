@@ -75,6 +75,11 @@ class RoundStrategy(Options, Strategy):
     def _children_of(self, current: Round) -> Clients:
         """Return those whom this strategy sends its messages to."""
 
+    def has_privacy_wrapper(self) -> bool:
+        """Tell whether one of Flower's wrappers for differential privacy combines any tier."""
+        rules = (getattr(self, n, None) for n in ("edge_rule", "group_rule", "cloud_rule", "inner"))
+        return any(internals.unwrapped(r) is not r for rule in rules for r in steps_of(rule))
+
     def _discover(self, grid: Grid, timeout: float) -> Topology:
         return Topology.in_blocks(connected(grid, 1, self, timeout), 1)
 
@@ -233,10 +238,8 @@ class RoundStrategy(Options, Strategy):
         memory: Arrays,
         request: MethodRequest | None = None,
     ) -> Clients:
-        rules = (getattr(self, name, None) for name in ("edge_rule", "group_rule", "cloud_rule"))
         # A privacy wrapper sees no buffers, so none may become one unasked.
-        is_private = any(internals.unwrapped(r) is not r for rule in rules for r in steps_of(rule))
-        guess = self._finds_buffers and not (self.buffers or is_private)
+        guess = self._finds_buffers and not (self.buffers or self.has_privacy_wrapper())
         spec = ModelSpec(model, usual_buffers(model) if guess else self.buffers)
         current = Round(self, server_round, model, spec, topology, memory, self.tier_rules)
         current.request = request or current.request

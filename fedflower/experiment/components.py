@@ -57,6 +57,9 @@ class Experiment:
                 raise setting_error("attack", given.attack, advice)
         else:
             self.method = registry.build("method", given.method, METHODS)
+        if self.method.works_on_features and given.attack not in ("none", "label-flip"):
+            advice = f"{given.method} uses no client's update, so only label-flip can reach it."
+            raise setting_error("attack", given.attack, advice)
         optimizer = build_optimizer(given.optimizer)
         self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
         check_model(given.model)

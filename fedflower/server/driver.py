@@ -49,6 +49,9 @@ class RoundDriver(ABC):
                 "clients-per-round", wanted, f"there are {clients} clients; use no more."
             )
         self.strategy = self._build()
+        if self._method.ranges and self.strategy.has_privacy_wrapper():
+            advice = "its statistics would pass the privacy wrapper unclipped and without noise."
+            raise setting_error("method", self._settings.method, f"{advice} Leave out one of them.")
         self.faults = SimulatedFaults(self._settings, experiment.attackers)
         self.plugin_state.watch_attacks(self.faults.attacks)
         self.connect(range(clients))  # the checks need the topology, not its nodes

@@ -20,7 +20,7 @@ class MethodState:
     def __init__(self, method: Method, trainer: ServerTrainer) -> None:
         self._method, self._trainer, self._has_warned = method, trainer, False
         ranges = method.statistic_ranges(trainer.learner.training.model)
-        self._ranges = {name: tier.Range(*each) for name, each in ranges.items()}
+        self.ranges = {name: tier.Range(*each) for name, each in ranges.items()}
 
     def started(self, state: tier.RoundState) -> tier.RoundState:
         """Return the state for round 1."""
@@ -30,7 +30,7 @@ class MethodState:
     def request(self, state: tier.RoundState) -> tier.MethodRequest:
         """Return what goes to the clients beside the model."""
         broadcast = self._method.broadcast(_own(state))
-        return tier.MethodRequest(messaging.to_record(broadcast), self._ranges)
+        return tier.MethodRequest(messaging.to_record(broadcast), self.ranges)
 
     def updated(self, state: tier.RoundState, report: tier.RoundReport) -> tier.RoundState:
         """Return the state once the method has seen a round's statistics, if any came."""
@@ -41,7 +41,7 @@ class MethodState:
                 "message gets a fresh copy of it. To keep state for each client, give it "
                 "state_dict() and load_state_dict(state)"
             )
-        if report.lost or not (report.statistics if self._ranges else _own(state)):
+        if report.lost or not (report.statistics if self.ranges else _own(state)):
             return state
         server = self._trainer.side(state.arrays)
         return self._with(state, self._method.update_server(server, _own(state), report.statistics))

@@ -52,6 +52,8 @@ def test_unlabelled_digits_improve_the_head(labels_at):
     [
         ({"trainable": "all"}, "trainable = 'head'"),
         ({"model": "net.py:build"}, "with a bias"),
+        ({"attack": "sign-flip"}, "only label-flip"),
+        ({"edge_rule": "net.py:private"}, "would pass the privacy wrapper"),
         ({"strategy": "grouped", "cloud_momentum": 0}, "use hierarchical"),
         ({"method": "gaussian-mixture,shrinkage=0"}, "above 0"),
     ],
@@ -59,6 +61,8 @@ def test_unlabelled_digits_improve_the_head(labels_at):
 def test_what_it_cannot_do_is_refused(changes, words):
     Path("net.py").write_text(
         "from torch.nn import *\n"
+        "from flwr.serverapp import strategy as s\n"
+        "private = s.DifferentialPrivacyServerSideFixedClipping(s.FedAvg(), 1, 1, 3)\n"
         "build = lambda: Sequential(Flatten(), Linear(256, 9), Linear(9, 10, bias=False))"
     )
     with pytest.raises(InputError, match=words):
