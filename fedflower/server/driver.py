@@ -52,6 +52,12 @@ class RoundDriver(ABC):
         if self._method.ranges and self.strategy.has_privacy_wrapper():
             advice = "its statistics would pass the privacy wrapper unclipped and without noise."
             raise setting_error("method", self._settings.method, f"{advice} Leave out one of them.")
+        rules_used = {self._settings.edge_rule, self._settings.cloud_rule}
+        if experiment.method.works_on_features and rules_used - {"weighted-mean", "mean"}:
+            self.warnings.append(
+                "a robust rule trims this method's class sums; on non-IID data it can then end "
+                "below the labels alone"
+            )
         self.faults = SimulatedFaults(self._settings, experiment.attackers)
         self.plugin_state.watch_attacks(self.faults.attacks)
         self.connect(range(clients))  # the checks need the topology, not its nodes

@@ -67,3 +67,8 @@ def test_what_it_cannot_do_is_refused(changes, words):
     )
     with pytest.raises(InputError, match=words):
         tiny_run(**FROZEN | changes)
+
+
+def test_a_robust_rule_is_warned_of(capsys):
+    tiny_run(**FROZEN, rounds=1, edge_rule="median")
+    assert "trims this method's class sums" in capsys.readouterr().err
