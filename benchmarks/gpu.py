@@ -49,7 +49,7 @@ def splits() -> tuple[Split, Split]:
     def enlarged(split: Split) -> Split:
         tints = np.random.default_rng(0).uniform(0.4, 1, (len(split), 3, 1, 1))
         return Split(
-            (split.images.repeat(2, 2).repeat(2, 3) * tints).astype(np.uint8), split.labels
+            (split.images[:].repeat(2, 2).repeat(2, 3) * tints).astype(np.uint8), split.labels
         )
 
     data = digits(Path())
@@ -69,7 +69,7 @@ class Client:
         self.model = build_model(network, SHAPE, CLASSES, device)
         self.first = as_received(self.model)
         self._method = registry.build("method", method, METHODS)
-        x, y = (to_device(each, device) for each in (splits()[0].images, splits()[0].labels))
+        x, y = (to_device(each, device) for each in (splits()[0].images[:], splits()[0].labels))
         unlabelled = self._method.uses_unlabelled
         self._data = LocalData(x, x[:0], y[:0]) if unlabelled else LocalData(x[:0], x, y)
 
@@ -97,7 +97,7 @@ def baseline(
     model = registry.build("model", network, MODELS, SHAPE, CLASSES).to(CUDA)
     weak, strong = plain_loop.weak_and_strong(SHAPE[1], VIEWS.mean, VIEWS.std)
     views = (weak,) if method == "supervised" else (weak, strong)
-    partition = plain_loop.Partition(splits()[0].images, splits()[0].labels, *views)
+    partition = plain_loop.Partition(splits()[0].images[:], splits()[0].labels, *views)
     batches, first = plain_loop.loader(partition, steps, size, workers), as_received(model)
     sgd = {"lr": LR, "momentum": MOMENTUM, "nesterov": True, "weight_decay": DECAY}
     return lambda: plain_loop.train(model, first, batches, threshold=0.95, **sgd)
@@ -128,7 +128,7 @@ def check() -> None:
 
     def accuracy(client: Client, precision: Precision) -> str:
         client.serve(600, 64, precision)
-        x, y = (to_device(each, CUDA) for each in (splits()[1].images, splits()[1].labels))
+        x, y = (to_device(each, CUDA) for each in (splits()[1].images[:], splits()[1].labels))
         return f"{evaluate(logits_of(client.model, x, VIEWS.plain), y).accuracy:.1%}"
 
     row("Model", "Method", *TOLERANCES, "bfloat16 with torch's GroupNorm")

@@ -1,7 +1,7 @@
 """The errors that fedflower raises on purpose, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class FedflowerError(Exception):
@@ -36,3 +36,9 @@ def choose_from(name: str, known: Iterable[str]) -> str:
 def plain(value: object) -> str:
     """Return text in which no tab, newline or terminal escape acts as one."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def listed(faults: Sequence[str], most: int = 5) -> str:
+    """Return the first few faults on lines of their own, and how many more there are."""
+    more = [f"and {len(faults) - most:,} more"] * (len(faults) > most)
+    return "".join(f"\n  {plain(fault)}" for fault in [*faults[:most], *more])

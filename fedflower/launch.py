@@ -6,6 +6,7 @@ from pathlib import Path
 from fedflower import client_app
 from fedflower.callbacks.console import Console
 from fedflower.callbacks.diagnostics import Diagnostics, chosen_diagnostics
+from fedflower.callbacks.early_stopping import EarlyStopping
 from fedflower.callbacks.plugins import chosen_callbacks
 from fedflower.callbacks.report import Report
 from fedflower.callbacks.run_files import Checkpointing, MetricsFile, SummaryFile
@@ -20,7 +21,7 @@ from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import BASELINE, CONFIG, MODEL, Run
 from fedflower.server.callback import CallbackList
 from fedflower.server.loop import Engine, RoundLoop
-from fedflower.server.resume import require_same_run
+from fedflower.server.resume import require_same_run, warn_of_gaps
 from fedflower.server.setup import Server
 
 
@@ -46,6 +47,7 @@ class Launcher:
         # A round's line is complete before it is written, and written before its checkpoint.
         files = (
             Diagnostics(server),
+            EarlyStopping(server),
             SummaryFile(server),
             MetricsFile(),
             Checkpointing(server, terminal.warn),
@@ -70,10 +72,12 @@ class Launcher:
         server, warn, resume = self.server, self._terminal.warn, self._resumed
         with RunFolder.open(resume) if resume else RunFolder.create(server.settings) as folder:
             lines = folder.metrics()
-            if checkpoint := folder.checkpoints.latest(warn, expected=bool(lines)):
+            checkpoint = folder.checkpoints.latest(warn, expected=bool(lines))
+            lines = [line for line in lines if checkpoint and line["round"] <= checkpoint.round]
+            if checkpoint:
                 require_same_run(server.experiment, folder, checkpoint, warn)
-                server.restore(checkpoint)
-            lines = [line for line in lines if line["round"] <= server.state.round]
+                warn_of_gaps(folder, lines, checkpoint.round, warn)
+                server.restore(checkpoint, folder.checkpoints, lines)
             loop = RoundLoop(server, self._callback, folder.path, lines)
             loop.run(engine, lambda: self._baseline(folder.path / BASELINE))
             return Run.load(folder.path)

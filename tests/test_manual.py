@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from fedflower import Run
 from fedflower.cli.main import main
 from fedflower.config import resolution
 from fedflower.sweeps.grid import read_sweep
+from tests.data.samples import noise
 from tests.helpers import ROOT, commands_in
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -77,3 +79,26 @@ def test_each_link_leads_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor
+
+
+@pytest.mark.usefixtures("_shortened")
+def test_the_walkthrough_runs_and_its_application_agrees_with_predict(capsys):
+    for month, classes in (("may", ["fox", "deer"]), ("june", ["fox", "deer", "boar"])):
+        rows = ["Camera traps;", "File;Label"]
+        for k in range(60):
+            name = f"{('north', 'south')[k % 2]}/2026-05-0{3 + k // 30}/IMG_{k // 2 + 1:04d}.JPG"
+            pixels = noise(240, 320, 3, seed=k) // 3
+            pixels[..., (label := k // 2 % len(classes))] += 150
+            Path(month, name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(Path(month, name))
+            rows += [name.replace("/", "\\") + f";{classes[label]}"] * (k < 42)
+        Path(month, "south/cut.jpg").write_bytes(Path(month, name).read_bytes()[:999])
+        Path(f"{month}.csv").write_text("\r\n".join(rows), "utf-8-sig")
+    assert run_commands("docs/walkthrough.md") == 7
+    assert "New classes: boar" in capsys.readouterr().out
+    exec(commands_in("docs/walkthrough.md", "python")[0], found := {})
+    [wanted] = Run.load("runs/june").predict("may/north/2026-05-03/IMG_0001.JPG")
+    assert found["probabilities"].tolist() == pytest.approx(
+        [*wanted.probabilities.values()], abs=1e-4
+    )
+    assert len(Path("north.csv").read_text().splitlines()) == 31

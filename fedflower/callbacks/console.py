@@ -53,14 +53,22 @@ class Console(Callback):
             layers = dict.fromkeys(name.rpartition(".")[0] or name for name in trainer.layer_kinds)
             self._out.print(f"Trained: {_listed(list(layers))}")
         if settings.own_data:  # so that a misread layout shows at once
-            data = experiment.dataset
+            data, held = experiment.dataset, len(experiment.partition.validation)
             self._out.print(
-                f"{len(data.train):,} training and {len(data.test):,} test images of "
+                f"{len(data.train) - held:,} training{f', {held:,} validation' * bool(held)} and "
+                f"{len(data.test):,} test images of "
                 f"{'x'.join(map(str, data.shape))} in {len(data.classes)} classes: "
                 f"{_listed(data.classes)}"
             )
+            if data.pixel_range:
+                self._out.print(
+                    "Pixels from {:g} to {:g} are black to white".format(*data.pixel_range)
+                )
             if data.client_names:
-                self._out.print(f"Client folders: {_listed(data.client_names)}")
+                kind = "Clients" if settings.labels else "Client folders"
+                self._out.print(f"{kind}: {_listed(data.client_names)}")
+        for line in experiment.start.statement() if experiment.start else ():
+            self._out.print(plain(line))
         self._out.print(topology(experiment, driver.kind), soft_wrap=False)
         if experiment.clients_train and driver.bound.statement:
             self._out.print(driver.bound.statement)
@@ -98,7 +106,7 @@ class Console(Callback):
         every = max(1, self._rounds // LINES_IN_A_LOG)
         if self._bar.disable and (server_round % every == 0 or server_round in (1, self._rounds)):
             self._out.print(f"{label}: {detail}")
-        if server_round == self._rounds:
+        if self._server.is_finished:
             self._stop_bar()
 
     def on_run_end(self, run: Run) -> None:
@@ -118,11 +126,19 @@ class Console(Callback):
         if found := suspects(trimmed_shares(run.metrics)):
             each = [f"{name} {share:.0%}" for name, share in found.items()]
             self._out.print(f"Trimmed far more than the rest: {_listed(each)}")
+        summary = run.summary
+        if best := summary["best_round"]:
+            ended = f"Stopped early after round {summary['round']}. " * summary["stopped_early"]
+            self._out.print(f"{ended}The model of round {best} is kept, the best on validation")
         self._out.print(
             f"{SPLITS[run.summary['split']]} accuracy {_percent(run.accuracy, 2)} after "
-            f"{_many(run.summary['round'], 'round')}, in {_clock(seconds)}",
+            f"{_many(best or summary['round'], 'round')}, in {_clock(seconds)}",
             style="bold green",
         )
+        if summary["macro_f1"] is not None:
+            self._out.print(_means(summary).capitalize().replace("f1", "F1"))
+        if test := summary["test"]:
+            self._out.print(f"Test accuracy {test['accuracy']:.2%}, {_means(test)}", style="bold")
         if (alone := run.summary["baseline_accuracy"]) is not None and run.accuracy is not None:
             gain = f"{100 * (run.accuracy - alone):+.2f} points"
             source = (
@@ -181,6 +197,12 @@ def _many(count: int, noun: str) -> str:
 def _listed(names: Sequence[str]) -> str:
     shown = (f'"{name}"' if "," in name else name for name in names[:NAMES_SHOWN])
     return plain(", ".join(shown) + ", ..." * (len(names) > NAMES_SHOWN))
+
+
+def _means(metrics: Record) -> str:
+    return (
+        f"macro F1 {metrics['macro_f1']:.2%}, balanced accuracy {metrics['balanced_accuracy']:.2%}"
+    )
 
 
 def _percent(share: float | None, digits: int) -> str:

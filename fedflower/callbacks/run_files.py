@@ -1,6 +1,7 @@
 """The callbacks that write the run folder: its setup and summary, metrics and checkpoints."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flwr.app import ConfigRecord
@@ -10,8 +11,10 @@ from fedflower.experiment.exported import save_graph
 from fedflower.experiment.preview import preview_of
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import Run
+from fedflower.runs.result import INIT, MODEL, Run
+from fedflower.runs.weights import CHECKSUM
 from fedflower.server.callback import Callback
+from fedflower.server.early_stop import best_round
 from fedflower.server.setup import Server
 from fedflower.strategies import tier
 
@@ -27,12 +30,17 @@ class SummaryFile(Callback):
         if experiment.deployment:  # first, so that no resume takes it for a simulation
             experiment.deployment.save(run.path)
         folder.write_setup(experiment.settings, experiment.partition.to_npz(experiment.dataset))
+        if experiment.start and not (run.path / INIT).exists():
+            first = self.server.trainer.learner.whole(self.server.trainer.weights())
+            experiment.start.save(first, experiment.settings, run.summary, run.path)
         folder.write_summary(run.summary)
         preview_of(experiment).save(run.path)
 
     def on_run_end(self, run: Run) -> None:
         if (folder := RunFolder(run.path)).has_begun():
-            folder.write_summary(run.summary)
+            is_whole = run.summary["status"] == "completed"
+            checksum = hashlib.sha256((run.path / MODEL).read_bytes()) if is_whole else None
+            folder.write_summary(run.summary | {CHECKSUM: checksum and checksum.hexdigest()})
 
 
 class MetricsFile(Callback):
@@ -49,7 +57,7 @@ class MetricsFile(Callback):
 class Checkpointing(Callback):
     """Writes a checkpoint and ``model.safetensors``, after pretraining and after each round.
 
-    Both hold the whole model, with its frozen part.
+    Both hold the whole model, with its frozen part. With early stopping, the second is the best.
     """
 
     server: Server
@@ -58,21 +66,25 @@ class Checkpointing(Callback):
     def on_run_start(self, run: Run) -> None:
         self._folder = RunFolder(run.path)
         if self.server.state.arrays:  # a resume, which may have gone back a round
-            self._folder.write_model(self.server.trainer.learner.whole(self.server.state.arrays))
+            self._folder.write_model(self.server.trainer.learner.whole(self.server.result))
         elif warning := save_graph(self.server.experiment, run.path):
             self.warn(warning)
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
         if state.round == 0:
-            self._save(state)
+            self._save(state, [])
 
     def on_round_end(self, run: Run, metrics: Record) -> None:
         if not metrics["lost"]:  # without a checkpoint, a resume tries the round again
-            self._save(self.server.state)
+            self._save(self.server.state, run.metrics)
 
-    def _save(self, state: tier.RoundState) -> None:
+    def _save(self, state: tier.RoundState, lines: Sequence[Record]) -> None:
         settings, data = self.server.settings, self.server.experiment.dataset.fingerprint
         model = self.server.trainer.learner.whole(state.arrays)
         checkpoint = Checkpoint(state.round, model, state.memory, data, settings.as_config())
-        self._folder.checkpoints.save(checkpoint, keep=settings.keep_checkpoints)
-        self._folder.write_model(model)
+        keep, early_stop = settings.keep_checkpoints, self.server.early_stop
+        # A resume from any kept checkpoint needs the round that was the best at that time.
+        spared = [best_round(lines[: len(lines) - back]) for back in range(keep) if early_stop]
+        self._folder.checkpoints.save(checkpoint, keep=keep, spared=spared)
+        if self.server.result is state.arrays:
+            self._folder.write_model(model)

@@ -17,7 +17,7 @@ from fedflower.errors import setting_error
 @click.option("--client-id", type=int, metavar="N", help="This client's id, from 0.")
 @nodes.security_flags
 @click.option("--data", metavar="PATH", help="Local folder or .npz; unset: a named data set.")
-@setting_flags(["data-dir", "device", "threads"], defaults=False)
+@setting_flags(["labels", "damaged", "data-dir", "device", "threads"], defaults=False)
 @click.option("--model", metavar="TEXT", help="The cloud's plug-in, or timm model with a file.")
 @click.option("--method", metavar="TEXT", help="The method plug-in, if the cloud uses one.")
 @click.option("--optimizer", metavar="TEXT", help="The optimizer plug-in, if the cloud uses one.")
@@ -40,6 +40,8 @@ def client(
     identity, credentials = nodes.identify("client", client_id, certs, insecure)
     config = resolve(flags).as_config()
     config = {key: config[key] for key in config if flags.get(key.replace("-", "_"))}
+    if flags["labels"] and not data:
+        raise setting_error("labels", flags["labels"], "name the images' folder with --data.")
     if data:
         if not absolute(data).exists():
             raise setting_error("data", data, "there is no such folder or file.")

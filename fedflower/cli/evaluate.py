@@ -5,21 +5,31 @@ import click
 from fedflower.cli.options import model_flags, setting_flags
 from fedflower.cli.tables import print_table
 from fedflower.core.files import to_json
+from fedflower.errors import plain
+
+SAMPLED = (
+    "These are not the clients' own images: each row is a slice of the shared {split} split, "
+    "sampled to have that client's mix of classes."
+)
 
 
 @click.command()
 @click.argument("folder", metavar="RUN")
 @click.option("--dataset", metavar="TEXT", help="Data to evaluate on; unset: the run's own.")
-@setting_flags(["data-dir", "layout"], defaults=False)
+@setting_flags(["labels", "damaged", "data-dir", "layout"], defaults=False)
 @model_flags
+@click.option("--test", is_flag=True, help="Use the test split of a run that has a validation one.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
 def evaluate(
-    folder: str, server_round: int | None, device: str, as_json: bool, **data: object
+    folder: str, server_round: int | None, device: str, test: bool, as_json: bool, **data: object
 ) -> None:
     """Evaluate a run's model: overall, for each class and for each client."""
-    from fedflower.experiment.inference import Trained  # torch would slow down --help
+    from fedflower.experiment import evaluation  # torch would slow down --help
+    from fedflower.runs.model import SavedModel
 
-    result = Trained(folder, server_round, device).evaluate(data)
+    result = evaluation.evaluate(SavedModel(folder, server_round, device), data, on_test=test)
+    for note in result["notes"]:
+        click.echo(f"Warning: {plain(note)}", err=True)
     if repeated := result["also_in_training"]:
         click.echo(
             f"Warning: {repeated:,} of these {result['examples']:,} images are also in the run's "
@@ -31,12 +41,22 @@ def evaluate(
         return
     click.echo(
         f"Round {result['round']}: accuracy {result['accuracy']:.2%}, loss {result['loss']:.4f}, "
-        f"on {result['examples']:,} {result['split']} images of {result['dataset']}"
+        f"on {result['examples']:,} {result['split']} images of {plain(result['dataset'])}\n"
+        f"Macro F1 {result['macro_f1']:.2%}, balanced accuracy {result['balanced_accuracy']:.2%}"
     )
-    for title, group in (("class", "classes"), ("client", "clients")):
+    for title, group, columns in (
+        ("class", "classes", ["precision", "recall", "F1"]),
+        ("client", "clients", ["accuracy"]),
+    ):
         rows = [
-            [name, f"{each['accuracy']:.2%}" if each["examples"] else "-", each["examples"]]
+            [name, *(_percent(each[key.lower()]) for key in columns), each["examples"]]
             for name, each in result[group].items()
         ]
         if rows:
-            print_table([title, "accuracy", "images"], rows)
+            print_table([title, *columns, "images"], rows)
+    if result["clients"] and result["client_images"] == "sampled":
+        click.echo(SAMPLED.format_map(result))
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"

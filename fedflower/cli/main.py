@@ -11,6 +11,7 @@ from fedflower.cli.client import client
 from fedflower.cli.cloud import cloud
 from fedflower.cli.edge import edge
 from fedflower.cli.evaluate import evaluate
+from fedflower.cli.export import export
 from fedflower.cli.partition import partition
 from fedflower.cli.predict import predict
 from fedflower.cli.report import report
@@ -24,7 +25,11 @@ FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
 
 
 @click.group(
-    commands=[run, resume, report, partition, evaluate, predict, sweep, certs, cloud, edge, client],
+    commands=[
+        *(run, resume, report, partition, sweep),
+        *(evaluate, predict, export),
+        *(certs, cloud, edge, client),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

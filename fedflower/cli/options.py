@@ -41,15 +41,17 @@ def source_flags(command: F) -> F:
     )
 
 
+round_flag = click.option(
+    "--round", "server_round", type=int, help="Use this round's checkpoint; unset: the run's model."
+)
+
+
 def model_flags(command: F) -> F:
     """Add ``--round`` and ``--device``, for commands that use a trained model."""
-    server_round = click.option(
-        "--round", "server_round", type=int, help="Use this round's checkpoint; unset: the latest."
-    )
     device = click.option(
         "--device", default="auto", metavar="auto|cpu|cuda|mps", help="Where the model runs."
     )
-    return server_round(device(command))
+    return round_flag(device(command))
 
 
 def output_flags(command: F) -> F:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
+from fedflower.cli.outputs import write_output
 from fedflower.cli.tables import print_table
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import tagged
@@ -23,7 +24,7 @@ CLASSES_IN_COLUMNS, LARGEST_SHOWN = 12, 4
 
 @click.command(context_settings=PASS_UNKNOWN)
 @source_flags
-@setting_flags([*tagged(Tag.PARTITION), "data-dir"])
+@setting_flags([*tagged(Tag.PARTITION), "data-dir", "labels", "damaged"])
 @click.option("--out", metavar="FILE.npz", help="Save the partition, for run --partition.")
 @click.pass_context
 def partition(
@@ -53,11 +54,7 @@ def partition(
         if (skew := measured_skew(counts)) is not None:
             click.echo(f"Measured skew between {name}: R = {skew:.3f}")
     if target:
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            files.replace(target, partition.to_npz(dataset))
-        except OSError as error:
-            raise setting_error("out", out, f"cannot write it ({error.strerror}).") from None
+        write_output(target, partition.to_npz(dataset))
         click.echo(f"Saved to {plain(target)}")
 
 

@@ -1,36 +1,71 @@
 """``fedflower predict``."""
 
+import csv
+import io
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from fedflower.cli.options import model_flags
-from fedflower.errors import InputError, plain
+from fedflower.cli.outputs import output_path, write_output
+from fedflower.core.spreadsheets import as_text
+from fedflower.errors import InputError, plain, setting_error
+from fedflower.runs.result import Prediction
+
+HEADER = ["path", "class", "confidence"]
 
 
 @click.command()
 @click.argument("folder", metavar="RUN")
 @click.argument("paths", metavar="IMAGE...", nargs=-1, required=True, type=Path)
 @model_flags
-def predict(folder: str, paths: tuple[Path, ...], server_round: int | None, device: str) -> None:
+@click.option("--out", metavar="FILE.csv", help="Write a table with each class's probability.")
+def predict(
+    folder: str, paths: tuple[Path, ...], server_round: int | None, device: str, out: str | None
+) -> None:
     """Classify images, or all those in a folder.
 
-    Prints a line for each image: path, class and confidence, separated by tabs.
+    Without --out, prints a line for each image: path, class and confidence, separated by tabs.
     """
-    from fedflower.data.files.folders import image_files
-    from fedflower.experiment.inference import Trained  # torch would slow down --help
+    target = _target(out) if out else None
+    from fedflower.data.files.walk import images_at
+    from fedflower.runs.model import SavedModel  # torch would slow down --help
 
-    files = []
-    for path in paths:
-        found, notes = image_files(path) if path.is_dir() else ([path], [])
-        files += found
-        for note in notes:
-            click.echo(f"Warning: {plain(note)}", err=True)
-    faults = []
-    for result in Trained(folder, server_round, device).predict(files):
+    files, notes = images_at(paths)
+    for note in notes:
+        click.echo(f"Warning: {plain(note)}", err=True)
+    saved, results, faults = SavedModel(folder, server_round, device), [], []
+    for result in saved.predict(files):
         if isinstance(result, InputError):
-            faults.append(str(result))
+            faults.append(plain(result))
+        elif target:
+            results.append(result)
         else:
-            click.echo(f"{plain(result[0])}\t{plain(result[1])}\t{result[2]:.4f}")
+            click.echo(f"{plain(result.path)}\t{plain(result.label)}\t{result.confidence:.4f}")
+    if target and results:
+        write_output(target, _as_csv(saved.classes, results))
+        click.echo(f"Wrote {len(results):,} prediction(s) to {plain(target)}")
     if faults:
         raise InputError("\n".join(faults))
+
+
+def _target(out: str) -> Path:
+    """Return the file to write, which may replace earlier predictions but never a user's labels."""
+    target = output_path(out, ".csv")
+    if target.is_file() and target.stat().st_size:
+        with target.open(encoding="utf-8-sig", errors="replace") as file:
+            if not file.readline(100).startswith(",".join(HEADER)):
+                raise setting_error("out", out, "this file holds something else; choose another.")
+    return target
+
+
+def _as_csv(classes: Sequence[str], results: Sequence[Prediction]) -> bytes:
+    file = io.StringIO()
+    writer = csv.writer(file)
+    writer.writerow(map(as_text, [*HEADER, *classes]))
+    for path, label, confidence, each in results:
+        numbers = (f"{number:.6f}" for number in (confidence, *each.values()))
+        writer.writerow([as_text(str(path)), as_text(label), *numbers])
+    text = file.getvalue()
+    return text.encode("ascii" if text.isascii() else "utf-8-sig")  # Excel needs the mark

@@ -1,23 +1,25 @@
 """A deployed client: its own files or its share of a named set, trained as its parent says."""
 
+import dataclasses
 import functools
 import hashlib
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from fedflower.client import run_spec
 from fedflower.client.trainer import ClientTrainer
-from fedflower.config.settings import Value, tagged
+from fedflower.config.settings import Settings, Value, tagged
 from fedflower.config.tags import Tag
 from fedflower.core.files import absolute
 from fedflower.data.dataset import UNLABELLED, Dataset
 from fedflower.data.files.own import load_share
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import InputError, plain, setting_error
-from fedflower.experiment.allocation import all_labelled
+from fedflower.experiment.allocation import all_labelled, allocate, reading_of
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
 
@@ -53,13 +55,7 @@ def _build(
         )
         raise setting_error("client-id", client_id, advice)
     if data:
-        held_out = settings.fraction_test if settings.fraction_evaluate else 0
-        train, test, notes = load_share(
-            absolute(data), spec.classes, spec.shape, held_out, client_id, settings.resize
-        )
-        for note in notes:
-            print(f"Warning: {plain(note)}", file=sys.stderr)
-        dataset = Dataset(train, test, spec.classes, spec.mean, spec.std, spec.mirror)
+        dataset = _own_files(absolute(data), settings, spec, client_id)
         labelled = np.flatnonzero(dataset.train.labels != UNLABELLED)
         if all_labelled(settings) and not len(labelled):
             advice = f"the cloud's method is {settings.method}, and none of its images has a label."
@@ -71,7 +67,9 @@ def _build(
         )
         experiment = Experiment(settings, lambda given: (given, dataset, partition))
     else:
-        experiment = Experiment(settings)
+        settings, named, partition = allocate(settings)
+        dataset = dataclasses.replace(named, mean=spec.mean, std=spec.std)
+        experiment = Experiment(settings, lambda _: (settings, dataset, partition))
         if experiment.dataset.fingerprint != spec.data:
             raise InputError(f"this node's copy of {settings.dataset} differs from the cloud's.")
     trainer = ClientTrainer(experiment)
@@ -80,3 +78,21 @@ def _build(
         raise setting_error("model", settings.model, advice)
     trainer.learner.require_digest(spec.frozen)
     return DeployedClient(trainer, len(experiment.partition.clients[client_id]))
+
+
+def _own_files(path: Path, settings: Settings, spec: run_spec.RunSpec, client_id: int) -> Dataset:
+    reading = dataclasses.replace(
+        reading_of(settings),
+        classes=spec.classes,
+        shape=spec.shape,
+        pixel_range=spec.pixel_range,
+        fraction_test=settings.fraction_test if settings.fraction_evaluate else 0,
+    )
+    dataset = load_share(path, reading, client_id)
+    notes = list(dataset.notes)
+    if dataset.pixel_range and not spec.pixel_range:
+        own = "{:g}/{:g}".format(*dataset.pixel_range)
+        notes.append(f"these images get a scale of their own, {own}; set pixel-range at the cloud")
+    for note in notes:
+        print(f"Warning: {plain(note)}", file=sys.stderr)
+    return dataclasses.replace(dataset, mean=spec.mean, std=spec.std, mirror=spec.mirror)

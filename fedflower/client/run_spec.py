@@ -48,10 +48,12 @@ class RunSpec(BaseModel):
     arrays: str
     buffers: tuple[str, ...]
     frozen: str = ""
+    pixel_range: tuple[float, float] | None = None
 
     def record(self) -> ConfigRecord:
         """Return the run spec as a message carries it, under the lowest version that serves."""
         is_plain = all(self.settings.get(key, v) == v for key, v in IN_VERSION_1.items())
+        is_plain = is_plain and self.pixel_range in (None, (0, 65535))
         is_plain = is_plain and not str(self.settings.get("method")).startswith(OWN)
         return ConfigRecord({"version": 1 if is_plain else VERSION, "json": self.model_dump_json()})
 
@@ -137,6 +139,8 @@ def attached(grid: Grid, spec: RunSpec) -> Grid:
 def _is_plain(key: str, value: Value) -> bool:
     if not isinstance(value, str):
         return True
+    if key == "pixel-range":
+        return bool(PLAIN.fullmatch(value))
     if key == "dataset" and name_of(value) not in NAMED_SETS:
         return False
     if key == "model" and split_weights(value)[1] is not None:

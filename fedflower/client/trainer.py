@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from fedflower.core.seeds import stream
 from fedflower.experiment.components import Experiment
@@ -60,8 +61,9 @@ class ClientTrainer:
         since that would copy the whole data set.
         """
         data = self._resident.get(client_id) or self._gather(client_id)
-        size = data.unlabelled.nbytes + data.labelled.nbytes
-        is_worth_it = data.labelled.is_floating_point() or not data.labels.is_cpu
+        held = [each for each in (data.unlabelled, data.labelled) if isinstance(each, Tensor)]
+        size = sum(each.nbytes for each in held)
+        is_worth_it = not data.labels.is_cpu or any(each.is_floating_point() for each in held)
         if client_id not in self._resident and is_worth_it and size <= self._room:
             self._resident[client_id], self._room = data, self._room - size
         return data
@@ -70,8 +72,8 @@ class ClientTrainer:
         experiment, samples = self._experiment, self._experiment.dataset.train
         unlabelled, labelled = experiment.samples_of(client_id)
         return LocalData(
-            unlabelled=self._route.samples(samples.images[unlabelled], 1),
-            labelled=self._route.samples(samples.images[labelled], 1),
+            unlabelled=self._route.samples(samples.take(unlabelled).images, 1),
+            labelled=self._route.samples(samples.take(labelled).images, 1),
             labels=to_device(samples.labels[labelled], experiment.device),
             relabel=self._flipped if client_id in self._label_flippers else None,
         )

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from fedflower.core.files import absolute
 from fedflower.core.import_paths import is_plugin, pinned
-from fedflower.core.specs import name_of, pairs_of
+from fedflower.core.specs import name_of, pairs_of, tables_of
 
 NO_DATA = "none"
 NAMED_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn")
@@ -60,6 +60,22 @@ def _model(value: object) -> object:
     return f"{spec},weights={absolute(file)}" if file else _pinned(value)
 
 
+def _label_files(value: object) -> object:
+    if not isinstance(value, str | Path):
+        return value
+    tables, options = tables_of(str(value))
+    return "+".join(str(absolute(table)) for table in tables) + options
+
+
+def run_folder_of(init: str | Path) -> Path | None:
+    """Return the run folder that ``init`` names, or whose model or checkpoint it names."""
+    path = absolute(init)
+    near = {"model.safetensors": path.parent}.get(path.name, path)
+    near = path.parents[1] if path.parent.name == "checkpoints" else near
+    return near if (near / "config.toml").is_file() else None
+
+
+LabelFiles = Annotated[str, BeforeValidator(_label_files)]
 Model = Annotated[str, BeforeValidator(_model)]
 Location = Annotated[str, BeforeValidator(_absolute)]
 Pluggable = Annotated[str, BeforeValidator(_pinned)]

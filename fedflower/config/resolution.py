@@ -9,11 +9,13 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from fedflower.config.paths import run_folder_of
 from fedflower.config.settings import ALTERNATIVES, FIELDS, UNSET, Settings
 from fedflower.core.files import absolute
 from fedflower.errors import InputError, choose_from, nearest, setting_error
 
 PRESETS = Path(__file__).parent / "presets"
+OF_A_MODEL = ("model", "trainable", "image-size", "resize")
 
 
 def preset_names() -> list[str]:
@@ -32,6 +34,9 @@ def resolve(given: Mapping[str, object], config: str | Path | None = None) -> Se
         if presets[-1] not in preset_names():
             raise setting_error("preset", presets[-1], choose_from(presets[-1], preset_names()))
         layers.insert(0, read_file(PRESETS / f"{presets[-1]}.toml"))
+        inits = [str(layer["init"]) for layer in layers if "init" in layer]
+        if inits and run_folder_of(inits[-1]):  # that run's own values go before a preset's
+            layers[0] = {key: value for key, value in layers[0].items() if key not in OF_A_MODEL}
     merged: dict[str, object] = {}
     for layer in layers:
         for first, second in ALTERNATIVES:

@@ -12,12 +12,14 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from fedflower.config.consistency import require_consistent
 from fedflower.config.paths import (
     NAMED_SETS,
+    LabelFiles,
     Location,
     Model,
     PartitionOrPath,
     Pluggable,
     SetOrPath,
 )
+from fedflower.config.ranges import Range
 from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
@@ -71,6 +73,9 @@ class Settings(BaseModel):
     data_dir: Annotated[Location | None, NODE | RESUMABLE] = _setting(
         None, "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower."
     )
+    labels: Annotated[LabelFiles | None, NODE | RESUMABLE] = _setting(
+        None, "A CSV of labels for the images under dataset, as FILE[,file=COLUMN,label=COLUMN]."
+    )
     layout: Annotated[Literal["auto", "classes", "clients"], PARTITION] = _setting(
         "auto", "Whether the top folders of your own data are classes or clients."
     )
@@ -82,6 +87,15 @@ class Settings(BaseModel):
     )
     resize: Annotated[Literal["stretch", "crop", "pad"], PARTITION | CLIENT] = _setting(
         "stretch", "How your own images become square; for a timm model, the default is crop."
+    )
+    pixel_range: Annotated[Range | None, PARTITION | CLIENT] = _setting(
+        None, "Black and white in images of over 8 bits, as 0/4095; unset: from all the images."
+    )
+    damaged: Annotated[Literal["refuse", "skip"], CLIENT | NODE | RESUMABLE] = _setting(
+        "refuse", "Whether unreadable images stop the run, or are listed and left out."
+    )
+    data_reader: Annotated[int, PARTITION | CLIENT] = _setting(
+        2, "How your own files are read; 1 is for runs whose config.toml lacks this.", ge=1, le=2
     )
     classes: Annotated[str | None, SERVER] = _setting(
         None, "For a cloud with dataset none: the classes, as cat,dog."
@@ -121,6 +135,11 @@ class Settings(BaseModel):
         "hierarchical (HierFAVG), grouped (SSFL), or a Flower strategy as a plug-in.",
     )
     rounds: Annotated[int, CLIENT | EDGE | RESUMABLE] = _setting(25, "Cloud rounds.", ge=1)
+    early_stop: Annotated[int | None, SERVER] = _setting(
+        None,
+        "End after this many rounds without a better validation accuracy; keep the best.",
+        ge=1,
+    )
     edge_rounds: Annotated[int, CLIENT | EDGE] = _setting(
         2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
     )
@@ -188,6 +207,9 @@ class Settings(BaseModel):
         "cnn",
         "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18, wrn28; or a "
         "pretrained backbone, as timm,name=resnet18.",
+    )
+    init: Annotated[Location | None, SERVER] = _setting(
+        None, "A run folder or .safetensors file whose model and preprocessing to start from."
     )
     trainable: Annotated[str, CLIENT] = _setting(
         "all", "What is trained and sent: all, head, parts of the model as layer4+fc, or lora."
@@ -311,7 +333,7 @@ class Settings(BaseModel):
             given = {"baseline": "yes"} | given
         if name_of(str(given.get("strategy"))) == "grouped":
             given = grouped_defaults(given)
-        if name_of(str(given.get("model"))) == "timm":
+        if name_of(str(given.get("model"))) == "timm" and "init" not in given:
             given = {"resize": "crop"} | given
         if given.get("attack", "none") != "none" and str(given.get("hostile-edges", 0)) == "0":
             given = {"fraction-attackers": USUAL_ATTACKERS} | given

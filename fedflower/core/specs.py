@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import os
 import re
 import typing
 from collections.abc import Mapping
@@ -105,3 +106,10 @@ def _guess(text: str) -> object:
     if items and all(isinstance(item, int | float) for item in items):
         return items
     return WORDS.get(text.lower(), text)
+
+
+def tables_of(spec: str) -> tuple[list[str], str]:
+    """Return the CSV files of ``FILE[+FILE...][,key=value...]``, and the text after them."""
+    start = None if os.path.lexists(spec) else re.search(r",\s*[\w-]+\s*=", spec)
+    files, options = (spec[: start.start()], spec[start.start() :]) if start else (spec, "")
+    return re.split(r"(?<=\.[ct][sx][vt])\+", files.strip(), flags=re.I), options

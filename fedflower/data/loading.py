@@ -1,7 +1,7 @@
 """Loading what the ``dataset`` setting names: a well-known set, or the user's own files."""
 
-import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from fedflower.core import registry
@@ -9,12 +9,11 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.data.builtin.colour_sets import cifar10, cifar100, svhn
 from fedflower.data.builtin.digits import digits
 from fedflower.data.builtin.mnist import emnist, fashion_mnist, mnist
-from fedflower.data.dataset import Dataset, Shape
+from fedflower.data.dataset import Dataset
 from fedflower.data.files.cache import cache_dir
-from fedflower.data.files.images import Resize
-from fedflower.data.files.layouts import Layout
-from fedflower.data.files.own import load_own
+from fedflower.data.files.own import USUAL, load_own
 from fedflower.data.files.plugins import dataset_plugin
+from fedflower.data.files.reading import Reading
 from fedflower.errors import setting_error
 
 DATASETS: registry.Registry[Dataset] = {
@@ -31,22 +30,14 @@ DATASETS: registry.Registry[Dataset] = {
 def load_dataset(
     spec: str,
     data_dir: str | None = None,
-    *,
-    layout: Layout = "auto",
-    image_size: int | None = None,
-    resize: Resize = "stretch",
-    fraction_test: float = 0.2,
-    shape: Shape | None = None,
+    reading: Reading = USUAL,
+    load: Callable[[Path, Reading], Dataset] = load_own,
 ) -> Dataset:
-    """Load a set by name, absolute path or plug-in. The keywords are those of ``load_own``."""
-    read = functools.partial(
-        load_own,
-        layout=layout,
-        image_size=image_size,
-        resize=resize,
-        fraction_test=fraction_test,
-        shape=shape,
-    )
+    """Load a set by name, absolute path or plug-in. The user's own go through ``load``."""
+
+    def read(path: Path) -> Dataset:
+        return load(path, reading)
+
     folder = Path(data_dir) if data_dir else cache_dir()
     if is_plugin(spec) and not os.path.lexists(spec):
         return dataset_plugin(spec, folder, read)
@@ -58,10 +49,11 @@ def load_dataset(
                 "dataset", spec, "give a folder or an .npz; unpack an archive first."
             )
         return read(path)
-    if image_size:
-        raise setting_error(
-            "image-size", image_size, f"it is for your own files; {spec} has its size."
-        )
+    if reading.image_size:
+        advice = f"it is for your own files; {spec} has its size."
+        raise setting_error("image-size", reading.image_size, advice)
+    if reading.labels:
+        raise setting_error("labels", reading.labels, "name the images' folder with dataset.")
     if folder.is_file():
         raise setting_error(
             "data-dir", data_dir, "this is a file; give the folder that holds the data."

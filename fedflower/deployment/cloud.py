@@ -60,11 +60,14 @@ class Cloud:
             arrays=digest_of(server.trainer.weights()),
             buffers=tuple(sorted(server.trainer.buffers)),
             frozen=server.trainer.learner.digest,
+            pixel_range=data.pixel_range,
         )
 
     def is_finished(self) -> bool:
         """Tell whether the run that is resumed has had all its rounds."""
-        return bool(self._resumed and len(Run.load(self._resumed).metrics) >= self.settings.rounds)
+        run = Run.load(self._resumed) if self._resumed else None
+        last = run.metrics[-1]["round"] if run and run.metrics else 0
+        return last >= self.settings.rounds or bool(run and run.summary.get("stopped_early"))
 
     def train(
         self,

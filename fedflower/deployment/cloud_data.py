@@ -5,7 +5,7 @@ import numpy as np
 from fedflower.config.paths import NO_DATA
 from fedflower.config.settings import Settings
 from fedflower.data.dataset import Dataset, Split
-from fedflower.data.files.own import DEFAULT_SIDE
+from fedflower.data.files.decoders import DEFAULT_SIDE
 from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import choose_labels, label_candidates, set_aside
 from fedflower.errors import setting_error
@@ -13,7 +13,9 @@ from fedflower.experiment.allocation import (
     all_labelled,
     allocate,
     dataset_of,
+    reading_of,
     side_of,
+    start_shape,
     unless_given,
 )
 
@@ -63,6 +65,8 @@ def _without_data(settings: Settings) -> tuple[Settings, Dataset]:
             "diagnostics", settings.diagnostics, "edge-accuracy needs data at the cloud."
         )
     side, channels = side_of(settings) or DEFAULT_SIDE, 1 if settings.colour == "grey" else 3
-    empty = Split(np.empty((0, channels, side, side), np.uint8), np.empty(0, np.int64))
-    mean, std = (USUAL_MEAN,) * channels, (USUAL_STD,) * channels
-    return settings, Dataset(empty, empty, classes, mean, std, mirror=False)
+    shape = start_shape(settings) or (channels, side, side)
+    empty = Split(np.empty((0, *shape), np.uint8), np.empty(0, np.int64))
+    mean, std = (USUAL_MEAN,) * shape[0], (USUAL_STD,) * shape[0]
+    pixel_range = reading_of(settings).pixel_range
+    return settings, Dataset(empty, empty, classes, mean, std, False, pixel_range=pixel_range)

@@ -10,18 +10,21 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedflower.config.paths import NO_DATA
+from fedflower.config.ranges import parse_range
 from fedflower.config.settings import Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check
 from fedflower.core.specs import name_of
-from fedflower.data.dataset import SERVER, UNLABELLED, Dataset
+from fedflower.data.dataset import SERVER, UNLABELLED, Dataset, Shape
+from fedflower.data.files.reading import Reading
 from fedflower.data.loading import load_dataset
 from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import Plan, label_candidates, make_partition, set_aside
 from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS
 from fedflower.errors import setting_error
 from fedflower.runs.result import PARTITION
+from fedflower.runs.start import Start
 
 OWN_LABEL_SHARE = 0.1
 
@@ -32,14 +35,32 @@ def dataset_of(settings: Settings) -> Dataset:
         raise setting_error(
             "dataset", NO_DATA, "only a deployed cloud can do without data; name some."
         )
-    return load_dataset(
-        settings.dataset,
-        settings.data_dir,
-        layout=settings.layout,
-        image_size=side_of(settings),
-        resize=settings.resize,
-        fraction_test=settings.fraction_test,
+    reading = dataclasses.replace(
+        reading_of(settings), image_size=side_of(settings), shape=start_shape(settings)
     )
+    return load_dataset(settings.dataset, settings.data_dir, reading)
+
+
+def reading_of(settings: Settings) -> Reading:
+    """Return how the settings have the user's own files read, at whatever size."""
+    return Reading(
+        layout=settings.layout,
+        labels=settings.labels,
+        resize=settings.resize,
+        pixel_range=parse_range(settings.pixel_range) if settings.pixel_range else None,
+        fraction_test=settings.fraction_test,
+        damaged=settings.damaged,
+        data_reader=settings.data_reader,
+        validation=bool(settings.early_stop and not settings.fraction_validation),
+    )
+
+
+def start_shape(settings: Settings) -> Shape | None:
+    """Return the shape of the images that the model in ``init`` takes, if that is known."""
+    if not (known := settings.init and Start.read(settings.init).input):
+        return None
+    channels, height, width = known["shape"]
+    return channels, settings.image_size or height, settings.image_size or width
 
 
 def side_of(settings: Settings) -> int | None:
@@ -94,7 +115,8 @@ def _warnings(settings: Settings, dataset: Dataset, partition: Partition) -> Ite
             yield f"partition = {settings.partition!r} is not used: the client folders replace it"
         elif UNLABELLED in train.labels[held]:
             yield f"partition = {settings.partition!r} needs classes: other images are split IID"
-    if unused := len(train) - len(held) - len(partition.server) - len(partition.validation):
+    used = np.concatenate([held, partition.server, partition.validation])
+    if train.owners is not None and (unused := np.sum(np.delete(train.owners, used) == SERVER)):
         yield f"{unused:,} images of the server folder go unused; num-labels and labels-at decide"
     labelled = set(train.labels[np.append(partition.server, partition.labelled)])
     if labelled and not all_labelled(settings):

@@ -19,6 +19,7 @@ from fedflower.data.dataset import UNLABELLED, Dataset, Indices
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import setting_error
 from fedflower.experiment.allocation import allocate
+from fedflower.experiment.warm_start import WarmStart
 from fedflower.faults.attacks import flips_labels
 from fedflower.faults.placement import attackers
 from fedflower.learning.augment.plugins import build_views
@@ -46,6 +47,8 @@ class Experiment:
         self, given: Settings, allocate: Allocate = allocate, saved_model: Path | None = None
     ) -> None:
         self.saved_model = saved_model
+        self.start = WarmStart(given.init) if given.init else None
+        given = self.start.settings(given) if self.start else given
         # What needs no data is checked first, since data may take a download or a decode.
         self.device = pick_device(given.device)
         if is_plugin(given.method):
@@ -69,6 +72,8 @@ class Experiment:
         if self._timm:
             mean, std = self._timm.moments(self.dataset.shape[0])
             self.dataset = dataclasses.replace(self.dataset, mean=mean, std=std)
+        if self.start:
+            self.dataset = self.start.normalised(self.dataset)
         settings, data = self.settings, self.dataset
         self._require_labels()
         self.sizes: Sequence[int | None] = [len(held) for held in self.partition.clients]
@@ -120,9 +125,15 @@ class Experiment:
             known = np.isin(held, self.partition.labelled)
         return held[~known], held[known]
 
-    def new_model(self, *, pretrained: bool = True, purpose: str = "model") -> nn.Module:
-        """Return the seed's initial model on the device, frozen as ``trainable`` says."""
-        settings, data = self.settings, self.dataset
+    def new_model(
+        self, *, pretrained: bool = True, purpose: str = "model", fresh: bool = False
+    ) -> nn.Module:
+        """Return the initial model on the device, frozen as ``trainable`` says.
+
+        A ``fresh`` one takes nothing from ``init``.
+        """
+        settings, data, start = self.settings, self.dataset, None if fresh else self.start
+        pretrained = pretrained and not start
         rng, saved = stream(settings.seed, purpose), self._saved_weights() if pretrained else None
         with seeded_globals(rng):
             torch.manual_seed(int(rng.integers(2**63)))
@@ -132,6 +143,8 @@ class Experiment:
                 pretrained=pretrained and not saved,
             )
         set_trainable(model, settings.trainable, len(data.classes))
+        if start:
+            start.load_into(model, settings, data.classes)
         if saved:
             try:
                 load_weights(model, saved)

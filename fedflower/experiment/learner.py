@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import stream
-from fedflower.data.dataset import Images
+from fedflower.data.dataset import AnyImages
 from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.learning import training
@@ -20,6 +20,7 @@ from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
 from fedflower.learning.features import FrozenFeatures
 from fedflower.learning.models.trainable import frozen_names
+from fedflower.learning.samples import Samples, samples_on
 from fedflower.methods.base import LocalData, Method
 
 
@@ -30,7 +31,7 @@ class Route:
     ``samples`` takes the images, and how many threads it may use.
     """
 
-    samples: Callable[[Images, int], Tensor]
+    samples: Callable[[AnyImages, int], Samples]
     views: Views
     model: nn.Module
 
@@ -57,7 +58,7 @@ class Learner:
         self._guarded = is_plugin(settings.model) or is_plugin(settings.method)
         self._sums = self._frozen_sums()
         self.training = self.evaluation = Route(
-            lambda images, _: to_device(images, experiment.device), experiment.views, self.model
+            lambda images, _: samples_on(images, experiment.device), experiment.views, self.model
         )
         if features := self._features():
             self.evaluation = Route(features, _AsTheyAre((), (), False), features.head)

@@ -1,5 +1,7 @@
 """Evaluating a model."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,10 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedflower.core.class_metrics import class_metrics
+from fedflower.core.files import Record
 from fedflower.data.dataset import Indices
 from fedflower.learning.logits import as_logits
+from fedflower.learning.samples import Samples, values_in_one
 
 BATCH = 256
+# A model's activations are hundreds of times its input, so a pass takes fewer images than a view.
+VALUES_IN_A_VIEW, PIXELS_IN_A_PASS = BATCH * 3 * 224 * 224, BATCH * 64 * 64
+SEEN_PIXELS = "fedflower_seen_pixels"  # an attribute of a model that resizes its input itself
 NEARLY_ALL = 0.98
 
 
@@ -33,6 +41,11 @@ class Evaluation:
         pairs = zip(self.confusion.diagonal(), self.confusion.sum(axis=1), strict=True)
         return [float(right / size) if size else None for right, size in pairs]
 
+    @functools.cached_property
+    def class_metrics(self) -> Record:
+        """Each class's precision, recall and F1, macro F1 and balanced accuracy."""
+        return class_metrics(self.confusion.tolist())
+
     @property
     def only_prediction(self) -> int | None:
         """The class that the model gives to nearly every sample, if it has collapsed."""
@@ -42,12 +55,20 @@ class Evaluation:
         return favourite if predicted[favourite] >= NEARLY_ALL > true[favourite] else None
 
 
+def batch_size(images: Samples, most: int = BATCH) -> int:
+    """Return how many images to take a view of at once."""
+    return max(1, min(most, VALUES_IN_A_VIEW // values_in_one(images)))
+
+
 @torch.no_grad()
-def logits_of(model: nn.Module, images: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
-    """Run the model in evaluation mode over a view of any number of images."""
+def logits_of(model: nn.Module, images: Samples, view: Callable[[Tensor], Tensor]) -> Tensor:
+    """Run the model in evaluation mode over a view of any number of images, in bounded memory."""
     model.eval()
-    batches = (images[i : i + BATCH] for i in range(0, len(images), BATCH))
-    return torch.cat([as_logits(model(view(batch))) for batch in batches])
+    size, pixels = batch_size(images), getattr(model, SEEN_PIXELS, math.prod(images.shape[2:]))
+    views = (view(images[i : i + size]) for i in range(0, len(images), size))
+    at_once = max(1, PIXELS_IN_A_PASS // pixels)
+    batches = (each[i : i + at_once] for each in views for i in range(0, len(each), at_once))
+    return torch.cat([as_logits(model(batch)) for batch in batches])
 
 
 def evaluate(logits: Tensor, labels: Tensor) -> Evaluation:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedflower.core.seeds import stream
-from fedflower.data.dataset import Images, Shape
+from fedflower.data.dataset import AnyImages, Images, Shape
 from fedflower.data.files.cache import cache_dir
 from fedflower.learning.devices import to_device
 from fedflower.learning.logits import as_logits
@@ -76,7 +76,7 @@ class FrozenFeatures:
         except Exception:  # the model cannot be copied or taken apart, and so it runs whole
             return None
 
-    def __call__(self, images: Images, threads: int = 1) -> Tensor:
+    def __call__(self, images: AnyImages, threads: int = 1) -> Tensor:
         """Return the features of 8-bit images, on the device."""
         keys = [hashlib.sha256(np.ascontiguousarray(each).data).digest() for each in images]
         features = np.empty((len(images), self._probe.shape[1]), self._probe.dtype)

@@ -18,6 +18,7 @@ from torch.nn import functional
 from fedflower.data.dataset import Indices
 from fedflower.learning.devices import Weights, to_device
 from fedflower.learning.logits import as_logits
+from fedflower.learning.samples import Samples
 
 Batch = tuple[Tensor, ...]
 Draws = Sequence[float | Tensor]
@@ -34,7 +35,7 @@ class Objective(ABC):
     steps can be replayed as a CUDA graph.
     """
 
-    images: Tensor
+    images: Samples
     _is_pure = False
 
     def __init_subclass__(cls) -> None:
@@ -110,7 +111,7 @@ def cross_entropy(model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
 class CrossEntropy(Objective):
     """Cross-entropy with given labels, on one random view of each image."""
 
-    images: Tensor
+    images: Samples
     labels: Tensor
     view: Callable[[Tensor, Generator], Tensor]
 

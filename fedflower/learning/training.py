@@ -14,6 +14,7 @@ from fedflower.learning.devices import Weights, to_device
 from fedflower.learning.objectives import Batch, Objective
 from fedflower.learning.optimizers import LocalSGD, MakeOptimizer, StepOptions
 from fedflower.learning.precision import Precision, autocast, repeatable
+from fedflower.learning.samples import values_in_one
 
 # Views are made for many steps at once, since each operation has a fixed cost for a call.
 # A CPU's chunk fits its cache. The chunk size sets the order of random draws, and so the result.
@@ -98,8 +99,8 @@ def batches(
     """Yield full batches of inputs, shuffling again and going on when the data runs out."""
     images = objective.images
     order = objective.order(steps * size, rng)
-    pixels = PIXELS_AT_ONCE_ON_CUDA if images.is_cuda else PIXELS_AT_ONCE
-    at_once = size * max(1, pixels // (size * images[0].numel()))
+    pixels = PIXELS_AT_ONCE_ON_CUDA if images.device.type == "cuda" else PIXELS_AT_ONCE
+    at_once = size * max(1, pixels // (size * values_in_one(images)))
     for start in range(0, len(order), at_once):
         index = to_device(order[start : start + at_once], images.device)
         inputs = objective.inputs(index, rng)

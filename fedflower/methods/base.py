@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights
 from fedflower.learning.objectives import CrossEntropy, Objective, WithLabels
+from fedflower.learning.samples import Samples
 
 # For each statistic: its shape, and the least and the most that one client's values may be.
 Ranges = dict[str, tuple[tuple[int, ...], float, float]]
@@ -23,8 +24,8 @@ class LocalData:
     with the model, and ``state`` is what the client kept from its last message.
     """
 
-    unlabelled: Tensor
-    labelled: Tensor
+    unlabelled: Samples
+    labelled: Samples
     labels: Tensor
     relabel: Tensor | None = None
     broadcast: Weights = field(default_factory=dict)
@@ -41,7 +42,7 @@ class ServerSide:
     """What a method has at the server: the model, which it may change, and the labelled samples."""
 
     model: nn.Module
-    labelled: Tensor
+    labelled: Samples
     labels: Tensor
     clients: int
 

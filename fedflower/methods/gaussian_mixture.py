@@ -53,14 +53,14 @@ class GaussianMixture(Method):
     ) -> Objective:
         """Return a client's sums. Until the head is fitted, they are of its labels alone."""
         classes, positions = _head(model).out_features, torch.arange(0)
-        features, weights = data.labelled, self._of_labels(data.targets, classes)
+        features, weights = data.labelled[:], self._of_labels(data.targets, classes)
         labels = data.labels[:0]
         if len(data.unlabelled) and FITTED in data.broadcast:
             with torch.no_grad():
-                q = responsibilities(model(data.unlabelled) / self.temperature)
+                q = responsibilities(model(data.unlabelled[:]) / self.temperature)
             if data.relabel is not None:
                 q = torch.zeros_like(q).index_add(1, data.relabel, q)
-            features, weights = torch.cat([features, data.unlabelled]), torch.cat([weights, q])
+            features, weights = torch.cat([features, data.unlabelled[:]]), torch.cat([weights, q])
             positions, labels = torch.arange(len(q)), q.argmax(dim=1)
         return _Sums(features, weights, (positions, labels))
 
@@ -80,7 +80,7 @@ class GaussianMixture(Method):
     def update_server(self, server: ServerSide, state: Weights, sums: Weights) -> Weights:
         """Fit the head to the clients' sums and the server's."""
         head = _head(server.model)
-        own = sums_of(server.labelled, self._of_labels(server.labels, head.out_features))
+        own = sums_of(server.labelled[:], self._of_labels(server.labels, head.out_features))
         total = {name: torch.from_numpy(each + sums.get(name, 0)) for name, each in own.items()}
         if not total["counts"].sum():
             return state

@@ -19,6 +19,7 @@ from fedflower.errors import RunError
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, to_device
 from fedflower.learning.objectives import Batch, CrossEntropy, Objective, WithLabels
+from fedflower.learning.samples import Samples
 from fedflower.methods.base import LocalData, Method, Ranges, ServerSide
 
 UNSAVED = "unsaved-state"  # the metric by which a client says that the plug-in has some
@@ -176,7 +177,7 @@ class _WithHooks(Objective):
 
 class _OwnLoss(Objective):
     def __init__(
-        self, instance: _Instance, images: Tensor, labels: Tensor | None, views: Views
+        self, instance: _Instance, images: Samples, labels: Tensor | None, views: Views
     ) -> None:
         self.images, self._labels, self._views, self._instance = images, labels, views, instance
 

@@ -8,6 +8,7 @@ from fedflower.data.dataset import Indices
 from fedflower.learning.augment.views import Views
 from fedflower.learning.evaluation import logits_of
 from fedflower.learning.objectives import CrossEntropy, PseudoLabels
+from fedflower.learning.samples import subset
 from fedflower.methods.base import LocalData
 
 
@@ -28,7 +29,7 @@ class FixedPseudoLabels(CrossEntropy):
         labels = probabilities.max(dim=1).indices
         self._all_labels = labels if data.relabel is None else data.relabel[labels]
         self._accepted = kept = accepted.nonzero().flatten()
-        super().__init__(data.unlabelled[kept], self._all_labels[kept], views.strong)
+        super().__init__(subset(data.unlabelled, kept), self._all_labels[kept], views.strong)
         self._data, self._views, self._balance = data, views, balance
 
     def order(self, length: int, rng: Generator) -> Indices:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,11 @@ class Checkpoints:
         names = (re.fullmatch(r"round-(\d+)\.safetensors", f.name) for f in self._path.glob("*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(self, checkpoint: Checkpoint, *, keep: int) -> None:
-        """Write a checkpoint, and only then delete all but the last ``keep``; 0 keeps all."""
+    def save(self, checkpoint: Checkpoint, *, keep: int, spared: Collection[object] = ()) -> None:
+        """Write a checkpoint, and only then delete all but the last ``keep`` and the ``spared``.
+
+        A ``keep`` of 0 keeps all.
+        """
         arrays = {f"model/{name}": array for name, array in checkpoint.model.items()}
         arrays |= {f"memory/{name}": array for name, array in checkpoint.memory.items()}
         about = {
@@ -58,7 +61,8 @@ class Checkpoints:
         files.replace(self._file(checkpoint.round), safetensors.numpy.save(arrays, about))
         rounds = [each for each in self.rounds() if each <= checkpoint.round]
         for server_round in rounds[:-keep] if keep else ():
-            self._file(server_round).unlink()
+            if server_round not in spared:
+                self._file(server_round).unlink()
 
     def load(self, server_round: int) -> Checkpoint:
         """Return one round's checkpoint, or raise ``InputError`` that names the file."""

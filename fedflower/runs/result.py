@@ -1,16 +1,31 @@
 """Reading a run folder."""
 
 import json
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedflower.core.files import Record, absolute, read_lines
-from fedflower.errors import InputError
+from fedflower.errors import InputError, listed
+
+if TYPE_CHECKING:
+    import torch
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 MODEL, PARTITION, CHECKPOINTS = "model.safetensors", "partition.npz", "checkpoints"
-REPORT, BASELINE = "report.html", "labels-only"
+REPORT, BASELINE, INIT = "report.html", "labels-only", "init.safetensors"
+
+
+class Prediction(NamedTuple):
+    """An image's likeliest class, that class's probability, and each class's by name."""
+
+    path: Path
+    label: str
+    confidence: float
+    probabilities: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,7 @@ class Run:
         The folder.
     accuracy
         The last round's accuracy, from 0 to 1, or ``None`` before the first round has ended.
+        With ``early-stop``, that of the round whose model is kept.
     summary
         The content of ``summary.json``.
     metrics
@@ -41,7 +57,36 @@ class Run:
         saved_settings(folder)
         metrics = read_lines(folder / METRICS)
         summary = _summary(folder)
-        return cls(folder, (metrics[-1] if metrics else summary).get("accuracy"), summary, metrics)
+        has_ended = summary.get("status", "running") != "running" or not metrics
+        return cls(
+            folder, (summary if has_ended else metrics[-1]).get("accuracy"), summary, metrics
+        )
+
+    def model(self) -> "torch.nn.Module":
+        """Return the trained model on the CPU, in evaluation mode.
+
+        It takes float32 images from 0 to 1, of shape (N, *summary["input"]["shape"]), and
+        normalises them itself. It returns the probabilities of ``summary["classes"]``.
+        """
+        from fedflower.runs.model import SavedModel  # late, since it imports torch
+
+        return SavedModel(self.path, None, "cpu").classifier()
+
+    def predict(self, paths: str | Path | Iterable[str | Path]) -> list[Prediction]:
+        """Classify image files, and all the images in any folders among them.
+
+        Each result has ``path``, ``label``, ``confidence`` and ``probabilities``. A file that
+        cannot be read raises ``InputError``.
+        """
+        from fedflower.data.files.walk import images_at
+        from fedflower.runs.model import SavedModel
+
+        given = [paths] if isinstance(paths, str | os.PathLike) else paths
+        files, _ = images_at([Path(path) for path in given])
+        results = list(SavedModel(self.path, None, "auto").predict(files))
+        if faults := [str(each) for each in results if isinstance(each, InputError)]:
+            raise InputError(f"{len(faults):,} image(s) cannot be read:{listed(faults)}")
+        return [each for each in results if isinstance(each, Prediction)]
 
 
 def client_mean(line: Record, metric: str) -> float | None:

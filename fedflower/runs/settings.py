@@ -8,7 +8,20 @@ from fedflower.config.settings import Settings, tagged
 from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin
 from fedflower.errors import setting_error
-from fedflower.runs.result import PARTITION, saved_settings
+from fedflower.runs.result import INIT, PARTITION, saved_settings
+
+
+def run_settings(folder: Path, changes: Mapping[str, object]) -> Settings:
+    """Return a run's settings as they held for it, with ``changes``."""
+    saved = saved_settings(folder)
+    settings, stated, held = resolve(changes, saved), read_file(saved), dict[str, object]()
+    if "data-reader" not in stated:
+        held["data_reader"] = 1
+    if is_plugin(settings.model) and "send-frozen" not in stated:
+        held["send_frozen"] = "yes"  # it has sent whole models, which its momentum spans
+    if settings.init and (folder / INIT).exists():  # its own copy, as the original may have gone
+        held["init"] = str(folder / INIT)
+    return settings.model_copy(update=held)
 
 
 def resumed_settings(
@@ -22,12 +35,7 @@ def resumed_settings(
             advice = f"a resume can change only {', '.join(tagged(Tag.RESUMABLE))}."
             had = f"{folder} holds a run with {before.get(key)!r}, and " * repeats_allowed
             raise setting_error(key, value, had + advice)
-    settings = resolve(
-        {key: changes[key] for key in tagged(Tag.RESUMABLE) if key in changes}, saved
-    )
-    if is_plugin(settings.model) and "send-frozen" not in read_file(saved):
-        # Such a run has sent whole models, which its momentum and its rules' state span.
-        settings = settings.model_copy(update={"send_frozen": "yes"})
+    settings = run_settings(folder, {k: changes[k] for k in tagged(Tag.RESUMABLE) if k in changes})
     if settings.saved_partition and (folder / PARTITION).exists():
         # The run has its own copy of a saved partition, so the original may have gone.
         return settings.model_copy(update={"partition": str(folder / PARTITION)})

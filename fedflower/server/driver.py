@@ -58,6 +58,11 @@ class RoundDriver(ABC):
                 "a robust rule trims this method's class sums; on non-IID data it can then end "
                 "below the labels alone"
             )
+        if experiment.method.works_on_features and experiment.start:
+            self.warnings.append(
+                "this method fits the head anew from this run's images, so init gives it only the "
+                "backbone and the preprocessing. Keep the earlier images in the data"
+            )
         self.faults = SimulatedFaults(self._settings, experiment.attackers)
         self.plugin_state.watch_attacks(self.faults.attacks)
         self.connect(range(clients))  # the checks need the topology, not its nodes

@@ -45,8 +45,12 @@ class RoundLoop:
                     if not server.state.arrays:  # the workers start meanwhile
                         server.state = server.driver.first_state(server.state)
                     self._rounds(grid)
-                evaluation = server.trainer.evaluate(server.state.arrays)
-                run = self._snapshot("completed", evaluation=evaluation, baseline=baseline())
+                evaluation = server.trainer.evaluate(server.result)
+                # Choosing a round flatters its validation accuracy, so the test split is used once.
+                test = server.trainer.test(server.result) if server.early_stop else None
+                run = self._snapshot(
+                    "completed", evaluation=evaluation, test=test, baseline=baseline()
+                )
             except BaseException as error:
                 status = "failed" if isinstance(error, Exception) else "interrupted"
                 with contextlib.suppress(OSError, FedflowerError):  # none may hide the first error
@@ -57,7 +61,7 @@ class RoundLoop:
     def _rounds(self, grid: Grid | None) -> None:
         server, settings, driver = self.server, self.server.settings, self.server.driver
         stop: bool | None = False
-        while server.state.round < settings.rounds and not stop:
+        while not (server.is_finished or stop):
             self.callback.on_round_start(server.state, config := ConfigRecord())
             began = time.monotonic()
             server.state, trained = driver.run_round(grid, server.state, config, self.callback)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fedflower.config.settings import Settings
+from fedflower.core import class_metrics
 from fedflower.core.files import Record
 from fedflower.core.version import __version__
 from fedflower.experiment.components import Experiment
@@ -31,6 +32,7 @@ def line(
         "accuracy": evaluation.accuracy if evaluation else _number(pooled.get("accuracy")),
         "loss": evaluation.loss if evaluation else _number(pooled.get("loss")),
         "per_class_accuracy": evaluation.per_class if evaluation else None,
+        **_class_metrics(evaluation, class_metrics.MEANS),
         "pseudo_label_accuracy": server.driver.pseudo_label_accuracy,
         "simulated_time": simulated_time(server.settings, server.driver.kind, trained),
         "lost": trained.lost,
@@ -95,23 +97,32 @@ def summary(
     status: str,
     *,
     evaluation: Evaluation | None = None,
+    test: Evaluation | None = None,
     error: str | None = None,
     baseline: float | None = None,
 ) -> Record:
-    """Return the summary of a run. Its figures are the last round's, never the best one's."""
+    """Return the summary of a run. Its figures are those of the model that it keeps."""
     experiment, driver = server.experiment, server.driver
     data, last = experiment.dataset, lines[-1] if lines else {}
+    done = server.state.round if status == "completed" else last.get("round", 0)
+    best = server.early_stop.round if server.early_stop else None
+    kept = next(line for line in lines if line["round"] == best) if best else last
     split = "test" if len(experiment.evaluation_split) else "clients"
     split = "validation" if len(experiment.partition.validation) else split
     return {
         "format": FORMAT,
         "status": status,
         "error": error,
-        "round": last.get("round", 0),
-        "accuracy": evaluation.accuracy if evaluation else last.get("accuracy"),
+        "round": done,
+        "best_round": best,
+        "stopped_early": server.is_finished and server.state.round < server.settings.rounds,
+        "missing_rounds": missing_rounds(lines, done),
+        "accuracy": evaluation.accuracy if evaluation else kept.get("accuracy"),
         "baseline_accuracy": baseline,
-        "loss": evaluation.loss if evaluation else last.get("loss"),
+        "loss": evaluation.loss if evaluation else kept.get("loss"),
         "per_class_accuracy": evaluation.per_class if evaluation else None,
+        **_class_metrics(evaluation, class_metrics.KEYS),
+        "test": test and {"accuracy": test.accuracy, "loss": test.loss, **test.class_metrics},
         "confusion": evaluation.confusion.tolist() if evaluation else None,
         "split": split,
         "data": data.fingerprint,
@@ -120,12 +131,28 @@ def summary(
         "topology": driver.kind,
         "attackers": driver.faults.attackers,
         "tolerated": driver.bound.always,
-        "input": {"shape": data.shape, "mean": data.mean, "std": data.std},
+        "input": {
+            "shape": data.shape,
+            "mean": data.mean,
+            "std": data.std,
+            "range": data.pixel_range,
+        },
+        "damaged": data.damaged,
+        "init": experiment.start.taken if experiment.start else None,
         "seconds": round(sum(each["seconds"] for each in lines), 3),
         "simulated_time": sum(each["simulated_time"] for each in lines),
         "device": experiment.device.type,
         "versions": _versions(),
     }
+
+
+def missing_rounds(lines: list[Record], last: int) -> list[int]:
+    """Return the rounds up to ``last`` that have no line."""
+    return [] if len(lines) == last else sorted({*range(1, last + 1)} - {x["round"] for x in lines})
+
+
+def _class_metrics(evaluation: Evaluation | None, keys: tuple[str, ...]) -> Record:
+    return {key: evaluation.class_metrics[key] if evaluation else None for key in keys}
 
 
 @functools.cache

@@ -4,10 +4,13 @@ from collections.abc import Callable
 
 from fedflower.config.settings import tagged
 from fedflower.config.tags import Tag
+from fedflower.core.files import Record
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
+from fedflower.runs.result import METRICS
+from fedflower.server.records import missing_rounds
 
 
 def require_same_run(
@@ -22,8 +25,8 @@ def require_same_run(
         )
     now = settings.as_config()
     for key, value in checkpoint.settings.items():
-        # A saved partition's path may differ; its content is compared next.
-        if key not in (*tagged(Tag.RESUMABLE), "partition") and now.get(key) != value:
+        # A saved partition and init have copies in the folder. The first is compared next.
+        if key not in (*tagged(Tag.RESUMABLE), "partition", "init") and now.get(key) != value:
             advice = f"the run was trained with {value!r}; undo the change to its config.toml."
             raise setting_error(key, now.get(key), advice)
     if not folder.has_partition(experiment.partition.to_npz(experiment.dataset)):
@@ -40,4 +43,16 @@ def require_same_run(
         warn(
             "the new rounds stretch the cosine schedule from here on, so config.toml alone "
             "no longer repeats this run"
+        )
+
+
+def warn_of_gaps(
+    folder: RunFolder, lines: list[Record], last: int, warn: Callable[[str], None]
+) -> None:
+    """Say which rounds have lost their line of metrics. The model does not depend on them."""
+    if missing := missing_rounds(lines, last):
+        rounds = ", ".join(map(str, missing[:10])) + ", ..." * (len(missing) > 10)
+        warn(
+            f"{folder.path / METRICS} is truncated or damaged: it lacks round(s) {rounds}. The "
+            "checkpoint is whole, but the report and the totals will miss those rounds"
         )

@@ -1,15 +1,20 @@
 """The server of one run: what it is made of, and the state that it has reached."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedflower.config.settings import Settings
-from fedflower.errors import setting_error
+from fedflower.core.files import Record
+from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Allocate, Experiment
-from fedflower.runs.checkpoints import Checkpoint
+from fedflower.learning.devices import Weights
+from fedflower.learning.models.trainable import frozen_names
+from fedflower.runs.checkpoints import Checkpoint, Checkpoints
 from fedflower.runs.deployment import Deployment
 from fedflower.server.drivers import choose
+from fedflower.server.early_stop import EarlyStop, best_round
 from fedflower.server.trainer import ServerTrainer
 from fedflower.strategies import tier
 
@@ -31,7 +36,11 @@ class Server:
     ) -> None:
         kind, plugin, settings = choose(settings)
         self.experiment = Experiment(settings, allocate, saved_model)
-        self.settings = self.experiment.settings
+        if deployed and settings.init and not saved_model:
+            _send_what_clients_cannot_build(self.experiment)
+        self.settings = settings = self.experiment.settings
+        patience = settings.early_stop
+        self.early_stop = EarlyStop(self.experiment, patience) if patience else None
         self.trainer = ServerTrainer(self.experiment)
         self.driver = kind(self.experiment, self.trainer, plugin, deployed)
         self.state = tier.RoundState(0, {})
@@ -49,7 +58,18 @@ class Server:
     @property
     def needs_clients(self) -> bool:
         """Whether clients have any round left to train in."""
-        return self.experiment.clients_train and self.state.round < self.settings.rounds
+        return self.experiment.clients_train and not self.is_finished
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the last round has been run, or early stopping has ended the run."""
+        has_stopped = self.early_stop and self.early_stop.has_stopped
+        return bool(has_stopped or self.state.round >= self.settings.rounds)
+
+    @property
+    def result(self) -> Weights:
+        """The run's model: the latest, or with early stopping the best."""
+        return (self.early_stop.arrays if self.early_stop else None) or self.state.arrays
 
     def connect(self, node_ids: Sequence[int], edge_nodes: Mapping[str, int] | None = None) -> None:
         """Have these nodes be the clients, in order, and ``edge_nodes`` any real edges."""
@@ -60,10 +80,24 @@ class Server:
         """Take the sizes and edges that deployed clients state, in place of simulated ones."""
         self.experiment.register(deployment, edges_matter=self.driver.kind == "hierarchical")
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Go on from a checkpoint."""
+    def restore(self, checkpoint: Checkpoint, kept: Checkpoints, lines: Sequence[Record]) -> None:
+        """Go on from a checkpoint, which is one of those ``kept``, after these rounds."""
         arrays = self.trainer.learner.travelling(checkpoint.model)
         saved = checkpoint.round, arrays, checkpoint.memory
         self.state = tier.RoundState(*saved, topology=self.state.topology)
+        if self.early_stop and (best := best_round(lines)):
+            self.early_stop.arrays = self.trainer.learner.travelling(kept.load(best).model)
+            self.early_stop.observe(lines, self.early_stop.arrays)
         if self.needs_clients:
             self.warnings = self.driver.plugin_state.restore(checkpoint.memory)
+
+
+def _send_what_clients_cannot_build(experiment: Experiment) -> None:
+    """Have frozen tensors travel where ``init`` has others than a deployed client would build."""
+    if not (frozen := frozen_names(model := experiment.new_model())):
+        return
+    with contextlib.suppress(InputError):  # then the clients' source is not to be had either
+        ours, theirs = model.state_dict(), experiment.new_model(fresh=True).state_dict()
+        if all(ours[name].equal(theirs[name]) for name in frozen):
+            return
+    experiment.settings = experiment.settings.model_copy(update={"send_frozen": "yes"})

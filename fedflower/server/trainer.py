@@ -20,10 +20,11 @@ from fedflower.learning.devices import (
     out_of_memory_advice,
     to_device,
 )
-from fedflower.learning.evaluation import BATCH, Evaluation, evaluate, logits_of
+from fedflower.learning.evaluation import Evaluation, batch_size, evaluate, logits_of
 from fedflower.learning.models import norms
 from fedflower.learning.models.plugins import require_trainable
 from fedflower.learning.objectives import CrossEntropy
+from fedflower.learning.samples import Samples, subset
 from fedflower.methods.base import ServerSide
 
 CALIBRATION_BATCH = 250
@@ -116,6 +117,15 @@ class ServerTrainer:
             return None
         return evaluate(self._logits(weights), self._evaluation_labels)
 
+    @out_of_memory_advice()
+    def test(self, weights: Weights) -> Evaluation:
+        """Evaluate a model on the test split, in a run whose rounds use a validation split."""
+        self.learner.load(weights)
+        route, split = self.learner.evaluation, self._experiment.dataset.test
+        samples = route.samples(split.images, self._threads)
+        logits = logits_of(route.model, samples, route.views.plain)
+        return evaluate(logits, to_device(split.labels, logits.device))
+
     def evaluate_edge(self, weights: Weights, edge: str) -> dict[str, float]:
         """Evaluate an edge's model on the whole split, and on its clients' shares of it."""
         logits, labels = self._logits(self.calibrated(weights)), self._evaluation_labels
@@ -137,7 +147,7 @@ class ServerTrainer:
         )
 
     @functools.cached_property
-    def _evaluation_samples(self) -> torch.Tensor:
+    def _evaluation_samples(self) -> Samples:
         images = self._experiment.evaluation_split.images
         return self.learner.evaluation.samples(images, self._threads)
 
@@ -152,16 +162,19 @@ class ServerTrainer:
         self.learner.load(weights)
         route, images = self.learner.evaluation, self._evaluation_samples
         logits = functools.partial(logits_of, route.model, view=route.views.plain)
-        if self._threads == 1 or len(images) <= BATCH:
+        size = batch_size(images)
+        if self._threads == 1 or len(images) <= size:
             return logits(images)
         # The workers' cores are idle meanwhile. The batches are the same, and so are the bits.
         with ThreadPoolExecutor(self._threads) as pool:
-            return torch.cat(list(pool.map(logits, torch.split(images, BATCH))))
+            pieces = (subset(images, slice(k, k + size)) for k in range(0, len(images), size))
+            return torch.cat(list(pool.map(logits, pieces)))
 
     def _finished(self) -> Weights:
         images = self._objective.images
-        batches = images.tensor_split(max(1, math.ceil(len(images) / CALIBRATION_BATCH)))
-        norms.calibrate(self._model, map(self._experiment.views.plain, batches))
+        count = max(1, math.ceil(len(images) / batch_size(images, CALIBRATION_BATCH)))
+        rows = torch.arange(len(images)).tensor_split(count)
+        norms.calibrate(self._model, (self._experiment.views.plain(images[k]) for k in rows))
         return self.learner.weights()
 
     @out_of_memory_advice()

@@ -84,17 +84,17 @@ def test_evaluate_warns_of_images_that_were_trained_on(fruit, tmp_path, capsys):
 
 
 def test_predict_says_which_files_of_a_folder_it_left_out(fruit, capsys):
-    Path("fruit/pear/phone.heic").write_text("another format")
+    Path("fruit/pear/phone.cr2").write_text("another format")
     capsys.readouterr()
     main(["predict", fruit, "fruit/pear"])
     shown = capsys.readouterr()
     assert len(shown.out.splitlines()) == 8
-    assert "left out 1 file(s) of no known image type, such as fruit/pear/phone.heic" in shown.err
+    assert "left out 1 file(s) of no known image type, such as fruit/pear/phone.cr2" in shown.err
 
 
 def test_predict_on_a_folder_without_images_lists_the_endings_that_count(fruit, capsys):
     Path("phone").mkdir()
-    Path("phone/a.heic").write_bytes(b"x")
+    Path("phone/a.cr2").write_bytes(b"x")
     shown = refusal(capsys, "predict", fruit, "phone").err
     assert "phone holds no image" in shown
     assert ".png" in shown

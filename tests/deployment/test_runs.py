@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fedflower.experiment.inference import Trained
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from PIL import Image
 
@@ -14,7 +15,6 @@ from fedflower.client import run_spec
 from fedflower.deployment.client_host import ClientHost
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.experiment.inference import Trained
 from fedflower.runs.report.pages import page_for
 from tests.deployment import threads
 from tests.deployment.threads import LIGHT, deployed, free_port

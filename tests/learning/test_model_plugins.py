@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
+from fedflower.experiment.inference import Trained
 from PIL import Image
 
 from fedflower import InputError
-from fedflower.experiment.inference import Trained
 from tests.helpers import model_bytes, tiny_run
 
 NET = """

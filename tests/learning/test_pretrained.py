@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from fedflower.experiment.inference import Trained
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -14,7 +15,6 @@ import fedflower
 from fedflower import InputError
 from fedflower.data.files import images
 from fedflower.engines.grpc.node import Refusal
-from fedflower.experiment.inference import Trained
 from fedflower.learning.augment.views import Views
 from tests.deployment import threads
 from tests.deployment.test_runs import answer, photos, told

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import tomli_w
 import torch
+from fedflower.experiment.inference import Trained
 from safetensors.numpy import load_file
 from timm.layers import Conv2dSame
 from torch import nn
 
 import fedflower
 from fedflower import InputError, RunError
-from fedflower.experiment.inference import Trained
 from fedflower.experiment.learner import Learner
 from fedflower.learning.devices import weights_of
 from fedflower.learning.features import FrozenFeatures

@@ -51,7 +51,9 @@ def emnist(data_dir: Path, *, split: EmnistSplit = "balanced") -> Dataset:
     files = [f"emnist-{split}-{file.replace('t10k', 'test')}" for file in FILES]
     classes, first = EMNIST_CLASSES[split], int(split == "letters")  # letters count from 1
     stored = _splits(data_dir, "emnist", "EMNIST", files, len(classes), first, split=split)
-    train, test = (Split(np.ascontiguousarray(s.images.swapaxes(2, 3)), s.labels) for s in stored)
+    train, test = (
+        Split(np.ascontiguousarray(s.images[:].swapaxes(2, 3)), s.labels) for s in stored
+    )
     return Dataset(train, test, tuple(classes), (0.1307,), (0.3081,), mirror=False)
 
 

@@ -1,32 +1,58 @@
-"""Decoded images, kept in one memory-mapped file that every worker shares."""
+"""Decoded images, kept in one file that every worker shares, whatever their labels are."""
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import filelock
 import numpy as np
+from numpy.typing import NDArray
 
-from fedflower.data.dataset import Images, Shape
+from fedflower.data.dataset import Images, Indices, PixelRange, Shape
+from fedflower.data.stored import StoredImages
 from fedflower.errors import InputError, setting_error
 
-VERSION = 1  # raise it when decoding changes, so that older caches are not used
+VERSION = 2  # raise it when decoding changes, so that older caches are not used
 MAX_BYTES = 16 * 2**30
 
-# Called on a miss: how many images there are, their shape, and the images one by one.
-Decoder = Callable[[], tuple[int, Shape, Iterable[Images]]]
+
+class Decoding(NamedTuple):
+    """The images to come, one by one, or why each cannot be read."""
+
+    total: int
+    shape: Shape
+    images: Iterable[Images | InputError]
+    pixel_range: PixelRange | None
+    notes: list[str]
+
+
+class Decoder(Protocol):
+    """A folder's files, or an ``.npz``."""
+
+    def files(self) -> Iterable[Path]:
+        """Return the files that a change would show in."""
+
+    def decoding(self, scratch: Path) -> Decoding:
+        """Begin to decode. ``scratch`` is an empty folder that lasts as long as that does."""
+
+    def is_readable(self, row: int) -> bool:
+        """Try an image again: its disk or its network may be back."""
 
 
 class Decoded(NamedTuple):
-    """Images, with each channel's mean and spread over the first ``training`` of them."""
+    """Each image with its first copy's row, and each channel's mean and mean square."""
 
-    images: Images
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    images: StoredImages
+    copies: Indices
+    moments: NDArray[Any]
+    faults: dict[int, str]
+    pixel_range: PixelRange | None
+    notes: list[str]
 
 
 def cache_dir() -> Path:
@@ -34,22 +60,26 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedflower"
 
 
-def cached(
-    source: Path, options: object, files: Iterable[Path], training: int, decode: Decoder
-) -> Decoded:
+def cached(source: Path, options: object, decoder: Decoder) -> Decoded:
     """Return the decoded images of ``source``, decoding only if one of its files has changed."""
     home = cache_dir() / "images" / _digest([VERSION, str(source.resolve()), options])
-    state = _digest([training, *(_identity(file, source) for file in files)])
+    folder = home / _digest([_identity(file, source) for file in decoder.files()])
     try:
         home.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(home / "lock"):
+            with contextlib.suppress(OSError, ValueError, EOFError):  # absent, outdated or damaged
+                if not any(map(decoder.is_readable, (decoded := _load(folder)).faults)):
+                    return decoded
+            for old in filter(Path.is_dir, list(home.iterdir())):
+                shutil.rmtree(old)
             try:
-                return _load(home / state)
-            except (OSError, ValueError, EOFError):  # absent, outdated or damaged
-                for old in filter(Path.is_dir, list(home.iterdir())):
-                    shutil.rmtree(old)
-                _store(home / state, source, training, decode)
-                return _load(home / state)
+                (scratch := folder / "scratch").mkdir(parents=True)
+                _store(folder, source, decoder.decoding(scratch))
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+            shutil.rmtree(scratch, ignore_errors=True)
+            return _load(folder)
     except OSError as error:
         raise InputError(
             f"cannot write the image cache {home} ({error.strerror}). Free some space, or set "
@@ -58,12 +88,13 @@ def cached(
 
 
 def _identity(file: Path, source: Path) -> list[object]:
+    name = str(file).removeprefix(str(source))
     try:
         stat = file.stat()
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}.") from None
+    except OSError:  # decoding says why
+        return [name]
     # The change time also catches a file replaced by one of the same size and date.
-    return [str(file).removeprefix(str(source)), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return [name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
 def _digest(value: object) -> str:
@@ -71,36 +102,39 @@ def _digest(value: object) -> str:
 
 
 def _load(folder: Path) -> Decoded:
-    shape, mean, std = json.loads((folder / "about.json").read_bytes())
-    images = np.memmap(folder / "images.bytes", np.uint8, "r", shape=tuple(shape))
-    return Decoded(np.asarray(images), tuple(mean), tuple(std))
+    shape, faults, pixel_range, notes = json.loads((folder / "about.json").read_bytes())
+    return Decoded(
+        StoredImages.open(folder / "images.bytes", tuple(shape)),
+        np.load(folder / "copies.npy"),
+        np.load(folder / "moments.npy"),
+        dict(faults),
+        pixel_range and tuple(pixel_range),
+        notes,
+    )
 
 
-def _store(folder: Path, source: Path, training: int, decode: Decoder) -> None:
-    count, shape, images = decode()
+def _store(folder: Path, source: Path, decoding: Decoding) -> None:
+    count, shape = decoding.total, decoding.shape
     if (size := count * shape[0] * shape[1] * shape[2]) > MAX_BYTES:
-        advice = (
-            f"decoded, it would take {size / 2**30:.0f} GiB; the limit is {MAX_BYTES >> 30} GiB."
-        )
+        advice = f"decoded, it would take {size / 2**30:.0f} GiB; the limit is {MAX_BYTES >> 30}."
         raise setting_error(
             "dataset", str(source), f"{advice} Lower image-size, or use fewer images."
         )
-    folder.mkdir()
-    sums = np.zeros((2, shape[0]))
-    try:
-        # Written through a file, since a full disk under a memory map kills the process.
-        with (folder / "images.bytes").open("wb") as file:
-            for number, image in enumerate(images):
-                file.write(image.tobytes())
-                if number < training:
-                    values = image.reshape(shape[0], -1) / 255
-                    sums += values.mean(axis=1), np.square(values).mean(axis=1)
-            file.flush()
-            os.fsync(file.fileno())
-        mean, square = sums / max(training, 1)
-        std = np.sqrt(np.maximum(square - mean**2, 1e-4))
-        about = [(count, *shape), mean.round(4).tolist(), std.round(4).tolist()]
-        (folder / "about.json").write_text(json.dumps(about))  # last: it marks the rest as whole
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+    copies, moments, faults = np.arange(count), np.zeros((count, 2, shape[0])), []
+    first: dict[bytes, int] = {}
+    # Written through a file, since a full disk under a memory map kills the process.
+    with (folder / "images.bytes").open("wb") as file:
+        for row, image in enumerate(decoding.images):
+            if isinstance(image, InputError):
+                faults.append((row, str(image)))
+                image = np.zeros(shape, np.uint8)
+            file.write(content := image.tobytes())
+            copies[row] = first.setdefault(hashlib.sha256(content).digest(), row)
+            values = np.frombuffer(content, np.uint8).reshape(shape[0], -1) / 255
+            moments[row] = values.mean(axis=1), np.square(values).mean(axis=1)
+        file.flush()
+        os.fsync(file.fileno())
+    np.save(folder / "copies.npy", copies)
+    np.save(folder / "moments.npy", moments)
+    about = [(count, *shape), faults, decoding.pixel_range, decoding.notes]
+    (folder / "about.json").write_text(json.dumps(about))  # last: it marks the rest as whole

@@ -1,126 +1,86 @@
 """Listing the images in a user's folders, each with its split, class and client."""
 
-import itertools
-import os
-import re
-import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from fedflower.data.files.images import SUFFIXES
-from fedflower.data.files.layouts import Layout, has_clients, interpret
-from fedflower.errors import InputError, setting_error
+from fedflower.data.files import label_files, layouts
+from fedflower.data.files.images import HEIF_SUFFIXES, SUFFIXES
+from fedflower.data.files.layouts import Entry
+from fedflower.data.files.reading import TEST, TRAIN, VALIDATION, Listing, Reading, Sample
+from fedflower.data.files.walk import ENDINGS, Contents, contents_of
+from fedflower.errors import setting_error
 
-LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
-MAX_FILES = 2_000_000
-ENDINGS = f"these endings count: {', '.join(sorted(SUFFIXES))}"
-
-Found = tuple[Path, tuple[str, ...]]  # a file, and the folders that lead to it
+EMPTY_SHOWN = 5
 
 
-class Sample(NamedTuple):
-    """One image that is used. An unlabelled one has no class, and most have no owner."""
-
-    path: Path
-    test: bool
-    label: str | None
-    owner: str | None
-
-
-@dataclass
-class Listing:
-    """A folder's samples in a fixed order, and notes on the files that were left out."""
-
-    samples: list[Sample] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def skip(self, paths: list[Path], why: str) -> None:
-        """Note files that are left out."""
-        if paths:
-            self.notes.append(f"left out {len(paths):,} file(s) {why}, such as {paths[0]}")
-
-    def images_among(self, files: list[Found]) -> list[Found]:
-        """Return the files that are images, and note the rest."""
-        images, others = [], []
-        for path, folders in files:
-            if path.suffix.lower() in SUFFIXES:
-                images.append((path, folders))
-            else:
-                others.append(path)
-        self.skip(others, "of no known image type")
-        return images
-
-
-def natural(name: str) -> tuple[list[str | int], str]:
-    """Return a key that sorts client-2 before client-10."""
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(p) if place % 2 else p.casefold() for place, p in enumerate(pieces)], name
-
-
-def list_folder(root: Path, layout: Layout, *, loose_unlabelled: bool = False) -> Listing:
-    """Return the samples under a folder. Images in no class folder may count as unlabelled."""
-    files = list(itertools.islice(_walk(root, (), frozenset()), MAX_FILES + 1))
-    if len(files) > MAX_FILES:
-        raise setting_error("dataset", str(root), f"it has over {MAX_FILES:,} files; use fewer.")
-    listing = Listing()
-    images = listing.images_among(files)
-    if not images:
+def list_folder(root: Path, reading: Reading, *, of_one_client: bool = False) -> Listing:
+    """Return the samples under a folder. One client's images in no class folder are unlabelled."""
+    is_first = reading.data_reader == 1
+    contents = contents_of(root, SUFFIXES - HEIF_SUFFIXES if is_first else SUFFIXES)
+    if not contents.images:
         raise setting_error("dataset", str(root), f"there is no image in it; {ENDINGS}.")
-    entries = interpret(images)
-    splits = {entry.split for entry in entries}
-    test = "test" if any(e.split == "test" and e.folders for e in entries) else "validation"
-    by_client = has_clients(root, entries, test) if layout == "auto" else layout == "clients"
-    spare, classless = [], []
-    for entry in entries:
-        # A test folder beside the clients holds class folders, and belongs to nobody.
-        shared = entry.split == test and len(entry.folders) == 1
-        owned = by_client and bool(entry.folders) and not shared
-        owner, names = (entry.folders[0], entry.folders[1:]) if owned else (None, entry.folders)
-        label = None if entry.unlabelled or not names else names[0]
-        in_training = entry.split in (None, "train")
-        stray = entry.split is None and "train" in splits and label and not by_client
-        if not label and not (in_training and (owned or entry.unlabelled or loose_unlabelled)):
-            classless.append(entry.path)
-        elif stray or (not in_training and entry.split != test):
-            spare.append(entry.path)
-        else:
-            listing.samples.append(Sample(entry.path, entry.split == test, label, owner))
-    listing.skip(classless, "in no class folder (unlabelled images belong in unlabeled/)")
-    listing.skip(spare, "in neither the training nor the test folder")
+    if reading.labels:
+        return label_files.list_labelled(root, contents, reading, of_one_client=of_one_client)
+    try:
+        listing = _by_folders(contents, reading, of_one_client)
+        if reading.layout == "auto" and not is_first:
+            listing.notes += label_files.require_agreement(root, contents, listing.samples)
+    except layouts.UnclearError as error:
+        tables = label_files.hint(root, contents)
+        raise setting_error("dataset", str(root), f"{error}{tables}") from None
+    listing.skip(contents.others, "of no known image type")
+    listing.notes += _notes_on_empty(contents)
     return listing
 
 
-def image_files(folder: Path) -> tuple[list[Path], list[str]]:
-    """Return the images anywhere under a folder, and a note on any other files."""
-    listing = Listing()
-    if not (found := listing.images_among(list(_walk(folder, (), frozenset())))):
-        raise InputError(f"{folder} holds no image; {ENDINGS}.")
-    return [path for path, _ in found], listing.notes
-
-
-def _walk(folder: Path, names: tuple[str, ...], above: frozenset[Path]) -> Iterator[Found]:
-    """Yield each file under a folder. Links are followed, but not in circles."""
-    if (real := folder.resolve()) in above:
-        return
-    try:
-        with os.scandir(folder) as scan:
-            found = {entry.name: entry.is_dir() for entry in scan}
-    except OSError as error:
-        raise setting_error("dataset", str(folder), f"cannot read it ({error.strerror}).") from None
-    for name in sorted(found, key=lambda name: natural(_text(name))):
-        if name.startswith(".") or name.casefold() in LITTER:
-            continue
-        if found[name]:
-            yield from _walk(folder / name, (*names, _text(name)), above | {real})
+def _by_folders(contents: Contents, reading: Reading, of_one_client: bool) -> Listing:
+    listing, entries = Listing(), layouts.interpret(contents.images, reading)
+    has_test = any(entry.split == TEST and entry.folders for entry in entries)
+    # The split of each kind of folder. Without a test folder, a validation folder serves as one.
+    held = {TEST: TEST} if has_test else {VALIDATION: TEST}
+    held |= {VALIDATION: VALIDATION} if reading.validation else {}
+    by_client = reading.layout == "clients"
+    tops = {entry.folders[0] for entry in entries if entry.folders}
+    if reading.layout == "auto" and not tops <= set(reading.classes):
+        by_client = layouts.has_clients(entries, TEST if has_test else VALIDATION, listing.notes)
+    has_train, spare, classless = any(entry.split == TRAIN for entry in entries), [], []
+    for entry in entries:
+        owner, label = _owner_and_label(entry, by_client, entry.split in held)
+        in_training = entry.split in (None, TRAIN)
+        stray = entry.split is None and has_train and label and not by_client
+        if not label and not (in_training and (owner or entry.unlabelled or of_one_client)):
+            classless.append(entry.path)
+        elif stray or not (in_training or entry.split in held):
+            spare.append(entry.path)
         else:
-            yield folder / name, names
+            split = held.get(entry.split or TRAIN, TRAIN)
+            listing.samples.append(Sample(entry.path, split, label, owner))
+    classes = {sample.label for sample in listing.samples if sample.label}
+    if reading.data_reader > 1 and not classes:
+        if not of_one_client:
+            advice = f"Put each class in its own folder. {layouts.LABELS_OR_LAYOUT}"
+            raise layouts.UnclearError(f"it has no labelled image. {advice}")
+    elif reading.data_reader > 1 and reading.layout == "auto":
+        layouts.require_likely_classes(classes - set(reading.classes), by_client)
+    listing.skip(classless, "in no class folder (unlabelled images belong in unlabeled/)")
+    listing.skip(spare, "in neither the training nor the test folder (--early-stop uses val/)")
+    return listing
 
 
-def _text(name: str) -> str:
-    """Return a name in one Unicode form: macOS stores accents apart from their letters."""
-    try:
-        return unicodedata.normalize("NFC", os.fsencode(name).decode())
-    except UnicodeDecodeError:  # from a zip file made on Windows
-        return os.fsencode(name).decode("latin-1")
+def _owner_and_label(entry: Entry, by_client: bool, is_held: bool) -> tuple[str | None, str | None]:
+    # A test folder beside the clients holds class folders, and belongs to nobody.
+    is_owned = by_client and entry.folders and not (is_held and len(entry.folders) == 1)
+    owner, names = (entry.folders[0], entry.folders[1:]) if is_owned else (None, entry.folders)
+    return owner, None if entry.unlabelled or not names else names[0]
+
+
+def _notes_on_empty(contents: Contents) -> list[str]:
+    """Name the folders without an image that lie beside ones with images: each may be a class."""
+    filled = {
+        folder
+        for near in {path.parent for path, _ in contents.images}
+        for folder in (near, *near.parents)
+    }
+    with_classes = {folder.parent for folder in filled}
+    empty = [str(p) for p, _ in contents.folders if p not in filled and p.parent in with_classes]
+    shown = ", ".join(empty[:EMPTY_SHOWN]) + ", ..." * (len(empty) > EMPTY_SHOWN)
+    return [f"{len(empty):,} folder(s) hold no image, and are left out: {shown}"] * bool(empty)

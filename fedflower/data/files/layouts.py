@@ -1,21 +1,22 @@
-"""What the names of a user's folders mean: splits, unlabelled images, classes and clients."""
+"""What a user's folders stand for: wrappers, splits, unlabelled images, classes and clients.
 
-import re
-from collections.abc import Iterable, Sequence
+Where the signs are weak, nothing is guessed: the error shows the setting that decides.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from fedflower.errors import setting_error
+from fedflower.data.files import names, reader_1
+from fedflower.data.files.names import Folders
+from fedflower.data.files.reading import SERVER_FOLDER, TRAIN, Reading
 
-Layout = Literal["auto", "classes", "clients"]
-Folders = tuple[str, ...]
+LABELS_OR_LAYOUT = "If the labels are in a table, give it with --labels FILE.csv."
 
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "eval"), "validation")
-UNLABELLED = re.compile(r"(?<![a-z])unlabell?ed(?![a-z])", re.I)
-WRAPPER = re.compile(r"(labell?ed[\W_]*)?(images|imgs|data)?|clients", re.I)
-CLIENT = re.compile(r"(client|site|device|node|party|user|hospital)([\W_]*\d+|[\W_].+)", re.I)
-SERVER = "server"
+
+class UnclearError(ValueError):
+    """The folders can be read in more than one way."""
 
 
 class Entry(NamedTuple):
@@ -27,87 +28,175 @@ class Entry(NamedTuple):
     folders: Folders
 
 
-def interpret(images: Sequence[tuple[Path, Folders]]) -> list[Entry]:
+def interpret(images: Sequence[tuple[Path, Folders]], reading: Reading) -> list[Entry]:
     """Take the wrappers, the split and the unlabelled mark out of each image's folders."""
-    plain = _unwrapped({folders for _, folders in images})
-    splits = [_splits_at(level, plain.values()) for level in (0, 1)]
+    paths = {folders for _, folders in images}
+    if reading.data_reader == 1:
+        plain = reader_1.unwrapped(paths)
+        splits = [reader_1.splits_at(level, plain.values()) for level in (0, 1)]
+    else:
+        plain = unwrapped(paths, reading)
+        splits = [_top_splits(plain.values(), reading)]
+        inner = (path[1:] for path in plain.values() if path and path[0] not in splits[0])
+        splits.append(_inner_splits(list(inner), reading))
     meanings = {}
     for original, folders in plain.items():
         at = next((n for n, name in enumerate(folders[:2]) if name in splits[n]), None)
         rest = [name for level, name in enumerate(folders) if level != at]
-        mark = next((n for n, name in enumerate(rest) if UNLABELLED.search(name)), None)
+        mark = next((n for n, name in enumerate(rest) if names.UNLABELLED.search(name)), None)
         split = None if at is None else splits[at][folders[at]]
         meanings[original] = split, mark is not None, tuple(rest[:mark])
     return [Entry(path, *meanings[folders]) for path, folders in images]
 
 
-def has_clients(root: Path, entries: Iterable[Entry], test: str) -> bool:
-    """Tell whether the top folders are clients or classes, or raise if that is ambiguous."""
+def has_clients(entries: Iterable[Entry], test: str, notes: list[str]) -> bool:
+    """Tell whether the top folders are clients or classes."""
     inside: dict[str, set[str]] = {}
     tested, with_images = set(), set()
     for entry in (entry for entry in entries if entry.folders):
         if entry.split == test and len(entry.folders) == 1:
             tested.add(entry.folders[0])
-        elif entry.split in (None, "train"):
+        elif entry.split in (None, TRAIN):
             inside.setdefault(entry.folders[0], set()).update(entry.folders[1:2])
             if len(entry.folders) == 1 and not entry.unlabelled:
                 with_images.add(entry.folders[0])
-    tops = [top for top in inside if top.casefold() != SERVER]
-    seconds = [name for names in inside.values() for name in names]
+    tops = [top for top in inside if top.casefold() != SERVER_FOLDER]
+    seconds = [name for each in inside.values() for name in each]
     if not seconds or tested & inside.keys() or with_images == inside.keys():
         return False
-    if len(tops) < len(inside) or all(map(CLIENT.fullmatch, tops)) or tested & set(seconds):
+    if len(tops) < len(inside) or all(map(names.CLIENT.fullmatch, tops)) or tested & set(seconds):
         return True
-    if not with_images and len(set(seconds)) < len(seconds):  # the same names recur
+    if not with_images and len(set(seconds)) < len(seconds):
+        notes.append(
+            f"{_some(tops)} are taken for clients, as the same names recur in them. If they are "
+            "classes, set --layout classes; --layout clients confirms it"
+        )
         return True
-    raise setting_error(
-        "dataset",
-        str(root),
-        f"its top folders ({', '.join(tops[:3])}) could be classes or clients, as they hold "
-        "further folders. Set layout to classes or clients, or give a folder further in.",
+    raise UnclearError(
+        f"its top folders ({_some(tops)}) could be classes or clients, as they hold further "
+        "folders. Set layout to classes or clients, or give a folder further in. "
+        + LABELS_OR_LAYOUT
     )
 
 
-def _unwrapped(paths: set[Folders]) -> dict[Folders, Folders]:
-    """Drop folders that say nothing: ``images``, ``a/a`` from unzipping, one around the rest."""
-    plain = {
-        path: tuple(
-            name
-            for n, name in enumerate(path)
-            if not WRAPPER.fullmatch(name) and not (path[n + 2 :] and path[n + 1] == name)
+def require_likely_classes(classes: Collection[str], by_client: bool) -> None:
+    """Refuse to take folders for classes whose names say that they are something else."""
+    listed = sorted(classes, key=names.natural)
+    doubts = [f"{name!r} is seldom one" for name in listed if names.NO_CLASS.fullmatch(name)]
+    for kind, pattern in names.NO_CLASSES.items():
+        if 2 * sum(bool(pattern.fullmatch(name)) for name in listed) > len(listed):
+            doubts.append(f"they look like {kind}")
+    if doubts:
+        remedy = "--layout classes if they are the classes"
+        if by_client:
+            remedy = "--layout clients if they are, or --layout classes if the top folders are"
+        raise UnclearError(
+            f"the folders {_some(listed)} would be the classes, but {doubts[0]}. "
+            f"{LABELS_OR_LAYOUT} Otherwise set {remedy}."
         )
-        for path in paths
-    }
+
+
+def unwrapped(paths: Collection[Folders], reading: Reading) -> dict[Folders, Folders]:
+    """Drop folders that say nothing: ``images``, ``a/a`` from unzipping, one around the rest."""
+    inside: dict[Folders, set[str]] = defaultdict(set)
+    for path in paths:
+        for level, name in enumerate(path):
+            inside[path[:level]].add(name)
+    plain_ones = {above: sum(map(_is_plain, found)) for above, found in inside.items()}
+
+    def says_nothing(above: Folders, name: str) -> bool:
+        if name in reading.classes:
+            return False
+        if above[-1:] == (name,) and len(inside[above]) == 1:
+            return (*above, name) in inside or names.split_named(name) is not None
+        is_alone = names.WRAPPER.fullmatch(name) and plain_ones[above] == 1
+        return bool(is_alone or names.ALWAYS_A_WRAPPER.fullmatch(name))
+
+    plain = {p: tuple(x for n, x in enumerate(p) if not says_nothing(p[:n], x)) for p in paths}
+    least = 3 if reading.layout == "clients" else 2
     while len(tops := {path[0] for path in plain.values() if path}) == 1:
         top = tops.pop()
-        if top.casefold() in SPLITS or UNLABELLED.search(top) or max(map(len, plain.values())) < 2:
+        is_meant = top.casefold() in names.SPLITS or names.UNLABELLED.search(top)
+        if is_meant or top in reading.classes or max(map(len, plain.values())) < least:
             break
         plain = {original: path[1:] for original, path in plain.items()}
     return plain
 
 
-def _splits_at(level: int, paths: Iterable[Folders]) -> dict[str, str]:
-    """Return the folder names at one level that are splits, and which split each is.
+def paired_splits(folders: Iterable[str]) -> dict[str, str]:
+    """Return the names that differ only in their split, such as ``seg_train`` and ``seg_test``."""
+    families: dict[Folders, dict[str, str]] = defaultdict(dict)
+    for name in folders:
+        if named := names.split_named(name):
+            families[named[1]][name] = named[0]
+    pairs = (each for each in families.values() if len(set(each.values())) > 1)
+    return {name: split for each in pairs for name, split in each.items()}
 
-    A class may be called "train" or "test tube". So "train" must hold further folders, and a
-    longer name like ``train_set`` must have a twin like ``test_set``.
-    """
-    nested: dict[str, bool] = {}
-    for path in (path for path in paths if len(path) > level):
-        nested[path[level]] = nested.get(path[level], False) or len(path) > level + 1
-    twins: dict[Folders, dict[str, str]] = {}
-    for name in nested:
-        words = re.findall(r"[^\W_]+", name.casefold())
-        if len(found := [SPLITS[word] for word in words if word in SPLITS]) == 1:
-            twins.setdefault(tuple(w for w in words if w not in SPLITS), {})[name] = found[0]
-    exact = twins.pop((), {})
-    nothing_else = level > 0 and all(name in exact or UNLABELLED.search(name) for name in nested)
-    splits = {
-        name: split
-        for name, split in exact.items()
-        if nested[name] or nothing_else or (level == 0 and split != "train")
-    }
-    for names in twins.values():
-        if len(set(names.values())) > 1 and any(map(nested.get, names)):
-            splits |= names
+
+def _top_splits(paths: Iterable[Folders], reading: Reading) -> dict[str, str]:
+    """Return the top folders that are splits. A class may be called train, valid or test tube."""
+    inside = _inside(paths)
+    # Split folders hold class folders, so a flat folder with the name of one of those is a class.
+    classes = {x for top in inside if names.split_named(top) for x in inside[top]}
+    tops = {top for top in inside if inside[top] or top not in classes} - set(reading.classes)
+    splits = paired_splits(tops)
+    if splits and not any(inside[name] for name in splits) and not reading.classes:
+        if reading.layout == "classes":
+            return {}
+        raise UnclearError(
+            f"{_some(sorted(splits))} look like splits, and hold no class folders. "
+            f"{LABELS_OR_LAYOUT} If they are classes, set --layout classes."
+        )
+    others = {top for top in inside if _is_plain(top)}
+    for top in sorted(tops - splits.keys()):
+        if not (named := names.split_named(top)) or named[1]:
+            continue
+        has_classes = inside[top] & others or (inside[top] and not others)
+        if has_classes or reading.classes or reading.layout == "clients":
+            splits[top] = named[0]
+        elif reading.layout == "auto" and inside[top]:
+            if not all(inside[other] or names.CLIENT.fullmatch(other) for other in others):
+                raise UnclearError(_class_or_split(top))
+            splits[top] = named[0]
+        elif reading.layout == "auto" and named[0] != TRAIN:
+            if not any(inside.values()) or len(others) < 2 or not all(map(inside.get, others)):
+                raise UnclearError(_class_or_split(top))
+            splits[top] = named[0]
     return splits
+
+
+def _inner_splits(paths: Sequence[Folders], reading: Reading) -> dict[str, str]:
+    """Return the folders within a client's or a class's that are splits."""
+    inside = {name: each for name, each in _inside(paths).items() if name not in reading.classes}
+    named = {name: each[0] for name in inside if (each := names.split_named(name)) and not each[1]}
+    splits = named | paired_splits(inside)
+    if all(name in splits or names.UNLABELLED.search(name) for name in inside):
+        return splits
+    if reading.layout == "clients" and not paired_splits(inside):  # a class with subfolders
+        return {name: split for name, split in splits.items() if inside[name] & inside.keys()}
+    return splits if any(inside[name] for name in splits) else {}
+
+
+def _class_or_split(name: str) -> str:
+    return (
+        f"the folder {name!r} could be a class or a split. If it is a class, set --layout "
+        "classes. Otherwise give it class folders, rename it unlabeled, or move it out."
+    )
+
+
+def _inside(paths: Iterable[Folders]) -> dict[str, set[str]]:
+    inside: dict[str, set[str]] = {}
+    for path in filter(None, paths):
+        inside.setdefault(path[0], set()).update(path[1:2])
+    return inside
+
+
+def _is_plain(name: str) -> bool:
+    """Tell whether a name has no meaning of its own, so that it is a class's or a client's."""
+    named = names.split_named(name)
+    has_meaning = names.UNLABELLED.search(name) or names.ALWAYS_A_WRAPPER.fullmatch(name)
+    return not (has_meaning or name.casefold() == SERVER_FOLDER or (named and not named[1]))
+
+
+def _some(folders: Sequence[str]) -> str:
+    return ", ".join(folders[:3]) + ", ..." * (len(folders) > 3)

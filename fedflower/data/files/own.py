@@ -1,259 +1,173 @@
 """The user's own images, from folders or an ``.npz``, as a data set."""
 
+import dataclasses
 import itertools
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from fedflower.core.seeds import stream
-from fedflower.data.dataset import (
-    NOBODY,
-    SERVER,
-    UNLABELLED,
-    Dataset,
-    Images,
-    Indices,
-    Labels,
-    Shape,
-    Split,
-    hold_out,
-)
-from fedflower.data.files import images
-from fedflower.data.files.arrays import Archive, open_archive
-from fedflower.data.files.cache import Decoded, cached
-from fedflower.data.files.folders import list_folder, natural
-from fedflower.data.files.images import Resize
-from fedflower.data.files.layouts import SERVER as SERVER_FOLDER
-from fedflower.data.files.layouts import Layout
-from fedflower.errors import InputError, setting_error
+from fedflower.data.dataset import NOBODY, SERVER, UNLABELLED, Dataset, Indices, Split
+from fedflower.data.files.arrays import list_archive
+from fedflower.data.files.cache import Decoded, Decoder, cached
+from fedflower.data.files.decoders import ArrayDecoder, FileDecoder
+from fedflower.data.files.folders import list_folder
+from fedflower.data.files.names import natural
+from fedflower.data.files.reading import SERVER_FOLDER, TEST, Listing, Reading, Sample
+from fedflower.data.files.splits import choose_splits
+from fedflower.errors import InputError, listed, setting_error
 
-T = TypeVar("T")
-Mask = np.typing.NDArray[np.bool_]
-DEFAULT_SIDE, LARGEST_KEPT_SIDE = 32, 64
-FAULTS_SHOWN = 5
 DARK = 0.1
+USUAL = Reading()
 
 
-@dataclass(frozen=True)
-class _Source:
-    """A folder or an ``.npz``. ``shapes`` and ``decode`` run only if the cache misses."""
+class _Source(NamedTuple):
+    """The readable samples, and their ``rows`` among the decoded images."""
 
-    files: Sequence[Path]
-    labels: Sequence[str | None]
-    test: Sequence[bool]
-    owners: Sequence[str | None]
-    shapes: Callable[[], Iterable[Shape]]
-    decode: Callable[[Sequence[int], Shape, Resize], Iterator[Images]]
-    notes: Sequence[str] = ()
+    samples: list[Sample]
+    rows: Indices
+    decoded: Decoded
+    notes: list[str]
 
 
-def load_own(
-    path: Path,
-    *,
-    layout: Layout = "auto",
-    image_size: int | None = None,
-    resize: Resize = "stretch",
-    fraction_test: float = 0.2,
-    shape: Shape | None = None,
-) -> Dataset:
-    """Load a folder or an ``.npz``.
-
-    With a ``shape``, the images are for evaluating a trained model: they take that shape, and
-    all labelled ones are the test split unless the source has its own.
-    """
-    source = _from_folder(path, layout) if path.is_dir() else _from_archive(path)
-    classes = sorted({label for label in source.labels if label}, key=natural)
-    if len(classes) < (1 if shape else 2):
-        found = f"only the class {classes[0]!r}" if classes else "no labelled image"
-        advice = "Put each class in its own folder, or say what the top folders are with layout."
-        raise setting_error(
-            "dataset", str(path), f"it has {found}. {advice if path.is_dir() else ''}".strip()
-        )
-    number = {name: place for place, name in enumerate(classes)}
-    labels = np.array([number[label] if label else UNLABELLED for label in source.labels])
-    test = np.array(source.test) & (labels != UNLABELLED)
-    if not test.any():
-        test = labels != UNLABELLED if shape else _seeded_test(labels, fraction_test)
-    if not shape:
-        _require_trainable(path, classes, labels, test)
-    clients = sorted({o for o in source.owners if o and o.casefold() != SERVER_FOLDER}, key=natural)
-    ids = {name: k for k, name in enumerate(clients)}
-    owners = np.array([ids.get(owner, SERVER) if owner else NOBODY for owner in source.owners])
-    options = [layout, image_size, fraction_test, shape]
-    (pixels, mean, std), order = _decoded(path, source, test, options, shape, image_size, resize)
-    train, held = _splits(pixels, labels[order], owners[order] if clients else None, test)
-    notes = (*source.notes, *_warnings(classes, mean, std, len(train)))
-    return Dataset(train, held, tuple(classes), mean, std, False, tuple(clients), notes)
+def load_own(path: Path, reading: Reading = USUAL) -> Dataset:
+    """Load a folder or an ``.npz`` to train on."""
+    source = _source(path, reading, least_classes=2)
+    dataset = _dataset(source, _classes_of(source.samples), reading, reading.fraction_test)
+    _require_trainable(path, dataset, source.samples)
+    return dataclasses.replace(dataset, notes=(*dataset.notes, *_warnings(dataset)))
 
 
-def load_share(
-    path: Path,
-    classes: Sequence[str],
-    shape: Shape,
-    fraction_test: float,
-    owner: int,
-    resize: Resize = "stretch",
-) -> tuple[Split, Split, Sequence[str]]:
-    """Load a deployed client's files for a given model: its training split, test split and notes.
+def load_for_evaluation(path: Path, reading: Reading) -> Dataset:
+    """Load data to evaluate a model on. Without a test split, all labelled images are one."""
+    source = _source(path, reading, least_classes=1)
+    if not any(sample.split == TEST and sample.label for sample in source.samples):
+        source = source._replace(samples=[each._replace(split=TEST) for each in source.samples])
+    return _dataset(source, _classes_of(source.samples), reading, 0)
 
-    It may have any of the classes, or no label at all.
-    """
+
+def load_share(path: Path, reading: Reading, owner: int) -> Dataset:
+    """Load a deployed client's files. It may have any of the model's classes, or no label."""
     if not path.exists():
         raise setting_error("data", str(path), "there is no such folder or file.")
-    source = _from_folder(path, "classes", True) if path.is_dir() else _from_archive(path, False)
-    number = {name: place for place, name in enumerate(classes)}
-    if strange := sorted({label for label in source.labels if label} - number.keys(), key=natural):
-        raise setting_error(
-            "data",
-            str(path),
-            f"it has the class {strange[0]!r}, and the cloud's are {', '.join(classes[:20])}. "
-            "Rename it, or put images of no known class in a folder called unlabeled.",
-        )
-    labels = np.array([number[label] if label else UNLABELLED for label in source.labels], np.int64)
-    test = np.array(source.test, bool) & (labels != UNLABELLED)
-    if fraction_test and not test.any() and (labels != UNLABELLED).any():
-        test = _seeded_test(labels, fraction_test)
-    if test.all():
+    source = _source(path, dataclasses.replace(reading, layout="classes"), least_classes=0)
+    if strange := [name for name in _classes_of(source.samples) if name not in reading.classes]:
+        remedy = "Rename it, or leave that label empty."
+        if not reading.labels:
+            remedy = (
+                "Rename it, put images of no known class in a folder called unlabeled, or give "
+                "a table with --labels."
+            )
+        known = ", ".join(reading.classes[:20])
+        advice = f"it has the class {strange[0]!r}, and the cloud's are {known}. {remedy}"
+        raise setting_error("data", str(path), advice)
+    dataset = _dataset(source, reading.classes, reading, reading.fraction_test)
+    if not len(dataset.train):
         raise setting_error("data", str(path), "it has no image to train on.")
-    options = [classes, shape, fraction_test]
-    decoded, order = _decoded(path, source, test, options, shape, None, resize)
-    return *_splits(decoded.images, labels[order], np.full(len(order), owner), test), source.notes
-
-
-def _decoded(
-    path: Path,
-    source: _Source,
-    test: Mask,
-    options: object,
-    shape: Shape | None,
-    side: int | None,
-    resize: Resize,
-) -> tuple[Decoded, Indices]:
-    """Return the images and their order: training first, so that each split is one slice."""
-    order = np.argsort(test, kind="stable")
-
-    def decode() -> tuple[int, Shape, Iterator[Images]]:
-        if sys.stderr.isatty():  # a large folder would otherwise look like a hang
-            print(f"Decoding {len(order):,} images, once", file=sys.stderr)
-        shapes = source.shapes()  # unpacks an archive; a folder's headers are read only if used
-        chosen = shape or _common_shape(set(shapes), side)
-        return len(order), chosen, source.decode(order.tolist(), chosen, resize)
-
-    files = [source.files[k] for k in order] if path.is_dir() else source.files
-    options = options if resize == "stretch" else [options, resize]
-    return cached(path, options, files, int((~test).sum()), decode), order
-
-
-def _splits(
-    pixels: Images, labels: Labels, owners: Indices | None, test: Mask
-) -> tuple[Split, Split]:
-    training = int((~test).sum())
-    train, held = (
-        Split(pixels[part], labels[part], None if owners is None else owners[part])
-        for part in (slice(training), slice(training, None))
+    train, test = (
+        dataclasses.replace(split, owners=np.full(len(split), owner))
+        for split in (dataset.train, dataset.test)
     )
-    return train, held
+    return dataclasses.replace(dataset, train=train, test=test, client_names=())
 
 
-def _warnings(
-    classes: list[str], mean: Sequence[float], std: Sequence[float], training: int
-) -> Iterator[str]:
-    """Yield a warning for each thing that is allowed but looks like a mistake."""
-    for first, second in itertools.pairwise(classes):
-        if first.strip().casefold() == second.strip().casefold():
-            yield f"{first!r} and {second!r} are separate classes; rename one if they are the same"
-    if training and max(mean) + 3 * max(std) < DARK:
-        yield "the images are nearly black at 8 bits; if they use part of their range, rescale them"
+def _source(path: Path, reading: Reading, least_classes: int) -> _Source:
+    listing, decoder, keys = _listed(path, reading, of_one_client=not least_classes)
+    _require_classes(path, reading, listing.samples, least_classes)  # before decoding, if it can be
+    options = reading.shape, reading.image_size, reading.resize, reading.pixel_range
+    decoded = cached(path, [*options, reading.data_reader, keys], decoder)
+    if (faults := list(decoded.faults.values())) and reading.damaged == "refuse":
+        raise InputError(
+            f"{len(faults):,} image(s) cannot be read. Mend or remove them, or leave them out "
+            f"with --damaged skip:{listed(faults)}"
+        )
+    rows = np.setdiff1d(np.arange(len(listing.samples)), list(decoded.faults))
+    samples = [listing.samples[row] for row in rows]
+    notes = [*listing.notes, *decoded.notes, *(f"left out {each.rstrip('.')}" for each in faults)]
+    if lost := sorted(set(_classes_of(listing.samples)) - set(_classes_of(samples))):
+        notes.append(f"no image of the class {', '.join(map(repr, lost))} can be read")
+    _require_classes(path, reading, samples, least_classes)
+    return _Source(samples, rows, decoded, notes)
 
 
-def _seeded_test(labels: Labels, fraction: float) -> Mask:
-    """Choose the test split, the same for every ``seed`` so that runs can be compared."""
-    test = np.zeros(len(labels), bool)
-    test[hold_out(labels, fraction, stream(0, "test split"), least=1)[1]] = True
-    return test
+def _listed(path: Path, reading: Reading, of_one_client: bool) -> tuple[Listing, Decoder, object]:
+    if path.is_dir():
+        listing = list_folder(path, reading, of_one_client=of_one_client)
+        if not listing.samples and of_one_client:
+            raise setting_error("data", str(path), "it has no image to train on.")
+        return listing, FileDecoder([sample.path for sample in listing.samples], reading), None
+    if reading.labels:
+        raise setting_error("labels", reading.labels, "it is for a folder; an .npz has its own.")
+    listing, keys = list_archive(path, reading, needs_labels=not of_one_client)
+    return listing, ArrayDecoder(path, keys, reading), keys
 
 
-def _require_trainable(path: Path, classes: list[str], labels: Labels, test: Mask) -> None:
-    if unseen := sorted(set(labels[test]) - set(labels[~test])):
-        advice = f"the class {classes[unseen[0]]!r} has test images but none for training."
+def _dataset(source: _Source, classes: Sequence[str], reading: Reading, fraction: float) -> Dataset:
+    samples, rows, decoded = source.samples, source.rows, source.decoded
+    number = {name: place for place, name in enumerate(classes)}
+    labels = np.array([number[s.label] if s.label else UNLABELLED for s in samples], np.int64)
+    named = {sample.owner for sample in samples if sample.owner}
+    if reading.labels and fraction:  # a site with only test images is no client
+        named &= {sample.owner for sample in samples if sample.split != TEST}
+    clients = sorted((name for name in named if name.casefold() != SERVER_FOLDER), key=natural)
+    ids = dict.fromkeys(named, SERVER) | {name: k for k, name in enumerate(clients)}
+    owners = np.array([ids.get(sample.owner or "", NOBODY) for sample in samples])
+    copies = None if reading.data_reader == 1 else decoded.copies[rows]
+    whole = Split(decoded.images.subset(rows), labels, owners if clients else None, copies)
+    splits = choose_splits(samples, labels, copies, fraction)
+    trained = rows[np.delete(splits.train, splits.validation)]
+    mean, square = decoded.moments[trained].sum(axis=0) / max(len(trained), 1)
+    std = np.sqrt(np.maximum(square - mean**2, 1e-4))
+    return Dataset(
+        whole.take(splits.train),
+        whole.take(splits.test),
+        tuple(classes),
+        tuple(mean.round(4).tolist()),
+        tuple(std.round(4).tolist()),
+        mirror=False,
+        client_names=tuple(clients),
+        notes=(*source.notes, *splits.notes),
+        damaged=tuple(decoded.faults.values()),
+        validation=splits.validation,
+        pixel_range=decoded.pixel_range,
+    )
+
+
+def _classes_of(samples: Sequence[Sample]) -> list[str]:
+    return sorted({sample.label for sample in samples if sample.label}, key=natural)
+
+
+def _require_classes(path: Path, reading: Reading, samples: Sequence[Sample], least: int) -> None:
+    if len(classes := _classes_of(samples)) >= least:
+        return
+    found = f"only the class {classes[0]!r}" if classes else "no labelled image"
+    if reading.labels:
+        raise setting_error("labels", reading.labels, f"it gives {found} that can be read.")
+    advice = (
+        " Put each class in its own folder, say what the top folders are with --layout, or give a "
+        "table with --labels."
+    )
+    raise setting_error("dataset", str(path), f"it has {found}.{advice * path.is_dir()}")
+
+
+def _require_trainable(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> None:
+    trained = set(np.delete(dataset.train.labels, dataset.validation))
+    if unseen := [name for k, name in enumerate(dataset.classes) if k not in trained]:
+        split = next(each.split for each in samples if each.label == unseen[0])
+        advice = f"the class {unseen[0]!r} has {split} images but none for training."
         raise setting_error("dataset", str(path), f"{advice} Is it spelt the same in both?")
-    if not test.any():
+    if not len(dataset.test):
         raise setting_error(
             "dataset", str(path), "with one image a class, none is left to test on."
         )
 
 
-def _common_shape(shapes: set[Shape], side: int | None) -> Shape:
-    """Return colour if any image has it, and the images' own size if it is one and small."""
-    channels, sizes = max(shape[0] for shape in shapes), {shape[1:] for shape in shapes}
-    if side is None and len(sizes) == 1 and max(size := sizes.pop()) <= LARGEST_KEPT_SIDE:
-        return channels, *size
-    return channels, side or DEFAULT_SIDE, side or DEFAULT_SIDE
-
-
-def _from_folder(root: Path, layout: Layout, loose_unlabelled: bool = False) -> _Source:
-    listing = list_folder(root, layout, loose_unlabelled=loose_unlabelled)
-    files = [sample.path for sample in listing.samples]
-    return _Source(
-        files,
-        labels=[sample.label for sample in listing.samples],
-        test=[sample.test for sample in listing.samples],
-        owners=[sample.owner for sample in listing.samples],
-        shapes=lambda: _each(images.probe, files),
-        decode=lambda order, shape, resize: _each(
-            lambda f: images.read(f, shape, resize), [files[k] for k in order]
-        ),
-        notes=listing.notes,
-    )
-
-
-def _each(read: Callable[[Path], T], files: Iterable[Path]) -> Iterator[T]:
-    """Read every file, and name the bad ones together so that they can be mended at once."""
-    faults = []
-    for file in files:
-        try:
-            yield read(file)
-        except InputError as error:
-            faults.append(f"\n  {error}")
-    if faults:
-        more = f"\n  and {len(faults) - FAULTS_SHOWN:,} more" if len(faults) > FAULTS_SHOWN else ""
-        shown = "".join(faults[:FAULTS_SHOWN])
-        raise InputError(f"{len(faults):,} image(s) cannot be read. Mend or remove:{shown}{more}")
-
-
-def _from_archive(path: Path, needs_labels: bool = True) -> _Source:
-    with open_archive(path) as arrays:
-        archive = Archive(arrays)
-        if needs_labels or not archive.count("unlabelled"):
-            archive.require("x", "train")
-        splits = [split for split in ("train", "test", "unlabelled") if archive.count(split)]
-        bare = ["unlabelled", *(s for s in splits if not (needs_labels or archive.key("y", s)))]
-        named = {
-            split: [None] * archive.count(split) if split in bare else archive.labels(split)
-            for split in splits
-        }
-        unused = ", ".join(archive.unused(splits))
-    rows = [(place, row) for place, split in enumerate(splits) for row in range(len(named[split]))]
-    stacks: list[Images] = []
-
-    def shapes() -> list[Shape]:
-        with open_archive(path) as arrays:
-            stacks[:] = Archive(arrays).images(splits)
-        return [(3 if s.shape[3] > 2 else 1, s.shape[1], s.shape[2]) for s in stacks]
-
-    def decode(order: Sequence[int], shape: Shape, resize: Resize) -> Iterator[Images]:
-        for place, row in (rows[k] for k in order):
-            pixels = stacks[place][row]
-            yield images.fit(
-                Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0]), shape, resize
-            )
-
-    notes = [f"left out these arrays of {path.name}: {unused}"] if unused else []
-    labels = [label for split in splits for label in named[split]]
-    test = [splits[place] == "test" for place, _ in rows]
-    return _Source([path], labels, test, [None] * len(rows), shapes, decode, notes)
+def _warnings(dataset: Dataset) -> Iterator[str]:
+    """Yield a warning for each thing that is allowed but looks like a mistake."""
+    for first, second in itertools.pairwise(dataset.classes):
+        if first.strip().casefold() == second.strip().casefold():
+            yield f"{first!r} and {second!r} are separate classes; rename one if they are the same"
+    if max(dataset.mean) + 3 * max(dataset.std) < DARK:
+        remedy = "set pixel-range" if dataset.pixel_range else "rescale them"
+        yield f"the images are nearly black at 8 bits; if they use part of their range, {remedy}"

@@ -41,7 +41,12 @@ class Plan:
 
 def set_aside(dataset: Dataset, fraction: float, seed: int) -> tuple[Indices, Indices]:
     """Return the samples to partition, and the validation split."""
-    pool, validation = hold_out(dataset.train.labels, fraction, stream(seed, "validation"))
+    train = dataset.train
+    if len(dataset.validation):
+        return np.setdiff1d(np.arange(len(train)), dataset.validation), dataset.validation
+    pool, validation = hold_out(train.labels, fraction, stream(seed, "validation"), 0, train.copies)
+    if train.copies is not None:  # unlabelled copies of validation images are not trained on
+        pool = pool[~np.isin(train.copies[pool], train.copies[validation])]
     if fraction and not len(validation):
         raise setting_error("fraction-validation", fraction, "that is no sample; raise it.")
     return pool, validation

@@ -16,7 +16,7 @@ import time
 from fedflower.engines.internals.ray_node import Head
 
 # isort: split
-import psutil  # type: ignore[import-untyped]  # Ray brings it along, and puts it on the path
+import psutil  # Ray brings it along, and puts it on the path
 
 EXIT_SECONDS, WATCH_SECONDS = 1.0, 0.5
 

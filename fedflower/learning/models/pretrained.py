@@ -17,6 +17,7 @@ from fedflower.core.plugins import described
 from fedflower.core.specs import name_of
 from fedflower.data.dataset import Shape
 from fedflower.errors import nearest
+from fedflower.learning.evaluation import SEEN_PIXELS
 
 TIMM, NO_WEIGHTS = "timm", "none"
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
@@ -83,6 +84,7 @@ class Timm:
             remedy = remedy if self.blocks else f"Try image-size = {self.side}."
             raise ValueError(f"at {side} pixels it raised {described(error)}. {remedy}") from error
         model.register_forward_pre_hook(fit)
+        setattr(model, SEEN_PIXELS, side * side)
         return model.train()
 
     def _created(self, options: dict[str, Any], pretrained: bool) -> nn.Module:

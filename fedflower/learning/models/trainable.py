@@ -50,6 +50,16 @@ def head_of(model: nn.Module, classes: int) -> tuple[str, nn.Module] | None:
     return layers[-1] if layers else None
 
 
+def head_parameters(model: nn.Module, classes: int) -> list[nn.Parameter]:
+    """Return the head's parameters, if a head is found."""
+    if (head := head_of(model, classes)) is None:
+        return []
+    # A distilled model averages two heads, and timm lists both.
+    own = getattr(model, "get_classifier", lambda: None)()
+    heads: Any = own if isinstance(own, tuple) else [head[1]]
+    return [parameter for each in heads if each is not None for parameter in each.parameters()]
+
+
 def _stay_in_evaluation_mode(_mode: bool = True) -> None:
     """Stand in for a frozen norm's ``train``, under which its statistics would move."""
 
@@ -94,12 +104,9 @@ def _all(model: nn.Module, _classes: int) -> list[nn.Parameter]:
 
 
 def _head(model: nn.Module, classes: int) -> list[nn.Parameter]:
-    if (head := head_of(model, classes)) is None:
+    if not (parameters := head_parameters(model, classes)):
         raise ValueError(f"no layer of the model has {classes} outputs; name the part to train.")
-    # A distilled model averages two heads, and timm lists both.
-    own = getattr(model, "get_classifier", lambda: None)()
-    heads: Any = own if isinstance(own, tuple) else [head[1]]
-    return [parameter for each in heads if each is not None for parameter in each.parameters()]
+    return parameters
 
 
 def _lora(*, rank: int = 8, parts: tuple[str, ...] = ()) -> Choice:

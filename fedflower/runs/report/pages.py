@@ -10,6 +10,7 @@ import jinja2
 from fedflower.config.resolution import read_file
 from fedflower.config.settings import FIELDS, UNSET, Value, tagged
 from fedflower.config.tags import Tag
+from fedflower.core import class_metrics
 from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.preview import Preview
@@ -17,7 +18,7 @@ from fedflower.runs.report import charts, clients, progress, templates
 from fedflower.runs.result import BASELINE, CONFIG, Run, saved_settings
 
 MAIN_SETTINGS = ("dataset", "model", "method", "num-labels", "clients", "edges", "rounds", "seed")
-MOST_NOTES, MOST_IN_A_LABEL = 8, 4
+MOST_NOTES, MOST_IN_A_LABEL, MOST_CLASSES = 8, 4, 50
 BORDERS = {"-": "solid", "--": "dashed", ":": "dotted", "-.": "double"}
 
 
@@ -45,7 +46,12 @@ def settings_of(run: Run) -> dict[str, Value]:
     """Return a run's settings. What its version did not know has the default."""
     saved: dict[str, Any] = read_file(saved_settings(run.path))
     unset = dict.fromkeys(("local-steps", "server-steps", "fraction-train"))
-    values = {key: field.default for key, field in FIELDS.items() if key != "out"} | unset | saved
+    values = (
+        {key: field.default for key, field in FIELDS.items() if key != "out"}
+        | unset
+        | {"data-reader": 1}
+        | saved
+    )
     if (run.path / DEPLOYMENT).exists():  # its engine setting had no effect
         values["engine"] = "deployed"
     return {key: UNSET if value is None else value for key, value in values.items()}
@@ -70,6 +76,7 @@ def _of_one(run: Run) -> dict[str, Any]:
         "labels": panels.labels,
         "branches": panels.branches() if has_clients else ([], 0),
         "tables": [*filter(None, [has_clients and panels.classes_held(), clients.confusion(run)])],
+        "classes": _classes(run),
         "rows": panels.rows(),
         "notes": (notes[-MOST_NOTES:], max(0, len(notes) - MOST_NOTES)),
         "views": [list(map(charts.address_of, row)) for row in (preview.views if preview else ())],
@@ -121,6 +128,22 @@ def _curves(
     }
 
 
+def _class_metrics(run: Run) -> dict[str, Any]:
+    confusion = run.summary.get("confusion")
+    return class_metrics.class_metrics(confusion) if confusion else {}
+
+
+def _classes(run: Run) -> tuple[list[tuple[Any, ...]], int]:
+    """Return each class's name, images, precision, recall and F1; of many, only the worst."""
+    if not (metrics := _class_metrics(run)):
+        return [], 0
+    each = (metrics[f"per_class_{key}"] for key in ("precision", "recall", "f1"))
+    rows = list(zip(run.summary["classes"], map(sum, run.summary["confusion"]), *each, strict=True))
+    if len(rows) > MOST_CLASSES:
+        rows.sort(key=lambda row: 2 if row[-1] is None else row[-1])
+    return rows[:MOST_CLASSES], max(0, len(rows) - MOST_CLASSES)
+
+
 def _result(run: Run) -> dict[str, Any]:
     lines = run.metrics
     return {
@@ -128,7 +151,10 @@ def _result(run: Run) -> dict[str, Any]:
         "split": run.summary.get("split", "test"),
         "status": run.summary.get("status", "running"),
         "error": run.summary.get("error"),
-        "rounds": len(lines),
+        "rounds": lines[-1]["round"] if lines else 0,
+        "best_round": run.summary.get("best_round"),
+        "test": run.summary.get("test"),
+        **{key: _class_metrics(run).get(key) for key in class_metrics.MEANS},
         "seconds": round(sum(line["seconds"] for line in lines)),
         "to_edges": sum(line["bytes"]["client_to_edge"] for line in lines) / 1e6,
         "to_cloud": sum(line["bytes"]["edge_to_cloud"] for line in lines) / 1e6,

@@ -67,7 +67,12 @@ tr.suspect .bar i { background: #d55e00 }
 
 RUN = """{% extends "frame" %}{% block content %}
 <div class="row">
-<div class="figure"><b>{{ run.accuracy | percent }}</b>{{ run.split }} accuracy</div>
+<div class="figure"><b>{{ run.accuracy | percent }}</b>{{ run.split }} accuracy
+{%- if run.best_round %}, round {{ run.best_round }}{% endif %}</div>
+{% if run.test %}<div class="figure"><b>{{ run.test.accuracy | percent }}</b>test accuracy</div>
+{% endif %}{% if run.macro_f1 is not none %}
+<div class="figure"><b>{{ run.macro_f1 | percent }}</b>macro F1</div>
+<div class="figure"><b>{{ run.balanced_accuracy | percent }}</b>balanced accuracy</div>{% endif %}
 {% if baseline is not none and run.accuracy is not none %}
 <div class="figure"><b>{{ baseline | percent }}</b>with the labels alone</div>
 <div class="figure"><b>{{ "%+.1f" | format(100 * (run.accuracy - baseline)) }} points</b>
@@ -106,6 +111,12 @@ title="{{ client.name }}: {{ client.size | number }} images">{{ client.number }}
 {% if tables %}<h2>Classes</h2><div class="charts" style="--least: 440px">
 {% for each in tables %}<figure><figcaption>{{ each.caption }}</figcaption>
 <img src="{{ each.address }}" alt="{{ each.caption }}"></figure>{% endfor %}</div>{% endif %}
+{% if classes[0] %}<div class="scroll"><table>
+<tr><th>Class<th>Images<th>Precision<th>Recall<th>F1</tr>
+{% for row in classes[0] %}<tr><td>{{ row[0] }}<td>{{ row[1] | number }}
+{% for share in row[2:] %}<td>{{ share | percent }}{% endfor %}</tr>{% endfor %}</table></div>
+{% if classes[1] %}<p class="quiet">And {{ classes[1] | number }} classes with a higher F1, in
+summary.json.</p>{% endif %}{% endif %}
 
 {{ charts("What the clients learn from", inner, keyed=false) }}
 
@@ -136,10 +147,12 @@ style="width: {{ [row.trimmed, 1] | min | percent }}"></i></span>{{ row.trimmed 
 
 RUNS = """{% extends "frame" %}{% block content %}
 <div class="scroll"><table>
-<tr><th><th>Run<th>Accuracy{% for key in differing %}<th>{{ key }}{% endfor %}
+<tr><th><th>Run<th>Accuracy<th>Macro F1<th>Balanced accuracy
+{% for key in differing %}<th>{{ key }}{% endfor %}
 <th>Rounds<th>Seconds<th>MB from clients<th>MB from edges</tr>
 {% for folder, run, settings in runs %}<tr><td>{{ line(legend[loop.index0]) }}<td>{{ folder }}
 <td><b>{{ run.accuracy | percent }}</b> <small>{{ run.split }}</small>
+<td>{{ run.macro_f1 | percent }}<td>{{ run.balanced_accuracy | percent }}
 {% for key in differing %}<td>{{ settings[key] }}{% endfor %}
 <td>{{ run.rounds }}{% if run.status != "completed" %}, {{ run.status }}{% endif %}
 <td>{{ run.seconds | number }}<td>{{ "%.1f" | format(run.to_edges) }}

@@ -2,6 +2,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -42,14 +43,16 @@ def test_every_mode_keeps_its_colour(tmp_path, name, image, colour):
     np.testing.assert_allclose(pixels[:, 4, 4], colour, atol=2)
 
 
-def test_a_photo_is_turned_upright(tmp_path):
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif", "a.png", "a.webp", "a.avif", "a.heic"])
+def test_a_photo_is_turned_upright(tmp_path, name):
+    pillow_heif.register_heif_opener()
     upright = np.zeros((32, 16), np.uint8)
     upright[:16] = 255
     exif = Image.Exif()
     exif[0x0112] = 6
-    path = saved(Image.fromarray(np.rot90(upright)), tmp_path / "a.jpg", exif=exif)
-    assert images.probe(path) == (1, 32, 16)
-    np.testing.assert_allclose(images.read(path, (1, 32, 16))[0], upright, atol=5)
+    path = saved(Image.fromarray(np.rot90(upright)), tmp_path / name, exif=exif.tobytes())
+    assert images.probe(path).shape[1:] == (32, 16)
+    np.testing.assert_allclose(images.read(path, (1, 32, 16))[0], upright, atol=12)
 
 
 def test_content_decides_the_format(tmp_path):

@@ -11,6 +11,8 @@ from fedflower import InputError
 from fedflower.config.resolution import resolve
 from fedflower.data.files import arrays, cache, images
 from fedflower.data.files.own import load_own
+from fedflower.data.files.reading import Reading
+from fedflower.data.stored import StoredImages
 from fedflower.experiment.allocation import allocate
 from tests.data.samples import noise, write_tree
 
@@ -55,7 +57,7 @@ def test_two_small_untidy_folders_train_with_no_code(tmp_path, capsys):
         (["Train/apple", "Train/pear", "Train/unlabeled", "val/apple", "val/pear"], 3, 3, 3),
         (["train/apple", "train/pear", "val/apple", "test/apple", "test/pear", "extra"], 3, 3, 0),
         (["train/apple", "train/pear", "test"], 2, 1, 0),
-        (["apple", "pear", "test", "_unlabeled_images"], 2, 1, 3),
+        (["apple", "pear", "_unlabeled_images"], 2, 1, 3),
         (["training_set/apple", "training_set/pear", "test_set/apple", "test_set/pear"], 3, 3, 0),
         (["train/train/apple", "train/train/pear", "test/test/apple", "test/test/pear"], 3, 3, 0),
         (["labeled/apple", "labeled/pear", "unlabeled", "test/apple", "test/pear"], 3, 3, 3),
@@ -112,8 +114,8 @@ def test_an_unclear_layout_is_asked_about(tmp_path):
     root = write_tree(tmp_path / "d", "apple/monday", "pear/friday")
     with pytest.raises(InputError, match="Set layout to classes or clients"):
         load_own(root)
-    assert load_own(root, layout="classes").classes == ("apple", "pear")
-    assert load_own(root, layout="clients").classes == ("friday", "monday")
+    assert load_own(root, Reading(layout="classes")).classes == ("apple", "pear")
+    assert load_own(root, Reading(layout="clients")).classes == ("friday", "monday")
 
 
 def test_a_loose_image_never_turns_clients_into_classes(tmp_path):
@@ -176,15 +178,14 @@ def test_corrupt_images_are_reported_by_path(tmp_path, keep):
     assert all(str(file) in str(raised.value) for file in spoilt)
 
 
-def test_the_cache_is_mapped_and_notices_changed_files(tmp_path, monkeypatch):
+def test_the_cache_stays_on_disk_and_notices_changed_files(tmp_path, monkeypatch):
     root, read, reads = write_tree(tmp_path / "d", "apple", "pear"), images.read, []
-    monkeypatch.setattr(images, "read", lambda *a: reads.append(a) or read(*a))
+    monkeypatch.setattr(images, "read", lambda *a, **k: reads.append(a) or read(*a, **k))
     file = root / "apple/more.bmp"
     Image.new("RGB", (16, 16), "red").save(file)
     first, second = load_own(root), load_own(root)
     assert (len(reads), first.fingerprint) == (7, second.fingerprint)
-    assert not second.train.images.flags.owndata
-    assert not second.train.images.flags.writeable
+    assert isinstance(second.train.images, StoredImages)
 
     dates = file.stat()
     Image.new("RGB", (16, 16), "maroon").save(file)

@@ -1,0 +1,56 @@
+"""How the user's files are to be read, and what is known of each before it is decoded."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from fedflower.data.dataset import PixelRange, Shape
+
+Layout = Literal["auto", "classes", "clients"]
+Resize = Literal["stretch", "crop", "pad"]
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+SERVER_FOLDER = "server"
+MAX_SAMPLES = 2_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The settings of the same names, and what an existing model fixes.
+
+    ``classes`` are names that are known to be classes, and ``shape`` is the one that images must
+    take. With ``validation``, a validation split of the user's is kept as one.
+    """
+
+    layout: Layout = "auto"
+    labels: str | None = None
+    image_size: int | None = None
+    resize: Resize = "stretch"
+    pixel_range: PixelRange | None = None
+    fraction_test: float = 0.2
+    damaged: Literal["refuse", "skip"] = "refuse"
+    data_reader: int = 2
+    validation: bool = False
+    classes: tuple[str, ...] = ()
+    shape: Shape | None = None
+
+
+class Sample(NamedTuple):
+    """One image that is used. An unlabelled one has no class, and most have no owner."""
+
+    path: Path
+    split: str
+    label: str | None
+    owner: str | None
+
+
+@dataclass
+class Listing:
+    """Samples in a fixed order, and notes on the files that were left out."""
+
+    samples: list[Sample] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def skip(self, paths: list[Path], why: str) -> None:
+        """Note files that are left out."""
+        if paths:
+            self.notes.append(f"left out {len(paths):,} file(s) {why}, such as {paths[0]}")

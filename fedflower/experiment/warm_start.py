@@ -1,0 +1,99 @@
+"""The setting ``init``: a run that starts from another's model and preprocessing."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import nn
+
+from fedflower.config.paths import NO_DATA
+from fedflower.config.resolution import OF_A_MODEL
+from fedflower.config.settings import UNSET, Settings
+from fedflower.core.files import Record
+from fedflower.core.specs import name_of
+from fedflower.data.dataset import Dataset
+from fedflower.errors import setting_error
+from fedflower.experiment.allocation import unless_given
+from fedflower.learning.devices import Weights
+from fedflower.learning.models.transfer import transfer
+from fedflower.runs.start import Start, start_weights
+
+
+class WarmStart:
+    """``taken`` says where the weights came from and which classes, once a model has them."""
+
+    def __init__(self, init: str) -> None:
+        self._init, self._start = init, Start.read(init)
+        self.taken: Record = self._start.taken or {}
+
+    def settings(self, given: Settings) -> Settings:
+        """Return the settings, with that model's in place of those that the user left alone."""
+        start = self._start
+        values = {key.replace("-", "_"): v for key, v in start.settings.items() if v != UNSET}
+        if name_of(given.model) == "timm":
+            values = {"resize": "crop"} | values
+        if start.input and start.input.get("range"):
+            values["pixel_range"] = "{!r}/{!r}".format(*start.input["range"])
+        if given.dataset == NO_DATA and start.classes:
+            values["classes"] = ",".join(start.classes)
+        return unless_given(given, values)
+
+    def normalised(self, dataset: Dataset) -> Dataset:
+        """Return the data set with the mean and deviation that the model was trained with."""
+        if not (known := self._start.input):
+            return dataset
+        if known["shape"][0] != dataset.shape[0]:
+            advice = (
+                f"its images have {known['shape'][0]} channel(s), and these {dataset.shape[0]}."
+            )
+            raise setting_error("init", self._init, advice)
+        return dataclasses.replace(dataset, mean=tuple(known["mean"]), std=tuple(known["std"]))
+
+    def load_into(self, model: nn.Module, settings: Settings, classes: tuple[str, ...]) -> None:
+        """Give a new model the weights. A class that is new keeps its fresh output."""
+        known, weights = self._start.classes, start_weights(self._init)
+        changed = {
+            key: value
+            for key, value in self._start.settings.items()
+            if value != settings.as_config()[key] and key != "trainable"
+        }
+        try:
+            kept = transfer(model, weights, classes, known)
+        except ValueError as error:
+            had = ", ".join(f"{key} = {value!r}" for key, value in changed.items())
+            remedy = (
+                f"Its run had {had}; leave that out." if had else "Name its model with --model."
+            )
+            advice = f"these are not the weights of {settings.model}: {error}. {remedy}"
+            raise setting_error("init", self._init, advice) from None
+        self.taken = self.taken or {
+            "from": self._init,
+            "by_name": known is not None,
+            "classes": kept,
+            "new_classes": [name for name in classes if name not in kept],
+            "dropped_classes": [name for name in known or () if name not in classes],
+            "changed": changed,
+        }
+
+    def save(self, weights: Weights, settings: Settings, summary: Record, folder: Path) -> None:
+        """Keep the first model in the run's folder, so that the original may go."""
+        values = {key: settings.as_config()[key] for key in OF_A_MODEL}
+        Start(summary["classes"], summary["input"], values, self.taken).save(weights, folder)
+
+    def statement(self) -> Iterator[str]:
+        """Yield what was taken, in words."""
+        taken = self.taken
+        what = "weights and preprocessing" if taken["by_name"] else "weights"
+        yield f"Started from the {what} of {taken['from']}"
+        kept = (
+            "Classes taken" if taken["by_name"] else "Outputs taken by position, as it names none"
+        )
+        for title, key in (
+            (kept, "classes"),
+            ("New classes", "new_classes"),
+            ("Classes dropped, as this data lacks them", "dropped_classes"),
+        ):
+            if names := taken[key]:
+                yield f"{title}: {', '.join(names[:20])}" + ", ..." * (len(names) > 20)
+        for key, value in taken["changed"].items():
+            yield f"Not taken, as you set another: {key} = {value!r}"

@@ -1,0 +1,113 @@
+"""A run's model with its own preprocessing, from the run folder alone."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedflower.data.dataset import AnyImages, PixelRange, Shape
+from fedflower.data.files import images
+from fedflower.data.files.decoders import file_scale
+from fedflower.data.files.parallel import each_of
+from fedflower.errors import InputError, setting_error
+from fedflower.learning import evaluation
+from fedflower.learning.augment.views import Views
+from fedflower.learning.devices import Weights, load_weights, pick_device
+from fedflower.learning.logits import as_logits
+from fedflower.learning.models import build_model
+from fedflower.learning.models.trainable import set_trainable
+from fedflower.learning.samples import samples_on
+from fedflower.runs.graph import GRAPH, load_graph
+from fedflower.runs.result import SUMMARY, Prediction, Run
+from fedflower.runs.settings import run_settings
+from fedflower.runs.weights import read_weights
+
+BYTES_AT_ONCE = 2**26  # of decoded images
+
+
+class Classifier(nn.Module):
+    """From images of shape (N, C, H, W), as floats from 0 to 1, to the classes' probabilities."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Normalise, and classify."""
+        return as_logits(self.model((images - self.mean) / self.std)).float().softmax(dim=1)
+
+
+class SavedModel:
+    """The run's final model, or that of a kept round. It reads the folder and writes nothing."""
+
+    def __init__(self, folder: str | Path, server_round: int | None, device: str) -> None:
+        self.run = run = Run.load(folder)
+        if "input" not in run.summary:
+            raise InputError(f"{run.path / SUMMARY} is absent or damaged; a resume writes it anew.")
+        self.settings = run_settings(run.path, {"device": device})
+        self.device, given = pick_device(self.settings.device), run.summary["input"]
+        self.classes: list[str] = run.summary["classes"]
+        self.shape: Shape = tuple(given["shape"])
+        self.pixel_range: PixelRange | None = given.get("range") and tuple(given["range"])
+        self._views = Views(tuple(given["mean"]), tuple(given["std"]), mirror=False)
+        self.round = server_round
+        if server_round is None:
+            self.round = run.summary.get("best_round") or run.summary["round"]
+        with torch.random.fork_rng(devices=[]):  # the caller's own draws stay as they were
+            self._model = self._built(read_weights(run, server_round))
+
+    def classifier(self) -> Classifier:
+        """Return the model with its normalisation, in evaluation mode."""
+        return Classifier(self._model, self._views.mean, self._views.std).to(self.device).eval()
+
+    def logits(self, pixels: AnyImages) -> Tensor:
+        """Return the logits of 8-bit images, with the run's own threads and so its own bits."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self.settings.threads)
+        try:
+            samples = samples_on(pixels, self.device)
+            return evaluation.logits_of(self._model, samples, self._views.plain)
+        finally:
+            torch.set_num_threads(threads)
+
+    def predict(self, paths: Sequence[Path]) -> Iterator[Prediction | InputError]:
+        """Yield what the model makes of each image, or why it cannot be read."""
+        scale = file_scale(self.pixel_range, self.settings.data_reader)
+        size = max(1, min(evaluation.BATCH, BYTES_AT_ONCE // int(np.prod(self.shape))))
+        for batch in (paths[start : start + size] for start in range(0, len(paths), size)):
+            read = each_of(
+                lambda p: images.read(p, self.shape, self.settings.resize, scale), batch, ""
+            )
+            results = list(zip(batch, read, strict=True))
+            yield from (each for _, each in results if isinstance(each, InputError))
+            readable = [(path, each) for path, each in results if isinstance(each, np.ndarray)]
+            if readable:
+                logits = self.logits(np.stack([pixels for _, pixels in readable]))
+                for (path, _), row in zip(readable, logits.softmax(dim=1).tolist(), strict=True):
+                    each = dict(zip(self.classes, row, strict=True))
+                    yield Prediction(path, max(each, key=each.__getitem__), max(row), each)
+
+    def _built(self, weights: Weights) -> nn.Module:
+        settings, classes = self.settings, len(self.classes)
+        what = settings.model, self.shape, classes, self.device
+        try:
+            model = build_model(*what, side=settings.image_size, pretrained=False)
+            set_trainable(model, settings.trainable, classes)  # for LoRA's tensors
+        except InputError:
+            if not (self.run.path / GRAPH).exists():
+                raise
+            self.device = torch.device("cpu")
+            return load_graph(self.run.path, weights)
+        try:
+            load_weights(model, weights)
+        except RuntimeError:
+            advice = f"the weights in {self.run.path} are another model's."
+            raise setting_error("model", settings.model, advice) from None
+        return model

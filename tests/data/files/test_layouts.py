@@ -1,0 +1,148 @@
+"""Folders are read as they are meant, or refused with the flag that settles it."""
+
+import shutil
+
+import pytest
+
+from fedflower import InputError
+from fedflower.data.files.own import load_for_evaluation, load_own, load_share
+from fedflower.data.files.reading import Reading
+from tests.data.samples import write_tree
+
+DATES = [f"{site}/2026-0{month}-05" for site in ("north", "south") for month in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("folders", "words"),
+    [
+        (["train_images", "test_images"], "look like splits"),
+        (["train", "test1"], "look like splits"),
+        (["train/train", "test1/test1"], "look like splits"),
+        (["train", "valid", "test"], "look like splits"),
+        (["train/images", "valid/images"], "look like splits"),
+        (["ISIC_2019_Training_Input", "ISIC_2019_Test_Input"], "look like splits"),
+        (["trainImages", "testImages"], "look like splits"),
+        (DATES, "look like dates"),
+        (["20260105", "20260106"], "look like dates"),
+        (["cam/January", "cam/February"], "look like dates"),
+        (["site-1", "site-2"], "look like clients"),
+        (["site-1/train", "site-1/test", "site-2/train", "site-2/test"], "look like clients"),
+        (["HAM10000_images_part_1", "HAM10000_images_part_2"], "batches of files"),
+        (["images_001/images", "images_002/images"], "batches of files"),
+        (["covid/images", "covid/masks", "normal/images", "normal/masks"], "seldom one"),
+        (["images", "masks"], "seldom one"),
+        (["valid", "invalid"], "a class or a split"),
+        (["apple", "pear", "test"], "a class or a split"),
+        (["images", "text", "video"], "seldom one"),
+    ],
+)
+def test_folders_that_may_be_no_classes_are_refused_with_the_flag(tmp_path, folders, words):
+    with pytest.raises(InputError, match=f"{words}.*--layout"):
+        load_own(write_tree(tmp_path / "d", *folders))
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["invalid", "valid"],
+        ["control", "test"],
+        ["test", "train"],
+        ["images", "text"],
+        ["data", "images"],
+        ["cat/jan", "valid/jan"],
+        ["cat/jan", "images/jan"],
+        ["2025", "2026"],
+    ],
+)
+def test_layout_classes_always_wins(tmp_path, folders):
+    dataset = load_own(write_tree(tmp_path / "d", *folders), Reading(layout="classes"))
+    assert dataset.classes == tuple(folder.split("/")[0] for folder in folders)
+    assert len(dataset.train) + len(dataset.test) == 6
+
+
+@pytest.mark.parametrize("name", ["valid", "test", "train", "images"])
+def test_such_a_class_is_kept_within_splits_and_clients(tmp_path, name):
+    classes = sorted([name, "other"])
+    inside = {
+        "classes": [f"{top}/{each}" for top in ("train", "test") for each in classes],
+        "clients": [f"{top}/{each}" for top in ("ann", "bo") for each in classes],
+    }
+    for layout, folders in inside.items():
+        dataset = load_own(write_tree(tmp_path / layout, *folders), Reading(layout=layout))
+        assert (list(dataset.classes), len(dataset.train) + len(dataset.test)) == (classes, 12)
+
+
+def test_kaggles_doubled_splits_beside_a_folder_to_predict(tmp_path):
+    folders = [f"seg_{s}/seg_{s}/{c}" for s in ("train", "test") for c in ("apple", "pear")]
+    dataset = load_own(write_tree(tmp_path / "d", *folders, "seg_pred/seg_pred"))
+    assert (dataset.classes, len(dataset.train), len(dataset.test)) == (("apple", "pear"), 6, 6)
+
+
+def test_clients_that_are_only_guessed_are_named_in_a_warning(tmp_path):
+    root = write_tree(tmp_path / "d", "cat/in", "cat/out", "dog/in", "dog/out")
+    assert "cat, dog are taken for clients" in load_own(root).notes[0]
+    assert load_own(root, Reading(layout="clients")).notes == ()
+
+
+def test_a_class_without_an_image_is_named(tmp_path):
+    root = write_tree(tmp_path / "d", "apple", "pear")
+    (root / "plum").mkdir()
+    (root / "kiwi").mkdir()
+    (root / "kiwi/scan.dcm").touch()
+    assert f"2 folder(s) hold no image, and are left out: {root / 'kiwi'}, {root / 'plum'}" in (
+        load_own(root).notes
+    )
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels"),
+    [
+        (["cat/jan", "cat/feb"], [0] * 6),
+        (["export/cat/jan"], [0] * 3),
+        (["valid"], [1] * 3),
+        (["images", "cat"], [0] * 3 + [2] * 3),
+        (["photos"], None),
+    ],
+)
+def test_a_client_and_an_evaluation_know_the_models_classes(tmp_path, folders, labels):
+    root = write_tree(tmp_path / "d", *folders)
+    reading = Reading(classes=("cat", "valid", "images"), shape=(3, 8, 8), fraction_test=0)
+    if labels is None:
+        with pytest.raises(InputError, match=r"the class 'photos'.*--labels"):
+            load_share(root, reading, 0)
+        return
+    assert load_share(root, reading, 0).train.labels.tolist() == labels
+    assert set(load_for_evaluation(root, reading).classes) == {reading.classes[k] for k in labels}
+
+
+def test_a_table_that_contradicts_the_folders_stops_the_run(tmp_path):
+    root = write_tree(tmp_path / "d", "north", "south")
+    rows = [f"{site}/{k}.png,{'ab'[k % 2]}" for site in ("north", "south") for k in range(3)]
+    (root / "labels.csv").write_text("\n".join(["file,label", *rows]))
+    with pytest.raises(InputError, match=r"do not agree.*Try: --labels .*labels\.csv"):
+        load_own(root)
+    assert load_own(root, Reading(layout="classes")).classes == ("north", "south")
+    (root / "labels.csv").write_text("file,label\nnorth/0.png,0\nsouth/0.png,1")
+    assert load_own(root).classes == ("north", "south")
+    (root / "labels.csv").rename(root / "labels.xlsx")
+    assert "the classes are the folders" in load_own(root).notes[0]
+
+
+def test_roboflows_export_is_refused_with_the_flag_that_reads_it(tmp_path):
+    root = write_tree(tmp_path / "d", "train", "valid", "test", count=4)
+    for split in ("train", "valid", "test"):
+        rows = "".join(f"{k}.png, {k % 2}, {1 - k % 2}, 0\n" for k in range(4))
+        (root / split / "_classes.csv").write_text(f"filename, oak, elm, Unlabeled\n{rows}")
+    with pytest.raises(InputError, match="Try: --labels ") as raised:
+        load_own(root)
+    labels = str(raised.value).rpartition("--labels ")[2]
+    dataset = load_own(root, Reading(labels=labels, validation=True))
+    assert (dataset.classes, dataset.test.labels.tolist()) == (("elm", "oak"), [0, 1, 0, 1])
+    assert (len(dataset.train), len(dataset.validation)) == (8, 4)
+
+
+def test_a_test_folder_that_repeats_training_images_gets_a_warning(tmp_path):
+    root = write_tree(tmp_path / "d", "train/apple", "train/pear", "test/pear")
+    shutil.copytree(root / "train/apple", root / "test/apple")
+    [note] = load_own(root).notes
+    assert note.startswith("3 of the 6 test images are also training images")

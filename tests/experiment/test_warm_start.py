@@ -1,0 +1,100 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+import fedflower
+from fedflower import InputError
+from fedflower.cli.main import main
+from fedflower.config.resolution import resolve
+from tests.data.samples import write_tree
+from tests.helpers import TINY, model_bytes, tiny_experiment, tiny_run
+
+SHORT = {"method": "supervised", "clients": 2, "rounds": 2, "lr_schedule": "constant"}
+VIT = "timm,name=test_vit,weights=none"
+
+
+def next_run(**changes):
+    given = {key: value for key, value in TINY.items() if key != "model"} | SHORT
+    return fedflower.run(**given | {"dataset": "june", "engine": "in-process"} | changes)
+
+
+@pytest.fixture
+def may(tmp_path):
+    write_tree(tmp_path / "may", "apple", "kiwi", "pear", count=6)
+    write_tree(tmp_path / "june", "acorn", "apple", "pear", "plum", count=7)
+    return {"dataset": "may", "out": "old", "image_size": 20, "resize": "pad"} | SHORT
+
+
+def test_classes_are_matched_by_name_and_the_preprocessing_is_kept(may, capsys):
+    old = tiny_run(**may, model="cnn,norm=batch")
+    new = next_run(init="old")
+    assert new.summary["input"] == old.summary["input"]
+    assert 'resize = "pad"' in (new.path / "config.toml").read_text()
+    before, after = load_file("old/model.safetensors"), load_file(new.path / "init.safetensors")
+    head = [name for name in before if before[name].shape != after[name].shape]
+    assert len(head) == 2
+    for name in before:
+        rows = ([0, 2], [1, 2]) if name in head else (..., ...)
+        np.testing.assert_array_equal(before[name][rows[0]], after[name][rows[1]])
+    shown = capsys.readouterr().out
+    for line in ("Classes taken: apple, pear", "New classes: acorn, plum", "lacks them: kiwi"):
+        assert line in shown
+
+
+@pytest.mark.parametrize("engine", ["in-process", "simulation"])
+def test_the_new_run_needs_no_old_folder_even_for_its_frozen_part(may, engine):
+    tiny_run(**may)
+    whole = next_run(init="old", trainable="head", rounds=3)
+    halted = next_run(init="old", trainable="head")
+    shutil.rmtree("old")
+    moved = halted.path.rename("moved")
+    resumed = fedflower.resume(moved, rounds=3, engine=engine)
+    assert model_bytes(moved) == model_bytes(whole.path)
+    assert resumed.summary["init"]["new_classes"] == ["acorn", "plum"]
+    main(["evaluate", "moved"])
+
+
+def test_loras_adapters_go_on_or_are_merged(may):
+    old = tiny_run(**may | {"image_size": 32}, model=VIT, trainable="lora,rank=2", lr=1.0)
+    images = torch.rand(3, 3, 32, 32)
+    for trainable in ("lora,rank=2", "lora,rank=4", "head"):
+        given = {"dataset": "may", "init": "old", "model": VIT, "trainable": trainable}
+        model = tiny_experiment(**given | SHORT).new_model().eval()
+        np.testing.assert_allclose(
+            model(images).detach(), old.model().model(images).detach(), atol=1e-4
+        )
+
+
+def test_a_bare_file_gives_its_head_only_if_that_has_the_size(may):
+    tiny_run(**may)
+    save_file(load_file("old/model.safetensors"), "bare.safetensors")
+    for dataset, taken in (("may", ["apple", "kiwi", "pear"]), ("june", [])):
+        run = next_run(init="bare.safetensors", model="lenet", image_size=20, dataset=dataset)
+        assert (run.summary["init"]["classes"], run.summary["init"]["by_name"]) == (taken, False)
+        fedflower.resume(run.path, rounds=3)
+
+
+def test_the_old_runs_model_goes_before_a_presets(may):
+    tiny_run(**may)
+    assert "model" not in resolve({"preset": "photos", "init": "old"}).model_fields_set
+    assert resolve({"preset": "photos", "init": "some.safetensors"}).image_size == 112
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"init": "nowhere"}, "no run folder"),
+        ({"init": "old/config.toml"}, "no .safetensors file"),
+        ({"init": "old", "model": "cnn"}, "not the weights of cnn.*Its run had model = 'lenet'"),
+        ({"init": "old", "image_size": 32}, "Its run had image-size = 20"),
+    ],
+)
+def test_what_does_not_fit_is_refused_before_a_folder_is_made(may, changes, words):
+    tiny_run(**may)
+    with pytest.raises(InputError, match=words):
+        next_run(out="new", **changes)
+    assert not Path("new").exists()
