@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fedflower.experiment.inference import Trained
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from PIL import Image
 
@@ -15,6 +14,8 @@ from fedflower.client import run_spec
 from fedflower.deployment.client_host import ClientHost
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.in_process import InProcessGrid
+from fedflower.experiment.evaluation import evaluate
+from fedflower.runs.model import SavedModel
 from fedflower.runs.report.pages import page_for
 from tests.deployment import threads
 from tests.deployment.threads import LIGHT, deployed, free_port
@@ -110,7 +111,7 @@ def test_clients_hold_their_own_folders_labelled_or_not():
     sizes = {p["party"]: p["examples"] for p in run.metrics[0]["participants"]}
     assert sizes == {"client-0": 6, "client-1": 5, "client-2": 7, "edge-0": 11, "edge-1": 7}
     assert len(np.load(run.path / "partition.npz")["server"]) == 10
-    assert Trained(run.path, None, "cpu").evaluate({})["accuracy"] == run.accuracy == 1
+    assert evaluate(SavedModel(run.path, None, "cpu"), {})["accuracy"] == run.accuracy == 1
 
 
 def test_the_report_of_a_deployment_does_not_call_it_a_simulation():
@@ -125,10 +126,28 @@ def test_a_cloud_without_data_reports_the_clients_evaluation():
     run = deployed([0, 1], configs, **given)
     assert (run.summary["split"], run.accuracy) == ("clients", 1)
     assert run.metrics[-1]["client_evaluation"]["num-examples"] == 8
-    [(_, name, _)] = Trained(run.path, None, "cpu").predict([Path("a/red/0.png")])
+    [(_, name, *_)] = SavedModel(run.path, None, "cpu").predict([Path("a/red/0.png")])
     assert name == "red"
     with pytest.raises(InputError, match="only a deployed cloud"):
         tiny_run(**given)
+
+
+@pytest.mark.parametrize(("first", "is_sent"), [("all", "yes"), ("head", "no")])
+def test_a_cloud_starts_from_a_run_and_its_clients_read_tables_of_labels(first, is_sent):
+    given = {"model": "lenet", "method": "supervised", "image_size": 16}
+    old = tiny_run(**given, dataset=photos("old", dark=0, red=220), trainable=first, resize="pad")
+    configs = [{"data": photos(name, 10, x=0, y=120), "labels": f"{name}.csv"} for name in "ab"]
+    for name in "ab":
+        rows = (f"x/{k}.png,dark\ny/{k}.png,dim" for k in range(6))
+        Path(f"{name}.csv").write_text("\n".join(["file,label", *rows]))
+    given |= {"dataset": "none", "classes": "dim,dark", "trainable": "head", "fraction_train": 1}
+    run = deployed([0, 1], configs, **given, init=old.path)
+    assert (run.summary["input"], run.summary["init"]["classes"]) == (
+        old.summary["input"],
+        ["dark"],
+    )
+    assert [each["examples"] for each in run.metrics[0]["participants"][:2]] == [10, 10]
+    assert f'send-frozen = "{is_sent}"' in (run.path / "config.toml").read_text()
 
 
 def test_any_client_app_is_hosted_with_its_context():

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import pytest
-from fedflower.experiment.inference import Trained
 from PIL import Image
 
 from fedflower import InputError
+from fedflower.experiment.evaluation import evaluate
+from fedflower.runs.model import SavedModel
 from tests.helpers import model_bytes, tiny_run
 
 NET = """
@@ -44,10 +45,10 @@ def run(output="logits", setup="pass", **changes):
 def test_logits_inside_an_output_give_the_same_model_and_predict(output, method):
     wrapped = run(output, method=method)
     assert model_bytes(wrapped.path) == model_bytes(run(method=method).path)
-    trained = Trained(wrapped.path, None, "cpu")
-    assert trained.evaluate({})["accuracy"] == wrapped.accuracy
+    trained = SavedModel(wrapped.path, None, "cpu")
+    assert evaluate(trained, {})["accuracy"] == wrapped.accuracy
     Image.new("L", (16, 16)).save("black.png")
-    [(_, name, _)] = trained.predict([Path("black.png")])
+    [(_, name, *_)] = trained.predict([Path("black.png")])
     assert name in wrapped.summary["classes"]
 
 

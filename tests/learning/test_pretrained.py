@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import timm
 import torch
-from fedflower.experiment.inference import Trained
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -15,7 +14,9 @@ import fedflower
 from fedflower import InputError
 from fedflower.data.files import images
 from fedflower.engines.grpc.node import Refusal
+from fedflower.experiment.evaluation import evaluate
 from fedflower.learning.augment.views import Views
+from fedflower.runs.model import SavedModel
 from tests.deployment import threads
 from tests.deployment.test_runs import answer, photos, told
 from tests.helpers import model_bytes, tiny_experiment, tiny_run
@@ -58,8 +59,8 @@ def test_a_finished_run_needs_its_source_no_more(name, trainable):
     data, model = photos("p", a=0, b=99), from_file(name) + ",blocks=1" * (trainable == "head")
     run = tiny_run(**SHORT | {"rounds": 2}, dataset=data, model=model, trainable=trainable, out="a")
     Path("weights.safetensors").unlink()
-    trained = Trained("a", None, "cpu")
-    assert trained.evaluate({})["loss"] == pytest.approx(run.summary["loss"], abs=1e-5)
+    trained = SavedModel("a", None, "cpu")
+    assert evaluate(trained, {})["loss"] == pytest.approx(run.summary["loss"], abs=1e-5)
     assert next(trained.predict([Path("p/a/0.png")]))[1] in "ab"
     shutil.copytree("a", "b")
     Path("b/checkpoints/round-000002.safetensors").unlink()
@@ -128,5 +129,7 @@ def test_resize_serves_any_model_and_predict_follows_it():
     square = Image.new("RGB", (32, 32))
     square.paste("red", (0, 12, 32, 20))
     square.save("square.png")
-    wide, same = Trained(padded.path, None, "cpu").predict([Path("wide.png"), Path("square.png")])
+    wide, same = SavedModel(padded.path, None, "cpu").predict(
+        [Path("wide.png"), Path("square.png")]
+    )
     assert wide[1:] == same[1:]

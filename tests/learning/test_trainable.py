@@ -8,18 +8,19 @@ import numpy as np
 import pytest
 import tomli_w
 import torch
-from fedflower.experiment.inference import Trained
 from safetensors.numpy import load_file
 from timm.layers import Conv2dSame
 from torch import nn
 
 import fedflower
 from fedflower import InputError, RunError
+from fedflower.experiment.evaluation import evaluate
 from fedflower.experiment.learner import Learner
 from fedflower.learning.devices import weights_of
 from fedflower.learning.features import FrozenFeatures
 from fedflower.learning.models import lora
 from fedflower.runs.checkpoints import Checkpoints
+from fedflower.runs.model import SavedModel
 from tests.helpers import model_bytes, tiny_experiment, tiny_run
 
 NETS = """
@@ -148,9 +149,9 @@ def test_predict_does_without_the_file_that_a_plugin_loaded(trainable):
     with pytest.raises(InputError, match="not the one that the run was trained with"):
         fedflower.resume("a", rounds=2, quiet=True)
     Path("body.pt").unlink()
-    trained = Trained("a", None, "cpu")
-    assert trained.evaluate({})["loss"] == pytest.approx(run.summary["loss"], abs=1e-5)
-    assert trained._logits(np.zeros((1, 1, 16, 16), np.uint8)).shape == (1, 10)
+    trained = SavedModel("a", None, "cpu")
+    assert evaluate(trained, {})["loss"] == pytest.approx(run.summary["loss"], abs=1e-5)
+    assert trained.logits(np.zeros((1, 1, 16, 16), np.uint8)).shape == (1, 10)
 
 
 def test_the_backbone_sees_each_image_once_even_across_runs(monkeypatch):
