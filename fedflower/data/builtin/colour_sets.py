@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from fedflower.data.builtin.download import download, reading
+from fedflower.data.builtin.download import read_or_download
+from fedflower.data.builtin.reading import MissingFilesError, reading
 from fedflower.data.dataset import Dataset, Split, require_labels_below
+from fedflower.errors import InputError
 
 MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
 CIFAR10_CLASSES = (
@@ -23,6 +25,8 @@ CIFAR10_CLASSES = (
     *("dog", "frog", "horse", "ship", "truck"),
 )
 MAX_MEMBER_BYTES = 2**28  # CIFAR-100's training file has 155 MB
+
+Files = tuple[Path, list[dict[str, Any]]]  # where CIFAR's files were found, and their contents
 
 
 def cifar10(data_dir: Path) -> Dataset:
@@ -47,22 +51,30 @@ def cifar100(data_dir: Path) -> Dataset:
 
 def svhn(data_dir: Path) -> Dataset:
     """Load SVHN's cropped digits. Its label 10 is the digit 0."""
-    from scipy.io import loadmat  # slow to import, and needed for nothing else
 
     def split(name: str) -> Split:
         file = f"{name}_32x32.mat"
-        copies = [data_dir / folder / file for folder in ("svhn", "SVHN", ".")]
-        path = next((copy for copy in copies if copy.is_file()), data_dir / file)
-        if not path.is_file():
-            download("SVHN", data_dir, file, split=name)
-        with reading(path):
-            stored = loadmat(path)
-            images = stored["X"].reshape(32, 32, 3, -1).transpose(3, 2, 0, 1)
-            labels = stored["y"].reshape(len(images)).astype(np.int64)
-            require_labels_below(labels, 11)
-            return Split(np.ascontiguousarray(images, np.uint8), labels % 10)
+        for path in (data_dir / folder / file for folder in ("svhn", "SVHN")):
+            if path.is_file():
+                return _svhn_split(path)
+        return read_or_download(
+            lambda: _svhn_split(data_dir / file), "SVHN", data_dir, [file], split=name
+        )
 
     return Dataset(split("train"), split("test"), tuple("0123456789"), MEAN, STD, mirror=False)
+
+
+def _svhn_split(path: Path) -> Split:
+    from scipy.io import loadmat  # slow to import, and needed for nothing else
+
+    if not path.is_file():
+        raise MissingFilesError(path.name)
+    with reading(path):
+        stored = loadmat(path)
+        images = stored["X"].reshape(32, 32, 3, -1).transpose(3, 2, 0, 1)
+        labels = stored["y"].reshape(len(images)).astype(np.int64)
+        require_labels_below(labels, 11)
+        return Split(np.ascontiguousarray(images, np.uint8), labels % 10)
 
 
 class _ArraysOnly(pickle.Unpickler):
@@ -87,28 +99,46 @@ class _ArraysOnly(pickle.Unpickler):
 
 def _cifar(
     data_dir: Path, torchvision_name: str, folder: str, archive: str, names: Sequence[str]
-) -> tuple[Path, list[dict[str, Any]]]:
-    """Return where the named files were found, and their contents."""
-    packed = data_dir / f"{archive}.tar.gz"
-    places = [data_dir / folder, data_dir / archive / folder, data_dir]
-    unpacked = next((p for p in places if all((p / name).is_file() for name in names)), None)
-    if not unpacked and packed.is_file():
-        with reading(packed), tarfile.open(packed) as tar:
-            found = {}
-            for member in tar:
-                if member.size > MAX_MEMBER_BYTES:
-                    raise ValueError(f"{member.name} is over {MAX_MEMBER_BYTES:,} bytes")
-                if Path(member.name).name in names and (file := tar.extractfile(member)):
-                    found[Path(member.name).name] = _unpickle(file.read())
-            return packed, [found[name] for name in names]
-    if not unpacked:
-        download(torchvision_name, data_dir, packed.name)
-        unpacked = places[0]
+) -> Files:
+    packed, usual = data_dir / f"{archive}.tar.gz", data_dir / folder
+
+    def is_complete(place: Path) -> bool:
+        return all((place / name).is_file() for name in names)
+
+    def read() -> Files:
+        if is_complete(usual):
+            try:
+                return _unpacked(usual, names)
+            except InputError:
+                if not packed.is_file():  # else the unpacking may have been cut off
+                    raise
+        if not packed.is_file():
+            raise MissingFilesError(packed.name)
+        return _packed(packed, names)
+
+    place = next(filter(is_complete, [usual, data_dir / archive / folder, data_dir]), usual)
+    if place != usual:
+        return _unpacked(place, names)
+    return read_or_download(read, torchvision_name, data_dir, names)
+
+
+def _unpacked(folder: Path, names: Sequence[str]) -> Files:
     contents = []
     for name in names:
-        with reading(unpacked / name):
-            contents.append(_unpickle((unpacked / name).read_bytes()))
-    return unpacked, contents
+        with reading(folder / name):
+            contents.append(_unpickle((folder / name).read_bytes()))
+    return folder, contents
+
+
+def _packed(archive: Path, names: Sequence[str]) -> Files:
+    with reading(archive), tarfile.open(archive) as tar:
+        found = {}
+        for member in tar:
+            if member.size > MAX_MEMBER_BYTES:
+                raise ValueError(f"{member.name} is over {MAX_MEMBER_BYTES:,} bytes")
+            if Path(member.name).name in names and (file := tar.extractfile(member)):
+                found[Path(member.name).name] = _unpickle(file.read())
+        return archive, [found[name] for name in names]
 
 
 def _unpickle(content: bytes) -> dict[str, Any]:

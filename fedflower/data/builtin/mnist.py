@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 
 from fedflower.data.builtin import idx
-from fedflower.data.builtin.download import download, reading
+from fedflower.data.builtin.download import read_or_download
+from fedflower.data.builtin.reading import MissingFilesError, reading
 from fedflower.data.dataset import Dataset, Split, require_labels_below
 from fedflower.errors import InputError
 
@@ -70,13 +71,21 @@ def _splits(
     own = data_dir / torchvision_name
     folders = [own / "raw", own, data_dir / name, data_dir / "raw", data_dir / "gzip", data_dir]
     folder = _fullest(folders, files)
-    if missing := _missing(folder, files):
-        if len(missing) < len(files) and folder != folders[0]:
-            raise InputError(f"{folder} lacks {', '.join(missing)}. Put it there, gzipped or not.")
-        download(torchvision_name, data_dir, ", ".join(f"{m}.gz" for m in missing), **options)
-        folder = folders[0]
-    train, test = (_split(folder, files[k], files[k + 1], classes, first) for k in (0, 2))
-    return train, test
+    missing = _missing(folder, files)
+    is_users = folder != folders[0]  # downloads go to the first, which also wins a tie
+
+    def read() -> tuple[Split, Split]:
+        if absent := _missing(folder, files):
+            raise MissingFilesError(", ".join(f"{file}.gz" for file in absent))
+        train, test = (_split(folder, files[k], files[k + 1], classes, first) for k in (0, 2))
+        return train, test
+
+    if is_users and missing:
+        raise InputError(f"{folder} lacks {', '.join(missing)}. Put it there, gzipped or not.")
+    if is_users:
+        return read()
+    needed = [*files, *(f"{file}.gz" for file in files)]
+    return read_or_download(read, torchvision_name, data_dir, needed, **options)
 
 
 def _missing(folder: Path, files: Sequence[str]) -> list[str]:
