@@ -310,7 +310,7 @@ class Settings(BaseModel):
         1, "Torch threads for each client and for the server.", ge=1, le=1024
     )
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], NODE | RESUMABLE] = _setting(
-        "auto", "Where torch trains; auto prefers a GPU."
+        "auto", "Where torch trains; auto prefers a CUDA GPU, and mps is untested."
     )
     precision: Annotated[Literal["auto", "float32", "bfloat16"], CLIENT | RESUMABLE] = _setting(
         "auto", "Training precision; auto is bfloat16 on a CUDA GPU that supports it."

@@ -17,12 +17,15 @@ MOST_PINNED_BYTES = 2**25
 
 
 def pick_device(name: str) -> torch.device:
-    """Return the device that the ``device`` setting asks for; ``auto`` prefers a GPU."""
+    """Return the device that the ``device`` setting asks for.
+
+    ``auto`` prefers a CUDA GPU. It never takes Apple's MPS, which is untested.
+    """
     if name == "cpu":
         return torch.device("cpu")
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if name == "auto":
-        return torch.device(next((kind for kind in present if present[kind]), "cpu"))
+        return torch.device("cuda" if present["cuda"] else "cpu")
     if not present[name]:
         raise setting_error(
             "device", name, "torch finds no such GPU on this machine; use cpu or auto."

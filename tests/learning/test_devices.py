@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fedflower.errors import RunError
-from fedflower.learning.devices import load_weights, out_of_memory_advice, weights_of
+from fedflower.learning.devices import load_weights, out_of_memory_advice, pick_device, weights_of
 from fedflower.learning.training import train
 from tests.learning.clients import EVERY_METHOD, model_on, objective_for, recipe
 
@@ -110,3 +110,10 @@ def test_a_model_with_a_shared_layer_and_an_unsaved_buffer_loads():
     model.register_buffer("scratch", torch.zeros(1), persistent=False)
     load_weights(model, {name: array * 0 + 7 for name, array in weights_of(model).items()})
     assert layer.weight.item() == 7
+
+
+@pytest.mark.parametrize(("cuda", "expected"), [(False, "cpu"), (True, "cuda")])
+def test_auto_never_takes_mps_which_can_still_be_asked_for(cuda, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert (pick_device("auto").type, pick_device("mps").type) == (expected, "mps")
