@@ -87,6 +87,7 @@ class Diagnostics(Callback):
                 gradient = expected.read(update.records["gradient"])
             except errors.BadReplyError:
                 return  # a measurement must not cost the client its place in the round
+            self._keep_gradient(update.sender, gradient)
             measure = self._diversity.setdefault("gradient", Diversity())
             measure.add(gradient[name] for name in self._without_norms)
 
@@ -105,6 +106,7 @@ class Diagnostics(Callback):
             self._of_server["update"] = self._update(start, end)
         if "gradient-diversity" in self._chosen:
             gradient = self._trainer.gradient(start, self._round)
+            self._keep_gradient("server", gradient)
             self._of_server["gradient"] = {name: gradient[name] for name in self._without_norms}
 
     def on_round_end(self, run: Run, metrics: Record) -> None:
@@ -128,3 +130,7 @@ class Diagnostics(Callback):
     def _snapshot(self, name: str, model: Weights) -> None:
         if "snapshots" in self._chosen:
             self._folder.write_snapshot(self._round, name, self._trainer.learner.whole(model))
+
+    def _keep_gradient(self, name: str, gradient: Weights) -> None:
+        if "snapshots" in self._chosen:
+            self._folder.write_snapshot(self._round, f"{name}-gradient", gradient)

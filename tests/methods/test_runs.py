@@ -99,6 +99,17 @@ def test_diagnostics_agree_with_the_snapshots_and_change_no_result(strategy):
     assert measured["divergence"]["absolute"]["output.weight"] == pytest.approx(moved, rel=1e-4)
     assert snapshot("cloud-end").keys() == snapshot("server").keys()
 
+    for who, names in (("clients", [*last]), ("with_server", [*last, "server"])):
+        gradients = [snapshot(f"{name}-gradient") for name in names]
+        keys = [key for key in gradients[0] if key.split(".")[0] in measured["layer_diversity"]]
+        flat = np.array(
+            [np.concatenate([g[key].ravel() for key in keys]) for g in gradients], float
+        )
+        diversity = np.square(flat).sum() / np.square(flat.sum(axis=0)).sum()
+        assert measured["gradient_diversity"][who]["l2_squared"] == pytest.approx(
+            diversity, rel=1e-4
+        )
+
 
 def test_one_edges_accuracy_is_the_clouds():
     run = tiny_run(method="supervised", edges=1, cloud_momentum=0, diagnostics="edge-accuracy")
