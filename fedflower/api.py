@@ -1,11 +1,12 @@
 """Starting and resuming a run from Python. The commands are thin layers over these."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from fedflower.config.resolution import resolve
+from fedflower.config.resolution import normalise, resolve
 from fedflower.config.settings import Settings
 from fedflower.core.files import absolute
+from fedflower.engines.fallback import with_available_engine
 from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError
 from fedflower.runs.deployment import Deployment
@@ -61,7 +62,7 @@ def resume(
             raise InputError(f"{folder} ran on a SuperLink. To go on, repeat its flwr run command.")
         given = changes | {"out": folder}
         return deploy(given, None, deployment.listen, deployment.certs, quiet=quiet)
-    return _simulate(settings, folder, verbose, quiet)
+    return _simulate(settings, folder, verbose, quiet, normalise(changes))
 
 
 def deploy(
@@ -83,11 +84,19 @@ def deploy(
     return serve_cloud(launch.cloud(given, config, terminal), listen, certs, terminal.say)
 
 
-def _simulate(settings: Settings, folder: Path | None, verbose: bool, quiet: bool) -> Run:
+def _simulate(
+    settings: Settings,
+    folder: Path | None,
+    verbose: bool,
+    quiet: bool,
+    stated: Collection[str] | None = None,
+) -> Run:
     telemetry.switch_off_reporting()
     # Imported late, so that a wrong key is refused at once: Flower and torch take seconds.
     from fedflower.callbacks.terminal import Terminal
     from fedflower.launch import Launcher
 
-    launcher = Launcher(settings, Terminal(quiet=quiet), settings.engine, folder)
+    terminal = Terminal(quiet=quiet)
+    settings = with_available_engine(settings, terminal.warn, stated)
+    launcher = Launcher(settings, terminal, settings.engine, folder)
     return launcher.run(launcher.engine(verbose=verbose))
