@@ -7,7 +7,7 @@ import click
 from fedflower.core import files
 from fedflower.errors import plain, setting_error
 from fedflower.runs.result import CONFIG, REPORT, Run
-from fedflower.sweeps.running import CSV, LOGS, PLOT
+from fedflower.sweeps.running import CSV, LOGS, MARKDOWN, PLOT
 
 COMPARISON = "comparison.html"
 
@@ -40,6 +40,6 @@ def _runs_in(path: Path) -> list[Path]:
     """Return a run's folder, or a sweep's run folders. A sweep's own outputs give none."""
     if (path / CONFIG).exists():
         return [path]
-    if path.name in (LOGS, CSV, PLOT):
+    if path.name in (LOGS, CSV, MARKDOWN, PLOT):
         return []
     return sorted(config.parent for config in path.glob(f"*/{CONFIG}")) or [path]

@@ -7,10 +7,13 @@ import click
 from fedflower.cli.options import PASS_UNKNOWN, with_unknown
 from fedflower.cli.tables import print_table
 from fedflower.core import files
+from fedflower.engines.fallback import with_available_engine
 from fedflower.errors import InputError, RunError, plain, setting_error
 from fedflower.sweeps import results
 from fedflower.sweeps.grid import Cell, read_sweep
-from fedflower.sweeps.running import CSV, LOGS, PLOT, run_cells
+from fedflower.sweeps.locks import sweep_lock
+from fedflower.sweeps.markdown import as_markdown
+from fedflower.sweeps.running import CSV, LOGS, MARKDOWN, PLOT, run_cells
 
 
 @click.command(context_settings=PASS_UNKNOWN, options_metavar="FILE [OPTIONS] [--SETTING VALUE]...")
@@ -32,17 +35,19 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     folder = files.absolute(out or its_out or Path("runs", Path(named[0]).stem))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        outcomes = run_cells(cells, folder, jobs, lambda text: click.echo(plain(text)))
-        rows = results.rows_of(outcomes)
-        print_table(*results.table(rows))
-        files.replace(folder / CSV, results.as_csv(rows))
-        files.replace(folder / PLOT, results.as_plot(rows))
+        with sweep_lock(folder):
+            outcomes = run_cells(cells, folder, jobs, lambda text: click.echo(plain(text)))
+            rows = results.rows_of(outcomes)
+            print_table(*results.table(rows))
+            files.replace(folder / CSV, results.as_csv(rows))
+            files.replace(folder / MARKDOWN, as_markdown(rows))
+            files.replace(folder / PLOT, results.as_plot(rows))
     except OSError as error:
         raise setting_error("out", str(folder), f"cannot write there ({error.strerror}).") from None
     except KeyboardInterrupt:
         click.echo("Sweep interrupted. The same command goes on with it.", err=True)
         raise
-    click.echo(f"\n{CSV} and {PLOT} are in {plain(folder)}")
+    click.echo(f"\n{CSV}, {MARKDOWN} and {PLOT} are in {plain(folder)}")
     if failed := sum(row.failed for row in rows):
         raise RunError(f"{failed} of {len(cells)} runs failed; see {folder / LOGS}.")
 
@@ -52,7 +57,9 @@ def _require_a_valid_cell(cells: list[Cell]) -> None:
     first = None
     for cell in cells:
         try:
-            cell.settings()
+            with_available_engine(
+                cell.settings(), lambda text: click.echo(f"Warning: {text}", err=True)
+            )
             return
         except InputError as error:
             first = first or error

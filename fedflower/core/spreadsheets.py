@@ -1,4 +1,4 @@
-"""Cells of the CSV files that we write."""
+"""Writing users' text into CSV files that a spreadsheet will open."""
 
 from fedflower.errors import plain
 
@@ -6,7 +6,7 @@ FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
 def as_text(value: object) -> object:
-    """Keep a spreadsheet from running the user's text as a formula."""
+    """Keep a spreadsheet from running text as a formula. Any other value stays as it is."""
     if not isinstance(value, str):
         return value
     return "'" * value.lstrip().startswith(FORMULA_SIGNS) + plain(value)

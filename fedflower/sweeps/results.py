@@ -5,13 +5,29 @@ import io
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from fedflower.errors import plain
+from fedflower.core.spreadsheets import as_text
 from fedflower.runs.result import Run
 from fedflower.sweeps.grid import label_of
 from fedflower.sweeps.running import Outcome
 
-FORMULA_SIGNS = ("=", "+", "-", "@")
+
+class Measure(NamedTuple):
+    """A measure of the last round's model: its key in ``summary.json``, and its name."""
+
+    key: str
+    name: str
+
+    def of(self, run: Run) -> float | None:
+        """Return a run's value, from 0 to 1. Older runs have only their accuracy."""
+        value = run.accuracy if self == ACCURACY else run.summary.get(self.key)
+        return value if isinstance(value, int | float) else None
+
+
+ACCURACY = Measure("accuracy", "accuracy")
+BY_CLASS = Measure("macro_f1", "macro F1"), Measure("balanced_accuracy", "balanced accuracy")
+MEASURES = ACCURACY, *BY_CLASS
 
 
 @dataclass
@@ -22,17 +38,20 @@ class Row:
     runs: dict[object, Run] = field(default_factory=dict)
     failed: int = 0
 
-    @property
-    def accuracies(self) -> list[float]:
-        """The last round's accuracy of each finished run."""
-        return [run.accuracy for run in self.runs.values() if run.accuracy is not None]
+    def measured(self, measure: Measure) -> list[float]:
+        """Return the value of each finished run that has one."""
+        return [value for value in map(measure.of, self.runs.values()) if value is not None]
 
-    def text(self) -> str:
-        """Return the mean ± the sample standard deviation, in percent."""
-        mean, spread = _mean_and_spread(self.accuracies)
+    def text(self, measure: Measure = ACCURACY, seeds: int | None = None) -> str:
+        """Return the mean ± the sample standard deviation, in percent.
+
+        The number of values follows if it is less than ``seeds``, by default the row's runs.
+        """
+        mean, spread = _mean_and_spread(values := self.measured(measure))
         if mean is None:
             return "-"
-        return f"{100 * mean:.2f}" + ("" if spread is None else f" ± {100 * spread:.2f}")
+        text = f"{100 * mean:.2f}" + ("" if spread is None else f" ± {100 * spread:.2f}")
+        return text + f" (n = {len(values)})" * (len(values) < (seeds or len(self.runs)))
 
 
 def rows_of(outcomes: Sequence[Outcome]) -> list[Row]:
@@ -48,25 +67,35 @@ def rows_of(outcomes: Sequence[Outcome]) -> list[Row]:
 
 def table(rows: Sequence[Row]) -> tuple[list[str], list[list[object]]]:
     """Return the header and the lines for a terminal."""
-    axes = _axes(rows)
+    axes = axes_of(rows)
     lines = [
-        [*(row.values.get(axis, "") for axis in axes), row.text(), len(row.runs), row.failed or ""]
+        [
+            *(row.values.get(axis, "") for axis in axes),
+            *map(row.text, MEASURES),
+            len(row.runs),
+            row.failed or "",
+        ]
         for row in rows
     ]
-    return [*axes, "accuracy %", "runs", "failed"], lines
+    return [*axes, *(f"{measure.name} %" for measure in MEASURES), "runs", "failed"], lines
 
 
 def as_csv(rows: Sequence[Row]) -> bytes:
-    """Return a line for each row, with accuracies from 0 to 1 and a column for each seed."""
-    axes, file = _axes(rows), io.StringIO()
+    """Return a line for each row, with measures from 0 to 1 and each seed's accuracy."""
+    axes, file = axes_of(rows), io.StringIO()
     seeds = list(dict.fromkeys(seed for row in rows for seed in row.runs))
+    header = [*axes, "mean", "std", "runs", "failed", *(f"seed-{seed}" for seed in seeds)]
+    for measure in BY_CLASS:
+        header += [f"{measure.key.replace('_', '-')}-{each}" for each in ("mean", "std", "runs")]
     writer = csv.writer(file)
-    writer.writerow([*axes, "mean", "std", "runs", "failed", *(f"seed-{seed}" for seed in seeds)])
+    writer.writerow(header)
     for row in rows:
-        values = [_as_text(row.values.get(axis, "")) for axis in axes]
-        each = [row.runs[seed].accuracy if seed in row.runs else None for seed in seeds]
-        counts = len(row.runs), row.failed
-        writer.writerow([*values, *_mean_and_spread(row.accuracies), *counts, *each])
+        line = [as_text(row.values.get(axis, "")) for axis in axes]
+        line += [*_mean_and_spread(row.measured(ACCURACY)), len(row.runs), row.failed]
+        line += [row.runs[seed].accuracy if seed in row.runs else None for seed in seeds]
+        for values in map(row.measured, BY_CLASS):
+            line += [*_mean_and_spread(values), len(values)]
+        writer.writerow(line)
     return file.getvalue().encode()
 
 
@@ -88,17 +117,11 @@ def as_plot(rows: Sequence[Row]) -> bytes:
     return charts.encoded(figure, "png")
 
 
-def _axes(rows: Sequence[Row]) -> list[str]:
+def axes_of(rows: Sequence[Row]) -> list[str]:
+    """Return the axes that any row has, in the order of the sweep file."""
     return list(dict.fromkeys(axis for row in rows for axis in row.values))
 
 
 def _mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None]:
     mean = statistics.fmean(values) if values else None
     return mean, statistics.stdev(values) if len(values) > 1 else None
-
-
-def _as_text(value: object) -> object:
-    """Keep a spreadsheet from running the user's text as a formula."""
-    if not isinstance(value, str):
-        return value
-    return "'" * value.lstrip().startswith(FORMULA_SIGNS) + plain(value)

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from fedflower.config.tags import Tag
 from fedflower.errors import InputError
 from fedflower.runs.result import CONFIG, Run
 from fedflower.sweeps.grid import Cell
+from fedflower.sweeps.locks import in_use
 
-POLL_SECONDS, STOP_SECONDS = 0.05, 30.0
-LOGS, CSV, PLOT = "logs", "results.csv", "results.png"
+POLL_SECONDS, RETRY_SECONDS, STOP_SECONDS = 0.05, 0.5, 30.0
+REFUSED = 2  # the exit code of a run whose folder is taken, as for any wrong input
+LOGS, CSV, MARKDOWN, PLOT = "logs", "results.csv", "results.md", "results.png"
 
 
 class Outcome(NamedTuple):
@@ -30,40 +32,93 @@ class Outcome(NamedTuple):
 def run_cells(
     cells: Sequence[Cell], out: Path, jobs: int, say: Callable[[str], None]
 ) -> list[Outcome]:
-    """Skip the cells that are finished, resume those that are not, and start the others."""
-    outcomes: dict[int, Outcome] = {}
-    shared: dict[str, Path] = {}  # by digest: two cells with the same settings share a run
-    active: dict[Path, tuple[int, subprocess.Popen[bytes]]] = {}
+    """Skip the cells that are finished, resume those that are not, and start the others.
 
-    def note(place: int, run: Run | None, error: str | None, how: str = "") -> None:
-        outcomes[place] = Outcome(cells[place], run, error)
-        result = f"failed: {error}" if run is None else f"{run.accuracy or 0:.2%}{how}"
-        say(f"[{len(outcomes)}/{len(cells)}] {cells[place].label}: {result}")
+    A cell whose folder another process is writing is put off until that process has ended.
+    """
+    return _Scheduler(cells, out, jobs, say).run()
 
-    def wait_while(crowded: Callable[[], bool]) -> None:
+
+class _Scheduler:
+    """Runs cells, which it knows by their place in the sweep, ``jobs`` at a time."""
+
+    def __init__(
+        self, cells: Sequence[Cell], out: Path, jobs: int, say: Callable[[str], None]
+    ) -> None:
+        self._cells, self._out, self._jobs, self._say = cells, out, jobs, say
+        self._outcomes: dict[int, Outcome] = {}
+        self._folders: dict[int, Path] = {}
+        self._shared: dict[str, Path] = {}  # by digest: cells with the same settings share a run
+        self._active: dict[Path, tuple[int, subprocess.Popen[bytes]]] = {}
+        self._put_off: set[int] = set()
+
+    def run(self) -> list[Outcome]:
+        places = range(len(self._cells))
+        try:
+            while todo := [place for place in places if place not in self._outcomes]:
+                if self._put_off:
+                    time.sleep(RETRY_SECONDS)
+                for place in todo:
+                    self._attempt(place)
+                self._wait_while(lambda: bool(self._active))
+        finally:
+            _stop([process for _, process in self._active.values()])
+        for place, folder in self._folders.items():  # somebody may have completed a failed cell
+            with contextlib.suppress(InputError):
+                if not self._outcomes[place].run and (run := _finished(folder)):
+                    self._note(place, run, None, " (finished meanwhile)")
+        return [self._outcomes[place] for place in places]
+
+    def _attempt(self, place: int) -> None:
+        with self._failing_alone(place):
+            folder = self._folder(place)
+            self._wait_while(lambda: len(self._active) >= self._jobs or folder in self._active)
+            if run := _finished(folder):
+                when = "meanwhile" if place in self._put_off else "before"
+                self._note(place, run, None, f" (finished {when})")
+            elif in_use(folder):
+                self._postpone(place)
+            else:
+                self._active[folder] = place, _start(self._cells[place], folder)
+
+    def _folder(self, place: int) -> Path:
+        if place not in self._folders:
+            folder = self._cells[place].folder(self._out)
+            self._folders[place] = self._shared.setdefault(folder.name.rpartition("-")[2], folder)
+        return self._folders[place]
+
+    def _wait_while(self, crowded: Callable[[], bool]) -> None:
         while crowded():
             time.sleep(POLL_SECONDS)
-            for folder, (place, process) in list(active.items()):
-                if process.poll() is not None:
-                    del active[folder]
-                    note(place, _finished(folder), _failure(process.returncode, _log(folder)))
+            for folder, (place, process) in list(self._active.items()):
+                if process.poll() is None:
+                    continue
+                del self._active[folder]
+                with self._failing_alone(place):
+                    if process.returncode == REFUSED and in_use(folder):
+                        self._postpone(place)
+                    else:
+                        error = _failure(process.returncode, _log(folder))
+                        self._note(place, _finished(folder), error)
 
-    try:
-        for place, cell in enumerate(cells):
-            try:
-                folder = cell.folder(out)
-                folder = shared.setdefault(folder.name.rpartition("-")[2], folder)
-                wait_while(lambda: len(active) >= jobs or folder in active)  # noqa: B023
-                if run := _finished(folder):
-                    note(place, run, None, " (finished before)")
-                else:
-                    active[folder] = place, _start(cell, folder)
-            except InputError as error:
-                note(place, None, " ".join(str(error).split()))
-        wait_while(lambda: bool(active))
-    finally:
-        _stop([process for _, process in active.values()])
-    return [outcomes[place] for place in range(len(cells))]
+    @contextlib.contextmanager
+    def _failing_alone(self, place: int) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._note(place, None, " ".join(str(error).split()))
+
+    def _postpone(self, place: int) -> None:
+        if place not in self._put_off:
+            self._put_off.add(place)
+            label, folder = self._cells[place].label, self._folders[place]
+            self._say(f"{label}: waiting for another process that is using {folder}")
+
+    def _note(self, place: int, run: Run | None, error: str | None, how: str = "") -> None:
+        cell = self._cells[place]
+        self._outcomes[place] = Outcome(cell, run, error)
+        result = f"failed: {error}" if run is None else f"{run.accuracy or 0:.2%}{how}"
+        self._say(f"[{len(self._outcomes)}/{len(self._cells)}] {cell.label}: {result}")
 
 
 def _finished(folder: Path) -> Run | None:

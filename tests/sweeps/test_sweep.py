@@ -97,7 +97,7 @@ def test_it_skips_the_finished_resumes_the_rest_and_survives_a_crash(capsys):
 
 def test_a_row_without_a_finished_run_still_has_a_table_and_a_plot():
     rows = [results.Row({"lr": -1}, failed=2)]
-    assert results.table(rows)[1] == [[-1, "-", 0, 2]]
+    assert results.table(rows)[1] == [[-1, "-", "-", "-", 0, 2]]
     assert results.as_plot(rows).startswith(b"\x89PNG")
 
 
