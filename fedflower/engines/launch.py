@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 
 from fedflower.config.settings import Settings
 from fedflower.engines.in_process import InProcessGrid
+from fedflower.engines.internals.ray_import import import_ray
 from fedflower.engines.ray.resources import Request
 from fedflower.engines.ray.simulation import simulation
 from fedflower.errors import setting_error
@@ -35,6 +36,7 @@ def launch(
         advice = "the in-process engine uses no Ray; use engine = 'simulation', or 'local' here."
         raise setting_error("ray-address", address, advice)
     if address:
+        import_ray()
         from fedflower.engines.ray.cluster import require_cluster  # late, since it imports Ray
 
         require_cluster(address)

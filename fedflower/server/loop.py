@@ -35,7 +35,7 @@ class RoundLoop:
 
     def run(self, engine: Engine, baseline: Callable[[], float | None]) -> None:
         """Run the rounds, and then ``baseline``. ``engine`` is entered only if it is needed."""
-        server = self.server
+        server, finished = self.server, None
         with _as_run_errors():
             try:
                 self.callback.on_run_start(self._snapshot("running"))
@@ -45,16 +45,16 @@ class RoundLoop:
                     if not server.state.arrays:  # the workers start meanwhile
                         server.state = server.driver.first_state(server.state)
                     self._rounds(grid)
-                evaluation = server.trainer.evaluate(server.result)
-                # Choosing a round flatters its validation accuracy, so the test split is used once.
-                test = server.trainer.test(server.result) if server.early_stop else None
-                run = self._snapshot(
-                    "completed", evaluation=evaluation, test=test, baseline=baseline()
-                )
+                    results = self._results()
+                    if server.settings.baseline == "no":  # only the engine's shutdown is left
+                        finished = self._snapshot("completed", **results)
+                run = self._snapshot("completed", **results, baseline=baseline())
             except BaseException as error:
                 status = "failed" if isinstance(error, Exception) else "interrupted"
                 with contextlib.suppress(OSError, FedflowerError):  # none may hide the first error
-                    self.callback.on_run_end(self._snapshot(status, error=_cause(error) or None))
+                    self.callback.on_run_end(
+                        finished or self._snapshot(status, error=_cause(error) or None)
+                    )
                 raise
             self.callback.on_run_end(run)
 
@@ -75,6 +75,12 @@ class RoundLoop:
             tier.stop_if_lost(server.state, trained, min(tier.MAX_LOST_ROUNDS, settings.rounds))
             if grid and trained.lost and server.experiment.deployment:
                 _wait_for_a_return(grid, min(settings.deadline, RETURN_SECONDS))
+
+    def _results(self) -> dict[str, Any]:
+        trainer, model = self.server.trainer, self.server.result
+        # Choosing a round flatters its validation accuracy, so the test split is then used once.
+        test = trainer.test(model) if self.server.early_stop else None
+        return {"evaluation": trainer.evaluate(model), "test": test}
 
     def _snapshot(self, status: str, **outcome: Any) -> Run:
         summary = finite(records.summary(self.server, self.lines, status, **outcome))

@@ -1,10 +1,12 @@
 """Starting and joining Ray, without the processes and habits that a simulation does not need."""
 
+import atexit
 import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import ray
 from ray._private import auto_init_hook, ray_constants
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -42,6 +44,10 @@ class Head(Node):
     def start_api_server(self, **_options: object) -> None:
         """Do without the dashboard, which takes half of the start and only gathers usage."""
 
+    def raylet_pid(self) -> int:
+        """Return the id of the process that holds the workers and the shared memory."""
+        return int(self.all_processes["raylet"][0].process.pid)
+
     def dead_process(self) -> str | None:
         """Return the name of a process that has died, if Ray cannot do without it."""
         dead = self.dead_processes()  # type: ignore[no-untyped-call]
@@ -59,3 +65,8 @@ def explicit_connection() -> Iterator[None]:
         replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         yield
+
+
+def skip_shutdown_at_exit() -> None:
+    """Remove Ray's exit handler, which would wait for a call that is stuck."""
+    atexit.unregister(ray.shutdown)

@@ -19,6 +19,7 @@ from fedflower.engines.internals.ray_node import Head
 import psutil  # Ray brings it along, and puts it on the path
 
 EXIT_SECONDS, WATCH_SECONDS = 1.0, 0.5
+FROZEN_SECONDS = 30.0  # while it can still be woken: later, Ray takes it for dead
 
 
 def main(folder: str, cpus: int, gpus: int, verbose: bool) -> None:
@@ -30,12 +31,23 @@ def main(folder: str, cpus: int, gpus: int, verbose: bool) -> None:
     try:
         node = Head(folder, cpus, gpus, verbose)
         _say(address=node.address)
-        while not (dead := node.dead_process()):
-            time.sleep(WATCH_SECONDS)
-        _say(error=f"its {dead} process died")
+        _say(error=_await_failure(node))
     except Exception as error:
         _say(error=f"{type(error).__name__}: {error}")
     watcher.join()  # Linux kills Ray's processes when the thread that started them ends
+
+
+def _await_failure(node: Head) -> str:
+    """Return, in words, what has happened to Ray once it can no longer serve the run."""
+    raylet, frozen = psutil.Process(node.raylet_pid()), 0.0
+    while not (dead := node.dead_process()):
+        # Without this, a large message would wait for the raylet's shared memory for ever.
+        # Counted in looks and not by the clock, since a whole job may be suspended with us.
+        frozen = frozen + WATCH_SECONDS if raylet.status() == psutil.STATUS_STOPPED else 0.0
+        if frozen >= FROZEN_SECONDS:
+            return f"its raylet process has been suspended for {FROZEN_SECONDS:g} s"
+        time.sleep(WATCH_SECONDS)
+    return f"its {dead} process died. The machine may have run out of memory"
 
 
 def _say(**news: str) -> None:

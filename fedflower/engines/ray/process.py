@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from fedflower.engines.internals import WORKER_NICENESS, telemetry
 from fedflower.errors import RunError
@@ -20,11 +21,27 @@ STOP_SECONDS = 10.0
 LONGEST_FOLDER = 38  # Ray's sockets lie 65 characters deeper, and macOS allows them 103
 
 
+class PrivateRay(NamedTuple):
+    """``address`` waits for Ray's address, and ``group`` is the id of its process group."""
+
+    address: Callable[[], str]
+    group: int
+
+    def wake(self) -> None:
+        """Continue any of its processes that are suspended, so that calls to them return.
+
+        Killing them would not do: Ray ends a process that is waiting for its shared memory then.
+        """
+        if os.name == "posix":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.group, signal.SIGCONT)
+
+
 @contextlib.contextmanager
 def private_ray(
     cpus: int, gpus: int, verbose: bool, on_failure: Callable[[str], None]
-) -> Iterator[Callable[[], str]]:
-    """Start a Ray in the background, and yield a function that waits for its address.
+) -> Iterator[PrivateRay]:
+    """Start a Ray in the background, and kill all its processes afterwards.
 
     ``on_failure`` is told, from another thread, when that Ray is no more.
     """
@@ -47,10 +64,9 @@ def private_ray(
     try:
         address: Future[str] = Future()
         threading.Thread(target=_listen, args=(host, address, on_failure), daemon=True).start()
-        yield address.result
+        yield PrivateRay(address.result, host.pid)
     finally:
-        _stop(host)
-        shutil.rmtree(str(options["folder"]), ignore_errors=True)  # if the host itself was killed
+        _stop(host, str(options["folder"]))
 
 
 def python_path() -> str:
@@ -69,7 +85,7 @@ def _new_folder() -> str:
 def _listen(
     host: subprocess.Popen[bytes], address: Future[str], on_failure: Callable[[str], None]
 ) -> None:
-    error = "its process ended"
+    error = "its process ended. The machine may have run out of memory"
     with host.stdout or io.BytesIO() as lines:
         for line in lines:
             news = json.loads(line) if line.startswith(b'{"') else {}  # a site hook may print too
@@ -79,21 +95,23 @@ def _listen(
                 error = news["error"]
                 break
     if address.done():
-        on_failure(f"Ray stopped: {error}. The machine may have run out of memory.")
+        on_failure(f"Ray stopped: {error}.")
     else:
         address.set_exception(RunError(error))
 
 
-def _stop(host: subprocess.Popen[bytes]) -> None:
+def _stop(host: subprocess.Popen[bytes], folder: str) -> None:
     if host.stdin:
         # Closing alone would not do while a forked child of this process holds the pipe too.
         with contextlib.suppress(OSError), host.stdin:
             host.stdin.write(b"\n")
     try:
-        host.wait(STOP_SECONDS)
-    except subprocess.TimeoutExpired:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            host.wait(STOP_SECONDS)
+    finally:  # also after Ctrl-C, since a host that is frozen would never clear up
         host.kill()
+        if os.name == "posix":  # a busy worker outlives a host that was killed
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(host.pid, signal.SIGKILL)
         host.wait()
-    if os.name == "posix":  # a busy worker outlives a host that was killed
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(host.pid, signal.SIGKILL)
+        shutil.rmtree(folder, ignore_errors=True)

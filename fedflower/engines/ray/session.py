@@ -10,16 +10,24 @@ from typing import Any
 import ray
 
 from fedflower.engines.internals import telemetry
-from fedflower.engines.internals.ray_node import explicit_connection
+from fedflower.engines.internals.ray_node import explicit_connection, skip_shutdown_at_exit
 from fedflower.engines.ray.process import STOP_SECONDS
 from fedflower.errors import RunError
 
+SHUTDOWN_SECONDS = 5.0  # a healthy Ray needs a fraction of one
+
 
 @contextlib.contextmanager
-def connection(address: Callable[[], str], verbose: bool, **options: Any) -> Iterator[Future[None]]:
+def connection(
+    address: Callable[[], str],
+    verbose: bool,
+    stop_ray: Callable[[], None] | None = None,
+    **options: Any,
+) -> Iterator[Future[None]]:
     """Connect in the background, and yield what is done once that is.
 
-    Leaving ends only this process's job and its own actors. ``options`` go to ``ray.init``.
+    Leaving ends only this process's job and its own actors, and takes a bounded time.
+    ``stop_ray`` is called if Ray does not answer then. ``options`` go to ``ray.init``.
     """
     telemetry.switch_off_reporting()
     if ray.is_initialized():
@@ -49,6 +57,30 @@ def connection(address: Callable[[], str], verbose: bool, **options: Any) -> Ite
             yield connected
         finally:
             left.set()
-            if connecting.acquire(timeout=STOP_SECONDS):
-                ray.shutdown()
-                connecting.release()
+            _disconnect(connecting, stop_ray)
+
+
+def _disconnect(connecting: threading.Lock, stop_ray: Callable[[], None] | None) -> None:
+    """Call ``ray.shutdown`` in a thread: it waits for a frozen Ray for ever, deaf to signals."""
+    done = threading.Event()
+
+    def shut_down() -> None:
+        try:
+            ray.shutdown()
+        finally:
+            done.set()
+
+    try:
+        if not connecting.acquire(timeout=STOP_SECONDS):
+            return
+        connecting.release()
+        threading.Thread(target=shut_down, name="ray-shutdown", daemon=True).start()
+        try:
+            done.wait(SHUTDOWN_SECONDS)
+        finally:  # also after Ctrl-C
+            if stop_ray and not done.is_set():
+                stop_ray()  # closes the sockets that the call waits on
+                done.wait(SHUTDOWN_SECONDS)
+    finally:
+        if not done.is_set():
+            skip_shutdown_at_exit()

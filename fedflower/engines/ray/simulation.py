@@ -17,6 +17,7 @@ from flwr.app import Context, UserConfigValue
 from flwr.clientapp import ClientApp
 
 from fedflower.engines.internals import telemetry
+from fedflower.engines.internals.ray_import import import_ray
 from fedflower.engines.ray.dispatch import GLANCE_SECONDS, START_SECONDS, Dispatcher
 from fedflower.engines.ray.grid import SimulationGrid
 from fedflower.engines.ray.process import STOP_SECONDS, private_ray
@@ -62,8 +63,10 @@ def simulation(
         stack.enter_context(telemetry.environment(FLWR_HOME=str(telemetry.scratch_home())))
         dispatcher = Dispatcher()
         if not on:
-            address = stack.enter_context(private_ray(workers, gpus, verbose, dispatcher.close))
+            host = stack.enter_context(contextlib.ExitStack())
+            private = host.enter_context(private_ray(workers, gpus, verbose, dispatcher.close))
         # These take two seconds to import, which is the time that Ray needs to start.
+        import_ray()
         from fedflower.engines.ray import cluster, session
         from fedflower.engines.ray.hosted import HostedApp
         from fedflower.engines.ray.runtime import Runtime
@@ -74,7 +77,9 @@ def simulation(
             workers, resources = stack.enter_context(cluster.attach(on, workers, warn, verbose))
             await_ray = dispatcher.check
         else:
-            connected = stack.enter_context(session.connection(address, verbose))
+            connected = stack.enter_context(
+                session.connection(private.address, verbose, host.close)
+            )
             resources = {"num_cpus": 1, "num_gpus": gpu_share(workers, gpus)}
             await_ray = functools.partial(_await, connected, "Ray", dispatcher)
         plan = Plan(HostedApp(app, dict(run_config), prepare), resources, deadline, warn)
@@ -89,6 +94,8 @@ def simulation(
             yield SimulationGrid(runtime.ready.result(), dispatcher, runtime.engine.delete)
         finally:
             dispatcher.close()
+            if not on:
+                private.wake()
             thread.join(STOP_SECONDS)
 
 

@@ -32,7 +32,7 @@ def test_a_run_takes_the_room_that_is_free_and_leaves_the_cluster_as_it_was():
 
     with private_ray(2, 0, False, lambda _: None) as started, contextlib.ExitStack() as stack:
         stack.callback(ray.shutdown)
-        address = started()
+        address = started.address()
         ray.init(address)
         where = {"name": "bystander", "namespace": "theirs"}
         bystander = ray.remote(Bystander).options(**where, num_cpus=1, lifetime="detached").remote()
