@@ -21,6 +21,7 @@ CASE, MOST_CELLS, LONGEST_NAME = "case", 100_000, 80
 INCIDENTAL = {*tagged(Tag.RESUMABLE), "keep-checkpoints"} - {
     "rounds",
     "dataset",
+    "labels",
     "precision",
     "callbacks",
 }

@@ -100,7 +100,7 @@ def _room_for(image: Image.Image) -> contextlib.AbstractContextManager[object]:
 def _opened(path: Path, mapped: bool = False) -> Iterator[Image.Image]:
     try:
         with (
-            path.open("rb") as file,
+            Path(path).open("rb") as file,
             Image.open(path if mapped else file, formats=_formats()) as image,
         ):
             if image.width * image.height > MAX_PIXELS:
