@@ -80,7 +80,7 @@ def deploy(
     from fedflower.callbacks.terminal import Terminal
     from fedflower.deployment.grpc_cloud import serve_cloud
 
-    terminal = Terminal(quiet=quiet)
+    terminal = Terminal(quiet=quiet, is_log=True)
     return serve_cloud(launch.cloud(given, config, terminal), listen, certs, terminal.say)
 
 

@@ -46,7 +46,9 @@ def evaluate(message: Message, context: Context) -> Message:
 def query(message: Message, context: Context) -> Message:
     """Check that this deployed client fits the run, and say who it is and how much it holds."""
     client_id = _client_id(message, context)
-    deployed = deployed_client(run_spec.text_of(message) or "", client_id or 0, context.node_config)
+    deployed = deployed_client(
+        run_spec.text_of(message) or "", client_id or 0, context.node_config, looks_again=True
+    )
     known = client_id is not None or "data" in context.node_config
     registration = Registration(
         client_id, _stated("edge", context), deployed.size if known else None

@@ -1,6 +1,7 @@
 """The errors that fedflower raises on purpose, and the wording that they share."""
 
 import difflib
+import time
 from collections.abc import Iterable, Sequence
 
 
@@ -42,3 +43,8 @@ def listed(faults: Sequence[str], most: int = 5) -> str:
     """Return the first few faults on lines of their own, and how many more there are."""
     more = [f"and {len(faults) - most:,} more"] * (len(faults) > most)
     return "".join(f"\n  {plain(fault)}" for fault in [*faults[:most], *more])
+
+
+def timed(text: object) -> str:
+    """Return a line of a long-running command's log."""
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {plain(text)}"

@@ -10,6 +10,7 @@ from fedflower.callbacks.early_stopping import EarlyStopping
 from fedflower.callbacks.plugins import chosen_callbacks
 from fedflower.callbacks.report import Report
 from fedflower.callbacks.run_files import Checkpointing, MetricsFile, SummaryFile
+from fedflower.callbacks.status import StatusFile
 from fedflower.callbacks.terminal import Terminal
 from fedflower.config.settings import Settings
 from fedflower.deployment.cloud import Cloud, cloud_settings
@@ -19,7 +20,7 @@ from fedflower.errors import FedflowerError
 from fedflower.experiment.allocation import allocate
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import BASELINE, CONFIG, MODEL, Run
-from fedflower.server.callback import CallbackList
+from fedflower.server.callback import Callback, CallbackList
 from fedflower.server.loop import Engine, RoundLoop
 from fedflower.server.resume import require_same_run, warn_of_gaps
 from fedflower.server.setup import Server
@@ -53,7 +54,8 @@ class Launcher:
             Checkpointing(server, terminal.warn),
         )
         report = [Report(terminal.warn)] if settings.report == "yes" else []
-        self._callback = CallbackList([*files, *report, Console(server, terminal, where), *own])
+        self.status_file = StatusFile(server)
+        self._callbacks = [*files, *report, Console(server, terminal, where), *own]
 
     def engine(self, *, verbose: bool = False) -> Engine:
         """Return the simulation that the settings name, with fedflower's ClientApp."""
@@ -67,8 +69,8 @@ class Launcher:
             more_config=saved,
         )
 
-    def run(self, engine: Engine) -> Run:
-        """Train, and return the result."""
+    def run(self, engine: Engine, *first: Callback) -> Run:
+        """Train, and return the result. A deployment has a callback to go ``first``."""
         server, warn, resume = self.server, self._terminal.warn, self._resumed
         with RunFolder.open(resume) if resume else RunFolder.create(server.settings) as folder:
             lines = folder.metrics()
@@ -78,7 +80,8 @@ class Launcher:
                 require_same_run(server.experiment, folder, checkpoint, warn)
                 warn_of_gaps(folder, lines, checkpoint.round, warn)
                 server.restore(checkpoint, folder.checkpoints, lines)
-            loop = RoundLoop(server, self._callback, folder.path, lines)
+            callback = CallbackList([self.status_file, *first, *self._callbacks])
+            loop = RoundLoop(server, callback, folder.path, lines)
             loop.run(engine, lambda: self._baseline(folder.path / BASELINE))
             return Run.load(folder.path)
 
@@ -113,4 +116,4 @@ def cloud(given: Mapping[str, object], config: str | Path | None, terminal: Term
     """Return the cloud of a new deployed run; or, where ``out`` holds one, of the rest of that."""
     settings, resumed = cloud_settings(given, config)
     launcher = Launcher(settings, terminal, "deployed", resumed)
-    return Cloud(launcher.server, launcher.run, resumed)
+    return Cloud(launcher.server, launcher.run, launcher.status_file.status, resumed)

@@ -17,6 +17,7 @@ from .errors import RoundError, TooFewUpdatesError
 from .messaging import Arrays, Exchange, ModelSpec, from_record, to_record
 from .messaging.exchange import InOrder
 from .messaging.replies import mean_metrics
+from .messaging.stragglers import Stragglers
 from .rules.bound import Bound
 from .rules.filters import steps_of
 from .sampling import sample, sample_sizes, stream
@@ -62,6 +63,7 @@ class RoundStrategy(Options, Strategy):
         self._last_round = RoundState(-1, {})  # without its model
         self._open_training: Clients | None = None
         self._open_evaluation: Clients | None = None
+        self._stragglers = Stragglers()
 
     @abstractmethod
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
@@ -75,6 +77,14 @@ class RoundStrategy(Options, Strategy):
     def _children_of(self, current: Round) -> Clients:
         """Return those whom this strategy sends its messages to."""
 
+    def shortage(self, topology: Topology) -> str | None:
+        """Return why no round could succeed with these clients, if none could."""
+        try:
+            self.require_enough_updates(topology)
+        except TooFewUpdatesError as error:
+            return str(error)
+        return None
+
     def has_privacy_wrapper(self) -> bool:
         """Tell whether one of Flower's wrappers for differential privacy combines any tier."""
         rules = (getattr(self, n, None) for n in ("edge_rule", "group_rule", "cloud_rule", "inner"))
@@ -82,6 +92,10 @@ class RoundStrategy(Options, Strategy):
 
     def _discover(self, grid: Grid, timeout: float) -> Topology:
         return Topology.in_blocks(connected(grid, 1, self, timeout), 1)
+
+    def _next_topology(self, grid: Grid, timeout: float) -> Topology | None:
+        """Return the topology for the next round of ``start``, if it is known."""
+        return self._last_round.topology
 
     def start(
         self,
@@ -120,11 +134,13 @@ class RoundStrategy(Options, Strategy):
 
         evaluate_centrally()
         try:
-            if num_rounds:
-                _log_bound(self.bad_client_bound(self._connect(grid, None, timeout)))
+            bound, self._last_round = None, RoundState(-1, {})
             while state.round < num_rounds:
+                topology = self._connect(grid, self._next_topology(grid, timeout), timeout)
+                if bound != (bound := self.bad_client_bound(topology)):
+                    _log_bound(bound)
                 log.info("[CLOUD ROUND %d/%d]", state.round + 1, num_rounds)
-                state = dataclasses.replace(state, topology=self._last_round.topology)
+                state = dataclasses.replace(state, topology=topology)
                 state, report = self.train_round(grid, state, train_config, timeout)
                 result.arrays = to_record(state.arrays)
                 _log_warnings(state.round, report)
@@ -158,6 +174,7 @@ class RoundStrategy(Options, Strategy):
         server_round, arrays = state.round + 1, to_record(state.arrays)
         children = self._open(server_round, from_record(arrays), topology, memory, request)
         current = children.round
+        current.is_available = functools.partial(self._stragglers.is_available, grid)
         current.own_loop, current.faults, current.observer = True, faults, observer or Observer()
         try:
             for _ in range(children.sub_rounds):
@@ -200,6 +217,9 @@ class RoundStrategy(Options, Strategy):
         topology = self._connect(grid, self._last_round.topology, TIMEOUT)
         children, clients = self._evaluation(server_round), topology.clients
         children.round.topology = children.round.tiers = topology  # with any newcomers
+        if not topology.edge_nodes:
+            free = [c for c in clients if self._stragglers.is_available(grid, c.node_id)]
+            clients = free or clients
         [size] = sample_sizes([len(clients)], self.fraction_evaluate, self.min_evaluate_nodes)
         sampled = sample(clients, size, stream(self.seed, "evaluate", server_round))
         entries = {**config, "server-round": server_round}
@@ -226,7 +246,8 @@ class RoundStrategy(Options, Strategy):
             wait_for_topology(grid, topology, timeout)
         if (count := len(topology.clients)) < self.min_train_nodes:
             raise TooFewUpdatesError("min_train_nodes", self.min_train_nodes, f"there are {count}.")
-        self.require_enough_updates(topology)
+        if not topology.is_live:
+            self.require_enough_updates(topology)
         self._last_round = dataclasses.replace(self._last_round, topology=topology)
         return topology
 
@@ -320,7 +341,9 @@ class RoundStrategy(Options, Strategy):
         window = self.window or max(SMALLEST_WINDOW, WINDOW_BYTES // max(arrays.count_bytes(), 1))
         ordered = sorted(messages, key=lambda each: current.position(each.metadata.dst_node_id))
         deadline, faults = children.deadline(timeout), current.faults
-        send = functools.partial(Exchange, grid, ordered, window=window, timeout=deadline)
+        send = functools.partial(
+            Exchange, grid, ordered, window=window, timeout=deadline, stragglers=self._stragglers
+        )
         replies = with_faulty_clients(faults, children, ordered, send) if faults else send()
         hooks = (self.aggregate_train, self.aggregate_evaluate)
         is_lazy = all(getattr(hook, "__func__", None) in _streaming_hooks for hook in hooks)

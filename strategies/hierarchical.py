@@ -11,7 +11,7 @@ from .base import RoundStrategy, streaming
 from .compression import Compressor
 from .messaging.arrays import Arrays
 from .messaging.replies import NoUpdate, Update
-from .rules import Vector, require_whole
+from .rules import Vector, min_updates, require_whole
 from .rules.bound import Bound, two_tier_bound
 from .rules.means import WeightedMean
 from .rules.traits import AnyRule, rule_or
@@ -40,7 +40,8 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
     ----------
     edges
         A number of edges, which share the nodes in the order of their ids, or a mapping from
-        each edge's name to its node ids.
+        each edge's name to its node ids. Under ``fedflower cloud --app``, a number means
+        the real edges.
     edge_rounds
         Edge rounds in one cloud round.
     edge_rule, cloud_rule
@@ -146,7 +147,8 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
 
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
         """Return how many Byzantine clients the rules are sure to tolerate."""
-        rules = self.edge_rule, self._sample_sizes(topology), self.cloud_rule, hostile_edges
+        sizes = self._working_sizes(topology) or self._sample_sizes(topology)
+        rules = self.edge_rule, sizes, self.cloud_rule, hostile_edges
         return two_tier_bound(*rules, edge_quorum=self.edge_quorum, too_few=self.too_few)
 
     def require_enough_updates(self, topology: Topology) -> None:
@@ -154,6 +156,13 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         size, edge = min(zip(self._sample_sizes(topology), topology.edges, strict=True))
         require_enough(self, ("edge_rule", "edge_quorum"), size, f"the clients sampled at {edge}")
         require_enough(self, ("cloud_rule", "cloud_quorum"), len(topology.edges), "edges")
+
+    def shortage(self, topology: Topology) -> str | None:
+        """Return why no round could succeed. Edges with too few clients only skip it."""
+        needed = max(
+            self.cloud_quorum, 1 if self.too_few == "mean" else min_updates(self.cloud_rule)
+        )
+        return None if len(self._working_sizes(topology)) >= needed else super().shortage(topology)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -191,12 +200,27 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
     def _discover(self, grid: Grid, timeout: float) -> Topology:
         return Topology.in_blocks(connected(grid, self._edges, self, timeout), self._edges)
 
+    def _next_topology(self, grid: Grid, timeout: float) -> Topology | None:
+        """Take the real edges of a Grid that has some, and who is behind them just now."""
+        live = None if self._given_topology else getattr(grid, "live_topology", None)
+        ours = HierarchicalStrategy
+        hooks = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
+        is_plain = all(
+            getattr(getattr(self, h), "__func__", None) is getattr(ours, h) for h in hooks
+        )
+        topology = live(self, self._edges, at_edges=is_plain) if live else None
+        return topology or super()._next_topology(grid, timeout)
+
     def _children_of(self, current: Round) -> Edges:
         return (RemoteEdges if current.topology.edge_nodes else LocalEdges)(current, self)
 
     def _sample_sizes(self, topology: Topology) -> list[int]:
         pools = [len(clients) for clients in topology.edges.values()]
         return sample_sizes(pools, self.fraction_train, self.min_train_nodes)
+
+    def _working_sizes(self, topology: Topology) -> list[int]:
+        needed = max(self.edge_quorum, 1 if self.too_few == "mean" else min_updates(self.edge_rule))
+        return [size for size in self._sample_sizes(topology) if size >= needed]
 
     def _cloud_step(self, current: Round, updates: Iterable[Update | NoUpdate]) -> Arrays | None:
         step, report = (

@@ -1,9 +1,11 @@
 """All that this package knows of Flower's insides: what its strategies and mods do not declare."""
 
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 from flwr.clientapp import mod
+from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, QFedAvg, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
@@ -18,6 +20,14 @@ _CLIPPING_MODS = {
     mod.fixedclipping_mod.__code__: "fixedclipping_mod",
     mod.adaptiveclipping_mod.__code__: "adaptiveclipping_mod",
 }
+
+
+def in_order(grid: Grid, node_ids: Iterable[int]) -> list[int]:
+    """Sort nodes by id; in Flower's simulation, whose ids are random, by their partition."""
+    if type(grid).__name__ != "InMemoryGrid":
+        return sorted(node_ids)
+    made = {node.node_id: node.registered_at for node in grid.get_nodes()}  # a partition at a time
+    return sorted(node_ids, key=lambda node: (made.get(node, ""), node))
 
 
 def enclosing_clipping_mod() -> str | None:

@@ -1,9 +1,14 @@
 import gc
+import os
+import socket
+import subprocess
 
 import pytest
+import tomli_w
 from hypothesis import settings
 
 from fedflower.engines.internals import telemetry
+from tests.helpers import BIN, wait_for
 
 telemetry.switch_off_reporting()
 
@@ -33,3 +38,34 @@ def _no_downloads(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no-models")
+
+
+@pytest.fixture
+def flwr(tmp_path):
+    """Flower's command, on a SuperLink that simulates."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    connections = {"default": "test", "test": {"address": f"127.0.0.1:{port}", "insecure": True}}
+    (tmp_path / "config.toml").write_text(tomli_w.dumps({"superlink": connections}))
+    env = os.environ | {
+        "FLWR_HOME": str(tmp_path),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    }
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    def call(*arguments):
+        command = [BIN / "flwr", *arguments]
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+    command = ["--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen([BIN / "flower-superlink", *command], env=env) as link:
+        try:
+            wait_for(listening, link)
+            yield call
+        finally:
+            link.terminate()

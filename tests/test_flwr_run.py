@@ -1,9 +1,6 @@
 """The checkout as a Flower app, on a SuperLink that the test starts and stops."""
 
 import json
-import os
-import socket
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,37 +9,7 @@ from flwr.app import Context, RecordDict
 
 from fedflower import InputError, client_app, server_app
 from fedflower.engines.in_process import InProcessGrid
-from tests.helpers import BIN, ROOT, TINY, model_bytes, tiny_run, wait_for
-
-
-@pytest.fixture
-def flwr(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    connections = {"default": "test", "test": {"address": f"127.0.0.1:{port}", "insecure": True}}
-    (tmp_path / "config.toml").write_text(tomli_w.dumps({"superlink": connections}))
-    env = os.environ | {
-        "FLWR_HOME": str(tmp_path),
-        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-    }
-
-    def listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    def call(*arguments):
-        command = [BIN / "flwr", *arguments]
-        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
-
-    command = ["--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen([BIN / "flower-superlink", *command], env=env) as link:
-        try:
-            wait_for(listening, link)
-            yield call
-        finally:
-            link.terminate()
+from tests.helpers import ROOT, TINY, model_bytes, tiny_run
 
 
 @pytest.mark.slow

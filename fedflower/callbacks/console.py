@@ -14,6 +14,7 @@ from fedflower.core.files import Record
 from fedflower.data.dataset import UNLABELLED
 from fedflower.errors import plain
 from fedflower.experiment.components import Experiment
+from fedflower.runs.deployment import ACCOMPLICES
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import REPORT, Run
 from fedflower.runs.suspects import suspects, trimmed_shares
@@ -72,6 +73,8 @@ class Console(Callback):
         self._out.print(topology(experiment, driver.kind), soft_wrap=False)
         if experiment.clients_train and driver.bound.statement:
             self._out.print(driver.bound.statement)
+            if experiment.deployment and experiment.deployment.real_edges:
+                self._out.print(ACCOMPLICES)
         if bad := driver.faults.attackers:
             self._out.print(f"{_many(len(bad), 'attacker')} ({settings.attack}): {_listed(bad)}")
         self._out.print(
@@ -103,9 +106,10 @@ class Console(Callback):
             pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
             detail += f", {_clock(pace * (self._rounds - server_round))} left"
         self._bar.update(self._task, completed=server_round, description=label, detail=detail)
-        every = max(1, self._rounds // LINES_IN_A_LOG)
+        every = 1 if self._terminal.is_log else max(1, self._rounds // LINES_IN_A_LOG)
         if self._bar.disable and (server_round % every == 0 or server_round in (1, self._rounds)):
-            self._out.print(f"{label}: {detail}")
+            at = "" if self._terminal.is_log else time.strftime(", at %H:%M:%S")
+            self._terminal.say(f"{label}: {detail}{at}")
         if self._server.is_finished:
             self._stop_bar()
 
@@ -163,9 +167,16 @@ def topology(experiment: Experiment, kind: str) -> Tree:
     if experiment.method.clients_have_all_labels:
         known = experiment.dataset.train.labels != UNLABELLED
 
+    present = (
+        {each.id: each for each in experiment.deployment.present} if experiment.deployment else {}
+    )
+    edge_of = {k: each.edge for k, each in present.items()} or dict(
+        enumerate(partition.edge.tolist())
+    )
+
     def describe(clients: Iterable[int]) -> str:
         if experiment.deployment:  # only they know which of their images have labels
-            sizes = [experiment.sizes[k] or 0 for k in clients]
+            sizes = [present[k].size or 0 for k in clients]
             return _many(len(sizes), "client") + f", {sum(sizes):,} images" * all(sizes) + rule
         held = [known[partition.clients[k]] for k in clients]
         labelled = sum(int(each.sum()) for each in held)
@@ -175,15 +186,15 @@ def topology(experiment: Experiment, kind: str) -> Tree:
 
     rule = "" if kind == "flat" else f", {settings.edge_rule}"
     if kind == "flat":
-        tree.add(Text(describe(range(settings.clients))))
+        tree.add(Text(describe(edge_of)))
         return tree
     if kind == "grouped":
-        everyone = describe(range(settings.clients))
+        everyone = describe(edge_of)
         groups, periods = _many(settings.edges, "group"), _many(settings.edge_rounds, "period")
         tree.add(Text(f"{groups}: {everyone}, {periods}"))
         return tree
     for edge in range(min(settings.edges, MAX_EDGES_SHOWN)):
-        own = describe(np.flatnonzero(partition.edge == edge).tolist())
+        own = describe([k for k in edge_of if edge_of[k] == edge])
         tree.add(Text(f"edge-{edge}: {own}, {_many(settings.edge_rounds, 'edge round')}"))
     if settings.edges > MAX_EDGES_SHOWN:
         tree.add(Text(f"and {settings.edges - MAX_EDGES_SHOWN:,} more edges"))

@@ -36,10 +36,20 @@ MOST_DAYS, MOST_NAMED = 3650, 6
     "--renew",
     multiple=True,
     metavar="NODE",
-    help="Renew the certificate of a node, such as client-3, or of 'all'. Keys are kept.",
+    help="Renew the certificate of a node, such as client-3, or of 'all'. Only a revoked node "
+    "that is named gets a new key.",
+)
+@click.option(
+    "--revoke", multiple=True, metavar="NODE", help="Shut out a node, such as client-3; repeatable."
 )
 def certs(
-    folder: str, edges: int, clients: int, hosts: Sequence[str], days: int, renew: Sequence[str]
+    folder: str,
+    edges: int,
+    clients: int,
+    hosts: Sequence[str],
+    days: int,
+    renew: Sequence[str],
+    revoke: Sequence[str],
 ) -> None:
     """Make certificates for a cloud, its edges and its clients.
 
@@ -53,11 +63,14 @@ def certs(
     wanted += [Identity("edge", number) for number in range(edges)]
     wanted += [Identity("client", number) for number in range(clients)]
     try:
-        if renew and not (path / CA_KEY).exists():
-            raise InputError(f"{path} has no {CA_KEY}. Renew where the certificates were made.")
+        if (renew or revoke) and not (path / CA_KEY).exists():
+            raise InputError(f"{path} has no {CA_KEY}. Do this where the certificates were made.")
         authority = Authority(path)
         present = authority.nodes()
-        renewed = _chosen(renew, present)
+        revoked, renewed = _to_revoke(revoke, present), _chosen(renew, present)
+        lists = authority.revoke(revoked) if revoked else []
+        out = {node for node in present if authority.is_revoked(node)}
+        renewed = [node for node in renewed if node not in out or str(node) in renew]
         added = sorted(set(wanted) - set(present), key=lambda node: node.node_id)
         for node in renewed:
             authority.renew(node, hosts, days)
@@ -69,11 +82,29 @@ def certs(
         click.echo(f"Made a CA. Keep {plain(path / CA_KEY)} to yourself: it can sign for any node.")
     if added:
         click.echo(f"Added {_listed(added)} to {plain(path)}. Give each node only its own folder.")
-    if renewed:
-        click.echo(f"Renewed {_listed(renewed)}. Give each its new node.crt, and restart it.")
-    if kept := sorted(set(present) - set(renewed), key=lambda node: node.node_id):
+    if revoked:
+        click.echo(
+            f"Revoked {_listed(revoked)} in {plain(lists[0])}. Copy that file into the cloud's "
+            f"folder, if that is not {plain(path / 'cloud')}: the running cloud takes it up."
+        )
+    if same_key := [node for node in renewed if node not in out]:
+        click.echo(f"Renewed {_listed(same_key)}. Give each its new node.crt, and restart it.")
+    if new_key := [node for node in renewed if node in out]:
+        click.echo(f"Gave {_listed(new_key)} a new key. Give each its whole folder again.")
+    if still_out := [node for node in present if node in out and node not in renewed]:
+        click.echo(f"Shut out: {_listed(still_out)}. --renew {still_out[0]} gives it a new key.")
+    if kept := sorted(set(present) - set(renewed) - out, key=lambda node: node.node_id):
         unchanged = " --host applies to them only with --renew." if hosts else ""
         click.echo(f"Kept {_listed(kept)}.{unchanged}")
+
+
+def _to_revoke(names: Sequence[str], present: list[Identity]) -> list[Identity]:
+    others = [node for node in present if node.role != "cloud"]
+    if "cloud" in names:
+        raise setting_error("revoke", "cloud", "nodes cannot check that; make a new CA instead.")
+    if unknown := set(names) - set(map(str, others)):
+        raise setting_error("revoke", min(unknown), f"give one of {_listed(others)}.")
+    return [node for node in others if str(node) in names]
 
 
 def _chosen(names: Sequence[str], present: list[Identity]) -> list[Identity]:

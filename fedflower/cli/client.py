@@ -23,10 +23,10 @@ from fedflower.errors import setting_error
 @click.option("--optimizer", metavar="TEXT", help="The optimizer plug-in, if the cloud uses one.")
 @click.option("--augment", metavar="TEXT", help="The augment plug-in, if the cloud uses one.")
 @click.option("--lr-schedule", metavar="TEXT", help="The schedule plug-in, if the cloud uses one.")
-@click.option("--app", metavar="MODULE:APP", help="A Flower ClientApp to host; unset: fedflower's.")
+@click.option("--app", metavar="APP", help="A Flower app's folder, or a ClientApp as MODULE:NAME.")
 @click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="A node_config entry.")
 def client(
-    parent: str,
+    parents: tuple[str, ...],
     patience: float,
     client_id: int | None,
     certs: str | None,
@@ -46,13 +46,25 @@ def client(
         if not absolute(data).exists():
             raise setting_error("data", data, "there is no such folder or file.")
         config["data"] = str(absolute(data))
-    from fedflower.deployment.client_host import ClientHost, load_app  # Flower takes a second
+    from flwr.clientapp import ClientApp  # Flower takes a second
+
+    from fedflower.deployment import discovery
+    from fedflower.deployment.client_host import ClientHost
+    from fedflower.deployment.flower_app import FlowerApp
     from fedflower.engines.grpc.node import serve
 
-    hosted = load_app(app or "fedflower.client_app:app")  # only ours needs torch
+    found = FlowerApp.find(app or "fedflower.client_app:app")  # only ours needs torch
     config |= dict(map(_entry, node_config))
-    host = ClientHost(identity, hosted, config, is_ours=app is None)
-    serve(parent, identity, credentials, host.answer, say=nodes.say, patience=patience)
+    host = ClientHost(identity, found.load(ClientApp), config, found if app else None)
+    serve(
+        parents,
+        identity,
+        credentials,
+        host.answer,
+        say=nodes.say,
+        patience=patience,
+        is_between_rounds=discovery.is_query,
+    )
 
 
 def _entry(pair: str) -> tuple[str, Value]:

@@ -1,7 +1,5 @@
 """``fedflower edge``."""
 
-import functools
-
 import click
 
 from fedflower.cli import nodes
@@ -14,7 +12,7 @@ from fedflower.cli import nodes
 @nodes.security_flags
 @click.option("--edge-rule", metavar="TEXT", help="The edge-rule plug-in, if the cloud uses one.")
 def edge(
-    parent: str,
+    parents: tuple[str, ...],
     patience: float,
     listen: str,
     edge_id: int | None,
@@ -24,12 +22,8 @@ def edge(
 ) -> None:
     """Run an edge server: aggregate its clients' updates, and send the cloud one a round."""
     identity, credentials = nodes.identify("edge", edge_id, certs, insecure)
-    from fedflower.deployment.edge import Edge  # Flower takes a second, which --help should not
-    from fedflower.engines.grpc import grid, node
+    from fedflower.deployment.edge import (
+        serve_edge,
+    )  # Flower takes a second, which --help should not
 
-    worker = Edge(identity, edge_rule, nodes.say)
-    with grid.listen(listen, identity, credentials, say=nodes.say) as clients:
-        nodes.say(f"{identity} is listening on port {clients.port}")
-        answer = functools.partial(worker.answer, clients)
-        node.serve(parent, identity, credentials, answer, say=nodes.say, patience=patience)
-        worker.linger(clients)
+    serve_edge(parents, listen, identity, credentials, edge_rule, nodes.say, patience)

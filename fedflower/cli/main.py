@@ -17,6 +17,7 @@ from fedflower.cli.predict import predict
 from fedflower.cli.report import report
 from fedflower.cli.resume import resume
 from fedflower.cli.run import run
+from fedflower.cli.status import status
 from fedflower.cli.sweep import sweep
 from fedflower.core.version import __version__
 from fedflower.errors import FedflowerError, InputError
@@ -26,7 +27,7 @@ FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
 
 @click.group(
     commands=[
-        *(run, resume, report, partition, sweep),
+        *(run, resume, status, report, partition, sweep),
         *(evaluate, predict, export),
         *(certs, cloud, edge, client),
     ],

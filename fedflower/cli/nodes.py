@@ -1,6 +1,5 @@
 """What the commands of a deployment share: flags, authentication and logging."""
 
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -9,7 +8,7 @@ import click
 from fedflower.core.files import absolute
 from fedflower.engines.grpc.identity import Identity, Role
 from fedflower.engines.internals import telemetry
-from fedflower.errors import InputError, plain
+from fedflower.errors import InputError, timed
 
 if TYPE_CHECKING:
     from fedflower.engines.grpc.certificates import Credentials
@@ -34,7 +33,12 @@ def security_flags(command: F) -> F:
 def parent_flags(command: F) -> F:
     """Add ``--parent`` and ``--patience``."""
     parent = click.option(
-        "--parent", required=True, metavar="HOST:PORT", help="Cloud or edge to join."
+        "--parent",
+        "parents",
+        required=True,
+        multiple=True,
+        metavar="HOST:PORT",
+        help="Cloud or edge to join; repeat it for fallbacks, in order.",
     )
     patience = click.option(
         "--patience",
@@ -74,4 +78,4 @@ def identify(
 
 def say(text: str) -> None:
     """Print one line of a node's log."""
-    click.echo(f"{time.strftime('%H:%M:%S')} {plain(text)}")
+    click.echo(timed(text))

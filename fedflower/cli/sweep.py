@@ -8,7 +8,7 @@ from fedflower.cli.options import PASS_UNKNOWN, with_unknown
 from fedflower.cli.tables import print_table
 from fedflower.core import files
 from fedflower.engines.fallback import with_available_engine
-from fedflower.errors import InputError, RunError, plain, setting_error
+from fedflower.errors import InputError, RunError, plain, setting_error, timed
 from fedflower.sweeps import results
 from fedflower.sweeps.grid import Cell, read_sweep
 from fedflower.sweeps.locks import sweep_lock
@@ -36,7 +36,7 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with sweep_lock(folder):
-            outcomes = run_cells(cells, folder, jobs, lambda text: click.echo(plain(text)))
+            outcomes = run_cells(cells, folder, jobs, lambda text: click.echo(timed(text)))
             rows = results.rows_of(outcomes)
             print_table(*results.table(rows))
             files.replace(folder / CSV, results.as_csv(rows))

@@ -16,9 +16,10 @@ from fedflower.config.settings import Settings, Value, tagged
 from fedflower.config.tags import Tag
 from fedflower.core.files import absolute
 from fedflower.data.dataset import UNLABELLED, Dataset
+from fedflower.data.files.changes import state_of
 from fedflower.data.files.own import load_share
 from fedflower.data.partition.indices import Partition
-from fedflower.errors import InputError, plain, setting_error
+from fedflower.errors import InputError, setting_error, timed
 from fedflower.experiment.allocation import all_labelled, allocate, reading_of
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
@@ -31,10 +32,34 @@ class DeployedClient(NamedTuple):
     size: int
 
 
-def deployed_client(text: str, client_id: int, node_config: Mapping[str, Value]) -> DeployedClient:
-    """Return the client that a run spec asks for, or raise ``InputError`` if it does not fit."""
+_loaded: dict[
+    tuple[object, ...], str
+] = {}  # the state of the files that each client was built from
+_refused: set[str] = set()
+
+
+def deployed_client(
+    text: str, client_id: int, node_config: Mapping[str, Value], *, looks_again: bool = False
+) -> DeployedClient:
+    """Return the client that a run spec asks for, or raise ``InputError`` if it does not fit.
+
+    With ``looks_again``, it takes in any change to its files. One that it cannot use, such as a
+    half-copied image, leaves it with what it had.
+    """
     own = tuple((key, node_config[key]) for key in tagged(Tag.NODE) if key in node_config)
-    return _build(text, client_id, str(node_config.get("data", "")), own)
+    data, labels = (str(node_config.get(key, "")) for key in ("data", "labels"))
+    key = text, client_id, data, own
+    if key not in _loaded:
+        _build(*key, state := state_of(data, labels))
+        _loaded[key] = state
+    elif looks_again and (state := state_of(data, labels)) not in (_loaded[key], *_refused):
+        try:
+            _build(*key, state)
+            _loaded[key] = state
+        except InputError as error:
+            _refused.add(state)
+            _warn(f"the files have changed, and the earlier ones are used on, since {error}")
+    return _build(*key, _loaded[key])
 
 
 def digest_of(weights: Weights) -> str:
@@ -45,13 +70,16 @@ def digest_of(weights: Weights) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _build(
-    text: str, client_id: int, data: str, own: tuple[tuple[str, Value], ...]
+    text: str, client_id: int, data: str, own: tuple[tuple[str, Value], ...], _state: str
 ) -> DeployedClient:
     spec = run_spec.read(text)
     settings = spec.settings_for(Tag.CLIENT if data else Tag.CLIENT | Tag.PARTITION, dict(own))
-    if not 0 <= client_id < settings.clients:
+    if not 0 <= client_id < (most := settings.client_limits[1]):
+        advice = f"the cloud has max-clients = {most}, so ids end at {most - 1}."
+        raise setting_error("client-id", client_id, advice)
+    if client_id >= settings.clients and not data:
         advice = (
-            f"the cloud has clients = {settings.clients}, so ids end at {settings.clients - 1}."
+            f"{settings.dataset} is split over {settings.clients} clients; give this one --data."
         )
         raise setting_error("client-id", client_id, advice)
     if data:
@@ -94,5 +122,9 @@ def _own_files(path: Path, settings: Settings, spec: run_spec.RunSpec, client_id
         own = "{:g}/{:g}".format(*dataset.pixel_range)
         notes.append(f"these images get a scale of their own, {own}; set pixel-range at the cloud")
     for note in notes:
-        print(f"Warning: {plain(note)}", file=sys.stderr)
+        _warn(note)
     return dataclasses.replace(dataset, mean=spec.mean, std=spec.std, mirror=spec.mirror)
+
+
+def _warn(text: str) -> None:
+    print(timed(f"Warning: {text}"), file=sys.stderr)

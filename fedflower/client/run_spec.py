@@ -93,7 +93,7 @@ def marked(key: str, value: Value) -> Value:
     steps = steps_of(str(value))
     if not any(map(is_plugin, steps)):
         return f"{OWN}files"
-    names = (re.sub(r".*[./]", "", name_of(step).replace(".py:", ":")) for step in steps)
+    names = (re.sub(r".*[./\\]", "", name_of(step).replace(".py:", ":")) for step in steps)
     specs = (",".join([n, *pairs_of(s)]) for n, s in zip(names, steps, strict=True))
     return OWN + "+".join(specs)
 
@@ -118,22 +118,22 @@ def read(text: str | None) -> RunSpec:
         raise InputError("the parent's message has no settings that fedflower can read.") from None
 
 
-class _WithRunSpec:
-    def __init__(self, grid: Grid, record: ConfigRecord) -> None:
-        self._grid, self._record = grid, record
+class _WithRecords:
+    def __init__(self, grid: Grid, records: Mapping[str, ConfigRecord]) -> None:
+        self._grid, self._records = grid, records
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         for message in (messages := list(messages)):
-            message.content[RECORD] = self._record
+            message.content.update(self._records)
         return self._grid.push_messages(messages)
 
 
-def attached(grid: Grid, spec: RunSpec) -> Grid:
-    """Return the Grid, with the run spec added to each message that is pushed."""
-    return cast("Grid", _WithRunSpec(grid, spec.record()))
+def attached(grid: Grid, records: Mapping[str, ConfigRecord]) -> Grid:
+    """Return the Grid, with these records added to each message that is pushed."""
+    return cast("Grid", _WithRecords(grid, records))
 
 
 def _is_plain(key: str, value: Value) -> bool:

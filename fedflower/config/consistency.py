@@ -12,6 +12,8 @@ def require_consistent(settings: Any) -> None:
         raise setting_error(
             "warmup-rounds", settings.warmup_rounds, f"use fewer than rounds = {settings.rounds}."
         )
+    if (limits := settings.client_limits)[0] > limits[1]:
+        raise setting_error("min-clients", limits[0], f"max-clients is only {limits[1]}.")
     if settings.keep_checkpoints == 1:
         raise setting_error(
             "keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0."

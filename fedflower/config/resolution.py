@@ -36,7 +36,8 @@ def resolve(given: Mapping[str, object], config: str | Path | None = None) -> Se
         layers.insert(0, read_file(PRESETS / f"{presets[-1]}.toml"))
         inits = [str(layer["init"]) for layer in layers if "init" in layer]
         if inits and run_folder_of(inits[-1]):  # that run's own values go before a preset's
-            layers[0] = {key: value for key, value in layers[0].items() if key not in OF_A_MODEL}
+            taken = set(OF_A_MODEL) - {"trainable"}  # which the preset's method may depend on
+            layers[0] = {key: value for key, value in layers[0].items() if key not in taken}
     merged: dict[str, object] = {}
     for layer in layers:
         for first, second in ALTERNATIVES:

@@ -124,6 +124,12 @@ class Settings(BaseModel):
 
     # Federation
     clients: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(10, "Number of clients.", ge=1)
+    min_clients: Annotated[int | None, CLIENT | EDGE | RESUMABLE] = _setting(
+        None, "Clients that a deployment starts with, whatever their ids; unset: clients.", ge=1
+    )
+    max_clients: Annotated[int | None, CLIENT | EDGE | RESUMABLE] = _setting(
+        None, "Ids below this may join a deployment at any time; unset: clients.", ge=1, le=10**6
+    )
     edges: Annotated[int, PARTITION] = _setting(
         2, "Number of edge servers; under grouped, of groups.", ge=1
     )
@@ -354,6 +360,12 @@ class Settings(BaseModel):
         """The share of clients that is sampled for an edge round."""
         wanted = self.clients_per_round
         return wanted / self.clients if wanted else self.fraction_train or 1.0
+
+    @property
+    def client_limits(self) -> tuple[int, int]:
+        """How many clients a deployment starts with, and how many ids it has."""
+        most = self.max_clients or max(self.clients, self.min_clients or 0)
+        return self.min_clients or min(self.clients, most), most
 
     @property
     def cluster_address(self) -> str | None:

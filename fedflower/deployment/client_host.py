@@ -6,59 +6,81 @@ from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedflower.client import run_spec
-from fedflower.config.settings import Value
-from fedflower.core.import_paths import is_plugin, pinned
-from fedflower.core.plugins import load
-from fedflower.deployment import discovery
+from fedflower.config.settings import UNSET, Value
+from fedflower.deployment import discovery, flower_app
+from fedflower.deployment.flower_app import AppSpec, FlowerApp
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import Refusal
-from fedflower.errors import InputError, setting_error
+from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import Registration
+
+COUNTS = ("local-epochs", "warmup-rounds")  # floats in our settings, and mostly ints in an app's
 
 
 class ClientHost:
-    """Keeps an app warm, with one ``Context`` for as long as the process lives."""
+    """Keeps an app warm, and its ``context.state``. ``theirs`` is ``None`` for fedflower's own."""
 
     def __init__(
-        self, identity: Identity, app: ClientApp, config: Mapping[str, Value], *, is_ours: bool
+        self,
+        identity: Identity,
+        app: ClientApp,
+        config: Mapping[str, Value],
+        theirs: FlowerApp | None = None,
     ) -> None:
-        self._identity, self._app, self._is_ours = identity, app, is_ours
+        self._identity, self._app, self._theirs = identity, app, theirs
         self._node_config = {"partition-id": identity.number, **config}
-        self._state = RecordDict()
+        self._state, self._run = RecordDict(), ""
 
     def answer(self, message: Message) -> Message:
         """Return the app's reply to a message from the parent."""
         try:
-            if self._is_ours:
-                run_spec.read(run_spec.text_of(message))
-                return self._app(message, self._context(message, {}))
-            return self._answer_by_theirs(message)
+            if spec := AppSpec.of(message):
+                return self._in_its_own_run(message, spec)
+            if self._theirs:
+                return self._in_our_run(message, self._theirs)
+            run_spec.read(run_spec.text_of(message))
+            return self._called(message, {}, None)
         except InputError as error:
             raise Refusal(str(error)) from None
 
-    def _answer_by_theirs(self, message: Message) -> Message:
-        run_config: dict[str, Value] = {}
-        if text := run_spec.text_of(message):
-            settings = run_spec.read(text).settings
-            run_config = {key: value for key, value in settings.items() if value != ""}
-            del message.content[run_spec.RECORD]
-            if message.metadata.message_type == MessageType.QUERY:
-                return discovery.registration_reply(
-                    [Registration(self._identity.number, None, None)], message
-                )
-        return self._app(message, self._context(message, run_config))
+    def _in_its_own_run(self, message: Message, spec: AppSpec) -> Message:
+        name = self._theirs and self._theirs.name
+        if not self._theirs or (name and spec.name and name != spec.name):
+            its = f" {plain(spec.name)!r}" if spec.name else ""
+            raise InputError(f"the cloud runs the Flower app{its}. Give this client it with --app.")
+        if spec.run != self._run:
+            self._state, self._run = RecordDict(), spec.run
+        del message.content[flower_app.RECORD]
+        if discovery.is_query(message):
+            return self._registered(message)
+        return self._called(message, dict(spec.run_config), spec.clients)
 
-    def _context(self, message: Message, run_config: dict[str, Value]) -> Context:
-        partitions = {"num-partitions": run_config["clients"]} if "clients" in run_config else {}
-        node = self._identity.node_id, partitions | self._node_config
-        return Context(message.metadata.run_id, *node, self._state, run_config)
+    def _in_our_run(self, message: Message, app: FlowerApp) -> Message:
+        run_config: dict[str, Value] = dict(app.defaults or {})
+        if not (text := run_spec.text_of(message)):
+            return self._called(message, run_config, None)
+        for key, value in run_spec.read(text).settings.items():
+            is_count = key in COUNTS and isinstance(value, float) and value.is_integer()
+            run_config |= {} if value == UNSET else {key: int(value) if is_count else value}
+        del message.content[run_spec.RECORD]
+        if message.metadata.message_type == MessageType.QUERY:
+            return self._registered(message)
+        return self._called(
+            message, run_config, run_config.get("max-clients", run_config["clients"])
+        )
 
+    def _registered(self, query: Message) -> Message:
+        return discovery.registration_reply(
+            [Registration(self._identity.number, None, None)], query
+        )
 
-def load_app(spec: str) -> ClientApp:
-    """Return the operator's own ClientApp."""
-    if not is_plugin(spec):
-        raise setting_error("app", spec, "write it as MODULE:NAME or FILE.py:NAME.")
-    plugin = load("app", pinned(spec))
-    if not isinstance(plugin.target, ClientApp):
-        raise plugin.refusal(f"it is a {type(plugin.target).__name__}, not a Flower ClientApp.")
-    return plugin.target
+    def _called(
+        self, message: Message, run_config: dict[str, Value], clients: Value | None
+    ) -> Message:
+        node_config = ({"num-partitions": clients} if clients else {}) | self._node_config
+        where = message.metadata.run_id, self._identity.node_id
+        context = Context(*where, node_config, self._state, run_config)
+        try:
+            return self._app(message, context)
+        finally:
+            self._state = context.state  # the app may have replaced it

@@ -1,57 +1,84 @@
 """The cloud as a ServerApp on Flower's SuperLink, where edges are groups of SuperNodes."""
 
+import itertools
 from collections.abc import Callable
 
 from flwr.serverapp import Grid
 
-from fedflower.client.run_spec import attached
-from fedflower.deployment import discovery
 from fedflower.deployment.cloud import Cloud
+from fedflower.deployment.discovery import Sidelined
+from fedflower.deployment.membership import Census
+from fedflower.deployment.registrar import Registrar
 from fedflower.errors import InputError
-from fedflower.runs.deployment import Deployment, Registration
+from fedflower.runs.deployment import Registration
 from fedflower.runs.result import Run
+from fedflower.strategies import tier
 
 
 def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Run:
-    """Ask each SuperNode for its id, its edge and its size, and train with them."""
-    settings, heard = cloud.settings, dict[int, Registration]()
-    unfit: dict[int, str] = {}
-
-    def missing() -> list[str]:
-        fresh = sorted(set(grid.get_node_ids()) - heard.keys() - unfit.keys())
-        informed = attached(grid, cloud.run_spec)
-        for node, answer in discovery.ask(
-            informed, fresh, settings.deadline, lambda _: None
-        ).items():
-            if (
-                isinstance(answer, str)
-                or len(answer) != 1
-                or (answer[0].id or 0) >= settings.clients
-            ):
-                reason = answer if isinstance(answer, str) else "its id is not one of this run's"
-                unfit[node] = f"SuperNode {node} cannot take part: {reason}"
-                say(unfit[node])
-            else:
-                heard[node] = answer[0]
-        absent = settings.clients - len(heard)
-        if absent > 0 and len(unfit) >= absent:  # nobody else is to be expected
-            raise InputError(next(iter(unfit.values())))
-        return [f"{absent} more SuperNode(s), as clients = {settings.clients}"] * (absent > 0)
-
-    discovery.require_all(missing, settings.deadline, say)
-    nodes = _by_client_id(heard, settings.clients)
-    shares = cloud.server.experiment.sizes
-    registrations = [
-        Registration(k, heard[n].edge, heard[n].size or shares[k]) for k, n in enumerate(nodes)
-    ]
-    return cloud.train(grid, cloud.saved or Deployment(registrations, real_edges=False), nodes)
+    """Ask each SuperNode for its id, its edge and its size, and train with those that are there."""
+    informed = cloud.attached(grid)
+    return cloud.train(informed, _SuperNodes(cloud, informed), say)
 
 
-def _by_client_id(heard: dict[int, Registration], clients: int) -> list[int]:
-    """Return each client's node. Nodes that state no id take the free ones, in order."""
-    stated: dict[int, int] = {}
-    for node, client in heard.items():
-        if client.id is not None and (other := stated.setdefault(client.id, node)) != node:
-            raise InputError(f"SuperNodes {other} and {node} both have partition-id={client.id}.")
-    others = iter(sorted(heard.keys() - stated.values()))
-    return [stated[k] if k in stated else next(others) for k in range(clients)]
+class _SuperNodes:
+    """Each is asked once, when it comes: a message costs a SuperNode a new process."""
+
+    real_edges = False
+
+    def __init__(self, cloud: Cloud, grid: Grid) -> None:
+        self._cloud, self._registrar = cloud, Registrar(grid, lambda _: True, lambda _: None)
+        self._ids: dict[int, int] = {}  # by node
+        self._has_begun = False
+
+    def census(self) -> Census:
+        heard, others = self._registrar.roll_call(asks_again=False)
+        self._ids = {n: k for n, k in self._ids.items() if n in heard and self._has_begun}
+        # Those that state an id go first, and the rest take the free ones in order.
+        for node in sorted(heard.keys() - self._ids.keys(), key=lambda n: (heard[n].id is None, n)):
+            if reason := self._place(node, heard[node]):
+                others[node] = Sidelined("unfit", reason)
+        unfit = [
+            f"SuperNode {n} cannot take part: {x.reason}" for n, x in others.items() if x.reason
+        ]
+        absent = self._cloud.settings.client_limits[0] - len(self._ids)
+        if not self._has_begun and 0 < absent <= len(unfit) == len(others):  # nobody else is due
+            raise InputError(unfit[0])
+        ready = [self._completed(number, heard[node]) for node, number in self._ids.items()]
+        return Census(ready, {f"SuperNode {node}": each for node, each in others.items()})
+
+    def settle(self) -> None:
+        self._has_begun = True
+
+    def topology(self, present: list[Registration]) -> tier.Topology:
+        nodes = {number: node for node, number in self._ids.items()}
+        clients = (
+            tier.Client(
+                c.id, nodes.get(c.id, -1 - c.id), f"client-{c.id}", f"edge-{c.edge}", c.size
+            )
+            for c in present
+        )
+        return tier.Topology(clients, is_live=True)
+
+    def _place(self, node: int, client: Registration) -> str | None:
+        """Give a node its id, or return why it can have none."""
+        settings, holders = self._cloud.settings, {k: n for n, k in self._ids.items()}
+        number = next(k for k in itertools.count() if k not in holders)
+        number = number if client.id is None else client.id
+        if number in holders:
+            return f"SuperNodes {holders[number]} and {node} both have partition-id={number}."
+        if number >= settings.client_limits[1]:
+            return "its id is not one of this run's"
+        if (
+            client.edge or 0
+        ) >= settings.edges and self._cloud.server.driver.kind == "hierarchical":
+            return f"its edge is {client.edge}, and the run has edges = {settings.edges}"
+        self._ids[node] = number
+        return None
+
+    def _completed(self, number: int, client: Registration) -> Registration:
+        shares = self._cloud.server.experiment.partition.clients
+        size = client.size or (len(shares[number]) if number < len(shares) else None)
+        return Registration(
+            number, self._cloud.planned_edge(number) if client.edge is None else client.edge, size
+        )

@@ -102,19 +102,14 @@ class Experiment:
         """Each client's share of the split that the model is evaluated on."""
         return self.partition.evaluation_shares(self.dataset, self.settings.seed)
 
-    def register(self, deployment: Deployment, *, edges_matter: bool) -> None:
-        """Register deployed clients: their stated sizes and edges replace the planned ones."""
-        clients, planned, count = deployment.members, self.partition.edge, self.settings.edges
-        self.deployment, self.sizes = deployment, [client.size for client in clients]
-        if not edges_matter:
-            return
-        edge = np.array([planned[c.id] if c.edge is None else c.edge for c in clients], np.int64)
-        if (found := np.unique(edge).tolist()) != list(range(count)):
-            advice = (
-                f"the clients are behind the edges {found}; each from 0 to {count - 1} needs one."
-            )
-            raise setting_error("edges", count, advice)
-        self.partition = dataclasses.replace(self.partition, edge=edge)
+    def register(self, deployment: Deployment) -> None:
+        """Take the sizes and edges that deployed clients state, in place of the planned ones."""
+        self.deployment, edge = deployment, self.partition.edge.copy()
+        sizes: list[int | None] = [None] * len(edge)
+        for client in (each for each in deployment.members if each.id < len(edge)):
+            sizes[client.id] = client.size
+            edge[client.id] = edge[client.id] if client.edge is None else client.edge
+        self.sizes, self.partition = sizes, dataclasses.replace(self.partition, edge=edge)
 
     def samples_of(self, client_id: int) -> tuple[Indices, Indices]:
         """Return a client's unlabelled samples, and those whose labels it is meant to have."""

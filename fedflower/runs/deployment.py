@@ -1,7 +1,7 @@
 """``deployment.json``: where a deployed run listens, and its registered clients."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,10 @@ from fedflower.core import files
 from fedflower.errors import InputError
 
 DEPLOYMENT = "deployment.json"
+ACCOMPLICES = (
+    "Clients pick their edge, so bad ones can gather at one, or fill one that has no others. "
+    "A stated tolerance holds for the edges' present sizes, and changes with them."
+)
 
 
 class Registration(NamedTuple):
@@ -21,12 +25,22 @@ class Registration(NamedTuple):
 
 @dataclass(frozen=True)
 class Deployment:
-    """``listen`` is ``None`` on a SuperLink, and ``certs`` is ``None`` for plain text."""
+    """``listen`` is ``None`` on a SuperLink, and ``certs`` is ``None`` for plain text.
+
+    ``members`` are all the clients that have ever joined, as last seen. Those ``away`` have left.
+    """
 
     members: list[Registration]
     real_edges: bool
     listen: str | None = None
     certs: str | None = None
+    away: list[int] = field(default_factory=list)
+
+    @property
+    def present(self) -> list[Registration]:
+        """The members that take part just now."""
+        away = set(self.away)
+        return [each for each in self.members if each.id not in away]
 
     def save(self, folder: Path) -> None:
         """Write the file."""

@@ -19,7 +19,7 @@ from fedflower.core import files
 from fedflower.errors import InputError, setting_error
 from fedflower.runs.checkpoints import Arrays, Checkpoints
 from fedflower.runs.deployment import DEPLOYMENT
-from fedflower.runs.result import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, SUMMARY
+from fedflower.runs.result import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, STATUS, SUMMARY
 
 LOCK = ".lock"
 
@@ -76,8 +76,9 @@ class RunFolder:
         """Tell whether the saved partition is this one. An unreadable file counts as a match."""
         try:
             with np.load(self.path / PARTITION) as saved, np.load(io.BytesIO(partition)) as given:
+                moves = "edge" if (self.path / DEPLOYMENT).exists() else None  # as clients choose
                 return saved.keys() == given.keys() and all(
-                    np.array_equal(saved[name], given[name]) for name in given
+                    np.array_equal(saved[name], given[name]) for name in given if name != moves
                 )
         except (OSError, EOFError, ValueError, zipfile.BadZipFile):
             return True
@@ -115,7 +116,7 @@ def require_empty(path: Path) -> None:
     if (path / CONFIG).exists():
         advice = f"it holds a run already. Choose another, or go on with: fedflower resume {path}"
         raise setting_error("out", str(path), advice)
-    if any(not (e.name.startswith(".") or e.name == DEPLOYMENT) for e in path.iterdir()):
+    if any(not (e.name.startswith(".") or e.name in (DEPLOYMENT, STATUS)) for e in path.iterdir()):
         raise setting_error(
             "out", str(path), "this folder is not empty; choose a new or an empty one."
         )

@@ -17,6 +17,7 @@ FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 MODEL, PARTITION, CHECKPOINTS = "model.safetensors", "partition.npz", "checkpoints"
 REPORT, BASELINE, INIT = "report.html", "labels-only", "init.safetensors"
+STATUS = "status.json"
 
 
 class Prediction(NamedTuple):

@@ -12,7 +12,7 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import setting_error
-from fedflower.strategies import base, compression, rules
+from fedflower.strategies import base, compression, messaging, rules
 
 RULES: registry.Registry[Any] = {
     "weighted-mean": strategies.WeightedMean,
@@ -30,6 +30,8 @@ COMPRESSORS: registry.Registry[compression.Compressor | None] = {
     "sparsify": strategies.Sparsify,
     "stochastic-rounding": strategies.StochasticRounding,
 }
+# What the replies in a run of ours may hold.
+LIMITS = messaging.Limits(1024, {"accuracy": (0, 1), "accepted": (0, 1)}, growth=1e6)
 
 
 def build_rule(key: str, spec: str) -> rules.traits.AnyRule:

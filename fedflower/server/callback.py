@@ -1,9 +1,11 @@
 """The callback seam. The round loop knows no output: it only calls these hooks."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
 
 from fedflower.core.files import Record
 from fedflower.learning.devices import Weights
@@ -23,6 +25,10 @@ class Callback(tier.Observer):
 
     def on_run_end(self, run: Run) -> None:
         """End, whatever ``run.summary["status"]`` is: completed, failed or interrupted."""
+
+    def watching(self, grid: Grid) -> Grid:
+        """Return the Grid for the rounds, wrapped by a callback that follows its messages."""
+        return grid
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
         """See the state that a round begins from, and add to the config that clients get."""
@@ -47,6 +53,9 @@ class CallbackList(Callback):
         with contextlib.ExitStack() as stack:  # so that each is called, even if one raises
             for callback in reversed(self._callbacks):
                 stack.callback(callback.on_run_end, run)
+
+    def watching(self, grid: Grid) -> Grid:
+        return functools.reduce(lambda inner, each: each.watching(inner), self._callbacks, grid)
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
         self._each("on_round_start", state, config)

@@ -10,11 +10,11 @@ from flwr.serverapp import Grid
 
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin
-from fedflower.errors import setting_error
+from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.faults.injector import SimulatedFaults
 from fedflower.learning.devices import Weights
-from fedflower.server.aggregation import build_rule, tier_options
+from fedflower.server.aggregation import LIMITS, build_rule, tier_options
 from fedflower.server.callback import Callback
 from fedflower.server.method_state import MethodState
 from fedflower.server.plugin_state import PluginState
@@ -49,6 +49,7 @@ class RoundDriver(ABC):
                 "clients-per-round", wanted, f"there are {clients} clients; use no more."
             )
         self.strategy = self._build()
+        self.strategy.limits = LIMITS
         if self._method.ranges and self.strategy.has_privacy_wrapper():
             advice = "its statistics would pass the privacy wrapper unclipped and without noise."
             raise setting_error("method", self._settings.method, f"{advice} Leave out one of them.")
@@ -71,16 +72,14 @@ class RoundDriver(ABC):
     def _build(self) -> base.RoundStrategy:
         """Return the strategy."""
 
-    def connect(
-        self, node_ids: Sequence[int], edge_nodes: Mapping[str, int] | None = None
-    ) -> tier.Topology:
+    def connect(self, node_ids: Sequence[int]) -> tier.Topology:
         """Return the topology in which these nodes are the clients, in order; and check it."""
         settings, edge = self._settings, self._experiment.partition.edge
         clients = (
             tier.Client(k, node_ids[k], f"client-{k}", f"edge-{edge[k]}", size)
             for k, size in enumerate(self._experiment.sizes)
         )
-        topology = tier.Topology(clients, edge_nodes)
+        topology = tier.Topology(clients)
         if (wanted := settings.clients_per_round) and self.kind == "hierarchical":
             pools = list(map(len, topology.edges.values()))
             if (total := sum(sampling.sample_sizes(pools, settings.fraction_sampled))) != wanted:
@@ -112,7 +111,12 @@ class RoundDriver(ABC):
         state, report = self._train_clients(grid, state, config, callback)
         if report.lost:
             return state, report
-        arrays = self._train_server(state.arrays, state.round, callback)
+        try:
+            arrays = self._train_server(state.arrays, state.round, callback)
+        except RunError as error:  # they name any client whose update was far too large
+            raise RunError(
+                " ".join([str(error), *(f"In it, {x}." for x in report.notes[:3])])
+            ) from None
         return dataclasses.replace(state, arrays=arrays), report
 
     def evaluate_on_clients(self, grid: Grid | None, state: tier.RoundState) -> tier.RoundReport:

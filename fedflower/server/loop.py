@@ -21,7 +21,6 @@ from fedflower.server.setup import Server
 from fedflower.strategies import RoundError, tier
 
 Engine = contextlib.AbstractContextManager[Grid]
-RETURN_SECONDS = 30.0
 
 
 @dataclasses.dataclass
@@ -44,7 +43,7 @@ class RoundLoop:
                         server.connect(sorted(grid.get_node_ids()))
                     if not server.state.arrays:  # the workers start meanwhile
                         server.state = server.driver.first_state(server.state)
-                    self._rounds(grid)
+                    self._rounds(grid and self.callback.watching(grid))
                     results = self._results()
                     if server.settings.baseline == "no":  # only the engine's shutdown is left
                         finished = self._snapshot("completed", **results)
@@ -73,8 +72,6 @@ class RoundLoop:
             self.lines.append(finite(line | {"seconds": round(time.monotonic() - began, 3)}))
             stop = self.callback.on_round_end(self._snapshot("running"), self.lines[-1])
             tier.stop_if_lost(server.state, trained, min(tier.MAX_LOST_ROUNDS, settings.rounds))
-            if grid and trained.lost and server.experiment.deployment:
-                _wait_for_a_return(grid, min(settings.deadline, RETURN_SECONDS))
 
     def _results(self) -> dict[str, Any]:
         trainer, model = self.server.trainer, self.server.result
@@ -101,9 +98,3 @@ def _as_run_errors() -> Iterator[None]:
             advice = "Free some space; what was saved before is whole."
             raise RunError(f"cannot write {error.filename}: {error.strerror}. {advice}") from error
         raise RunError(_cause(error)) from error
-
-
-def _wait_for_a_return(grid: Grid, seconds: float) -> None:
-    """Give lost nodes time to come back: without any, three rounds would be lost in an instant."""
-    before = set(grid.get_node_ids())
-    tier.wait_for_nodes(grid, lambda nodes: bool(nodes - before), seconds)

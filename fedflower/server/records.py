@@ -130,7 +130,7 @@ def summary(
         "client_folders": data.client_names,
         "topology": driver.kind,
         "attackers": driver.faults.attackers,
-        "tolerated": driver.bound.always,
+        "tolerated": _least_tolerated(lines, driver.bound.always),
         "input": {
             "shape": data.shape,
             "mean": data.mean,
@@ -149,6 +149,12 @@ def summary(
 def missing_rounds(lines: list[Record], last: int) -> list[int]:
     """Return the rounds up to ``last`` that have no line."""
     return [] if len(lines) == last else sorted({*range(1, last + 1)} - {x["round"] for x in lines})
+
+
+def _least_tolerated(lines: list[Record], now: int | None) -> int | None:
+    """Return the bound that has held in every round, as a deployment's changes with its members."""
+    each = [line["membership"]["tolerated"] for line in lines if "membership" in line] or [now]
+    return None if None in each else min(each)
 
 
 def _class_metrics(evaluation: Evaluation | None, keys: tuple[str, ...]) -> Record:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedflower.config.settings import Settings
@@ -71,14 +71,15 @@ class Server:
         """The run's model: the latest, or with early stopping the best."""
         return (self.early_stop.arrays if self.early_stop else None) or self.state.arrays
 
-    def connect(self, node_ids: Sequence[int], edge_nodes: Mapping[str, int] | None = None) -> None:
-        """Have these nodes be the clients, in order, and ``edge_nodes`` any real edges."""
-        topology = self.driver.connect(node_ids, edge_nodes)
-        self.state = dataclasses.replace(self.state, topology=topology)
+    def connect(self, node_ids: Sequence[int]) -> None:
+        """Have these nodes be the clients that the partition plans, in order."""
+        self.state = dataclasses.replace(self.state, topology=self.driver.connect(node_ids))
 
-    def register(self, deployment: Deployment) -> None:
-        """Take the sizes and edges that deployed clients state, in place of simulated ones."""
-        self.experiment.register(deployment, edges_matter=self.driver.kind == "hierarchical")
+    def follow(self, deployment: Deployment, topology: tier.Topology) -> None:
+        """Go on with the deployed clients that are present, and the sizes that they state."""
+        self.experiment.register(deployment)
+        self.driver.bound = self.driver.strategy.bad_client_bound(topology)
+        self.state = dataclasses.replace(self.state, topology=topology)
 
     def restore(self, checkpoint: Checkpoint, kept: Checkpoints, lines: Sequence[Record]) -> None:
         """Go on from a checkpoint, which is one of those ``kept``, after these rounds."""

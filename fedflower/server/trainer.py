@@ -193,7 +193,8 @@ class ServerTrainer:
         trained = self._finished()
         if not all(np.isfinite(array).all() for array in trained.values()):
             raise RunError(
-                f"the server's training diverged to NaN or infinity in round {server_round}. Lower "
-                f"lr = {settings.lr}, set clip-norm, or use a robust rule if clients may be bad."
+                f"the server's training diverged to NaN or infinity in round {server_round}. Start "
+                f"a new run with a lower lr than {settings.lr}, with clip-norm, or with a robust "
+                "edge-rule if clients may be bad; --init takes this run's last good model."
             )
         return trained, metrics

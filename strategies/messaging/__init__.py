@@ -2,5 +2,6 @@
 
 from .arrays import Arrays, decode, from_record, to_record
 from .exchange import Exchange
+from .limits import Limits
 from .model_spec import ModelSpec
 from .replies import MAX_COUNT, Update, reason_of

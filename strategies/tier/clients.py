@@ -70,7 +70,8 @@ class Clients:
         current, uplink, weights = self.round, self.uplink, {}
         for reply in replies:
             client = current.tiers.by_node[reply.metadata.src_node_id]
-            if update := step.add(uplink.read(client.name, reply, sent(client))):
+            read = uplink.read(client.name, reply, sent(client))
+            if update := step.add(current.screened(step.place, read)):
                 weights[client.id] = update.weight
                 self._record(step.place, update, reply, current.options.train_metrics_aggr_fn)
                 if update.weight:
@@ -91,6 +92,13 @@ class Clients:
             result = uplink.read(
                 current.tiers.by_node[reply.metadata.src_node_id].name, reply, None
             )
+            if isinstance(result, Update):  # an evaluation is worth no more than its metrics
+                fault = current.options.limits.out_of_range(result.metrics)
+                result = (
+                    NoUpdate(result.sender, fault)
+                    if fault
+                    else current.screened(EVALUATION, result)
+                )
             if isinstance(result, NoUpdate):
                 current.report.failures.append(Failure(EVALUATION, *result))
             else:

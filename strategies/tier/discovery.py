@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from flwr.serverapp import Grid
 
+from .. import internals
 from ..errors import RoundError
 from .options import Options
 from .topology import Topology
@@ -22,10 +23,11 @@ def wait_for_nodes(grid: Grid, enough: Callable[[set[int]], bool], seconds: floa
 
 def wait_for_topology(grid: Grid, topology: Topology, timeout: float) -> None:
     """Give known nodes time to connect. One that stays away is dropped by name in each round."""
-    wait_for_nodes(grid, set(topology.position).issubset, min(timeout, START_SECONDS))
+    if not topology.is_live:
+        wait_for_nodes(grid, set(topology.position).issubset, min(timeout, START_SECONDS))
 
 
-def connected(grid: Grid, least: int, options: Options, timeout: float) -> set[int]:
+def connected(grid: Grid, least: int, options: Options, timeout: float) -> list[int]:
     """Wait for the nodes that the options ask for, or else for ``least`` and no new arrival."""
     evaluating = options.min_evaluate_nodes if options.fraction_evaluate else 0
     asked = max(options.min_train_nodes, evaluating, options.min_available_nodes or 0)
@@ -40,4 +42,4 @@ def connected(grid: Grid, least: int, options: Options, timeout: float) -> set[i
     nodes = wait_for_nodes(grid, enough, seconds)
     if len(nodes) < wanted:
         raise RoundError(f"{len(nodes)} nodes connected in {seconds:g} s; {wanted} are needed")
-    return nodes
+    return internals.in_order(grid, nodes)

@@ -8,12 +8,14 @@ from typing import Any
 from flwr.app import ConfigRecord
 
 from ..errors import BadReplyError
+from ..messaging.limits import Limits
 from ..messaging.replies import MAX_COUNT, MAX_REASON, is_finite
 from .state import Aggregation, ClientResult, Failure, Place, RoundReport
 from .topology import Client
 
 MAX_BYTES, MAX_PACKED_BYTES = 2**25, 2**19
 METRICS_BYTES = (2**14, 2**8, 0)
+USUAL_LIMITS, NOTES_FOR_EACH = Limits(), 8
 LINKS = ("client_to_edge", "edge_to_client")
 
 
@@ -35,21 +37,32 @@ def pack(report: RoundReport) -> ConfigRecord:
     return ConfigRecord({"json": packed})
 
 
-def merge(record: ConfigRecord, report: RoundReport, tier: str, clients: Sequence[Client]) -> None:
+def merge(
+    record: ConfigRecord,
+    report: RoundReport,
+    tier: str,
+    clients: Sequence[Client],
+    limits: Limits = USUAL_LIMITS,
+    edge_rounds: int = MAX_COUNT,
+) -> None:
     """Add an edge's report to the cloud's, or raise ``BadReplyError`` and add nothing.
 
-    An edge can speak only of its own tier and its own clients.
+    An edge can speak only of its own tier and its own clients, and of each once in an edge round.
     """
     names = {client.name: client.name for client in clients}
 
     def place(given: Any) -> Place:
-        return Place(tier, None if tier == "evaluation" else max(1, int(given[1])))
+        return Place(
+            tier, None if tier == "evaluation" else min(max(1, int(given[1])), edge_rounds)
+        )
 
     try:
         unpacked = zlib.decompressobj().decompress(record["json"], MAX_BYTES)  # type: ignore[arg-type]
         results, failures, steps, notes, traffic = json.loads(unpacked)
         results = [
-            ClientResult(place(at), names[name], _count(examples), _metrics(metrics))
+            ClientResult(
+                place(at), names[name], _count(examples), limits.screened(_metrics(metrics))[0]
+            )
             for at, name, examples, metrics in results
         ]
         failures = [Failure(place(at), names[name], _text(reason)) for at, name, reason in failures]
@@ -64,6 +77,10 @@ def merge(record: ConfigRecord, report: RoundReport, tier: str, clients: Sequenc
         ]
         notes = [text if (text := _text(n)).startswith(tier) else f"{tier}: {text}" for n in notes]
         traffic = {link: int(_count(size)) for link, size in zip(LINKS, traffic, strict=True)}
+        events = [*results, *failures]
+        if len({event[:2] for event in events}) < len(events) or len(steps) > edge_rounds:
+            raise ValueError("somebody counts twice")
+        notes = notes[: NOTES_FOR_EACH * (len(events) + 1)]
     except Exception:  # any shape of JSON may come
         raise BadReplyError("its report of the round cannot be read") from None
     report.results += results

@@ -36,14 +36,18 @@ class LocalEdges(Clients):
     def train_messages(self, arrays: ArrayRecord, config: Mapping[str, Any]) -> list[Message]:
         """Sample each edge's clients, and send them its model: ``arrays`` until it has its own."""
         current, options, edges = self.round, self._options, self.round.topology.edges
-        pools = list(map(len, edges.values()))
-        sizes = sample_sizes(pools, options.fraction_train, options.min_train_nodes)
+        pools = {e: [c for c in own if current.is_available(c.node_id)] for e, own in edges.items()}
+        # Where nobody is free, the messages fail at once and say why.
+        pools = {edge: pool or edges[edge] for edge, pool in pools.items()}
+        sizes = sample_sizes(
+            [*map(len, pools.values())], options.fraction_train, options.min_train_nodes
+        )
         messages = []
         for (edge, clients), size in zip(edges.items(), sizes, strict=True):
             rng = stream(
                 options.seed, "train", current.server_round, current.sub_round, clients[0].id
             )
-            sampled, model = sample(clients, size, rng), self._models.get(edge, arrays)
+            sampled, model = sample(pools[edge], size, rng), self._models.get(edge, arrays)
             ids = {client.name: client.id for client in sampled}
             own = current.configure(edge, options.edge_rule, self.step_number, model, ids)
             messages += [self.train_message(c, model, {**config, **own[c.name]}) for c in sampled]

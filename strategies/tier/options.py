@@ -9,6 +9,7 @@ from flwr.app import MetricRecord, RecordDict
 
 from ..compression import Compressor
 from ..errors import TooFewUpdatesError
+from ..messaging.limits import Limits
 from ..messaging.replies import COUNT_KEY
 from ..rules import min_updates, name_of, require_whole
 from ..rules.means import WeightedMean
@@ -40,6 +41,7 @@ class Options:
     configrecord_key: str = "config"
     train_metrics_aggr_fn: MetricsFn | None = None
     evaluate_metrics_aggr_fn: MetricsFn | None = None
+    limits: Limits = field(default_factory=Limits)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

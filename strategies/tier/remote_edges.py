@@ -5,16 +5,19 @@ hands the cloud. So both ways give the same model.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from ..errors import BadReplyError
 from ..messaging import Arrays, Exchange, ModelSpec, from_record
 from ..messaging.exchange import InOrder
 from ..messaging.replies import NoUpdate, Update, last_line, reason_of
+from ..messaging.stragglers import Stragglers
+from ..sampling import sample_sizes
 from . import edge_report
 from .clients import Clients
 from .discovery import wait_for_topology
@@ -22,7 +25,7 @@ from .local_edges import LocalEdges
 from .options import EdgeOptions
 from .round import Round
 from .rule import TierRule
-from .state import EVALUATION, Failure, RoundReport
+from .state import CLOUD, EVALUATION, Failure, RoundReport
 from .statistics import MethodRequest
 from .topology import Client, Topology
 
@@ -36,7 +39,11 @@ class RemoteEdges(Clients):
     def __init__(self, current: Round, options: EdgeOptions) -> None:
         super().__init__(current, 1)
         self.edge_uplink = current.edge_uplink(options)
-        self._edge_rounds = options.edge_rounds
+        self._edge_rounds, pools = options.edge_rounds, current.topology.edges
+        sizes = sample_sizes(
+            [*map(len, pools.values())], options.fraction_train, options.min_train_nodes
+        )
+        self._sampled = dict(zip(pools, sizes, strict=True))
 
     def deadline(self, timeout: float) -> float:
         """Let an edge wait out the timeout in each edge round, and for clients to join."""
@@ -55,7 +62,9 @@ class RemoteEdges(Clients):
         """Yield each edge's update, and take over what it reports of its clients."""
         for edge, (reply,) in self.round.by_tier(replies):
             failure = self._merge_report(edge, reply, edge)
-            yield failure or self.edge_uplink.read(edge, reply, self.round.model)
+            yield self.round.screened(
+                CLOUD, failure or self.edge_uplink.read(edge, reply, self.round.model)
+            )
 
     def evaluate_messages(
         self, sampled: Sequence[Client], model: ArrayRecord, config: Mapping[str, Any]
@@ -76,6 +85,7 @@ class RemoteEdges(Clients):
         clients = self.round.topology.edges[edge]
         sizes = [-1 if client.size is None else client.size for client in clients]
         listed = ConfigRecord({"ids": [client.id for client in clients], "sizes": sizes})
+        listed.update(sampled=self._sampled.get(edge, 1), buffers=sorted(self.round.spec.buffers))
         content = RecordDict({"arrays": arrays, "config": ConfigRecord(config), "members": listed})
         return Message(content, self.round.topology.edge_nodes[edge], kind)
 
@@ -83,18 +93,29 @@ class RemoteEdges(Clients):
         if reply.has_error():
             return NoUpdate(edge, reason_of(reply))
         record = reply.content.config_records.get("report", ConfigRecord())
+        current, options, known = self.round, self.round.options, len(self.round.report.results)
+        clients = current.topology.edges[edge]
         try:
-            edge_report.merge(record, self.round.report, tier, self.round.topology.edges[edge])
+            edge_report.merge(
+                record, current.report, tier, clients, options.limits, self._edge_rounds
+            )
         except BadReplyError as error:
             return NoUpdate(edge, str(error))
+        if options.train_metrics_aggr_fn or options.evaluate_metrics_aggr_fn:
+            for result in filter(lambda each: each.examples, current.report.results[known:]):
+                metrics = MetricRecord({**result.metrics, options.weighted_by_key: result.examples})
+                current.records.append(RecordDict({"metrics": metrics}))
         return NoUpdate(edge, last_line(str(record[FAULT]))) if FAULT in record else None
 
 
 class EdgeServer:
-    """An edge's side: a Grid to its clients, and a node to the cloud."""
+    """An edge's side: a Grid to its clients, and a node to the cloud.
+
+    ``topology`` and ``options`` may be replaced between rounds. The rule's state stays.
+    """
 
     def __init__(self, clients: Sequence[Client], options: EdgeOptions) -> None:
-        self.topology, self._options = Topology(clients), options
+        self.topology, self.options = Topology(clients), options
         self._memories: dict[int, Arrays] = {}  # after each of the last rounds
         self._rules: dict[str, TierRule] = {}
 
@@ -103,9 +124,10 @@ class EdgeServer:
         config: dict[str, Any] = dict(message.content.config_records["config"])
         arrays, clients = message.content.array_records["arrays"], self.topology.clients
         model = from_record(arrays)
-        spec = ModelSpec(model, self._options.buffers)
-        current = Round(self._options, int(config["server-round"]), model, spec, self.topology)
+        spec = ModelSpec(model, self.options.buffers)
+        current = Round(self.options, int(config["server-round"]), model, spec, self.topology)
         current.request = MethodRequest.read(message.content)
+        current.is_available = functools.partial(Stragglers().is_available, grid)
 
         def send(messages: list[Message]) -> InOrder:
             messages.sort(key=lambda each: current.position(each.metadata.dst_node_id))
@@ -120,7 +142,7 @@ class EdgeServer:
             if not self._memories:
                 wait_for_topology(grid, self.topology, timeout)
             with self._remembering(current):
-                edges = LocalEdges(current, self._options)
+                edges = LocalEdges(current, self.options)
                 for current.sub_round in range(1, edges.sub_rounds + 1):
                     [edge] = edges.aggregate(send(edges.train_messages(arrays, config)))
             report = edge_report.pack(current.report)

@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord, Message, RecordDict
 
 from ..messaging import Arrays, ModelSpec, from_record
 from ..messaging.exchange import InOrder
+from ..messaging.replies import NoUpdate, Update
 from ..rules import Vector
 from ..rules.traits import AnyRule
 from .hooks import FaultInjector, Observer
@@ -49,6 +50,8 @@ class Round:
     config: dict[str, Any] = field(default_factory=dict)  # what the cloud's rule tells clients
     records: list[RecordDict] = field(default_factory=list)  # for a function that pools metrics
 
+    is_available: Callable[[int], bool] = lambda node_id: True
+
     def __post_init__(self) -> None:
         self.tiers = self.topology
         self._flattened: tuple[Arrays, Vector] | None = None
@@ -74,8 +77,25 @@ class Round:
         """Return a tier's step from the model ``base``."""
         aggregator = self.rule_of(place.tier, rule).aggregator(self.spec, self._vector_of(base))
         return TierStep(
-            place, self.spec, rule, aggregator, quorum, self.options.too_few, self.report
+            place,
+            self.spec,
+            rule,
+            aggregator,
+            quorum,
+            self.options.too_few,
+            self.report,
+            self.options.limits.growth,
         )
+
+    def screened(self, place: Place, update: Update | NoUpdate) -> Update | NoUpdate:
+        """Return an update without the metrics that are out of bounds, and note who sent them."""
+        if isinstance(update, NoUpdate):
+            return update
+        metrics, why = self.options.limits.screened(update.metrics)
+        if why is None:
+            return update
+        self.report.notes.append(f"{place}: left out a metric of {update.sender}: {why}")
+        return update._replace(metrics=metrics)
 
     def finish_cloud_step(
         self, step: TierStep, optimizer: Callable[[Vector], Vector] | None = None

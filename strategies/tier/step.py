@@ -1,18 +1,22 @@
 """One tier's step, the same at an edge, a group and the cloud: take updates, and combine them."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from ..errors import BadReplyError, RoundError
 from ..messaging import Arrays, ModelSpec
+from ..messaging.limits import largest_value
 from ..messaging.replies import NoUpdate, Update
 from ..rules import Vector, min_updates, name_of
-from ..rules.traits import AnyRule, trimmed
+from ..rules.traits import AnyRule, is_mean, trimmed
 from .aggregators import Aggregator, RunningMean
 from .options import TooFew
 from .state import Aggregation, Failure, Place, RoundReport
 from .statistics import StatisticsSum
+
+SUSPICIOUS_GROWTH = 1000
 
 
 class TierStep:
@@ -31,7 +35,9 @@ class TierStep:
         quorum: int,
         too_few: TooFew,
         report: RoundReport,
+        growth: float | None = None,
     ) -> None:
+        self._growth = growth if is_mean(rule) else None  # a robust rule is left to do its work
         self.place, self.lost = place, False
         self.accepted: list[Update] = []  # with their integer arrays only
         self._spec, self._rule, self._aggregator = spec, rule, aggregator
@@ -57,6 +63,7 @@ class TierStep:
             self._abstentions += 1
             return update
         try:
+            self._require_plausible(update)
             with np.errstate(over="ignore", invalid="ignore"):  # the result is checked
                 self._aggregator.add(update)
                 if self._fallback:
@@ -99,6 +106,21 @@ class TierStep:
         self._report.aggregations.append(Aggregation(self.place, updates, cut, shares))
         change = optimizer(change) if optimizer else change
         return self._spec.unflatten(aggregator.base, self._lower_medians(), change)
+
+    @functools.cached_property
+    def _scale(self) -> float:
+        return max(1.0, largest_value({"": self._aggregator.base}))
+
+    def _require_plausible(self, update: Update) -> None:
+        """Refuse values that are finite, but would overflow in any model that they enter."""
+        if (
+            self._growth
+            and (largest := largest_value(update.arrays)) > SUSPICIOUS_GROWTH * self._scale
+        ):
+            found = f"values up to {largest:.3g}, where the model's end at {self._scale:.3g}"
+            if largest > self._growth * self._scale:
+                raise BadReplyError(f"it has {found}")
+            self._report.notes.append(f"{self.place}: {update.sender} sent {found}")
 
     def _shortage(self, updates: int, needed: int) -> str:
         why = f"too few updates for the rule ({updates} of {needed})" if updates else "no update"

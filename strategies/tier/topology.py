@@ -19,7 +19,8 @@ class Topology:
     """A value that is replaced, never changed. Updates are combined in its order, edge by edge.
 
     ``edge_nodes`` has the edges' own node ids, if they are processes of their own. An open
-    topology takes in every node that connects.
+    topology takes in every node that connects. A live one is who is present just now: nobody is
+    waited for, and an edge with too few clients skips the round.
     """
 
     def __init__(
@@ -28,7 +29,9 @@ class Topology:
         edge_nodes: Mapping[str, int] | None = None,
         *,
         is_open: bool = False,
+        is_live: bool = False,
     ) -> None:
+        self.is_live = is_live
         self.clients, self.edge_nodes, self.is_open = list(clients), edge_nodes or {}, is_open
         self.by_node: dict[int, Client] = {}
         self.edges: dict[str, list[Client]] = {}
@@ -55,8 +58,8 @@ class Topology:
 
     @classmethod
     def in_blocks(cls, node_ids: Iterable[int], edges: int) -> "Topology":
-        """Cut the sorted node ids into open edges whose sizes differ by at most one."""
-        nodes = sorted(node_ids)
+        """Cut the nodes, in this order, into open edges whose sizes differ by at most one."""
+        nodes = list(node_ids)
         clients = (
             Client(k, node, f"node {node}", f"edge-{k * edges // len(nodes)}")
             for k, node in enumerate(nodes)

@@ -98,6 +98,7 @@ def test_a_client_an_edge_and_the_cloud_are_killed_in_mid_round_and_come_back(no
     Path("hold-2-2").unlink()
     nodes.start("edge1")
     nodes.hears("cloud", "edge-1 joined")
+    nodes.hears("edge1", "client-2 joined")
     Path("hold-0-2").unlink()
 
     nodes.reach(0, 3)

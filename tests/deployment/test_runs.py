@@ -56,7 +56,7 @@ def told(message_type="query", change=dict, **settings):
 
 
 def answer(message, **config):
-    return ClientHost(Identity("client", 0), client_app.app, config, is_ours=True).answer(message)
+    return ClientHost(Identity("client", 0), client_app.app, config).answer(message)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def train(message, context):
 """)
     run = deployed([0, 1], [{"app": "theirs:app", "n": n} for n in (5, 8)])
     last = {each["party"]: each for each in run.metrics[-1]["participants"]}
-    assert last["client-1"]["metrics"] == {"calls": 4, "lr": 0.1, "k": 1, "steps": 1e308}
+    assert last["client-1"]["metrics"] == {"calls": 4, "lr": 0.1, "k": 1}
     assert last["edge-1"]["examples"] == 8
 
 
@@ -202,7 +202,7 @@ def test_a_stray_edge_does_not_drive_out_the_clients_at_the_cloud():
 def test_nodes_that_have_no_place_are_told_why_and_the_missing_are_named():
     port = free_port()
     cloud = threads.cloud(port, strategy="grouped", cloud_momentum=0, deadline=4)
-    with pytest.raises(InputError, match="clients = 4, so ids end at 3"):
+    with pytest.raises(InputError, match="max-clients = 4, so ids end at 3"):
         threads.client(4, port).result(30)
     with pytest.raises(InputError, match="clients dial the cloud itself"):
         threads.edge(0, port, free_port()).result(30)
@@ -296,7 +296,7 @@ def test_supernodes_state_their_id_and_edge_or_are_given_them():
     ("config", "words"),
     [
         ({"partition-id": 1}, "both have partition-id=1"),
-        ({"edge": 5}, r"behind the edges \[5\]"),
+        ({"edge": 5}, "its edge is 5"),
         ({"edge": "north"}, "must be a whole number"),
         ({"data": "/absent"}, "no such folder"),
     ],

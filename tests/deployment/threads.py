@@ -4,13 +4,17 @@ import functools
 import socket
 import threading
 
+from flwr.clientapp import ClientApp
+
 from fedflower import api, client_app
 from fedflower.client import deployed as deployed_client
-from fedflower.deployment.client_host import ClientHost, load_app
-from fedflower.deployment.edge import Edge
-from fedflower.engines.grpc.grid import listen
+from fedflower.deployment.client_host import ClientHost
+from fedflower.deployment.discovery import is_query, registration_reply
+from fedflower.deployment.edge import serve_edge
+from fedflower.deployment.flower_app import FlowerApp
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import serve
+from fedflower.runs.deployment import Registration
 from tests.engines.grpc.peers import in_thread
 from tests.helpers import TINY
 
@@ -30,25 +34,22 @@ def cloud(port, **settings):
 
 
 def edge(number, parent, port, rule=None):
-    who = Identity("edge", number)
-    worker = Edge(who, rule, print)
-
-    def work():
-        with listen(port, who, None) as grid:
-            serve(parent, who, None, functools.partial(worker.answer, grid), patience=PATIENCE)
-
-    return in_thread(work)
+    return in_thread(
+        serve_edge, [parent], port, Identity("edge", number), None, rule, print, PATIENCE
+    )
 
 
 def client(number, parent, app=None, **config):
-    who = Identity("client", number)
-    host = ClientHost(who, load_app(app) if app else client_app.app, config, is_ours=app is None)
+    who, found = Identity("client", number), app and FlowerApp.find(app)
+    host = ClientHost(who, found.load(ClientApp) if app else client_app.app, config, found)
 
     def answer(message):
         with _one_at_a_time:
             return host.answer(message)
 
-    return in_thread(serve, parent, who, None, answer, patience=PATIENCE)
+    return in_thread(
+        serve, parent, who, None, answer, patience=PATIENCE, is_between_rounds=is_query
+    )
 
 
 def remember_all_devices(monkeypatch):
@@ -68,3 +69,17 @@ def deployed(behind, configs=None, rule=None, **settings):
     run = cloud(port, clients=len(behind), **settings).result(120)
     assert [node.result(30) for node in nodes] == [None] * len(nodes)
     return run
+
+
+def hanging_client(number, parent):
+    """Return a client that registers and then hangs in its training, and what releases it."""
+    release = threading.Event()
+
+    def answer(message):
+        if not is_query(message):
+            release.wait(60)
+        return registration_reply([Registration(number, None, 1)], message)
+
+    return in_thread(
+        serve, parent, Identity("client", number), None, answer, patience=PATIENCE
+    ), release

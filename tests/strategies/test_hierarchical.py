@@ -210,7 +210,7 @@ def test_the_result_is_flowers():
 
 
 def test_a_node_that_connects_late_joins_the_smallest_edge():
-    topology = Topology.in_blocks([30, 10, 20], 2).with_newcomers([5, 10])
+    topology = Topology.in_blocks([10, 20, 30], 2).with_newcomers([5, 10])
     edges = {edge: [p.node_id for p in members] for edge, members in topology.edges.items()}
     assert edges == {"edge-0": [10, 20], "edge-1": [30, 5]}
 

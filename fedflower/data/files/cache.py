@@ -1,11 +1,12 @@
 """Decoded images, kept in one file that every worker shares, whatever their labels are."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -14,11 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedflower.data.dataset import Images, Indices, PixelRange, Shape
+from fedflower.data.files.changes import digest, identity_of
 from fedflower.data.stored import StoredImages
 from fedflower.errors import InputError, setting_error
 
 VERSION = 2  # raise it when decoding changes, so that older caches are not used
 MAX_BYTES = 16 * 2**30
+
+# Gives a row's pixels, if they were decoded before to this shape and from this range.
+Earlier = Callable[[int, Shape, PixelRange | None], Images | None]
 
 
 class Decoding(NamedTuple):
@@ -37,7 +42,7 @@ class Decoder(Protocol):
     def files(self) -> Iterable[Path]:
         """Return the files that a change would show in."""
 
-    def decoding(self, scratch: Path) -> Decoding:
+    def decoding(self, scratch: Path, earlier: Earlier) -> Decoding:
         """Begin to decode. ``scratch`` is an empty folder that lasts as long as that does."""
 
     def is_readable(self, row: int) -> bool:
@@ -61,20 +66,23 @@ def cache_dir() -> Path:
 
 
 def cached(source: Path, options: object, decoder: Decoder) -> Decoded:
-    """Return the decoded images of ``source``, decoding only if one of its files has changed."""
-    home = cache_dir() / "images" / _digest([VERSION, str(source.resolve()), options])
-    folder = home / _digest([_identity(file, source) for file in decoder.files()])
+    """Return the decoded images of ``source``, decoding only the files that have changed."""
+    home = cache_dir() / "images" / digest([VERSION, str(source.resolve()), options])
+    identities = [identity_of(file, source) for file in decoder.files()]
+    folder = home / digest(identities)
     try:
         home.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(home / "lock"):
             with contextlib.suppress(OSError, ValueError, EOFError):  # absent, outdated or damaged
                 if not any(map(decoder.is_readable, (decoded := _load(folder)).faults)):
                     return decoded
-            for old in filter(Path.is_dir, list(home.iterdir())):
-                shutil.rmtree(old)
+            earlier = _earlier(folders := [*filter(Path.is_dir, home.iterdir())], identities)
+            for old in folders:  # its images stay readable through the open file
+                shutil.rmtree(old, ignore_errors=True)
             try:
-                (scratch := folder / "scratch").mkdir(parents=True)
-                _store(folder, source, decoder.decoding(scratch))
+                (scratch := folder / "scratch").mkdir(parents=True, exist_ok=True)
+                (folder / "files.json").write_text(json.dumps(identities))
+                _store(folder, source, decoder.decoding(scratch, earlier))
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -87,18 +95,21 @@ def cached(source: Path, options: object, decoder: Decoder) -> Decoded:
         ) from None
 
 
-def _identity(file: Path, source: Path) -> list[object]:
-    name = str(file).removeprefix(str(source))
-    try:
-        stat = file.stat()
-    except OSError:  # decoding says why
-        return [name]
-    # The change time also catches a file replaced by one of the same size and date.
-    return [name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+def _earlier(folders: list[Path], identities: list[str]) -> Earlier:
+    """Return what finds an unchanged file's pixels in the cache that is being replaced."""
+    for folder in folders:
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            old, listed = _load(folder), json.loads((folder / "files.json").read_bytes())
+            rows = {each: row for row, each in enumerate(listed) if row not in old.faults}
+            return functools.partial(_kept, old, [rows.get(each) for each in identities])
+    return lambda *_: None
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+def _kept(
+    old: Decoded, rows: list[int | None], row: int, shape: Shape, pixel_range: PixelRange | None
+) -> Images | None:
+    is_same = (old.images.shape[1:], old.pixel_range) == (shape, pixel_range)
+    return old.images[rows[row]] if is_same and rows[row] is not None else None
 
 
 def _load(folder: Path) -> Decoded:

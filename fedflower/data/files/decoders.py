@@ -12,7 +12,7 @@ from PIL import Image
 from fedflower.data.dataset import Images, PixelRange, Shape
 from fedflower.data.files import image_arrays, images, reader_1
 from fedflower.data.files.arrays import unpacked, wrap_errors
-from fedflower.data.files.cache import Decoding
+from fedflower.data.files.cache import Decoding, Earlier
 from fedflower.data.files.parallel import each_of
 from fedflower.data.files.reading import Reading
 from fedflower.data.files.scale import Scale, joined, range_for, scale_from
@@ -37,7 +37,7 @@ class FileDecoder:
         """Return the images."""
         return self.paths
 
-    def decoding(self, scratch: Path) -> Decoding:
+    def decoding(self, scratch: Path, earlier: Earlier) -> Decoding:
         """Find the shape and the scale that suit all the files, and then decode them."""
         reading, is_first = self.reading, self.reading.data_reader == 1
         turned = reader_1.is_on_its_side if is_first else images.is_on_its_side
@@ -47,11 +47,13 @@ class FileDecoder:
         deep = [each.extremes for each in found if each.extremes and not is_first]
         pixel_range = reading.pixel_range or (range_for(*joined(deep)) if deep else None)
         scale = file_scale(pixel_range, reading.data_reader)
-        decoded = each_of(
-            lambda path: images.read(path, shape, reading.resize, scale, mapped=is_first),
-            self.paths,
-            "Decoding",
-        )
+
+        def decode(row: int) -> Images:
+            if (known := earlier(row, shape, pixel_range)) is not None:
+                return known
+            return images.read(self.paths[row], shape, reading.resize, scale, mapped=is_first)
+
+        decoded = each_of(decode, range(len(self.paths)), "Decoding")
         return Decoding(len(self.paths), shape, decoded, pixel_range, _clipped(deep, pixel_range))
 
     def is_readable(self, row: int) -> bool:
@@ -73,7 +75,7 @@ class ArrayDecoder:
         """Return the archive."""
         return [self.path]
 
-    def decoding(self, scratch: Path) -> Decoding:
+    def decoding(self, scratch: Path, earlier: Earlier) -> Decoding:
         """Check that the arrays hold images, and decode them."""
         reading, ranges = self.reading, list[PixelRange | None]()
         with wrap_errors(self.path):

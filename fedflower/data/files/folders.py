@@ -25,7 +25,7 @@ def list_folder(root: Path, reading: Reading, *, of_one_client: bool = False) ->
         if reading.layout == "auto" and not is_first:
             listing.notes += label_files.require_agreement(root, contents, listing.samples)
     except layouts.UnclearError as error:
-        tables = label_files.hint(root, contents)
+        tables = label_files.hint(contents)
         raise setting_error("dataset", str(root), f"{error}{tables}") from None
     listing.skip(contents.others, "of no known image type")
     listing.notes += _notes_on_empty(contents)

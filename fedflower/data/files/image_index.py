@@ -1,10 +1,16 @@
 """Finding the image that a table's cell names: by its path, its bare name or its id."""
 
+import re
+import urllib.parse
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 
 from fedflower.data.files.names import Folders
 from fedflower.data.files.walk import Found, as_text
+
+# What Label Studio puts before an uploaded file's name, and before a local file's path.
+LABEL_STUDIO = re.compile(r"(https?://[^/]+)?/data/(upload/\d+/[0-9a-f]{8}-|local-files/\?d=)")
 
 
 class ImageIndex:
@@ -20,24 +26,43 @@ class ImageIndex:
                 for start in range(len(form)):
                     self._by_ending[form[start:]].append(number)
 
-    def find(self, cell: str, folder: Folders = ()) -> list[int]:
+    def find(self, cell: str, folder: Folders = (), root_names: Collection[str] = ()) -> list[int]:
         """Return the images that a cell can mean. One in ``folder`` goes before any elsewhere.
 
-        A cell may leave out the path's beginning, or begin above the root, on any machine. It is
-        never matched by its name alone against folders that it contradicts.
+        A cell may leave out the path's beginning. Or it begins above the root, on any machine,
+        and calls the root by one of ``root_names``.
         """
-        given = tuple(part for part in cell.replace("\\", "/").split("/") if part not in ("", "."))
-        longer = (self._by_path.get(_loose(given[start:])) for start in range(1, len(given)))
-        found = (
-            self._by_path.get(_loose((*folder, *given)))
-            or self._by_path.get(_loose(given))
-            or self._by_ending.get(_loose(given))
-            or next(filter(None, longer), [])
+        given = _parts(cell)
+        starts = (k for k in range(1, len(given)) if given[k - 1].casefold() in root_names)
+        found = self._within(given, folder) or next(
+            filter(None, (self._by_path.get(_loose(given[k:])) for k in starts)), []
         )
         exact = [
             k for k in found if given[-1] in (name := self.paths[k][-1], name.rpartition(".")[0])
         ]
         return exact or found
+
+    def root_names(self, root: Path, cells: Iterable[str]) -> set[str]:
+        """Return the root's name; and the one that all these cells give it, if it was renamed."""
+        used = set()
+        for given in (each for each in map(_parts, cells) if not self._within(each, ())):
+            starts = [k for k in range(1, len(given)) if _loose(given[k:]) in self._by_path]
+            used |= {given[k - 1] for k in starts[:1]}
+        is_renamed = len(used) == 1 and not (root.parent / min(used)).is_dir()  # nor a neighbour
+        return {name.casefold() for name in (as_text(root.name), *(used if is_renamed else ()))}
+
+    def _within(self, given: Folders, folder: Folders) -> list[int] | None:
+        return (
+            self._by_path.get(_loose((*folder, *given)))
+            or self._by_path.get(_loose(given))
+            or self._by_ending.get(_loose(given))
+        )
+
+
+def _parts(cell: str) -> Folders:
+    if served := LABEL_STUDIO.match(cell):
+        cell = urllib.parse.unquote(cell[served.end() :])
+    return tuple(part for part in cell.replace("\\", "/").split("/") if part not in ("", "."))
 
 
 def _loose(path: Folders) -> Folders:

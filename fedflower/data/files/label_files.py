@@ -8,13 +8,13 @@ from pathlib import Path
 
 from fedflower.data.files import layouts, names
 from fedflower.data.files.image_index import ImageIndex
-from fedflower.data.files.label_table import Options, Row, parse_spec, read_rows
+from fedflower.data.files.label_table import Options, Row, Table, parse_spec, read_table
 from fedflower.data.files.names import Folders
 from fedflower.data.files.reading import TEST, TRAIN, VALIDATION, Listing, Reading, Sample
 from fedflower.data.files.walk import Contents, as_text
 from fedflower.errors import InputError, listed, setting_error
 
-TABLES, UNREAD_TABLES, MOST_TABLES = (".csv", ".tsv"), (".xlsx", ".xls", ".ods"), 8
+TABLES, MOST_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods"), 8
 SPLIT_WORDS = names.SPLITS | {"": TRAIN, "dev": VALIDATION, "trainval": TRAIN}
 
 
@@ -24,7 +24,7 @@ def list_labelled(
     """Return every image under ``root``. Those that the tables do not list are unlabelled."""
     tables, options = parse_spec(reading.labels or "")
     index, listing = ImageIndex(contents.images), Listing()
-    rows = _matched(root, tables, options, index)
+    rows = _matched(root, tables, options, index, listing.notes)
     clients = sorted({row.client for row in rows.values() if row.client}, key=names.natural)
     if of_one_client and len(clients) > 1:
         advice = f"it lists several clients. Say which this is: {tables[0].name},only={clients[0]}"
@@ -32,6 +32,9 @@ def list_labelled(
     folders = [above for _, above in contents.images]
     plain = layouts.unwrapped(set(folders), reading)
     splits = layouts.paired_splits({name for path in plain.values() for name in path[:2]})
+    tops = {plain[folders[k]][0] for k in rows if plain[folders[k]]}
+    if tops - {*filter(names.split_named, tops)}:  # a lone test folder beside the other images
+        splits |= {x: each[0] for x in tops if (each := names.split_named(x)) and not each[1]}
     by_folder = _clients_of_folders(rows, folders)
     for number, (path, above) in enumerate(contents.images):
         row = rows.get(number, Row("", "", (), "", ""))
@@ -39,7 +42,8 @@ def list_labelled(
         split = SPLIT_WORDS[row.split.casefold()] if row.split else split
         owner = row.client or next(filter(None, map(by_folder.get, _upwards(above))), None)
         if reading.layout == "clients":
-            owner = next((name for name in plain[above] if name not in splits), None)
+            own = [name for name in plain[above] if name not in splits]
+            owner = own[0] if own and not names.UNLABELLED.search(own[0]) else None
         label = row.labels[0] if row.labels else None
         listing.samples.append(Sample(path, split if label else TRAIN, label, owner))
     if not reading.validation:
@@ -58,39 +62,49 @@ def list_labelled(
 def require_agreement(root: Path, contents: Contents, samples: Sequence[Sample]) -> list[str]:
     """Refuse to take folders for classes where a table beside them gives other labels."""
     notes, classes = [], {sample.path: sample.label for sample in samples}
-    tables = _tables_in(root, contents)
+    tables = _tables_in(contents)
     index = ImageIndex(contents.images if tables else [])
-    for table in tables:
-        try:
-            rows, near = read_rows(table, Options()), _folder_of(table, root)
-        except InputError:
-            notes.append(f"the classes are the folders, not what {table} says; see --labels")
-            continue
-        found = ((index.find(row.file, near), row.labels) for row in rows if row.labels)
-        pairs = {(classes.get(contents.images[k[0]][0]), y) for k, y in found if len(k) == 1}
-        pairs = {(folder, labels) for folder, labels in pairs if folder}
+    for path in tables:
+        table = _of_labels(path)
+        rows, near = (
+            [row for row in table.rows if row.labels] if table else [],
+            _folder_of(path, root),
+        )
+        root_names, pairs = index.root_names(root, (row.file for row in rows)), set()
+        for row in rows:
+            found = (
+                classes.get(contents.images[k][0]) for k in index.find(row.file, near, root_names)
+            )
+            folders = set(filter(None, found))
+            pairs |= {(folder, row.labels) for folder in folders & set(row.labels) or folders}
         if len(pairs) > min(len({x for x, _ in pairs}), len({y for _, y in pairs})):
             raise layouts.UnclearError(
-                f"its folders do not agree with the labels in {table.name}. Give --labels to use "
+                f"its folders do not agree with the labels in {path.name}. Give --labels to use "
                 "those, or set --layout to classes or clients to use the folders."
             )
+        if not pairs:
+            notes.append(f"the classes are the folders, not what {path} says; see --labels")
     return notes
 
 
-def hint(root: Path, contents: Contents) -> str:
-    """Return a sentence that offers the tables that lie with the images, if there are any."""
-    tables = [table for table in _tables_in(root, contents) if table.suffix.lower() in TABLES]
-    usable = []
-    for table in tables:
-        with contextlib.suppress(InputError):
-            if "submission" not in table.name.casefold() and read_rows(table, Options()):
-                usable.append(table)
-    chosen = [table for table in usable if table.name == usable[0].name] or tables[:1]
+def hint(contents: Contents) -> str:
+    """Return a sentence that offers the tables of labels that lie with the images, if any do."""
+    usable = [table for table in _tables_in(contents) if _of_labels(table)]
+    chosen = [table for table in usable if table.name == usable[0].name]
     return f" Try: --labels {'+'.join(map(str, chosen))}" if chosen else ""
 
 
-def _tables_in(root: Path, contents: Contents) -> list[Path]:
-    tables = [path for path in contents.others if path.suffix.lower() in TABLES + UNREAD_TABLES]
+def _of_labels(path: Path) -> Table | None:
+    """Return a table that was found with the images, if it says that it holds their labels."""
+    with contextlib.suppress(InputError):
+        table = read_table(path, Options())
+        are_guesses = "submission" in path.name.casefold() or "confidence" in table.header
+        return table if table.is_named and not are_guesses else None
+    return None
+
+
+def _tables_in(contents: Contents) -> list[Path]:
+    tables = [path for path in contents.others if path.suffix.lower() in TABLES]
     return sorted(tables, key=lambda path: len(path.parts))[:MOST_TABLES]
 
 
@@ -100,13 +114,19 @@ def _folder_of(table: Path, root: Path) -> Folders:
 
 
 def _matched(
-    root: Path, tables: Sequence[Path], options: Options, index: ImageIndex
+    root: Path, tables: Sequence[Path], options: Options, index: ImageIndex, notes: list[str]
 ) -> dict[int, Row]:
     """Return each listed image's row. The bad rows are named together, to be mended at once."""
     matched: dict[int, Row] = {}
-    faults = []
+    faults, splits = [], layouts.paired_splits(table.stem for table in tables)
     for table in tables:
-        rows = read_rows(table, options)
+        rows, _, _, is_one_hot = read_table(table, options)
+        rows = [row._replace(split=row.split or splits.get(table.stem, "")) for row in rows]
+        if is_one_hot and (blank := [row for row in rows if not row.labels]):
+            notes.append(
+                f"{len(blank):,} row(s) have no class marked, such as {blank[0].place}, and "
+                "count as unlabelled. If they are a class, give it a column"
+            )
         if options.only:
             rows = [row for row in rows if row.client.casefold() == options.only.casefold()]
         if not rows:
@@ -114,10 +134,11 @@ def _matched(
             raise InputError(f"{table} has no row{of} below its header.")
         near = _folder_of(root / options.folder / "x" if options.folder else table, root)
         classes = {label for row in rows for label in row.labels}
+        root_names = index.root_names(root, (row.file for row in rows))
         for row in rows:
             try:
                 _require_plain(row, classes)
-                number = _image_of(row, index, near)
+                number = _image_of(row, index, index.find(row.file, near, root_names))
                 matched[number] = _merged(matched.get(number, row), row)
             except ValueError as error:
                 faults.append(f"{row.place}: {error}.")
@@ -135,8 +156,7 @@ def _require_plain(row: Row, classes: set[str]) -> None:
         raise ValueError(f"{row.split!r} is no split; {advice}")
 
 
-def _image_of(row: Row, index: ImageIndex, near: Folders) -> int:
-    found = index.find(row.file, near)
+def _image_of(row: Row, index: ImageIndex, found: list[int]) -> int:
     for word in (row.client, row.split):  # cameras at different sites give the same names
         inside = [k for k in found if word.casefold() in map(str.casefold, index.paths[k][:-1])]
         found = inside or found

@@ -1,8 +1,10 @@
 """Reading a CSV of labels as spreadsheets and labelling tools save it."""
 
+import contextlib
 import csv
 import io
 import itertools
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -12,6 +14,7 @@ from typing import NamedTuple
 
 from fedflower.core import registry
 from fedflower.core.specs import tables_of
+from fedflower.data.files.images import SUFFIXES
 from fedflower.data.files.names import UNLABELLED
 from fedflower.errors import InputError, setting_error
 
@@ -19,7 +22,7 @@ DELIMITERS, HEADER_WITHIN, OFF = ",;\t", 50, "none"
 # Headers in lower case and without signs. An earlier pattern wins over a later one.
 HEADERS = {
     "file": (
-        r"(image|img|photo|relative|rel)?(file|path|filepath|filename|pathname)|fname",
+        r"(image|img|photo|relative|rel)?(file|path|filepath|filename|pathname|url)|fname",
         r"(image|img|photo|picture)(name|id|index)?",
         r"id|idcode|name",
     ),
@@ -30,7 +33,8 @@ HEADERS = {
     "client": (r"client(id|name)?", r"site(id|name)?"),
     "split": (r"split|subset|set",),
 }
-NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
+NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "nan", "NaN", "null", "NULL", "?"}
+SIGNED = {"-1": {"-1", "1"}, "-": {"-", "+"}}  # no label, except as one of these classes
 ONE, ZERO = re.compile(r"1([.,]0*)?|true|yes|x", re.I), re.compile(r"|0([.,]0*)?|false|no", re.I)
 
 
@@ -42,6 +46,15 @@ class Row(NamedTuple):
     labels: tuple[str, ...]
     client: str
     split: str
+
+
+class Table(NamedTuple):
+    """The rows below the header, without empty ones. ``is_named``: the header says "labels"."""
+
+    rows: list[Row]
+    header: list[str]
+    is_named: bool
+    is_one_hot: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +76,8 @@ def parse_spec(spec: str) -> tuple[list[Path], Options]:
     return [*map(Path, files)], registry.build("labels", f"CSV{options}", {"CSV": Options})
 
 
-def read_rows(path: Path, options: Options) -> list[Row]:
-    """Return the rows below a table's header, without the empty ones."""
+def read_table(path: Path, options: Options) -> Table:
+    """Return what a file says."""
     table = _table(path, options)
     header, body = table[0][1], [(n, cells) for n, cells in table[1:] if cells != table[0][1]]
     width = max(place for place, name in enumerate(header, 1) if name)
@@ -77,23 +90,35 @@ def read_rows(path: Path, options: Options) -> list[Row]:
         _column(path, header, key, options) for key in ("file", "client", "split")
     )
     assert file is not None
+    # Beside a column of file names, one called id counts the rows.
+    with_files = [
+        k for k in range(width) if any(Path(c[k]).suffix.lower() in SUFFIXES for _, c in body[:9])
+    ]
+    if len(with_files) == 1 and not options.file and file != with_files[0]:
+        header[file], [file] = "", with_files
     free = [k for k, name in enumerate(header) if _key(name) and k not in (file, client, split)]
     free = [k for k in free if not header[k].startswith("Unnamed: ")]  # pandas' index
     columns = _label_columns(path, header, free, [cells for _, cells in body], options)
     rows = []
     for number, cells in body:
-        labels = [cells[columns[0]]]
+        labels = _choices(cells[columns[0]])
         if len(columns) > 1:
             if odd := [k for k in columns if not _is_flag(cells[k])]:
                 found = f"the column {header[odd[0]]!r} has {cells[odd[0]]!r}"
                 raise InputError(f"{path}, row {number}: {found}, where one-hot has 0 or 1.")
             labels = [header[k] for k in columns if ONE.fullmatch(cells[k])]
-        named = (x for x in labels if x.casefold() not in NO_LABEL and not UNLABELLED.search(x))
+        named = (x for x in labels if x not in NO_LABEL and not UNLABELLED.search(x))
         more = ("" if k is None else _whole(cells[k]) for k in (client, split))
         rows.append(Row(f"{path}, row {number}", cells[file], (*map(_whole, named),), *more))
-    if {label for row in rows for label in row.labels} != {"-1", "1"}:  # which are two classes
-        rows = [row._replace(labels=()) if row.labels == ("-1",) else row for row in rows]
-    return rows
+    classes = {label for row in rows for label in row.labels}
+    none = [
+        (x,)
+        for x, pair in SIGNED.items()
+        if not (pair == classes or (x == "-" and pair <= classes))
+    ]
+    rows = [row._replace(labels=()) if row.labels in none else row for row in rows]
+    is_named = len(columns) > 1 or bool(_matches(header, "label", options))
+    return Table(rows, header, is_named, len(columns) > 1)
 
 
 def _table(path: Path, options: Options) -> list[tuple[int, list[str]]]:
@@ -115,7 +140,11 @@ def _table(path: Path, options: Options) -> list[tuple[int, list[str]]]:
                 f"{text.strip().splitlines()[0][:80]!r}. Add a header like file,label, or name its "
                 f"columns: --labels {path.name},file=COLUMN,label=COLUMN"
             )
-        return [(number, cells) for number, cells in _rows(text, delimiter) if number >= first]
+        return [
+            (number, cells)
+            for number, cells in _rows(text, delimiter, strict=True)
+            if number >= first
+        ]
     except csv.Error as error:
         raise InputError(f"{path} is no CSV ({error}); look for a quote left open.") from None
 
@@ -137,10 +166,16 @@ def _text_of(path: Path, encoding: str) -> str:
         ) from None
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    stripped = ([cell.strip() for cell in cells] for cells in rows)
-    return ((number, cells) for number, cells in enumerate(stripped, 1) if any(cells))
+def _rows(text: str, delimiter: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    number, lines = 0, io.StringIO(text)
+    try:
+        for number, cells in enumerate(
+            csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
+        ):
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield number, stripped
+    except csv.Error as error:
+        raise csv.Error(f"from row {number + 1} on: {error}") from None
 
 
 def _likeness(cells: list[str], options: Options) -> int:
@@ -186,6 +221,13 @@ def _label_columns(
         f"{path}: which of its columns ({', '.join(filter(None, header))}) holds the labels? Say "
         f"--labels {path.name},label=COLUMN; or for one-hot columns, label=FIRST/SECOND/..."
     )
+
+
+def _choices(cell: str) -> list[str]:
+    """Return a cell's label; or all of them, where Label Studio has written several as JSON."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return [*map(str, json.loads(cell)["choices"])] if cell.startswith("{") else [cell]
+    return [cell]
 
 
 def _is_flag(cell: str) -> bool:

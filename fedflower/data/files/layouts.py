@@ -107,10 +107,13 @@ def unwrapped(paths: Collection[Folders], reading: Reading) -> dict[Folders, Fol
     def says_nothing(above: Folders, name: str) -> bool:
         if name in reading.classes:
             return False
-        if above[-1:] == (name,) and len(inside[above]) == 1:
-            return (*above, name) in inside or names.split_named(name) is not None
-        is_alone = names.WRAPPER.fullmatch(name) and plain_ones[above] == 1
-        return bool(is_alone or names.ALWAYS_A_WRAPPER.fullmatch(name))
+        held = inside.get((*above, name), set())
+        if above[-1:] == (name,):
+            return bool(held or (len(inside[above]) == 1 and names.split_named(name)))
+        is_around = plain_ones[above] == 1 or paired_splits(held)
+        return bool(
+            (names.WRAPPER.fullmatch(name) and is_around) or names.ALWAYS_A_WRAPPER.fullmatch(name)
+        )
 
     plain = {p: tuple(x for n, x in enumerate(p) if not says_nothing(p[:n], x)) for p in paths}
     least = 3 if reading.layout == "clients" else 2
@@ -140,11 +143,13 @@ def _top_splits(paths: Iterable[Folders], reading: Reading) -> dict[str, str]:
     classes = {x for top in inside if names.split_named(top) for x in inside[top]}
     tops = {top for top in inside if inside[top] or top not in classes} - set(reading.classes)
     splits = paired_splits(tops)
-    if splits and not any(inside[name] for name in splits) and not reading.classes:
+    trains = [top for top in tops if names.split_named(top) == (TRAIN, ())]
+    flat = splits or [*trains, *filter(names.HELD_OUT.fullmatch, tops if trains else ())]
+    if len(flat) > 1 and not any(inside[name] for name in flat) and not reading.classes:
         if reading.layout == "classes":
             return {}
         raise UnclearError(
-            f"{_some(sorted(splits))} look like splits, and hold no class folders. "
+            f"{_some(sorted(flat))} look like splits, and hold no class folders. "
             f"{LABELS_OR_LAYOUT} If they are classes, set --layout classes."
         )
     others = {top for top in inside if _is_plain(top)}
@@ -172,7 +177,13 @@ def _inner_splits(paths: Sequence[Folders], reading: Reading) -> dict[str, str]:
     splits = named | paired_splits(inside)
     if all(name in splits or names.UNLABELLED.search(name) for name in inside):
         return splits
-    if reading.layout == "clients" and not paired_splits(inside):  # a class with subfolders
+    if reading.layout != "classes" and not paired_splits(inside):  # or a class with subfolders
+        doubtful = [name for name in splits if inside[name] and not inside[name] & inside.keys()]
+        if doubtful and reading.layout == "auto":
+            raise UnclearError(
+                f"the folders {doubtful[0]!r} could be a class or a split. Set --layout clients if "
+                "they are a class, or give each client a folder for each split."
+            )
         return {name: split for name, split in splits.items() if inside[name] & inside.keys()}
     return splits if any(inside[name] for name in splits) else {}
 

@@ -13,6 +13,7 @@ UNLABELLED = re.compile(r"(?<![a-z])unlabell?ed(?![a-z])", re.I)
 WRAPPER = re.compile(r"images|imgs|data", re.I)  # unless classes lie beside it
 ALWAYS_A_WRAPPER = re.compile(r"labell?ed[\W_]*(images|imgs|data)?|clients", re.I)
 CLIENT = re.compile(r"(client|site|device|node|party|user|hospital)([\W_]*\d+|[\W_].+)", re.I)
+HELD_OUT = re.compile(r".+[\W_](test|val)|pred(ict(ions?)?)?|inference|holdout|submission", re.I)
 
 _MONTH = (
     r"jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
@@ -27,7 +28,9 @@ _NUMBERED = "day|week|month|batch|part|fold|session|images|patient|subject|study
 # Names that people give to folders that are no classes. Most of the names must match.
 NO_CLASSES = {
     "dates": re.compile(rf"{_DATE}|({_MONTH})([\W_]*\d+)?", re.I),
-    "clients": CLIENT,
+    "clients": re.compile(
+        r"(client|site|hospital)[\W_].+|(client|site|hospital|device|node|user)[\W_]*\d+", re.I
+    ),
     "batches of files": re.compile(rf"(.*[\W_])?({_NUMBERED})[\W_]*\d+|dcim", re.I),
 }
 # One of these among the classes is enough.

@@ -1,5 +1,6 @@
 """A federation's certificate authority, kept in a folder with one subfolder for each node."""
 
+import functools
 import ipaddress
 import os
 import secrets
@@ -20,6 +21,7 @@ from fedflower.engines.grpc import certificates
 from fedflower.engines.grpc.addresses import canonical_host
 from fedflower.engines.grpc.certificates import CA_CERTIFICATE, CERTIFICATE, KEY
 from fedflower.engines.grpc.identity import PARENTS, Identity
+from fedflower.engines.grpc.revocation import ACCEPTED, LIST, RevocationList, signed_list
 from fedflower.errors import InputError, setting_error
 
 CA_KEY = "ca.key"
@@ -69,16 +71,56 @@ class Authority:
             shutil.rmtree(partial, ignore_errors=True)
 
     def renew(self, node: Identity, hosts: Sequence[str], days: float) -> None:
-        """Replace a node's certificate. Its key stays, and so do its hosts if none is given."""
-        path = self.folder / str(node) / CERTIFICATE
-        old = certificates.read_certificate(path)[0]
-        ours = certificates.is_issued_by(old, self._certificate)
-        if not ours or certificates.holder_of(old) != node:
-            raise InputError(f"{path} is not a certificate that this CA gave to {node}.")
+        """Replace a certificate. The key stays unless revoked, and the hosts unless given."""
+        folder, old = self.folder / str(node), self._certificate_of(node)
         names = _names(node, hosts)
         if names and not hosts:
             names = list(old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
-        files.replace(path, self._sign(node, old.public_key(), names, days))
+        public = old.public_key()
+        if self.is_revoked(node):
+            key = ec.generate_private_key(ec.SECP256R1())
+            (folder / KEY).unlink(missing_ok=True)
+            _write_key(folder / KEY, key)
+            public = key.public_key()
+        files.replace(folder / CERTIFICATE, self._sign(node, public, names, days))
+
+    def revoke(self, nodes: Sequence[Identity]) -> list[Path]:
+        """Add the nodes' certificates to the list, and return where it was written."""
+        revoked = [self._certificate_of(node) for node in nodes]
+        pem = signed_list(self._revocations, revoked, self._certificate, self._key)
+        self._revocations = RevocationList(pem, self._certificate)
+        paths = [
+            folder / LIST for folder in (self.folder, self.folder / "cloud") if folder.is_dir()
+        ]
+        for path in paths:
+            files.replace(path, pem)
+        return paths
+
+    def is_revoked(self, node: Identity) -> bool:
+        """Tell whether the certificate in a node's folder has been revoked."""
+        return self._revocations is not None and self._certificate_of(node) in self._revocations
+
+    @functools.cached_property
+    def _revocations(self) -> RevocationList | None:
+        """Return the newest good copy of the list. A new one must never forget an entry."""
+        copies = [self.folder / name for name in (LIST, f"cloud/{LIST}", f"cloud/{ACCEPTED}")]
+        good, faults = [], []
+        for path in filter(Path.exists, copies):
+            try:
+                good.append(RevocationList(path.read_bytes(), self._certificate))
+            except ValueError as error:
+                faults.append(f"{path} cannot be used: {error}. Restore it from the cloud's copy.")
+        if faults and not good:
+            raise InputError(faults[0])
+        return max(good, key=lambda each: each.number, default=None)
+
+    def _certificate_of(self, node: Identity) -> x509.Certificate:
+        path = self.folder / str(node) / CERTIFICATE
+        found = certificates.read_certificate(path)[0]
+        ours = certificates.is_issued_by(found, self._certificate)
+        if not ours or certificates.holder_of(found) != node:
+            raise InputError(f"{path} is not a certificate that this CA gave to {node}.")
+        return found
 
     def _sign(
         self,
@@ -148,7 +190,7 @@ def _draft(
     usage = x509.KeyUsage(
         digital_signature=not is_ca,
         key_cert_sign=is_ca,
-        crl_sign=False,
+        crl_sign=is_ca,
         content_commitment=False,
         key_encipherment=False,
         data_encipherment=False,

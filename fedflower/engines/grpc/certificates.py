@@ -30,6 +30,7 @@ class Credentials:
     authority: bytes = field(repr=False)
     certificate: bytes = field(repr=False)
     key: bytes = field(repr=False)
+    folder: Path | None = None
 
     def require_usable(self, identity: Identity) -> None:
         """Raise ``InputError`` unless ``identity`` can use them now."""
@@ -64,7 +65,7 @@ def load_credentials(folder: str | Path, role: Role, number: int | None = None) 
     if holder.role != role or number not in (None, holder.number):
         wanted = f"the role {role}" if number is None else Identity(role, number)
         raise InputError(f"{folder / CERTIFICATE} is for {holder}, not for {wanted}.")
-    credentials = Credentials(holder, authority_pem, certificate_pem, key_pem)
+    credentials = Credentials(holder, authority_pem, certificate_pem, key_pem, folder)
     credentials.require_usable(holder)
     return credentials
 

@@ -21,6 +21,8 @@ HEAD = struct.Struct("!QQQ")  # the request's number, and the two parts of a Siz
 LENGTH = struct.Struct("!Q")
 GROWTH, ALLOWANCE = 3, 2**20  # float64 for float32 fits, with room to spare
 NUMPY = "numpy.ndarray"
+# A request with this record may get a reply that is far larger than itself.
+ROOM = "fedflower-app"
 
 
 class Size(NamedTuple):
@@ -30,7 +32,9 @@ class Size(NamedTuple):
     arrays: int
 
     def with_statistics(self, request: Message) -> "Size":
-        """Return a request's size, plus that of the statistics that it asks for."""
+        """Return a request's size, plus the room that it offers for statistics or anything else."""
+        if request.has_content() and ROOM in request.content:
+            return Size(self.outline + ROOMY.outline, self.arrays + ROOMY.arrays)
         asked = tier.MethodRequest.read(request.content).reply_bytes if request.has_content() else 0
         return Size(self.outline, self.arrays + asked)
 
@@ -40,6 +44,9 @@ class Size(NamedTuple):
             if size > (limit := GROWTH * asked + ALLOWANCE):
                 return f"a reply with {size:,} bytes of {part}, where {limit:,} are allowed"
         return None
+
+
+ROOMY = Size(2**23, 2**27)
 
 
 @dataclass(frozen=True)

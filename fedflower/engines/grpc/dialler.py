@@ -1,9 +1,10 @@
 """A node's side of the stream: connecting to the parent, and reconnecting."""
 
 import asyncio
+import itertools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -18,38 +19,87 @@ from fedflower.errors import InputError, RunError
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 2.0
 SHORTEST_DIAL, LONGEST_DIAL = 2.0, 20.0
+PROBE_SECONDS = 5.0
+
+
+class _UnfitError(InputError):
+    """A parent's address or certificate is wrong, so that another dial would be in vain."""
 
 
 class Dialler:
-    """Keeps a node's ``JobQueue`` connected to its parent. For the event loop only."""
+    """Keeps a node's ``JobQueue`` connected to one of its parents. For the event loop only.
+
+    It moves to the next parent when one is lost, and back once an earlier one is at work again.
+    """
 
     def __init__(
         self,
-        parent: Address,
+        parents: Sequence[Address],
         identity: Identity,
         credentials: Credentials | None,
         job_queue: JobQueue,
         say: Callable[[str], None],
         patience: float,
     ) -> None:
-        self._parent, self._identity, self._credentials = parent, identity, credentials
+        self._parents, self._identity, self._credentials = parents, identity, credentials
         self._job_queue, self._say, self._patience = job_queue, say, patience
+        self._parent = parents[0]
+        self._better: Address | None = None
         self._has_joined = False
         self._disconnected_at = time.monotonic()
         self._pause = SHORTEST_PAUSE
-        self._trouble: str | None = None
+        # With another parent to try, a silent one gets less time at first.
+        self._longest_dial = self._first_dial = SHORTEST_DIAL if parents[1:] else LONGEST_DIAL
+        self._troubles: dict[Address, str] = {}
 
     async def run(self) -> None:
-        """Dial until the parent says goodbye or refuses, or patience runs out."""
+        """Dial until a parent says goodbye or refuses, or patience runs out."""
         jitter = random.Random()  # the global generator may be a ClientApp's, and seeded
-        while (trouble := await self._dial()) and not self._job_queue.is_leaving:
+        unfit: set[Address] = set()
+        for attempt in itertools.count(1):
+            try:
+                trouble = await self._dial()
+            except _UnfitError as error:
+                if len(unfit := unfit | {self._parent}) == len(self._parents):
+                    raise InputError(
+                        f"Cannot join the parent at {self._parent}: {error}."
+                    ) from None
+                trouble = str(error)
+            if not trouble or self._job_queue.is_leaving:
+                return
+            if better := self._better if self._job_queue.has_moved else None:
+                self._say(f"Returning to the parent at {better}")
+                self._parent = better
+                continue
             if self._time_left() <= 0:
-                raise RunError(f"No parent at {self._parent} for {self._patience:g} s: {trouble}.")
-            if trouble != self._trouble:
+                where = " or ".join(map(str, self._parents))
+                raise RunError(f"No parent at {where} for {self._patience:g} s: {trouble}.")
+            if self._troubles.get(self._parent) != trouble:
                 self._say(f"Waiting for the parent at {self._parent}: {trouble}")
-            self._trouble = trouble
-            await asyncio.sleep(min(self._pause * jitter.uniform(0.5, 1), self._time_left()))
-            self._pause = min(2 * self._pause, LONGEST_PAUSE)
+            self._troubles[self._parent] = trouble
+            self._parent = self._parents[
+                (self._parents.index(self._parent) + 1) % len(self._parents)
+            ]
+            if attempt % len(self._parents) == 0:  # each has had its turn
+                await asyncio.sleep(min(self._pause * jitter.uniform(0.5, 1), self._time_left()))
+                self._pause = min(2 * self._pause, LONGEST_PAUSE)
+                self._longest_dial = min(2 * self._longest_dial, LONGEST_DIAL)
+
+    async def _look_for_a_better_parent(self) -> None:
+        earlier = self._parents[: self._parents.index(self._parent)]
+        while earlier:
+            await asyncio.sleep(PROBE_SECONDS)
+            at_work = [parent for parent in earlier if await self._is_at_work(parent)]
+            self._better = at_work[0] if at_work else None
+            self._job_queue.wants_to_move = self._better is not None
+
+    async def _is_at_work(self, parent: Address) -> bool:
+        async with self._channel(parent) as channel:
+            probe = channel.unary_unary(f"/{protocol.SERVICE}/{protocol.PROBE}")
+            try:
+                return bool(await probe(b"", timeout=PROBE_SECONDS) == protocol.WELCOME)
+            except grpc.aio.AioRpcError:
+                return False
 
     async def _dial(self) -> str | None:
         """Hold one connection. Return what ended it, or ``None`` after a goodbye."""
@@ -57,11 +107,12 @@ class Dialler:
             (protocol.VERSION_KEY, protocol.VERSION),
             (protocol.NAME_KEY, str(self._identity)),
         )
-        async with self._channel() as channel:
+        self._job_queue.has_moved = False
+        async with self._channel(self._parent) as channel:
             call = channel.stream_stream(f"/{protocol.SERVICE}/{protocol.METHOD}")(metadata=stated)
             try:
                 async with asyncio.timeout(
-                    min(max(self._time_left(), SHORTEST_DIAL), LONGEST_DIAL)
+                    min(max(self._time_left(), SHORTEST_DIAL), self._longest_dial)
                 ):
                     greeting = await call.read()
             except TimeoutError:
@@ -73,7 +124,11 @@ class Dialler:
             return None if greeting == protocol.GOODBYE else "it did not greet this node"
 
     async def _serve(self, call: Any) -> str | None:
-        self._has_joined, self._trouble, joined = True, None, time.monotonic()
+        self._has_joined, self._troubles, joined = True, {}, time.monotonic()
+        self._longest_dial, looking = (
+            self._first_dial,
+            asyncio.create_task(self._look_for_a_better_parent()),
+        )
         self._say(f"Joined the parent at {self._parent} as {self._identity}")
         try:
             final_frame = await self._job_queue.serve(call)
@@ -84,6 +139,7 @@ class Dialler:
                 return f"it cut this node off, saying: {words(error.details())}"
             final_frame = b""
         finally:
+            looking.cancel()
             self._disconnected_at = time.monotonic()
             if self._disconnected_at - joined > LONGEST_PAUSE:  # or a fault that recurs would spin
                 self._pause = SHORTEST_PAUSE
@@ -105,22 +161,22 @@ class Dialler:
             mismatch = await handshake.mismatch(self._parent, self._credentials)
         # Once the address has proved right, another program that takes it cannot stop this node.
         if mismatch and not self._has_joined:
-            raise InputError(f"Cannot join the parent at {self._parent}: {mismatch}.")
+            raise _UnfitError(mismatch)
         return mismatch or f"it cannot be reached ({words(error.details()).rpartition(': ')[2]})"
 
-    def _channel(self) -> Any:
+    def _channel(self, parent: Address) -> Any:
         options = [
-            *protocol.options(),
+            *protocol.options(quick=len(self._parents) > 1),
             # A connection of its own, with none of the back-off that gRPC has built up.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
             ("grpc.service_config_disable_resolution", 1),
-            ("grpc.enable_http_proxy", int(not self._parent.is_local)),
+            ("grpc.enable_http_proxy", int(not parent.is_local)),
         ]
-        target = f"dns:///{self._parent}"  # or gRPC would take a host named unix for a scheme
+        target = f"dns:///{parent}"  # or gRPC would take a host named unix for a scheme
         if (own := self._credentials) is None:
             return grpc.aio.insecure_channel(target, options)
-        name = server_name(self._identity.role, self._parent.host)
+        name = server_name(self._identity.role, parent.host)
         tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
         return grpc.aio.secure_channel(
             target, tls, [*options, ("grpc.ssl_target_name_override", name)]

@@ -13,7 +13,7 @@ from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.link import Request
-from fedflower.engines.grpc.listener import Listener
+from fedflower.engines.grpc.listener import REVOKED, Listener
 from fedflower.engines.grpc.loop import event_loop, submit
 from fedflower.engines.internals.flower_messages import assume_identity, set_message_id
 from fedflower.errors import InputError
@@ -89,7 +89,28 @@ class GrpcGrid(BaseGrid):
     def abandon(self, message_id: str) -> None:
         """Give up on a message. A node that has not started on it never will."""
         if request := self._requests.pop(message_id, None):
+            if request.reply is None and (link := self._listener.links.get(request.node_id)):
+                link.note_miss()
             request.drop()
+
+    def is_available(self, node_id: int) -> bool:
+        """Tell whether a node is connected, and not still busy after missing a deadline."""
+        link = self._listener.links.get(node_id)
+        return link is not None and not link.is_busy
+
+    def welcome_back(self) -> None:
+        """From now on, tell the nodes that have fallen back to another parent to return."""
+        self._listener.is_at_work = True
+
+    def dismiss_revoked(self) -> list[Identity]:
+        """Disconnect the nodes whose certificates have been revoked since they joined."""
+        links = self._listener.links.copy().values()
+        revoked = [
+            x.node for x in links if x.certificate and self._listener.is_revoked(x.certificate)
+        ]
+        for node in revoked:
+            self.dismiss(node.node_id, REVOKED)
+        return revoked
 
     def dismiss(self, node_id: int, reason: str) -> None:
         """Disconnect a node, so that it stops with this reason.
@@ -111,6 +132,7 @@ def listen(
     *,
     admit: Callable[[Identity], str | None] = lambda node: None,
     say: Callable[[str], None] = lambda event: None,
+    is_revoked: Callable[[bytes], bool] = lambda certificate: False,
 ) -> Iterator[GrpcGrid]:
     """Be the parent of the nodes that dial ``address``.
 
@@ -128,6 +150,8 @@ def listen(
     say
         Logs a line when a node joins, leaves or is refused. Like ``admit``, it is called on
         the thread that does all networking, and must not block.
+    is_revoked
+        Tells whether a certificate, in PEM, is no longer valid.
     """
     place = Address.parse(address)
     if identity.role == "client":
@@ -136,7 +160,7 @@ def listen(
         credentials.require_usable(identity)
     place.require_free()
     assume_identity(protocol.RUN_ID)
-    listener = Listener(identity, credentials, admit, say)
+    listener = Listener(identity, credentials, admit, say, is_revoked)
     try:
         yield GrpcGrid(listener, submit(listener.start(place)).result())
         submit(listener.say_goodbye()).result()

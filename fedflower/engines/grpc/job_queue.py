@@ -2,7 +2,7 @@
 
 import asyncio
 import queue
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -28,9 +28,17 @@ class Job:
 
 
 class JobQueue:
-    """Turns frames into jobs and replies into frames, over one connection after another."""
+    """Turns frames into jobs and replies into frames, over one connection after another.
 
-    def __init__(self) -> None:
+    A node that ``wants_to_move`` hangs up at the next message that ``is_between_rounds``.
+    """
+
+    def __init__(self, is_between_rounds: Callable[[Message], bool]) -> None:
+        self._is_between_rounds, self.wants_to_move, self.has_moved = (
+            is_between_rounds,
+            False,
+            False,
+        )
         self.jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self.is_leaving = False
         self._outbox: Outbox | None = None
@@ -65,13 +73,16 @@ class JobQueue:
                 arriving = arriving or Assembly(frame)
                 arriving.add(frame)
                 if not arriving.missing and arriving.message is not None:
+                    if self.wants_to_move and self._is_between_rounds(arriving.message):
+                        self.has_moved = True
+                        break
                     self._idle.clear()
                     self.jobs.put(Job(arriving.message, arriving.number, arriving.size, outbox))
                     arriving = None
             return b""
         finally:
             writer.cancel()
-            self._outbox = None
+            self._outbox, self.wants_to_move = None, False
 
     async def _write(self, call: Any, outbox: Outbox) -> None:
         # A stream that has ended shows in the reading too, where it is dealt with.

@@ -28,7 +28,7 @@ class Request:
     """A message and its reply, shared by the thread that pushed it and the event loop."""
 
     def __init__(self, number: int, message: Message) -> None:
-        self.number = number
+        self.number, self.node_id = number, message.metadata.dst_node_id
         self.packet: Packet | None = Packet.of(message)
         self.size = self.packet.size.with_statistics(message)
         self.reply: Message | None = None
@@ -48,10 +48,12 @@ class Request:
 
 
 class Link:
-    """Sends a node its requests in turn, and reads the replies. For the event loop only."""
+    """Sends a node its requests in turn, and reads the replies. It is for the event loop."""
 
-    def __init__(self, node: Identity, context: Any, traffic: Traffic) -> None:
-        self.node = node
+    def __init__(self, node: Identity, context: Any, traffic: Traffic, certificate: bytes) -> None:
+        self.node, self.certificate = node, certificate
+        self._overdue: Request | None = None
+        self._has_missed = False
         self.is_contested = False  # another process has tried to join under its name
         self.ended = asyncio.Event()
         self._context, self._traffic = context, traffic
@@ -78,6 +80,16 @@ class Link:
         finally:
             writer.cancel()
             self.ended.set()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the node is still at work that has made it miss a deadline. For any thread."""
+        is_overdue = self._overdue is not None and self._overdue is self._asked
+        return is_overdue or (self._has_missed and not self._ready)
+
+    def note_miss(self) -> None:
+        """Note that the node has missed a deadline. For any thread."""
+        self._overdue, self._has_missed = self._asked, True
 
     def post(self, request: Request) -> None:
         """Queue a request."""

@@ -13,7 +13,7 @@ from fedflower.engines.grpc.link import Link, Traffic
 from fedflower.engines.grpc.protocol import ProtocolError, words
 from fedflower.errors import InputError
 
-OVER = "the run is over"
+OVER, REVOKED = "the run is over", "its certificate has been revoked"
 
 
 class Listener:
@@ -25,7 +25,9 @@ class Listener:
         credentials: Credentials | None,
         admit: Callable[[Identity], str | None],
         say: Callable[[str], None],
+        is_revoked: Callable[[bytes], bool] = lambda certificate: False,
     ) -> None:
+        self.is_revoked, self.is_at_work = is_revoked, False
         self.links: dict[int, Link] = {}
         self.traffic = Traffic()
         self.say = say
@@ -36,10 +38,16 @@ class Listener:
 
     async def start(self, address: Address) -> int:
         """Listen, and return the port."""
-        join = {protocol.METHOD: grpc.stream_stream_rpc_method_handler(self._join)}
+        join = {
+            protocol.METHOD: grpc.stream_stream_rpc_method_handler(self._join),
+            protocol.PROBE: grpc.unary_unary_rpc_method_handler(self._probe),
+        }
         server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(protocol.SERVICE, join)],
-            options=[*protocol.options(), ("grpc.so_reuseport", 0)],
+            options=[
+                *protocol.options(quick=self._identity.role == "cloud"),
+                ("grpc.so_reuseport", 0),
+            ],
         )
         try:
             if (own := self._credentials) is None:
@@ -71,11 +79,16 @@ class Listener:
         if self._server is not None:
             await self._server.stop(None)
 
+    async def _probe(self, _request: bytes, _context: Any) -> bytes:
+        return protocol.WELCOME if self.is_at_work and not self._is_over else protocol.GOODBYE
+
     async def _join(self, _frames: object, context: Any) -> None:
         stated = dict(context.invocation_metadata())
         name = self._name(context, stated)
         node = Identity.named(name)
         reason = self._refusal_reason(node, stated) if node else "that is not the name of a node"
+        certificate = b"".join(context.auth_context().get("x509_pem_cert", []))
+        reason = REVOKED if certificate and self.is_revoked(certificate) else reason
         if node is None or reason is not None:
             self.say(f"Refused {words(name) or 'a node without a name'}: {words(reason)}")
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, words(reason))
@@ -87,7 +100,7 @@ class Listener:
                 holder.is_contested = True
                 self.say(f"Refused {node} for now: {reason}")
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, reason)
-        elif fault := await self._keep(Link(node, context, self.traffic)):
+        elif fault := await self._keep(Link(node, context, self.traffic, certificate)):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
 
     async def _keep(self, link: Link) -> str | None:

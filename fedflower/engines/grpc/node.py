@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 
 from flwr.app import Error, Message
@@ -24,20 +24,22 @@ class Refusal(InputError):  # noqa: N818
 
 
 def serve(
-    parent: str | int,
+    parent: str | int | Sequence[str | int],
     identity: Identity,
     credentials: Credentials | None,
     handle: Callable[[Message], Message],
     *,
     say: Callable[[str], None] = lambda event: None,
     patience: float | None = None,
+    is_between_rounds: Callable[[Message], bool] = lambda message: True,
 ) -> None:
     """Answer a parent's messages, one at a time, until it says goodbye.
 
     Parameters
     ----------
     parent
-        ``HOST:PORT``, or a port on loopback. It is dialled again whenever it is lost.
+        ``HOST:PORT``, or a port on loopback. It is dialled again whenever it is lost. Of
+        several, each is the fallback of the one before.
     credentials
         With ``None`` the wire is plain text, and the parent is whoever answers.
     handle
@@ -48,6 +50,8 @@ def serve(
         networking, and must not block.
     patience
         Seconds to go on without a parent. By default there is no limit.
+    is_between_rounds
+        Tells at which messages the node may leave for an earlier parent that has returned.
 
     Raises
     ------
@@ -56,17 +60,18 @@ def serve(
     RunError
         When patience runs out.
     """
-    address = Address.parse(parent)
-    if not address.port:
+    given = [parent] if isinstance(parent, str | int) else parent
+    addresses = list(dict.fromkeys(map(Address.parse, given)))
+    if not all(address.port for address in addresses):
         raise InputError(f"{parent!r} is not a parent's address: nobody listens on port 0.")
     if identity.role == "cloud":
         raise InputError("The cloud has no parent; only edges and clients dial.")
     if credentials is not None:
         credentials.require_usable(identity)
     assume_identity(protocol.RUN_ID)
-    job_queue = JobQueue()
+    job_queue = JobQueue(is_between_rounds)
     limit = math.inf if patience is None else patience
-    dialling = submit(Dialler(address, identity, credentials, job_queue, say, limit).run())
+    dialling = submit(Dialler(addresses, identity, credentials, job_queue, say, limit).run())
     try:
         dialling.add_done_callback(lambda _: job_queue.jobs.put(None))
         while job := job_queue.jobs.get():
@@ -93,12 +98,13 @@ def _work(
     if not job_queue.wants(job):
         return finish(None)
     try:
+        allowed = job.size.with_statistics(job.message)  # before the handler takes records out
         reply = handle(job.message)
         if not isinstance(reply, Message):
             raise TypeError(f"the reply is a {type(reply).__name__}, not a Message")
         packet = Packet.of(reply)
         # The parent would cut the connection; this way the node keeps its place.
-        if excess := packet.size.excess_over(job.size.with_statistics(job.message)):
+        if excess := packet.size.excess_over(allowed):
             raise FedflowerError(f"it made {excess}")
     except Refusal as refusal:
         finish(failure(str(refusal)), last=True)

@@ -11,6 +11,7 @@ from fedflower.errors import plain
 VERSION = "1"
 RUN_ID = 1  # one for all, since Flower keeps a single identity in a process that is node and Grid
 SERVICE, METHOD = "fedflower.Parent", "Join"
+PROBE = "Probe"  # a call that asks whether the parent is at work, without joining it
 VERSION_KEY, NAME_KEY = "fedflower-protocol", "fedflower-node"
 
 # A frame's first byte.
@@ -22,7 +23,9 @@ GOODBYE = b"G"  # the run is over; a stream that merely ends does not mean that
 DISMISSED = b"D"  # followed by the reason
 
 FRAME_BYTES = 2**20
-PING_SECONDS, PING_TIMEOUT_SECONDS = 10.0, 20.0
+# A ping's answer can wait behind a model on a slow link, so it gets less time only where another
+# edge can take over: at the cloud, and at a client with a fallback.
+PING_SECONDS, PING_TIMEOUT_SECONDS, QUICK_TIMEOUT_SECONDS = 2.0, 20.0, 6.0
 PARTING_SECONDS = 5.0  # how long a final frame may take to arrive
 MAX_REASON = 2000
 
@@ -31,15 +34,16 @@ class ProtocolError(Exception):
     """The peer sent something that it should not have. The text says what."""
 
 
-def options() -> list[tuple[str, int | str]]:
-    """Return the gRPC options of both sides."""
+def options(*, quick: bool = False) -> list[tuple[str, int | str]]:
+    """Return the gRPC options of both sides. A ``quick`` one gives up a silent peer sooner."""
+    timeout = min(QUICK_TIMEOUT_SECONDS, PING_TIMEOUT_SECONDS) if quick else PING_TIMEOUT_SECONDS
     return [
         ("grpc.max_receive_message_length", FRAME_BYTES),
         ("grpc.compression_enabled_algorithms_bitset", 1),  # none, so a frame cannot swell
         # gRPC's own threads answer pings, however long Python is busy.
         ("grpc.keepalive_time_ms", round(1000 * PING_SECONDS)),
-        ("grpc.keepalive_timeout_ms", round(1000 * PING_TIMEOUT_SECONDS)),
-        ("grpc.http2.ping_timeout_ms", round(1000 * PING_TIMEOUT_SECONDS)),
+        ("grpc.keepalive_timeout_ms", round(1000 * timeout)),
+        ("grpc.http2.ping_timeout_ms", round(1000 * timeout)),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", round(500 * PING_SECONDS)),
         ("grpc.http2.max_ping_strikes", 0),

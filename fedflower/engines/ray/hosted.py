@@ -41,7 +41,9 @@ class HostedApp:
         gc.collect(1)  # earlier messages hang in the reference cycles of Flower's record views
         config = dict(self.run_config)
         own = Context(context.run_id, context.node_id, context.node_config, context.state, config)
-        return self.app(message, own)
+        reply = self.app(message, own)
+        context.state = own.state  # the app may have replaced it
+        return reply
 
 
 def installed() -> HostedApp:

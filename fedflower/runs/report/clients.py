@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflower.runs.deployment import Deployment
 from fedflower.runs.preview import Preview
 from fedflower.runs.report import charts
 from fedflower.runs.report.progress import Picture
@@ -23,6 +24,7 @@ class Client(NamedTuple):
     name: str
     size: int
     suspect: bool
+    away: bool
 
 
 class Branch(NamedTuple):
@@ -52,19 +54,36 @@ class ClientPanels:
     def __init__(self, run: Run, preview: Preview | None, topology: str) -> None:
         self._run, self._preview, self._topology = run, preview, topology
         self._edge, self._sizes, self.labels = _partition(run, preview)
+        # A deployment's topology is its members', as they were last seen.
+        self._placed, self._away = (
+            dict(enumerate(zip(self._edge.tolist(), self._sizes.tolist(), strict=True))),
+            set[int](),
+        )
+        if deployment := Deployment.load(run.path):
+            self._away = set(deployment.away)
+            self._placed = {
+                c.id: (
+                    self._placed[c.id][0]
+                    if c.edge is None and c.id in self._placed
+                    else c.edge or 0,
+                    c.size or 0,
+                )
+                for c in deployment.members
+            }
         self._shares = trimmed_shares(run.metrics)
         self.suspects = suspects(self._shares)
 
     def branches(self) -> tuple[list[Branch], int]:
         """Return the first edges, those with suspects before the others, and how many remain."""
-        edges = self._edge * (self._topology == "hierarchical")
+        behind: dict[int, list[int]] = {}
+        for number, (edge, _) in self._placed.items():
+            behind.setdefault(edge * (self._topology == "hierarchical"), []).append(number)
         branches = []
-        for edge in np.unique(edges):
-            ids = np.flatnonzero(edges == edge)
-            ranked = sorted(ids.tolist(), key=lambda k: f"client-{k}" not in self.suspects)
+        for edge, ids in sorted(behind.items()):
+            ranked = sorted(ids, key=lambda k: f"client-{k}" not in self.suspects)
             name = f"edge-{edge}" if self._topology == "hierarchical" else "all clients"
             clients = [self._client(k) for k in sorted(ranked[:MOST_CLIENTS])]
-            images = int(self._sizes[ids].sum())
+            images = sum(self._placed[k][1] for k in ids)
             branches.append(Branch(name, len(ids), images, clients, name in self.suspects))
         if len(branches) > MOST_EDGES:
             branches.sort(key=lambda b: not (b.suspect or any(c.suspect for c in b.clients)))
@@ -115,7 +134,13 @@ class ClientPanels:
 
     def _client(self, number: int) -> Client:
         name = f"client-{number}"
-        return Client(number, self._named(name), int(self._sizes[number]), name in self.suspects)
+        return Client(
+            number,
+            self._named(name),
+            self._placed[number][1],
+            name in self.suspects,
+            number in self._away,
+        )
 
     def _named(self, name: str) -> str:
         folders = self._run.summary.get("client_folders") or ()

@@ -12,7 +12,7 @@ from fedflower.config.settings import FIELDS, UNSET, Value, tagged
 from fedflower.config.tags import Tag
 from fedflower.core import class_metrics
 from fedflower.errors import InputError, plain
-from fedflower.runs.deployment import DEPLOYMENT
+from fedflower.runs.deployment import ACCOMPLICES, DEPLOYMENT, Deployment
 from fedflower.runs.preview import Preview
 from fedflower.runs.report import charts, clients, progress, templates
 from fedflower.runs.result import BASELINE, CONFIG, Run, saved_settings
@@ -77,6 +77,10 @@ def _of_one(run: Run) -> dict[str, Any]:
         "branches": panels.branches() if has_clients else ([], 0),
         "tables": [*filter(None, [has_clients and panels.classes_held(), clients.confusion(run)])],
         "classes": _classes(run),
+        "membership": progress.membership_curves({"": run}),
+        "accomplices": (deployment := Deployment.load(run.path))
+        and deployment.real_edges
+        and ACCOMPLICES,
         "rows": panels.rows(),
         "notes": (notes[-MOST_NOTES:], max(0, len(notes) - MOST_NOTES)),
         "views": [list(map(charts.address_of, row)) for row in (preview.views if preview else ())],

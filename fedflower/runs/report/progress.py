@@ -48,6 +48,15 @@ def pseudo_label_curves(runs: Mapping[str, Run]) -> list[Picture]:
     return [each for y in readings for each in _by_round(runs, y, readings[y], percent=True)]
 
 
+def membership_curves(runs: Mapping[str, Run]) -> list[Picture]:
+    """Return a deployment's clients in each round, and how many bad ones it tolerated."""
+    readings: dict[str, Reading] = {
+        "clients present": lambda line: line.get("membership", {}).get("clients"),
+        "bad clients tolerated": lambda line: line.get("membership", {}).get("tolerated"),
+    }
+    return [each for y in readings for each in _by_round(runs, y, readings[y], percent=False)]
+
+
 def diversity_curves(runs: Mapping[str, Run]) -> list[Picture]:
     """Return the diversity of updates and of gradients, where they were recorded."""
     pictures = []

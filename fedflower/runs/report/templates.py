@@ -43,6 +43,7 @@ tr.suspect .bar i { background: #d55e00 }
 .clients { display: flex; flex-wrap: wrap; justify-content: center; gap: 3px; font-size: 11px }
 .clients span { background: #e9edf2; border-radius: 9px; padding: 1px 7px }
 .edge.suspect, .clients .suspect { background: #b84e00; color: #fff }
+.clients .away { text-decoration: line-through; color: #586574 }
 .views img { display: block; width: 64px; image-rendering: pixelated }
 .views td, .views th { border: 0; padding: 2px 4px }
 </style>
@@ -98,13 +99,16 @@ from {{ "clients, attackers included" if settings.attack != "none" else "unlabel
 {%- if branch.images %}, {{ branch.images | number }} images{% endif %}
 {% if topology != "flat" %}<br>{{ settings["edge-rule"] }}{% endif %}</div><div class="stem"></div>
 <div class="clients">{% for client in branch.clients %}<span
-class="{{ 'suspect' if client.suspect else '' }}"
-title="{{ client.name }}: {{ client.size | number }} images">{{ client.number }}</span>{% endfor %}
+class="{{ 'suspect' if client.suspect else 'away' if client.away else '' }}"
+title="{{ client.name }}: {{ client.size | number }} images{{ ', away' * client.away }}"
+>{{ client.number }}</span>{% endfor %}
 {% if branch.size > branch.clients | length %}
 <small>and {{ (branch.size - branch.clients | length) | number }} more</small>{% endif %}
 </div></div>{% endfor %}</div>
 {% if branches[1] %}<p class="quiet">And {{ branches[1] | number }} more edges.</p>{% endif %}
 {% endif %}
+
+{{ charts("Membership", membership, keyed=false) }}
 
 {{ charts("Accuracy and loss", learning) }}
 
@@ -123,7 +127,7 @@ summary.json.</p>{% endif %}{% endif %}
 {% if rows[0] %}<h2>Dropped and trimmed</h2>
 <p class="quiet">A suspect lost far more of its updates than the typical client or edge did.
 Unusual but honest data can do that too.{% if run.tolerated %} These rules are sure to tolerate
-{{ run.tolerated }} bad client(s).{% endif %}</p>
+{{ run.tolerated }} bad client(s).{% if accomplices %} {{ accomplices }}{% endif %}{% endif %}</p>
 <div class="scroll"><table>
 <tr><th>Client or edge<th>Share of updates trimmed<th>Times dropped<th>Mostly because<th></tr>
 {% for row in rows[0] %}<tr class="{{ 'suspect' if row.suspect else '' }}"><td>{{ row.name }}

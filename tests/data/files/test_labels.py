@@ -37,6 +37,9 @@ def read(tmp_path):
         "sep=;\n;image;label;notes\n0; café.png ;oak;a, b\n1;0042.png;elm\n2;north/may/0.png;N/A",
         'id,image,choice\n1,"C:\\Users\\ann\\d\\north\\may\\Cafe\u0301.PNG",oak\n2,/d/south/may/0042.png,elm',
         "filename, oak, elm\nCafé.PNG, 1, 0\n0042.png, 0.0, 1.0\nnorth/may/0.png, 0, 0",
+        "id,Bild,label\n0,Café.PNG,oak\n1,0042.png,elm",
+        "image,choice\n/data/upload/1/ab12cd30-Caf%C3%A9.PNG,oak\n/data/local-files/?d=0042.png,elm",
+        "file,label\n/mnt/trees/north/may/Café.PNG,oak\n/mnt/trees/south/may/0042.png,elm",
         "photo,oak,elm\nCafé,x,\n0042,,TRUE",
         "path,Baumart\nCafé,oak\npath,Baumart\n0042,elm\n0042,elm\nCafé,",
     ],
@@ -55,6 +58,7 @@ def test_options_name_the_columns_the_folder_and_the_encoding(read):
 def test_numbers_are_labels_as_pandas_writes_them(read):
     assert [*read("file,label\nCafé,1.0\n42,0.0\nnorth/may/0,-1").values()] == ["1", "0"]
     assert [*read("file,label\nCafé,1\n42,-1").values()] == ["1", "-1"]
+    assert [*read("file,label\nCafé,+\n42,-\nnorth/may/0,Na").values()] == ["Na", "+", "-"]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,9 @@ def test_numbers_are_labels_as_pandas_writes_them(read):
     [
         ("Title\n\nfile,label\nCafé,oak\nlost.jpg,elm", "row 5: 'lost.jpg' names no image"),
         ("file,label\nsouth/may/Café.PNG,oak", "row 2: .* names no image"),
+        ("file,label\nd/north/may/0.png,a\nother/south/may/0.png,b", "row 3: .* names no image"),
+        ('file,label,note\n42,oak,"big\nCafé,elm,', "from row 2 on"),
+        ('file,choice\n42,"{""choices"": [""a"", ""b""]}"', "has the labels a and b"),
         ("file,label\n,oak", "row 2: '' names no image"),
         ("file,label\n0.png,oak", "row 2: '0.png' could be north/may/0.png or south/may/0.png"),
         (
@@ -106,3 +113,18 @@ def test_a_run_gets_its_clients_and_splits_from_the_table(tmp_path):
     assert (partition.validation.tolist(), partition.labelled.tolist()) == ([4, 5], [0, 1, 2, 3])
     assert (dataset.train.labels == UNLABELLED).sum() == 4
     assert "4 image(s) such as" in dataset.notes[0]
+
+
+def test_a_lone_test_folder_or_a_second_table_is_the_test_split(tmp_path, read):
+    root = write_tree(tmp_path / "e", "north", "test", "unlabeled", count=1)
+    (tmp_path / "train.csv").write_text("file,label\nnorth/0,a\ntest/0,b")
+    samples = list_folder(root, Reading(labels=f"{tmp_path}/train.csv", layout="clients")).samples
+    assert [each[1:] for each in samples] == [
+        ("train", "a", "north"),
+        ("test", "b", None),
+        ("train", None, None),
+    ]
+    (tmp_path / "train.csv").write_text("file,label\n42,a")
+    (tmp_path / "test.csv").write_text("file,label\nCafé,a")
+    both = Reading(labels=f"{tmp_path}/train.csv+{tmp_path}/test.csv")
+    assert [each.split for each in list_folder(tmp_path / "d", both).samples].count("test") == 1

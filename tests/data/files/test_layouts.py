@@ -22,6 +22,9 @@ DATES = [f"{site}/2026-0{month}-05" for site in ("north", "south") for month in 
         (["train/images", "valid/images"], "look like splits"),
         (["ISIC_2019_Training_Input", "ISIC_2019_Test_Input"], "look like splits"),
         (["trainImages", "testImages"], "look like splits"),
+        (["train", "public_test", "private_test"], "look like splits"),
+        (["train", "predict"], "look like splits"),
+        (["client-1/car", "client-1/train/x", "client-2/car"], "a class or a split"),
         (DATES, "look like dates"),
         (["20260105", "20260106"], "look like dates"),
         (["cam/January", "cam/February"], "look like dates"),
@@ -78,6 +81,18 @@ def test_kaggles_doubled_splits_beside_a_folder_to_predict(tmp_path):
     assert (dataset.classes, len(dataset.train), len(dataset.test)) == (("apple", "pear"), 6, 6)
 
 
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["x/train/a", "x/train/b", "x/test/a", "x/test/b", "x/x/train/a", "x/x/test/b"],
+        ["cells/a", "cells/b", "cells/cells/a", "cells/cells/b"],
+        ["data/train/a", "data/train/b", "data/test/a", "data/test/b", "figures"],
+    ],
+)
+def test_nested_copies_and_a_data_folder_beside_others_add_no_class(tmp_path, folders):
+    assert load_own(write_tree(tmp_path / "d", *folders)).classes == ("a", "b")
+
+
 def test_clients_that_are_only_guessed_are_named_in_a_warning(tmp_path):
     root = write_tree(tmp_path / "d", "cat/in", "cat/out", "dog/in", "dog/out")
     assert "cat, dog are taken for clients" in load_own(root).notes[0]
@@ -122,6 +137,11 @@ def test_a_table_that_contradicts_the_folders_stops_the_run(tmp_path):
     with pytest.raises(InputError, match=r"do not agree.*Try: --labels .*labels\.csv"):
         load_own(root)
     assert load_own(root, Reading(layout="classes")).classes == ("north", "south")
+    (root / "labels.csv").write_text("file,label\n0.png,a\n1.png,b")
+    with pytest.raises(InputError, match="do not agree"):
+        load_own(root)
+    (root / "labels.csv").write_text("\n".join(["file,fold", *rows]))
+    assert "the classes are the folders" in load_own(root).notes[0]
     (root / "labels.csv").write_text("file,label\nnorth/0.png,0\nsouth/0.png,1")
     assert load_own(root).classes == ("north", "south")
     (root / "labels.csv").rename(root / "labels.xlsx")

@@ -44,7 +44,10 @@ def test_a_report_that_is_not_valid_is_refused(text):
 
 def test_bulky_metrics_are_left_out_so_that_the_report_fits():
     bulky = {"losses": np.random.default_rng(0).random(10**5).tolist()}
-    sent = [ClientResult(Place(*AT), "client-0", 3, metrics) for metrics in (bulky, {"loss": 1.0})]
+    sent = [
+        ClientResult(Place("edge-0", k), "client-0", 3, metrics)
+        for k, metrics in enumerate((bulky, {"loss": 1.0}), 1)
+    ]
     record, report = edge_report.pack(RoundReport(sent)), RoundReport()
     assert len(record["json"]) < 1000
     edge_report.merge(record, report, "edge-0", MEMBERS)

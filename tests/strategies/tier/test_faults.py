@@ -179,9 +179,11 @@ def test_a_rules_output_is_checked():
 class Slow(InProcessGrid):
     """Holds back the first message's reply, then offers it with every later one."""
 
+    is_late = False
+
     def pull_messages(self, message_ids):
         return super().pull_messages(
-            {*message_ids} - {"1"} if "1" in message_ids else ["1", *message_ids]
+            {*message_ids, "1"} if self.is_late else {*message_ids} - {"1"}
         )
 
 
@@ -191,6 +193,7 @@ def test_a_late_reply_is_dropped_and_never_enters_the_next_round():
     state, report = strategy.train_round(grid, RoundState(0, {"w": f32(0)}), None, 0.05)
     assert state.arrays["w"] == 101
     assert report.failures[0][1:] == ("node 2", "no reply within 0.05 s")
+    grid.is_late = True
     assert strategy.train_round(grid, state, None, 0.05)[0].arrays["w"] == 200.5
 
 

@@ -36,7 +36,7 @@ def test_a_quorum_of_two_uses_the_others_names_both_and_takes_no_late_reply(capl
     strategy = HierarchicalStrategy(1, edge_quorum=2, fraction_evaluate=0)
     assert final(strategy, four_clients(), f32(0), rounds=2, timeout=0.05) == 4
     assert caplog.text.count("dropped node 4: OSError: disk on fire") == 2
-    assert caplog.text.count("dropped node 5: no reply within 0.05 s") == 2
+    assert caplog.text.count("dropped node 5: no reply within 0.05 s") == 1  # then it is left alone
 
 
 def test_a_quorum_of_three_fails_in_bounded_time(caplog):

@@ -1,0 +1,64 @@
+"""``fedflower status``."""
+
+import time
+from datetime import timedelta
+
+import click
+
+from fedflower.cli.tables import print_table
+from fedflower.core.files import Record, absolute, to_json
+from fedflower.errors import plain
+
+MOST_ROWS = 200
+
+
+@click.command()
+@click.argument("folder", metavar="RUN")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every node.")
+def status(folder: str, as_json: bool) -> None:
+    """Show a run's round, and each node's edge, state, last reply and last error.
+
+    It reads the run folder, and opens no port.
+    """
+    from fedflower.runs.overview import overview
+
+    found = overview(absolute(folder))
+    if as_json:
+        click.echo(to_json(found, indent=2).decode(), nl=False)
+        return
+    click.echo(plain(_headline(found)))
+    nodes = list(found["nodes"].items())
+    if len(nodes) > MOST_ROWS:  # those in trouble first
+        nodes.sort(key=lambda pair: (pair[1]["state"] == "idle", not pair[1]["last_error"]))
+    rows = [
+        [name, node["edge"] or "-", node["state"], *_last(node)] for name, node in nodes[:MOST_ROWS]
+    ]
+    if rows:
+        print_table(["node", "edge", "state", "last reply", "last error"], rows, to_the_left=True)
+    if len(nodes) > MOST_ROWS:
+        click.echo(f"And {len(nodes) - MOST_ROWS:,} more; --json lists them all.")
+
+
+def _headline(found: Record) -> str:
+    parts = [found["state"].capitalize()]
+    if found["round"]:
+        parts.append(f"round {found['round']}" + f" of {found['rounds']}" * bool(found["rounds"]))
+    if found["state"] == "running" and found["round_began"]:
+        so_far = (
+            f"{found['answered']:,} of the {found['asked']:,} messages sent so far are answered"
+        )
+        parts.append(f"for {_since(found['round_began'])}; {so_far}")
+    if found["accuracy"] is not None:
+        parts.append(f"accuracy {found['accuracy']:.2%}")
+    return ", ".join(parts) + (f": {found['detail']}" if found["detail"] else "")
+
+
+def _last(node: Record) -> tuple[str, str]:
+    reply = f"round {node['last_reply_round']}" if node["last_reply_round"] else "-"
+    reply += f", {_since(node['last_reply'])} ago" if node["last_reply"] else ""
+    error = f"round {node['last_error_round']}: " if node["last_error_round"] else ""
+    return reply, error + node["last_error"] if node["last_error"] else "-"
+
+
+def _since(moment: float) -> timedelta:
+    return timedelta(seconds=max(0, round(time.time() - moment)))

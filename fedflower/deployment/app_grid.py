@@ -1,0 +1,137 @@
+"""The Grid that an app's ServerApp gets: its nodes are the clients, and it knows their edges."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from flwr.app import ConfigRecord, Message, MessageType
+
+from fedflower.deployment import edge_options
+from fedflower.deployment.grpc_nodes import GrpcNodes
+from fedflower.deployment.membership import Membership
+from fedflower.deployment.relayed_grid import RelayedGrid
+from fedflower.engines.base_grid import BaseGrid
+from fedflower.engines.grpc import protocol
+from fedflower.engines.grpc.identity import Identity
+from fedflower.engines.internals.flower_apps import empty_run
+from fedflower.engines.watched import watched
+from fedflower.runs.deployment import ACCOMPLICES
+from fedflower.runs.status import Status
+from fedflower.strategies import tier
+
+WAIT_SECONDS = 0.05
+
+
+class AppGrid(BaseGrid):
+    """A ``HierarchicalStrategy`` asks it for ``live_topology``, and then talks to the edges."""
+
+    def __init__(
+        self, nodes: GrpcNodes, membership: Membership, status: Status, say: Callable[[str], None]
+    ) -> None:
+        self._nodes, self._membership, self._status, self._say = nodes, membership, status, say
+        relayed: Any = RelayedGrid(nodes.grid, self._edge_of)
+        self._grid: Any = watched(relayed, status, lambda node: str(Identity.of_node(node)))
+        self._strategy: tier.EdgeOptions | None = None
+        self._topology, self._lock = membership.topology(), threading.Lock()
+        self.set_run(empty_run(protocol.RUN_ID))
+
+    def live_topology(self, strategy: Any, edges: int, *, at_edges: bool) -> tier.Topology | None:
+        """Return who is behind each real edge for the next round, if there are real edges.
+
+        Unless ``at_edges``, the strategy aggregates each edge's clients in the cloud's process.
+        """
+        if not self._nodes.real_edges:
+            return None
+        least = max(strategy.min_available_nodes or 0, strategy.min_train_nodes)
+
+        def shortage(topology: tier.Topology) -> str | None:
+            is_enough = len(topology.clients) >= least
+            return (
+                strategy.shortage(topology) if is_enough else f"the strategy, which needs {least}"
+            )
+
+        with self._lock:
+            self._membership.next_round(shortage)
+            self._topology = topology = self._membership.topology()
+        if strategy is not self._strategy:
+            self._strategy = strategy
+            self._introduce(strategy, edges, at_edges)
+        return topology if at_edges else tier.Topology(topology.clients, is_live=True)
+
+    def get_node_ids(self) -> list[int]:
+        """Return the clients that are ready just now."""
+        with self._lock:
+            self._membership.look()
+            self._topology = self._membership.topology()
+        return list(self._topology.by_node)
+
+    def is_available(self, node_id: int) -> bool:
+        """Tell whether a node, or a client's edge, can take a message."""
+        return self._nodes.links.is_available(self._edge_of(node_id) or node_id)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Send messages to clients, or a strategy's to its edges."""
+        ids = []
+        for message in messages:
+            if (
+                self._strategy
+                and message.metadata.dst_node_id in self._topology.edge_nodes.values()
+            ):
+                described = edge_options.described(self._strategy)
+                message.content[edge_options.RECORD] = ConfigRecord({"json": described})
+            self._note_round(message)
+            ids += self._grid.push_messages([message])
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Hand over the replies that have come, once."""
+        return list(self._grid.pull_messages(message_ids))
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Return the replies that come in time, in the order of the clients' ids."""
+        end = time.monotonic() + (math.inf if timeout is None else timeout)
+        waiting, replies = set(self.push_messages(messages)), []
+        while waiting and time.monotonic() < end:
+            self.wait_for_reply(min(waiting), WAIT_SECONDS)
+            replies += self.pull_messages(waiting)
+            waiting -= {reply.metadata.reply_to_message_id for reply in replies}
+        for message_id in waiting:
+            self.abandon(message_id)
+        return sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+
+    def wait_for_reply(self, message_id: str, seconds: float) -> None:
+        """Return once the reply may have come, or after ``seconds``."""
+        self._grid.wait_for_reply(message_id, seconds)
+
+    def abandon(self, message_id: str) -> None:
+        """Give up on a message."""
+        self._grid.abandon(message_id)
+
+    def _edge_of(self, node_id: int) -> int | None:
+        client = self._topology.by_node.get(node_id)
+        return self._topology.edge_nodes.get(client.edge) if client else None
+
+    def _note_round(self, message: Message) -> None:
+        if message.metadata.message_type == MessageType.TRAIN:
+            each = (
+                record.get("server-round") for record in message.content.config_records.values()
+            )
+            stated = next((number for number in each if isinstance(number, int)), None)
+            if stated not in (None, self._status.round):
+                self._status.begin_round(stated or 0)
+
+    def _introduce(self, strategy: object, edges: int, at_edges: bool) -> None:
+        name, real = type(strategy).__name__, len(self._topology.edges)
+        if real != edges:
+            self._say(f"Warning: {name} has edges={edges}, and {real} real edge(s) have clients")
+        if at_edges:
+            self._say(f"{name} aggregates at the real edges. {ACCOMPLICES}")
+        else:
+            self._say(
+                f"Warning: {name} overrides a hook that sees each client's message, so the edges "
+                "pass all updates on, and the cloud aggregates for them"
+            )

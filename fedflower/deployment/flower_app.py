@@ -1,0 +1,113 @@
+"""Somebody's own Flower app: loading it at a node, and the spec that its messages carry."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from flwr.app import ConfigRecord, Message
+from pydantic import BaseModel, ValidationError
+
+from fedflower.config.resolution import read_toml
+from fedflower.config.settings import Value
+from fedflower.core.files import absolute
+from fedflower.core.import_paths import is_plugin, pinned
+from fedflower.core.plugins import load
+from fedflower.engines.grpc.codec import ROOM
+from fedflower.engines.internals import flower_apps
+from fedflower.errors import InputError, choose_from, setting_error
+
+App = TypeVar("App")
+RECORD = ROOM  # an app's replies may be far larger than its messages
+
+
+class AppSpec(BaseModel):
+    """What the cloud of an app tells every node. ``run`` differs from one run to the next."""
+
+    run: str
+    name: str | None
+    run_config: dict[str, Value]
+    clients: int | None
+    deadline: float
+
+    def record(self) -> ConfigRecord:
+        """Return the spec as a message carries it."""
+        return ConfigRecord({"json": self.model_dump_json()})
+
+    @classmethod
+    def of(cls, message: Message) -> "AppSpec | None":
+        """Return a message's spec, if it is from the cloud of an app."""
+        record: Any = message.content.get(RECORD)
+        return None if record is None else _parsed(str(record.get("json")))
+
+
+@functools.lru_cache(maxsize=1)
+def _parsed(text: str) -> AppSpec:
+    try:
+        return AppSpec.model_validate_json(text)
+    except ValidationError:
+        raise InputError("the parent's app has a spec that this fedflower cannot read.") from None
+
+
+@dataclass(frozen=True)
+class FlowerApp:
+    """An app's folder with its ``pyproject.toml``, or one component as ``MODULE:NAME``."""
+
+    given: str
+    name: str | None = None
+    components: dict[str, str] | None = None
+    defaults: flower_apps.RunConfig | None = None
+
+    @classmethod
+    def find(cls, given: str) -> "FlowerApp":
+        """Read what ``--app`` names. No code runs yet."""
+        if not (folder := absolute(given)).is_dir():
+            if not is_plugin(given):
+                advice = "give a Flower app's folder, or write MODULE:NAME or FILE.py:NAME."
+                raise setting_error("app", given, advice)
+            return cls(given)
+        project: Any = read_toml(folder / "pyproject.toml", "app")
+        try:
+            app = project["tool"]["flwr"]["app"]
+            components = {key: str(app["components"][key]) for key in ("serverapp", "clientapp")}
+            defaults = flower_apps.flattened(app.get("config", {}))
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            advice = (
+                "its pyproject.toml needs serverapp and clientapp in [tool.flwr.app.components]"
+            )
+            raise setting_error(
+                "app", given, f"{advice}, and plain values as config ({error})."
+            ) from None
+        return cls(str(folder), project.get("project", {}).get("name"), components, defaults)
+
+    def load(self, kind: type[App]) -> App:
+        """Import the ServerApp or the ClientApp."""
+        spec = pinned(self.given)
+        if self.components:
+            sys.path.insert(0, str(Path(self.given)))  # as Flower does
+            spec = self.components[kind.__name__.lower()]
+        plugin = load("app", spec)
+        if not isinstance(plugin.target, kind):
+            raise plugin.refusal(
+                f"it is a {type(plugin.target).__name__}, not a Flower {kind.__name__}."
+            )
+        return plugin.target
+
+    def run_config(self, given: Sequence[str]) -> flower_apps.RunConfig:
+        """Return the app's run config, with the values of ``--run-config``."""
+        try:
+            overrides = flower_apps.overrides_of(list(given))
+        except Exception as error:  # of click, TOML and the file system
+            raise setting_error("run-config", " ".join(given), str(error)) from None
+        if given and not overrides:
+            raise setting_error(
+                "run-config", " ".join(given), "write it as KEY=VALUE, or FILE.toml."
+            )
+        known = overrides if self.defaults is None else self.defaults
+        for key in sorted(overrides.keys() - known.keys()):
+            raise setting_error(
+                "run-config", key, f"the app has no such key; {choose_from(key, known)}"
+            )
+        return known | overrides

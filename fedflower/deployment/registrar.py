@@ -1,0 +1,129 @@
+"""One parent's clients: who has answered the question of discovery, and with which size.
+
+Nobody is waited for, beyond a moment. A newcomer may take minutes to load its images.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from flwr.serverapp import Grid
+
+from fedflower.deployment import discovery
+from fedflower.deployment.discovery import Sidelined
+from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE
+from fedflower.runs.deployment import Registration
+
+GRACE_SECONDS, POLL_SECONDS, WATCH_SECONDS, RETRY_SECONDS = 2.0, 0.002, 0.1, 30.0
+
+
+class Registrar:
+    """Asks the nodes that are clients. ``id_of`` gives a node's client id, if that is known.
+
+    ``grid`` adds the run's spec to each message. Until there is one, nobody is asked.
+    """
+
+    def __init__(
+        self,
+        grid: Grid | None,
+        is_client: Callable[[int], bool],
+        id_of: Callable[[int], int | None],
+    ) -> None:
+        self.grid, self._is_client, self._id_of = grid, is_client, id_of
+        self._known: dict[int, Registration] = {}
+        self._unfit: dict[int, tuple[str, float]] = {}
+        self._open: dict[int, tuple[str, float]] = {}
+        self._present: set[int] = set()
+        self._lock = threading.RLock()
+
+    def roll_call(
+        self, *, asks_again: bool
+    ) -> tuple[dict[int, Registration], dict[int, Sidelined]]:
+        """Return the nodes that can take a message, and the others.
+
+        With ``asks_again``, each states its size anew. A slow one keeps its last.
+        """
+        with self._lock:
+            self._ask(again=asks_again)
+            while asks_again and self._is_waiting():
+                time.sleep(POLL_SECONDS)
+                self._collect()
+            ready = {node: each for node, each in self._known.items() if self._is_available(node)}
+            others = dict.fromkeys(self._open.keys() - self._known.keys(), Sidelined("loading"))
+            others |= dict.fromkeys(self._known.keys() - ready.keys(), Sidelined("busy"))
+            return ready, others | {
+                n: Sidelined("unfit", why) for n, (why, _) in self._unfit.items()
+            }
+
+    def begin_anew(self, grid: Grid) -> None:
+        """Forget every answer, as the run or its spec is another."""
+        with self._lock:
+            self.grid = grid
+            self._known.clear()
+            self._unfit.clear()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Ask newcomers at once, from another thread, so that they are ready for the next round."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(WATCH_SECONDS):
+                with self._lock:
+                    self._ask(again=False)
+
+        thread = threading.Thread(target=watch, name="fedflower-registrar", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _ask(self, *, again: bool) -> None:
+        if self.grid is None:
+            return
+        nodes, now = set(filter(self._is_client, self.grid.get_node_ids())), time.monotonic()
+        self._collect()
+        self._known = {node: each for node, each in self._known.items() if node in nodes}
+        for node in self._open.keys() - nodes:
+            self._drop(self._open.pop(node)[0])
+        # A node that was unfit has mostly left. Its reason is kept for a while, to be reported.
+        self._unfit = {n: each for n, each in self._unfit.items() if now < each[1] + RETRY_SECONDS}
+        for node in sorted(nodes - self._open.keys()):
+            is_due = (
+                again and self._is_available(node) if node in self._known else self._is_new(node)
+            )
+            if is_due:
+                for message_id in self.grid.push_messages(
+                    [discovery.query(node, self._id_of(node))]
+                ):
+                    self._open[node] = message_id, now
+        self._present = nodes
+
+    def _is_waiting(self) -> bool:
+        return any(time.monotonic() < sent + GRACE_SECONDS for _, sent in self._open.values())
+
+    def _is_new(self, node: int) -> bool:
+        return node not in self._unfit or node not in self._present
+
+    def _collect(self) -> None:
+        asked = {message_id: node for node, (message_id, _) in self._open.items()}
+        for reply in self.grid.pull_messages(list(asked)) if self.grid and asked else ():
+            node, roll = asked[reply.metadata.reply_to_message_id], discovery.roll_in(reply)
+            del self._open[node]
+            self._known.pop(node, None)
+            self._unfit.pop(node, None)
+            if not isinstance(roll, str) and len(roll.ready) == 1:
+                self._known[node] = roll.ready[0]
+            elif not (reply.has_error() and reply.error.code == NODE_UNAVAILABLE):
+                why = roll if isinstance(roll, str) else "it does not say who it is"
+                self._unfit[node] = why, time.monotonic()
+
+    def _drop(self, message_id: str) -> None:
+        if abandon := getattr(self.grid, "abandon", None):
+            abandon(message_id)
+
+    def _is_available(self, node: int) -> bool:
+        return bool(getattr(self.grid, "is_available", lambda _: True)(node))

@@ -1,0 +1,54 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedflower.cli.main import main
+from tests.helpers import ROOT, tiny_run
+
+WATCH = """
+import json, time
+from fedflower.runs.overview import overview
+class Watch:
+    def on_round_end(self, run, metrics):
+        while (seen := overview(run.path))["round"] != metrics["round"] or not seen["asked"] == seen["answered"] == 8:
+            time.sleep(0.05)
+        json.dump(seen, open("seen.json", "w"))
+"""
+
+
+def status(capsys, *arguments):
+    capsys.readouterr()
+    main(["status", *arguments])
+    return capsys.readouterr().out
+
+
+def test_a_simulation_shows_its_round_and_its_nodes_while_it_runs():
+    Path("watch.py").write_text(WATCH)
+    tiny_run(rounds=1, callbacks="watch.py:Watch")
+    seen = json.loads(Path("seen.json").read_text())
+    assert (seen["state"], seen["round"], seen["rounds"]) == ("running", 1, 1)
+    clients = [node for name, node in seen["nodes"].items() if name.startswith("client")]
+    assert [node["edge"] for node in clients] == ["edge-0"] * 3 + ["edge-1"] * 3
+    assert sum(node["last_reply"] is not None for node in clients) >= 4
+
+
+def test_it_names_the_last_error_and_notices_a_run_that_was_killed(capsys):
+    run = tiny_run(out="a", fraction_dropouts=0.3)
+    line = next(line for line in reversed(run.metrics) if line["dropped"])
+    shown = status(capsys, "a")
+    assert shown.startswith(f"Completed, round 4 of 4, accuracy {run.accuracy:.2%}")
+    assert f"round {line['round']}: {line['dropped'][-1]['reason']}" in shown
+    left = json.loads(Path("a/status.json").read_text()) | {"state": "running", "updated": 0}
+    Path("a/status.json").write_text(json.dumps(left))
+    assert "it was killed" in status(capsys, "a")
+
+
+def test_a_released_run_has_a_status_too_and_another_folder_none(capsys):
+    shutil.copytree(ROOT / "tests/runs/format-1", "old")
+    found = json.loads(status(capsys, "old", "--json"))
+    assert (found["round"], found["nodes"]["client-0"]["edge"]) == (2, "edge-0")
+    with pytest.raises(SystemExit):
+        main(["status", "."])
+    assert "not a run folder" in capsys.readouterr().err

@@ -1,0 +1,228 @@
+"""Somebody's own Flower app, on real edges."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import FedAdam
+
+from fedflower import InputError
+from fedflower.cli.main import main
+from fedflower.config.resolution import resolve
+from fedflower.deployment import edge_options
+from fedflower.deployment.app_cloud import serve_app
+from fedflower.deployment.flower_app import FlowerApp
+from fedflower.engines.in_process import InProcessGrid
+from fedflower.strategies import Clip, HierarchicalStrategy, Krum, Sparsify
+from tests.deployment import threads
+from tests.deployment.fleet import Fleet
+from tests.deployment.threads import free_port
+from tests.engines.grpc.peers import in_thread
+from tests.helpers import ROOT, commands_in, shell
+
+APP = """
+import json, numpy as np
+from flwr.app import *
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import *
+from fedflower.strategies import *
+
+def midrange(updates, counts):
+    return (np.min(updates, axis=0) + np.max(updates, axis=0)) / 2
+
+def worst(records, key):
+    return MetricRecord({"worst": max(each["metrics"]["k"] for each in records)})
+
+class Counting(HierarchicalStrategy):
+    def aggregate_train(self, server_round, replies):
+        assert len(replies) == 4
+        return super().aggregate_train(server_round, replies)
+
+client, server = ClientApp(), ServerApp()
+
+@client.train()
+def train(message, context):
+    k, [w] = context.node_config["partition-id"], message.content["arrays"].to_numpy_ndarrays()
+    w = w + message.content["config"]["lr"] * (k**2 / context.node_config["num-partitions"] - w)
+    metrics = MetricRecord({"num-examples": k + 1, "rows": k + 1, "k": k})
+    return Message(RecordDict({"arrays": ArrayRecord([w]), "metrics": metrics}), reply_to=message)
+
+@client.evaluate()
+def evaluate(message, context):
+    k = context.node_config["partition-id"]
+    return Message(RecordDict({"metrics": MetricRecord({"num-examples": 1, "rows": 1, "k": k})}), reply_to=message)
+
+@client.query("table")
+def table(message, context):
+    if context.node_config["partition-id"] == 1:
+        raise KeyError("no table")
+    return Message(RecordDict({"table": ArrayRecord([np.ones(10**6)])}), reply_to=message)
+
+@server.main()
+def main(grid, context):
+    config = ConfigRecord({"lr": 0.5})
+    result = eval(context.run_config["strategy"]).start(grid, ArrayRecord([np.zeros(3)]), 2, train_config=config)
+    asked = [Message(RecordDict(), node, "query.table") for node in grid.get_node_ids()]
+    tables = [x.error.reason if x.has_error() else x.content["table"]["0"].shape for x in grid.send_and_receive(asked)]
+    found = [result.arrays.to_numpy_ndarrays()[0].round(9).tolist(), dict(result.evaluate_metrics_clientapp[2]), tables]
+    json.dump(found, open(context.run_config["out"], "w"), sort_keys=True)
+"""
+PROJECT = """
+project.name = "mine"
+[tool.flwr.app]
+components = {serverapp = "own_app:server", clientapp = "own_app:client"}
+config = {strategy = "", out = "", nested = {size = 1}}
+"""
+
+
+@pytest.fixture
+def app():
+    Path("mine").mkdir()
+    Path("mine/own_app.py").write_text(APP)
+    Path("mine/pyproject.toml").write_text(PROJECT)
+    yield FlowerApp.find("mine")
+    sys.modules.pop("own_app", None)
+
+
+def hosted(app, strategy, behind=(0, 0, 1, 1), rule=None):
+    port, ports, said = free_port(), {edge: free_port() for edge in set(behind) - {None}}, []
+    nodes = [threads.edge(edge, port, ports[edge], rule) for edge in ports]
+    nodes += [threads.client(k, ports.get(e, port), "mine") for k, e in enumerate(behind)]
+    config = [f'strategy="{strategy}"', "out='real.json'"]
+    settings = resolve({"clients": len(behind), "deadline": 30})
+    return in_thread(serve_app, app, config, settings, str(port), None, said.append), nodes, said
+
+
+@pytest.mark.parametrize(
+    ("strategy", "rule", "says"),
+    [
+        (
+            "HierarchicalStrategy(2, 2, edge_rule=Clip(radius=1) + Median(), weighted_by_key='rows', "
+            "edge_compression=Sparsify(keep=0.7), evaluate_metrics_aggr_fn=worst)",
+            None,
+            "at the real edges",
+        ),
+        ("HierarchicalStrategy(2, fraction_train=0.1, min_train_nodes=3)", None, "at the real"),
+        ("HierarchicalStrategy(2, edge_rule=midrange)", "mine/own_app.py:midrange", "at the real"),
+        ("Counting(2, 2)", None, "the cloud aggregates for them"),
+        ("FedAvg()", None, "has finished"),
+        ("GroupedStrategy(2)", None, "has finished"),
+    ],
+    ids=["options", "sampling", "own rule", "subclass", "flower's", "grouped"],
+)
+def test_an_app_gives_what_it_gives_in_a_simulation(app, strategy, rule, says):
+    config = {"strategy": strategy, "out": "simulated.json"}
+    grid = InProcessGrid(app.load(ClientApp), 4, config)
+    app.load(ServerApp)(grid, Context(1, 1, {}, RecordDict(), config))
+    cloud, nodes, said = hosted(app, strategy, rule=rule)
+    cloud.result(60)
+    assert [node.result(30) for node in nodes] == [None] * 6
+    assert Path("real.json").read_text() == Path("simulated.json").read_text()
+    assert any(says in line for line in said)
+
+
+def test_clients_may_dial_the_cloud_of_an_app(app, capsys):
+    cloud, nodes, _ = hosted(app, "HierarchicalStrategy(2)", behind=[None] * 4)
+    main(["status", str(cloud.result(60))])
+    assert [node.result(30) for node in nodes] == [None] * 4
+    assert "Completed, round 2" in capsys.readouterr().out
+
+
+def test_an_edge_builds_only_our_rules_from_data():
+    strategy = HierarchicalStrategy(
+        edge_rule=Clip() + Krum(f=np.int64(1)), client_compression=Sparsify()
+    )
+    rebuilt = edge_options.rebuilt(text := edge_options.described(strategy), None)
+    assert (rebuilt.edge_rule, rebuilt.client_compression) == (Clip() + Krum(f=1), Sparsify())
+    with pytest.raises(InputError, match="RoundError, which is not built into"):
+        edge_options.rebuilt(text.replace("Krum", "RoundError"), None)
+    flowers = edge_options.described(HierarchicalStrategy(edge_rule=FedAdam()))
+    with pytest.raises(InputError, match=r"its own \(FedAdam\).*--edge-rule"):
+        edge_options.rebuilt(flowers, None)
+    with pytest.raises(InputError, match="but the app's is FedAdam"):
+        edge_options.rebuilt(flowers, "median")
+    own = edge_options.rebuilt(flowers, "flwr.serverapp.strategy:FedAdam,eta=0.5")
+    assert own.edge_rule.eta == 0.5
+
+
+def test_the_run_config_is_read_as_flwr_run_reads_it(app):
+    Path("more.toml").write_text("nested.size = 3")
+    assert app.run_config(["nested.size=2 out='a b'"]) == {
+        "strategy": "",
+        "out": "a b",
+        "nested.size": 2,
+    }
+    assert app.run_config(["more.toml"])["nested.size"] == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--app mine --run-config stratgy=1", "Did you mean 'strategy'"),
+        ("--app mine --run-config out=text", "invalid format"),
+        ("--app mine --rounds 3", "an app has its own --run-config"),
+        ("--run-config a=1", "is for --app"),
+        ("--app .", "pyproject.toml"),
+        ("--app mine/own_app.py:client", "not a Flower ServerApp"),
+    ],
+)
+def test_a_cloud_that_cannot_run_the_app_says_why(app, flags, words, capsys):
+    with pytest.raises(SystemExit):
+        main(["cloud", "--listen=1", "--insecure", *flags.split()])
+    assert words in capsys.readouterr().err
+
+
+def test_a_client_without_the_app_is_told_so(app):
+    port = free_port()
+    cloud = in_thread(serve_app, app, [], resolve({"deadline": 3}), str(port), None, print)
+    with pytest.raises(InputError, match="runs the Flower app 'mine'"):
+        threads.client(0, port).result(30)
+    assert "did not join" in str(cloud.exception(30))
+
+
+def test_hosting_an_app_imports_no_torch():
+    modules = "cli.main", "deployment.app_cloud", "deployment.client_host", "runs.overview"
+    code = f"import sys, {', '.join(f'fedflower.{m}' for m in modules)}; assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "clients"), [("examples/sklearn-app", 6), ("tests/deployment/torch-app", 4)]
+)
+def test_quickstart_apps_give_the_same_arrays_over_real_edges_as_under_flwr_run(
+    flwr, folder, clients
+):
+    nodes = f"num-supernodes={clients} client-resources-num-cpus=1 init-args-num-cpus=1"
+    out = f"out='{Path('flwr.npz').absolute()}'"
+    shown = flwr("run", ROOT / folder, "--stream", "-c", out, "--federation-config", nodes)
+    assert Path("flwr.npz").exists(), shown
+    with Fleet(2, clients) as fleet:
+        fleet.cloud(f"--app {ROOT / folder} --clients {clients} --run-config \"out='real.npz'\"")
+        fleet.edge(0), fleet.edge(1)
+        for k in range(clients):
+            fleet.client(k, [2 * k // clients], f"--app {ROOT / folder}")
+        fleet.require_a_good_end()
+    with np.load("flwr.npz") as simulated, np.load("real.npz") as real:
+        assert real.files == simulated.files
+        assert real["arr_0"].any()
+        for name in real.files:
+            np.testing.assert_allclose(
+                real[name], simulated[name], rtol=1e-12 * (name == "metrics")
+            )
+
+
+@pytest.mark.slow
+def test_the_manuals_example_runs():
+    script = commands_in("docs/own-app.md")[0].replace("examples/", f"{ROOT}/examples/")
+    script = script.replace("$((9101 + k / 3))", "$((k < 3 ? 9101 : 9102))")
+    for port in ("9100", "9101", "9102"):
+        script = script.replace(port, str(free_port()))
+    assert "aggregates at the real edges" in shell(script)
+    assert np.load("wine.npz")["arr_0"].shape == (3, 13)
