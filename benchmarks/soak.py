@@ -3,7 +3,8 @@
 python benchmarks/soak.py [--rounds 300] [--faults 100] [--seed 0]
 
 3 edges and 12 clients, each of which lists all edges as parents. At two thirds of the rounds, one
-edge is lost for good. Clients host a NumPy app, so that 16 processes fit on a small machine.
+edge is lost for good. The cloud is killed only in the first third. Clients host a NumPy app, so
+that 16 processes fit on a small machine.
 """
 
 import argparse
@@ -160,7 +161,8 @@ def soak(fleet: Fleet, rounds: int, faults: int, seed: int) -> None:
             victim = None
             while victim is None:
                 [kind] = rng.choices(list(FAULTS), list(FAULTS.values()))
-                victim = inject(fleet, kind, rng, lost)
+                is_spared = kind == "kill cloud" and now > rounds // 3  # to show its memory
+                victim = None if is_spared else inject(fleet, kind, rng, lost)
             done[kind] += 1
             if kind.endswith("edge"):
                 deaths.append((kind, time.time(), now, fleet.behind(victim)))

@@ -143,11 +143,11 @@ class RoundStrategy(Options, Strategy):
                 state = dataclasses.replace(state, topology=topology)
                 state, report = self.train_round(grid, state, train_config, timeout)
                 result.arrays = to_record(state.arrays)
-                _log_warnings(state.round, report)
+                _publish(grid, state.round, report)
                 keep(result.train_metrics_clientapp, "Training: Aggregated", report.metrics)
                 stop_if_lost(state, report)
                 report = self.evaluate_round(grid, state, evaluate_config, timeout)
-                _log_warnings(state.round, report)
+                _publish(grid, state.round, report)
                 keep(result.evaluate_metrics_clientapp, "Evaluation: Aggregated", report.metrics)
                 evaluate_centrally()
         except RoundError as error:
@@ -174,6 +174,7 @@ class RoundStrategy(Options, Strategy):
         server_round, arrays = state.round + 1, to_record(state.arrays)
         children = self._open(server_round, from_record(arrays), topology, memory, request)
         current = children.round
+        current.timeout = timeout
         current.is_available = functools.partial(self._stragglers.is_available, grid)
         current.own_loop, current.faults, current.observer = True, faults, observer or Observer()
         try:
@@ -197,6 +198,7 @@ class RoundStrategy(Options, Strategy):
     ) -> RoundReport:
         """Have clients evaluate the model of ``state``, which ``train_round`` returned."""
         children = self._open_evaluation = self._evaluation(state.round)
+        children.round.timeout = timeout
         arrays, config = to_record(state.arrays), ConfigRecord(dict(config or {}))
         try:
             messages = self.configure_evaluate(state.round, arrays, config, grid)
@@ -355,6 +357,13 @@ def _log_bound(bound: Bound) -> None:
         log.info("\t%s", bound.statement)
     for warning in bound.warnings:
         log.warning("%s", warning)
+
+
+def _publish(grid: Grid, server_round: int, report: RoundReport) -> None:
+    """Log a round's warnings. A Grid with real edges is also told who replied behind them."""
+    _log_warnings(server_round, report)
+    if on_report := getattr(grid, "on_report", None):
+        on_report(server_round, report)
 
 
 def _log_warnings(server_round: int, report: RoundReport) -> None:

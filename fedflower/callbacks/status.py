@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedflower.core.files import Record
 from fedflower.engines.watched import watched
 from fedflower.runs.result import Run
-from fedflower.runs.status import IDLE, Status
+from fedflower.runs.status import AWAY, IDLE, Status
 from fedflower.server.callback import Callback
 from fedflower.server.setup import Server
 from fedflower.strategies import tier
@@ -26,7 +26,9 @@ class StatusFile(Callback):
     def on_run_start(self, run: Run) -> None:
         self.status.round = run.summary["round"]
         for name, node in (Status.load(run.path) or Status()).nodes.items() if run.metrics else ():
-            self.status.nodes[name] = dataclasses.replace(node, state=IDLE)
+            self.status.nodes[name] = dataclasses.replace(
+                node, state=node.state if node.state in (AWAY, "revoked") else IDLE
+            )
         self._writing.enter_context(self.status.published(run.path))
 
     def watching(self, grid: Grid) -> Grid:

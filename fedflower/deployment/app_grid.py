@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, MessageType
+from flwr.app import ConfigRecord, Error, Message, MessageType
 
 from fedflower.deployment import edge_options
 from fedflower.deployment.grpc_nodes import GrpcNodes
@@ -16,12 +16,13 @@ from fedflower.engines.base_grid import BaseGrid
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.internals.flower_apps import empty_run
+from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE
 from fedflower.engines.watched import watched
 from fedflower.runs.deployment import ACCOMPLICES
 from fedflower.runs.status import Status
 from fedflower.strategies import tier
 
-WAIT_SECONDS = 0.05
+WAIT_SECONDS, FRESH_SECONDS = 0.05, 0.5
 
 
 class AppGrid(BaseGrid):
@@ -35,6 +36,7 @@ class AppGrid(BaseGrid):
         self._grid: Any = watched(relayed, status, lambda node: str(Identity.of_node(node)))
         self._strategy: tier.EdgeOptions | None = None
         self._topology, self._lock = membership.topology(), threading.Lock()
+        self._open, self._looked = set[str](), time.monotonic()
         self.set_run(empty_run(protocol.RUN_ID))
 
     def live_topology(self, strategy: Any, edges: int, *, at_edges: bool) -> tier.Topology | None:
@@ -44,7 +46,8 @@ class AppGrid(BaseGrid):
         """
         if not self._nodes.real_edges:
             return None
-        least = max(strategy.min_available_nodes or 0, strategy.min_train_nodes)
+        to_start = 0 if strategy is self._strategy else strategy.min_available_nodes or 0
+        least = max(to_start, strategy.min_train_nodes)
 
         def shortage(topology: tier.Topology) -> str | None:
             is_enough = len(topology.clients) >= least
@@ -55,6 +58,7 @@ class AppGrid(BaseGrid):
         with self._lock:
             self._membership.next_round(shortage)
             self._topology = topology = self._membership.topology()
+            self._looked = time.monotonic()
         if strategy is not self._strategy:
             self._strategy = strategy
             self._introduce(strategy, edges, at_edges)
@@ -64,7 +68,7 @@ class AppGrid(BaseGrid):
         """Return the clients that are ready just now."""
         with self._lock:
             self._membership.look()
-            self._topology = self._membership.topology()
+            self._topology, self._looked = self._membership.topology(), time.monotonic()
         return list(self._topology.by_node)
 
     def is_available(self, node_id: int) -> bool:
@@ -75,6 +79,7 @@ class AppGrid(BaseGrid):
         """Send messages to clients, or a strategy's to its edges."""
         ids = []
         for message in messages:
+            self._refresh_for(message)
             if (
                 self._strategy
                 and message.metadata.dst_node_id in self._topology.edge_nodes.values()
@@ -82,19 +87,27 @@ class AppGrid(BaseGrid):
                 described = edge_options.described(self._strategy)
                 message.content[edge_options.RECORD] = ConfigRecord({"json": described})
             self._note_round(message)
-            ids += self._grid.push_messages([message])
+            ids += (pushed := self._grid.push_messages([message]))
+            self._open.update(pushed)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Hand over the replies that have come, once."""
-        return list(self._grid.pull_messages(message_ids))
+        replies = list(self._grid.pull_messages(message_ids))
+        self._open.difference_update(reply.metadata.reply_to_message_id for reply in replies)
+        return replies
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Return the replies that come in time, in the order of the clients' ids."""
         end = time.monotonic() + (math.inf if timeout is None else timeout)
-        waiting, replies = set(self.push_messages(messages)), []
+        waiting, replies = set(), []
+        for message in messages:
+            waiting.update(pushed := self.push_messages([message]))
+            if not pushed:
+                error = Error(NODE_UNAVAILABLE, "the node is not connected")
+                replies.append(Message(error, reply_to=message))
         while waiting and time.monotonic() < end:
             self.wait_for_reply(min(waiting), WAIT_SECONDS)
             replies += self.pull_messages(waiting)
@@ -109,7 +122,23 @@ class AppGrid(BaseGrid):
 
     def abandon(self, message_id: str) -> None:
         """Give up on a message."""
+        self._open.discard(message_id)
         self._grid.abandon(message_id)
+
+    def on_report(self, server_round: int, report: tier.RoundReport) -> None:
+        """Note what a strategy has learnt of the clients behind the edges."""
+        if self._strategy is None:  # then the clients have other names, and were seen directly
+            return
+        for result in report.results:
+            self._status.replied(result.party, server_round, time.time())
+        for failure in report.failures:
+            self._status.failed(failure.party, server_round, failure.reason)
+
+    def _refresh_for(self, message: Message) -> None:
+        """Between exchanges, find out where clients are, even if the app never asks again."""
+        is_stale = not self._open and time.monotonic() - self._looked > FRESH_SECONDS
+        if is_stale and message.metadata.dst_node_id not in self._topology.edge_nodes.values():
+            self.get_node_ids()
 
     def _edge_of(self, node_id: int) -> int | None:
         client = self._topology.by_node.get(node_id)

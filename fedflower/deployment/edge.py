@@ -85,7 +85,9 @@ class _Edge:
             min_train_nodes=listed.get("sampled", 1),
             buffers=listed.get("buffers", self._options.buffers),
         )
-        reply, report = self._server.answer(self._clients, message, self._deadline)
+        reply, report = self._server.answer(
+            self._clients, message, listed.get("timeout", self._deadline)
+        )
         for warning in report.warnings():
             self._say(f"Warning: {warning}")
         return reply

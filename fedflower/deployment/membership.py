@@ -13,6 +13,7 @@ from fedflower.strategies import tier
 
 POLL_SECONDS, REMINDER_SECONDS, NAMES_SHOWN = 0.2, 10.0, 8
 SETTLE_SECONDS = 3.0  # longer than a node pauses between two attempts to dial
+MOVE_SECONDS = 0.3
 REJOIN_SECONDS = 120.0  # after which a resumed run goes on with those who are there
 
 Shortage = Callable[[tier.Topology], str | None]
@@ -57,7 +58,7 @@ class Membership:
         self.members = {each.id: each for each in saved.members} if saved else {}
         self.present = {each.id: each for each in saved.present} if saved else {}
         self._sidelined: Mapping[str, Sidelined] = {}
-        self._doubles: set[int] = set()
+        self._doubles, self._seen = set[int](), set[int]()
 
     def gather(self, shortage: Shortage) -> tier.Topology:
         """Wait until the run can start or resume, and return its first topology."""
@@ -119,6 +120,11 @@ class Membership:
     def _found(self) -> dict[int, Registration]:
         """Return the clients in the order of their ids. One that two edges claim does not move."""
         ready, sidelined = self.nodes.census()
+        if self.nodes.real_edges and self._seen - {client.id for client in ready}:
+            time.sleep(MOVE_SECONDS)  # one that has just gone may be on its way to another edge
+            ready, later = self.nodes.census()
+            sidelined = {**{n: x for n, x in sidelined.items() if x.reason}, **later}
+        self._seen = {client.id for client in ready}
         claims: dict[int, list[Registration]] = {}
         for client in sorted(ready, key=lambda each: (each.id, each.edge or 0)):
             if self._most is None or client.id < self._most:

@@ -55,5 +55,7 @@ def _add_planned_nodes(status: Status, run: Run) -> None:
             edges = dict(enumerate(saved["edge"].tolist()))
     has_edges = run.summary.get("topology", "hierarchical") == "hierarchical"
     for number, edge in edges.items():
+        is_unheard = deployment and status.state in LIVE and f"client-{number}" not in status.nodes
         node = status.node(f"client-{number}")
+        node.state = AWAY if is_unheard else node.state
         node.edge = node.edge or (f"edge-{edge}" if has_edges and edge is not None else None)

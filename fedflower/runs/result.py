@@ -100,6 +100,11 @@ def client_mean(line: Record, metric: str) -> float | None:
 
 def saved_settings(folder: Path) -> Path:
     """Return a run's settings file, after checking that this version can open the run."""
+    if (folder / STATUS).is_file() and not (folder / CONFIG).is_file():
+        raise InputError(
+            f"{folder} holds only a status: its run never began, or is a Flower app's, which "
+            "keeps its own results. Repeat its command to start it again."
+        )
     if not (folder / CONFIG).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {CONFIG}.")
     written = _summary(folder).get("format", FORMAT)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from fedflower.config.paths import NO_DATA
 from fedflower.config.resolution import normalise, read_file, resolve
 from fedflower.config.settings import Settings, tagged
 from fedflower.config.tags import Tag
@@ -14,7 +15,10 @@ from fedflower.runs.result import INIT, PARTITION, saved_settings
 def run_settings(folder: Path, changes: Mapping[str, object]) -> Settings:
     """Return a run's settings as they held for it, with ``changes``."""
     saved = saved_settings(folder)
-    settings, stated, held = resolve(changes, saved), read_file(saved), dict[str, object]()
+    stated, held, changes = read_file(saved), dict[str, object](), normalise(changes)
+    if "classes" in stated and changes.get("dataset", NO_DATA) != NO_DATA:
+        del stated["classes"]  # other data names its own
+    settings = resolve(stated | changes)
     if "data-reader" not in stated:
         held["data_reader"] = 1
     if is_plugin(settings.model) and "send-frozen" not in stated:

@@ -32,7 +32,7 @@ def payload_bytes(record: ArrayRecord) -> int:
     return sum(math.prod(a.shape) * np.dtype(a.dtype).itemsize for a in record.values())
 
 
-def decode(name: str, array: Array) -> NDArray[Any]:
+def decode(name: str, array: Array, *, is_declared: bool = True) -> NDArray[Any]:
     """Return a read-only view of an untrusted array, allocating nothing on its header's word."""
     data = array.data
     try:
@@ -43,7 +43,7 @@ def decode(name: str, array: Array) -> NDArray[Any]:
         values = values.reshape(shape, order="F" if fortran else "C")
     except Exception:  # NumPy's header parser lets tokenizer and recursion errors through
         raise BadReplyError(f"array {name!r} is not a valid NumPy array") from None
-    if (shape, dtype_name) != (tuple(array.shape), array.dtype):
+    if is_declared and (shape, dtype_name) != (tuple(array.shape), array.dtype):
         raise BadReplyError(f"array {name!r} is not of the shape and dtype that it declares")
     return values
 

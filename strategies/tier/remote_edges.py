@@ -86,6 +86,7 @@ class RemoteEdges(Clients):
         sizes = [-1 if client.size is None else client.size for client in clients]
         listed = ConfigRecord({"ids": [client.id for client in clients], "sizes": sizes})
         listed.update(sampled=self._sampled.get(edge, 1), buffers=sorted(self.round.spec.buffers))
+        listed.update({"timeout": float(self.round.timeout)} if self.round.timeout else {})
         content = RecordDict({"arrays": arrays, "config": ConfigRecord(config), "members": listed})
         return Message(content, self.round.topology.edge_nodes[edge], kind)
 

@@ -50,6 +50,7 @@ class Round:
     config: dict[str, Any] = field(default_factory=dict)  # what the cloud's rule tells clients
     records: list[RecordDict] = field(default_factory=list)  # for a function that pools metrics
 
+    timeout: float | None = None  # for a client's reply, if the loop says
     is_available: Callable[[int], bool] = lambda node_id: True
 
     def __post_init__(self) -> None:

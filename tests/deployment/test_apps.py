@@ -1,5 +1,6 @@
 """Somebody's own Flower app, on real edges."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from fedflower.deployment import edge_options
 from fedflower.deployment.app_cloud import serve_app
 from fedflower.deployment.flower_app import FlowerApp
 from fedflower.engines.in_process import InProcessGrid
+from fedflower.runs.overview import overview
 from fedflower.strategies import Clip, HierarchicalStrategy, Krum, Sparsify
 from tests.deployment import threads
 from tests.deployment.fleet import Fleet
@@ -125,6 +127,74 @@ def test_an_app_gives_what_it_gives_in_a_simulation(app, strategy, rule, says):
     assert [node.result(30) for node in nodes] == [None] * 6
     assert Path("real.json").read_text() == Path("simulated.json").read_text()
     assert any(says in line for line in said)
+
+
+OLDER = """
+import numpy as np
+from flwr.client import ClientApp, NumPyClient
+from flwr.server import ServerApp, ServerAppComponents, ServerConfig
+from flwr.server.strategy import FedAvg
+
+class Adder(NumPyClient):
+    def __init__(self, k):
+        self.k = k
+    def get_parameters(self, config):
+        return [np.zeros(2)]
+    def fit(self, parameters, config):
+        return [parameters[0] + self.k], 1, {}
+
+def server_fn(context):
+    strategy = FedAvg(min_fit_clients=4, min_available_clients=4, fraction_evaluate=0, evaluate_fn=lambda _, arrays, __: np.save("older.npy", arrays[0]))
+    return ServerAppComponents(strategy=strategy, config=ServerConfig(num_rounds=2))
+
+client = ClientApp(client_fn=lambda context: Adder(context.node_config["partition-id"]).to_client())
+server = ServerApp(server_fn=server_fn)
+"""
+TROUBLE = """
+import time
+@client.train("mine")
+def mine(message, context):
+    return Message(RecordDict(), reply_to=message)
+
+server = ServerApp()
+
+@server.main()
+def _(grid, context):
+    nodes = grid.get_node_ids()
+    strategy = HierarchicalStrategy(2, min_available_nodes=4, fraction_evaluate=0)
+    result = strategy.start(grid, ArrayRecord([np.zeros(3)]), 3, 1, ConfigRecord({"lr": 0.5}))
+    time.sleep(0.6)
+    replies = grid.send_and_receive(Message(RecordDict(), node, "train.mine") for node in nodes)
+    counts = [each["num-examples"] for each in result.train_metrics_clientapp.values()]
+    json.dump([counts, [each.has_error() for each in replies]], open("real.json", "w"))
+"""
+
+
+def test_an_app_of_flowers_older_kind_runs_too(app):
+    Path("mine/own_app.py").write_text(OLDER)
+    cloud, nodes, _ = hosted(app, "")
+    cloud.result(60)
+    assert [node.result(30) for node in nodes] == [None] * 6
+    assert np.load("older.npy").tolist() == [3, 3]
+
+
+def test_a_client_that_hangs_costs_an_app_only_its_own_updates(app):
+    Path("mine/own_app.py").write_text(APP + TROUBLE)
+    port, ports = free_port(), [free_port(), free_port()]
+    nodes = [threads.edge(k, port, ports[k]) for k in (0, 1)]
+    nodes += [threads.client(k, ports[k // 2], "mine") for k in (0, 2, 3)]
+    hanging, release = threads.hanging_client(1, ports[0])
+    folder = in_thread(serve_app, app, [], resolve({"clients": 4}), str(port), None, print).result(
+        60
+    )
+    release.set()
+    assert [node.result(30) for node in (*nodes, hanging)] == [None] * 6
+    assert json.loads(Path("real.json").read_text()) == [[8, 8, 8], [False, True, False, False]]
+    seen = overview(folder)["nodes"]
+    assert (seen["client-1"]["last_error"], seen["client-0"]["last_reply_round"]) == (
+        "no reply within 1 s",
+        3,
+    )
 
 
 def test_clients_may_dial_the_cloud_of_an_app(app, capsys):

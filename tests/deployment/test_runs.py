@@ -128,6 +128,7 @@ def test_a_cloud_without_data_reports_the_clients_evaluation():
     assert run.metrics[-1]["client_evaluation"]["num-examples"] == 8
     [(_, name, *_)] = SavedModel(run.path, None, "cpu").predict([Path("a/red/0.png")])
     assert name == "red"
+    assert evaluate(SavedModel(run.path, None, "cpu"), {"dataset": "./a"})["examples"] == 20
     with pytest.raises(InputError, match="only a deployed cloud"):
         tiny_run(**given)
 

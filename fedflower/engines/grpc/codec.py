@@ -164,7 +164,8 @@ def _require_valid(message: Message) -> None:
     """Protect those who call ``Array.numpy()``, which reserves whatever a header asks for."""
     for name, array in _arrays(message):
         try:
-            if array.stype == NUMPY:
-                messaging.decode(name[:80], array)
+            is_declared = bool(array.dtype)  # Flower's older clients and strategies declare none
+            if array.stype == NUMPY and (is_declared or array.data):
+                messaging.decode(name[:80], array, is_declared=is_declared)
         except errors.BadReplyError as fault:
             raise ProtocolError(f"a message whose {words(fault)}") from None

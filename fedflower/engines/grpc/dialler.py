@@ -93,6 +93,22 @@ class Dialler:
             self._better = at_work[0] if at_work else None
             self._job_queue.wants_to_move = self._better is not None
 
+    async def _until_silent(self) -> None:
+        """Send an edge's heartbeats. Return once a parent that has a fallback is silent."""
+        is_edge, has_fallback = self._identity.role == "edge", len(self._parents) > 1
+        if not (is_edge or has_fallback):
+            await asyncio.Future()  # gRPC's own pings serve
+        name, beat = ((protocol.NAME_KEY, str(self._identity)),), protocol.HEARTBEAT * is_edge
+        async with self._channel(self._parent) as channel:
+            probe = channel.unary_unary(f"/{protocol.SERVICE}/{protocol.PROBE}")
+            while True:
+                try:
+                    await probe(beat, metadata=name, timeout=protocol.SILENCE_SECONDS)
+                except grpc.aio.AioRpcError as error:
+                    if has_fallback and error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                        return
+                await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
+
     async def _is_at_work(self, parent: Address) -> bool:
         async with self._channel(parent) as channel:
             probe = channel.unary_unary(f"/{protocol.SERVICE}/{protocol.PROBE}")
@@ -125,13 +141,16 @@ class Dialler:
 
     async def _serve(self, call: Any) -> str | None:
         self._has_joined, self._troubles, joined = True, {}, time.monotonic()
-        self._longest_dial, looking = (
-            self._first_dial,
-            asyncio.create_task(self._look_for_a_better_parent()),
-        )
+        self._longest_dial = self._first_dial
         self._say(f"Joined the parent at {self._parent} as {self._identity}")
+        serving = asyncio.create_task(self._job_queue.serve(call))
+        silence = asyncio.create_task(self._until_silent())
+        looking = asyncio.create_task(self._look_for_a_better_parent())
         try:
-            final_frame = await self._job_queue.serve(call)
+            await asyncio.wait([serving, silence], return_when=asyncio.FIRST_COMPLETED)
+            if not serving.done():
+                return "it fell silent"
+            final_frame = serving.result()
         except ProtocolError as error:
             return f"it sent {error}"
         except grpc.aio.AioRpcError as error:
@@ -139,7 +158,9 @@ class Dialler:
                 return f"it cut this node off, saying: {words(error.details())}"
             final_frame = b""
         finally:
-            looking.cancel()
+            for task in (serving, silence, looking):
+                task.cancel()
+            await asyncio.wait([serving, silence, looking])
             self._disconnected_at = time.monotonic()
             if self._disconnected_at - joined > LONGEST_PAUSE:  # or a fault that recurs would spin
                 self._pause = SHORTEST_PAUSE
@@ -166,7 +187,7 @@ class Dialler:
 
     def _channel(self, parent: Address) -> Any:
         options = [
-            *protocol.options(quick=len(self._parents) > 1),
+            *protocol.options(),
             # A connection of its own, with none of the back-off that gRPC has built up.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),

@@ -54,6 +54,7 @@ class Link:
         self.node, self.certificate = node, certificate
         self._overdue: Request | None = None
         self._has_missed = False
+        self._silent_beats: int | None = None  # until the node sends a first heartbeat
         self.is_contested = False  # another process has tried to join under its name
         self.ended = asyncio.Event()
         self._context, self._traffic = context, traffic
@@ -68,7 +69,7 @@ class Link:
 
     async def run(self) -> None:
         """Run until the stream ends. A node that breaks the protocol is a ``ProtocolError``."""
-        writer = asyncio.create_task(self._write())
+        tasks = asyncio.create_task(self._write()), asyncio.create_task(self._count_beats())
         try:
             async with self._deadline:
                 while (frame := await self._context.read()) is not grpc.aio.EOF:
@@ -78,7 +79,8 @@ class Link:
         except TimeoutError:
             pass
         finally:
-            writer.cancel()
+            for task in tasks:
+                task.cancel()
             self.ended.set()
 
     @property
@@ -90,6 +92,10 @@ class Link:
     def note_miss(self) -> None:
         """Note that the node has missed a deadline. For any thread."""
         self._overdue, self._has_missed = self._asked, True
+
+    def heard(self) -> None:
+        """Note a heartbeat. From the first on, a node that falls silent is cut off."""
+        self._silent_beats = 0
 
     def post(self, request: Request) -> None:
         """Queue a request."""
@@ -138,6 +144,14 @@ class Link:
                 request.answer(message.error if message.has_error() else message.content)
             self._asked = None
             self._wakeup.set()
+
+    async def _count_beats(self) -> None:
+        # Beats and not seconds, so that a parent that was itself suspended blames nobody.
+        while (self._silent_beats or 0) * protocol.HEARTBEAT_SECONDS <= protocol.SILENCE_SECONDS:
+            await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
+            self._silent_beats = None if self._silent_beats is None else self._silent_beats + 1
+        self.fail("it fell silent")
+        self._end_in(0)
 
     async def _write(self) -> None:
         try:

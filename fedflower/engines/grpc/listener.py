@@ -45,7 +45,7 @@ class Listener:
         server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(protocol.SERVICE, join)],
             options=[
-                *protocol.options(quick=self._identity.role == "cloud"),
+                *protocol.options(),
                 ("grpc.so_reuseport", 0),
             ],
         )
@@ -79,7 +79,11 @@ class Listener:
         if self._server is not None:
             await self._server.stop(None)
 
-    async def _probe(self, _request: bytes, _context: Any) -> bytes:
+    async def _probe(self, request: bytes, context: Any) -> bytes:
+        node = Identity.named(self._name(context, dict(context.invocation_metadata())))
+        link = self.links.get(node.node_id) if node and request == protocol.HEARTBEAT else None
+        if link and link.certificate == _certificate_in(context):
+            link.heard()
         return protocol.WELCOME if self.is_at_work and not self._is_over else protocol.GOODBYE
 
     async def _join(self, _frames: object, context: Any) -> None:
@@ -87,7 +91,7 @@ class Listener:
         name = self._name(context, stated)
         node = Identity.named(name)
         reason = self._refusal_reason(node, stated) if node else "that is not the name of a node"
-        certificate = b"".join(context.auth_context().get("x509_pem_cert", []))
+        certificate = _certificate_in(context)
         reason = REVOKED if certificate and self.is_revoked(certificate) else reason
         if node is None or reason is not None:
             self.say(f"Refused {words(name) or 'a node without a name'}: {words(reason)}")
@@ -140,3 +144,7 @@ class Listener:
         if self._identity.role not in PARENTS[node.role]:
             return f"{self._identity} cannot be the parent of {node}"
         return self._admit(node)
+
+
+def _certificate_in(context: Any) -> bytes:
+    return b"".join(context.auth_context().get("x509_pem_cert", []))

@@ -21,11 +21,13 @@ WELCOME = b"W"
 WITHDRAWN = b"X"  # the rest of this message will not come
 GOODBYE = b"G"  # the run is over; a stream that merely ends does not mean that
 DISMISSED = b"D"  # followed by the reason
+HEARTBEAT = b"H"  # a probe from an edge that has joined
 
 FRAME_BYTES = 2**20
-# A ping's answer can wait behind a model on a slow link, so it gets less time only where another
-# edge can take over: at the cloud, and at a client with a fallback.
-PING_SECONDS, PING_TIMEOUT_SECONDS, QUICK_TIMEOUT_SECONDS = 2.0, 20.0, 6.0
+PING_SECONDS, PING_TIMEOUT_SECONDS = 10.0, 20.0
+# A ping can wait long behind a model on a slow link. Where another edge could take over, nodes
+# also probe their parent over a connection of its own, and silence there counts much sooner.
+HEARTBEAT_SECONDS, SILENCE_SECONDS = 1.0, 6.0
 PARTING_SECONDS = 5.0  # how long a final frame may take to arrive
 MAX_REASON = 2000
 
@@ -34,16 +36,15 @@ class ProtocolError(Exception):
     """The peer sent something that it should not have. The text says what."""
 
 
-def options(*, quick: bool = False) -> list[tuple[str, int | str]]:
-    """Return the gRPC options of both sides. A ``quick`` one gives up a silent peer sooner."""
-    timeout = min(QUICK_TIMEOUT_SECONDS, PING_TIMEOUT_SECONDS) if quick else PING_TIMEOUT_SECONDS
+def options() -> list[tuple[str, int | str]]:
+    """Return the gRPC options of both sides."""
     return [
         ("grpc.max_receive_message_length", FRAME_BYTES),
         ("grpc.compression_enabled_algorithms_bitset", 1),  # none, so a frame cannot swell
         # gRPC's own threads answer pings, however long Python is busy.
         ("grpc.keepalive_time_ms", round(1000 * PING_SECONDS)),
-        ("grpc.keepalive_timeout_ms", round(1000 * timeout)),
-        ("grpc.http2.ping_timeout_ms", round(1000 * timeout)),
+        ("grpc.keepalive_timeout_ms", round(1000 * PING_TIMEOUT_SECONDS)),
+        ("grpc.http2.ping_timeout_ms", round(1000 * PING_TIMEOUT_SECONDS)),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", round(500 * PING_SECONDS)),
         ("grpc.http2.max_ping_strikes", 0),

@@ -18,6 +18,7 @@ from fedflower.engines.grpc.protocol import BEGIN, MORE, READY, WELCOME
 from tests.engines.grpc.peers import (
     CLIENT,
     CLOUD,
+    EDGE,
     OTHER,
     SECONDS,
     Relay,
@@ -188,6 +189,27 @@ def test_pings_outlast_long_work_and_notice_a_frozen_peer(monkeypatch):
         joined(grid, CLIENT)  # so the node has noticed too
         assert ask(grid, CLIENT, seconds=0).has_content()
     assert events.count("client-0 joined") == 2
+
+
+def test_a_silent_edge_is_given_up_and_a_silent_parent_left_long_before_the_pings_would(
+    monkeypatch,
+):
+    monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(protocol, "SILENCE_SECONDS", 1)
+    with (
+        listen(0, CLOUD, None) as first,
+        listen(0, CLOUD, None) as fallback,
+        Relay(first.port) as relay,
+    ):
+        start_node([relay.port, fallback.port], EDGE)
+        joined(first, EDGE)
+        time.sleep(1.5)
+        assert ask(first, EDGE).has_content()
+        relay.freeze()
+        began = time.monotonic()
+        assert ask(first, EDGE).error.reason == "it fell silent"
+        joined(fallback, EDGE)
+        assert time.monotonic() - began < 8
 
 
 def test_a_connected_process_can_fork():
