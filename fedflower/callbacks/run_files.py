@@ -1,6 +1,5 @@
 """The callbacks that write the run folder: its setup and summary, metrics and checkpoints."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,8 +10,7 @@ from fedflower.experiment.exported import save_graph
 from fedflower.experiment.preview import preview_of
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import INIT, MODEL, Run
-from fedflower.runs.weights import CHECKSUM
+from fedflower.runs.result import INIT, Run
 from fedflower.server.callback import Callback
 from fedflower.server.early_stop import best_round
 from fedflower.server.setup import Server
@@ -38,9 +36,7 @@ class SummaryFile(Callback):
 
     def on_run_end(self, run: Run) -> None:
         if (folder := RunFolder(run.path)).has_begun():
-            is_whole = run.summary["status"] == "completed"
-            checksum = hashlib.sha256((run.path / MODEL).read_bytes()) if is_whole else None
-            folder.write_summary(run.summary | {CHECKSUM: checksum and checksum.hexdigest()})
+            folder.write_summary(run.summary)
 
 
 class MetricsFile(Callback):

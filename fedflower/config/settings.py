@@ -141,7 +141,7 @@ class Settings(BaseModel):
         "hierarchical (HierFAVG), grouped (SSFL), or a Flower strategy as a plug-in.",
     )
     rounds: Annotated[int, CLIENT | EDGE | RESUMABLE] = _setting(25, "Cloud rounds.", ge=1)
-    early_stop: Annotated[int | None, SERVER] = _setting(
+    early_stop: Annotated[int | None, PARTITION] = _setting(
         None,
         "End after this many rounds without a better validation accuracy; keep the best.",
         ge=1,

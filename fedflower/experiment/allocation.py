@@ -36,22 +36,24 @@ def dataset_of(settings: Settings) -> Dataset:
             "dataset", NO_DATA, "only a deployed cloud can do without data; name some."
         )
     reading = dataclasses.replace(
-        reading_of(settings), image_size=side_of(settings), shape=start_shape(settings)
+        reading_of(settings),
+        layout=settings.layout,
+        image_size=side_of(settings),
+        shape=start_shape(settings),
+        validation=bool(settings.early_stop and not settings.fraction_validation),
     )
     return load_dataset(settings.dataset, settings.data_dir, reading)
 
 
 def reading_of(settings: Settings) -> Reading:
-    """Return how the settings have the user's own files read, at whatever size."""
+    """Return how the settings have any node's files read, whatever their layout and size."""
     return Reading(
-        layout=settings.layout,
         labels=settings.labels,
         resize=settings.resize,
         pixel_range=parse_range(settings.pixel_range) if settings.pixel_range else None,
         fraction_test=settings.fraction_test,
         damaged=settings.damaged,
         data_reader=settings.data_reader,
-        validation=bool(settings.early_stop and not settings.fraction_validation),
     )
 
 

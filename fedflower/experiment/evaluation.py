@@ -127,7 +127,6 @@ def _other_data(saved: SavedModel, settings: Settings, changes: dict[str, object
         layout=settings.layout if changes.get("layout") else "auto",
         labels=settings.labels if changes.get("labels") else None,
         pixel_range=saved.pixel_range,
-        validation=False,
         classes=tuple(saved.classes),
         shape=saved.shape,
     )

@@ -55,7 +55,7 @@ class Checkpoints:
             "data": checkpoint.data,
             "settings": json.dumps(checkpoint.settings),
             "order": json.dumps(list(arrays)),  # safetensors sorts, and memory follows the model
-            "sha256": _checksum(arrays),
+            "sha256": checksum(arrays),
         }
         self._path.mkdir(exist_ok=True)
         files.replace(self._file(checkpoint.round), safetensors.numpy.save(arrays, about))
@@ -75,7 +75,7 @@ class Checkpoints:
                 arrays = {name: file.get_tensor(name) for name in order}
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(f"{path} is truncated or damaged ({error})") from None
-        if about.get("sha256") != _checksum(arrays) or about.get("round") != str(server_round):
+        if about.get("sha256") != checksum(arrays) or about.get("round") != str(server_round):
             raise InputError(f"{path} is damaged (its checksum or round does not match)")
         model, memory = (
             {name.removeprefix(kind): a for name, a in arrays.items() if name.startswith(kind)}
@@ -102,7 +102,8 @@ class Checkpoints:
         return self._path / f"round-{server_round:06d}.safetensors"
 
 
-def _checksum(arrays: Arrays) -> str:
+def checksum(arrays: Arrays) -> str:
+    """Return a digest of arrays with their names, in their order."""
     digest = hashlib.sha256()
     for name in arrays:
         digest.update(f"{name}{arrays[name].shape}{arrays[name].dtype}".encode())

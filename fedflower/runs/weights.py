@@ -1,15 +1,19 @@
 """Reading a run's weights, and noticing when they are damaged."""
 
 import contextlib
-import hashlib
 
 import safetensors.numpy
 
 from fedflower.errors import InputError, setting_error
-from fedflower.runs.checkpoints import Arrays, Checkpoints
+from fedflower.runs.checkpoints import Arrays, Checkpoints, checksum
 from fedflower.runs.result import CHECKPOINTS, MODEL, Run
 
-CHECKSUM = "model_sha256"  # in the summary of a run that has ended
+CHECKSUM = "model_sha256"  # in the summary of a completed run
+
+
+def model_checksum(weights: Arrays) -> str:
+    """Return a digest of a model's arrays."""
+    return checksum(dict(sorted(weights.items())))
 
 
 def read_weights(run: Run, server_round: int | None = None) -> Arrays:
@@ -22,8 +26,8 @@ def read_weights(run: Run, server_round: int | None = None) -> Arrays:
         return checkpoints.load(server_round).model
     with contextlib.suppress(OSError, safetensors.SafetensorError):
         weights = safetensors.numpy.load(content := path.read_bytes())
-        if checksum := run.summary.get(CHECKSUM):
-            is_sound = checksum == hashlib.sha256(content).hexdigest()
+        if stated := run.summary.get(CHECKSUM):
+            is_sound = stated == model_checksum(weights)
         else:  # a run that is going on may replace the file meanwhile
             is_sound = _agrees(weights, checkpoints, run) or content != path.read_bytes()
         if is_sound:

@@ -13,6 +13,7 @@ from fedflower.experiment.components import Experiment
 from fedflower.faults.injector import STRAGGLED
 from fedflower.learning.evaluation import Evaluation
 from fedflower.runs.result import FORMAT
+from fedflower.runs.weights import CHECKSUM, model_checksum
 from fedflower.server.setup import Server
 from fedflower.strategies import messaging, tier
 
@@ -137,6 +138,9 @@ def summary(
             "std": data.std,
             "range": data.pixel_range,
         },
+        CHECKSUM: model_checksum(server.trainer.learner.whole(server.result))
+        if status == "completed"
+        else None,
         "damaged": data.damaged,
         "init": experiment.start.taken if experiment.start else None,
         "seconds": round(sum(each["seconds"] for each in lines), 3),

@@ -194,7 +194,7 @@ class ServerTrainer:
         if not all(np.isfinite(array).all() for array in trained.values()):
             raise RunError(
                 f"the server's training diverged to NaN or infinity in round {server_round}. Start "
-                f"a new run with a lower lr than {settings.lr}, with clip-norm, or with a robust "
+                f"a new run with less than lr = {settings.lr}, with clip-norm, or with a robust "
                 "edge-rule if clients may be bad; --init takes this run's last good model."
             )
         return trained, metrics

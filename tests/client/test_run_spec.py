@@ -45,7 +45,7 @@ def test_a_deployed_client_reads_no_setting_that_stays_at_the_cloud(own_files, r
     cloud = launch.cloud(LIGHT | {"fraction_evaluate": 1}, None, Terminal(quiet=True))
     InProcessGrid(client_app.app, 0)  # so that this process may build messages
     config = {"data": photos(Path("own"), **{"0": 0, "unlabelled": 99})} if own_files else {}
-    host = ClientHost(Identity("client", 0), client_app.app, config, is_ours=True)
+    host = ClientHost(Identity("client", 0), client_app.app, config)
     content = {
         "arrays": to_record(cloud.server.trainer.weights()),
         "brief": cloud.run_spec.record(),
@@ -59,7 +59,8 @@ def test_a_deployed_client_reads_no_setting_that_stays_at_the_cloud(own_files, r
     received = used & cloud.run_spec.settings.keys()
     assert {"lr", "local-steps", "seed"} <= read
     # A simulation's settings are refused in a deployment, so their defaults are the cloud's too.
-    assert read - received - set(tagged(Tag.NODE | Tag.SIMULATION)) == set()
+    # Nor does a client need init: the messages bring its weights, and the spec its preprocessing.
+    assert read - received - set(tagged(Tag.NODE | Tag.SIMULATION)) == {"init"}
 
 
 def test_a_deployed_edge_reads_no_setting_that_stays_at_the_cloud(read):

@@ -29,7 +29,7 @@ def test_one_worker_gives_the_in_process_model_without_chatter_or_a_trace_in_hom
     assert (done.returncode, done.stderr) == (0, "")
     assert "edge-1: 3 clients" in done.stdout
     assert "round 4/4: accuracy" in done.stdout
-    assert len(done.stdout.splitlines()) == 10
+    assert len(done.stdout.splitlines()) == 11
     assert [file.name for file in home.iterdir()] == ["ray_bootstrap_config.yaml"]
     assert model_bytes("a") == model_bytes(tiny_run().path)
 
