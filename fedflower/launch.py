@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedflower import client_app
+from fedflower.callbacks.backdoor import backdoor_callbacks
 from fedflower.callbacks.console import Console
 from fedflower.callbacks.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.callbacks.early_stopping import EarlyStopping
@@ -48,6 +49,7 @@ class Launcher:
         # A round's line is complete before it is written, and written before its checkpoint.
         files = (
             Diagnostics(server),
+            *backdoor_callbacks(server),
             EarlyStopping(server),
             SummaryFile(server),
             MetricsFile(),

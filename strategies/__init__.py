@@ -9,13 +9,20 @@ from .compression import Sparsify, StochasticRounding, compression_mod
 from .errors import RoundError
 from .grouped import GroupedStrategy
 from .hierarchical import HierarchicalStrategy
-from .rules.filters import Clip, NearestNeighbourMixing
+from .rules.bucketing import Bucketing
+from .rules.caf import CAF
+from .rules.centred import CentredClipping
+from .rules.filters import AdaptiveRobustClipping, Clip, NearestNeighbourMixing
 from .rules.geometric import GeometricMedian
 from .rules.krum import Krum
 from .rules.means import Mean, WeightedMean
 from .rules.trimmed import Median, TrimmedMean
 
 __all__ = [
+    "CAF",
+    "AdaptiveRobustClipping",
+    "Bucketing",
+    "CentredClipping",
     "Clip",
     "GeometricMedian",
     "GroupedStrategy",

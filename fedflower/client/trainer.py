@@ -70,11 +70,15 @@ class ClientTrainer:
 
     def _gather(self, client_id: int) -> LocalData:
         experiment, samples = self._experiment, self._experiment.dataset.train
-        unlabelled, labelled = experiment.samples_of(client_id)
+        unlabelled, labelled = map(samples.take, experiment.samples_of(client_id))
+        images, labels = labelled.images, labelled.labels
+        if experiment.backdoor and client_id in experiment.attackers:
+            rng = stream(experiment.settings.seed, "backdoor", client_id)
+            images, labels = experiment.backdoor.poisoned(images, labels, unlabelled.images, rng)
         return LocalData(
-            unlabelled=self._route.samples(samples.take(unlabelled).images, 1),
-            labelled=self._route.samples(samples.take(labelled).images, 1),
-            labels=to_device(samples.labels[labelled], experiment.device),
+            unlabelled=self._route.samples(unlabelled.images, 1),
+            labelled=self._route.samples(images, 1),
+            labels=to_device(labels, experiment.device),
             relabel=self._flipped if client_id in self._label_flippers else None,
         )
 

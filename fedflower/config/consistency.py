@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedflower.config.paths import NO_DATA
+from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import setting_error
 
 
@@ -29,7 +30,8 @@ def require_consistent(settings: Any) -> None:
         raise setting_error(
             "hostile-edges", settings.hostile_edges, f"there are {settings.edges} edges."
         )
-    if settings.hostile_edges and settings.attack == "label-flip":
+    attacks = list(map(name_of, steps_of(settings.attack)))
+    if settings.hostile_edges and (settings.attack == "label-flip" or "backdoor" in attacks):
         raise setting_error(
             "attack", settings.attack, "an edge has no labels; choose another attack."
         )

@@ -161,7 +161,8 @@ class Settings(BaseModel):
     edge_rule: Annotated[Pluggable, EDGE] = _setting(
         "weighted-mean",
         "Aggregation at an edge: weighted-mean (FedAvg), mean, or the Byzantine-robust "
-        "trimmed-mean, median, krum, multi-krum, geometric-median; after any of clip+ and nnm+.",
+        "trimmed-mean, median, krum, multi-krum, geometric-median, centred-clipping, caf; after "
+        "any of the filters clip+, arc+, bucketing+ and nnm+.",
     )
     cloud_rule: Annotated[Pluggable, SERVER] = _setting(
         "weighted-mean", "Aggregation at the cloud: any value of edge-rule."
@@ -191,8 +192,9 @@ class Settings(BaseModel):
     # Simulated faults
     attack: Annotated[Pluggable, SIMULATION] = _setting(
         "none",
-        "Byzantine attack: none, sign-flip, gaussian, label-flip, nan, inflate-count, alie "
-        "or inner-product; join several by +.",
+        "Byzantine attack: none, sign-flip, gaussian, label-flip, nan, inflate-count, alie, "
+        "inner-product, optimal-alie, optimal-inner-product, min-max, mimic or backdoor; "
+        "join several by +.",
     )
     fraction_attackers: Annotated[float, SIMULATION] = _setting(
         0.0, f"Share of all clients that attack; with an attack, {USUAL_ATTACKERS}.", ge=0, le=1

@@ -20,7 +20,7 @@ from fedflower.data.partition.indices import Partition
 from fedflower.errors import setting_error
 from fedflower.experiment.allocation import allocate
 from fedflower.experiment.warm_start import WarmStart
-from fedflower.faults.attacks import flips_labels
+from fedflower.faults.attacks import backdoor_in, flips_labels
 from fedflower.faults.placement import attackers
 from fedflower.learning.augment.plugins import build_views
 from fedflower.learning.devices import Weights, load_weights, pick_device
@@ -79,6 +79,10 @@ class Experiment:
         self.sizes: Sequence[int | None] = [len(held) for held in self.partition.clients]
         self.deployment: Deployment | None = None
         self.attackers = attackers(settings, self.partition.edge)
+        self.backdoor = backdoor_in(settings.attack)
+        if self.backdoor and self.backdoor.target >= len(data.classes):
+            advice = f"target is the number of a class, from 0 to {len(data.classes) - 1}."
+            raise setting_error("attack", settings.attack, advice)
         self.clients_train = (
             self.method.uses_unlabelled
             or self.method.clients_have_all_labels

@@ -16,10 +16,19 @@ from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import load
 from fedflower.core.specs import name_of, steps_of
+from fedflower.errors import setting_error
+from fedflower.faults.adaptive import (
+    AdaptiveAttack,
+    Mimic,
+    MinMax,
+    OptimalAlie,
+    OptimalInnerProduct,
+)
+from fedflower.faults.backdoor import Backdoor
 
 Update = NDArray[np.floating[Any]]
 Attack = Callable[[Update, Sequence[Update], Generator], Update | tuple[Update, float]]
-LABEL_FLIP = "label-flip"
+LABEL_FLIP, BACKDOOR = "label-flip", "backdoor"
 
 
 def sign_flip(*, scale: float = 1.0) -> Attack:
@@ -64,7 +73,7 @@ def inner_product(*, scale: float = 2.0) -> Attack:
     return lambda update, honest, rng: -scale * np.asarray(honest, np.float64).mean(axis=0)
 
 
-ATTACKS: registry.Registry[Attack | None] = {
+ATTACKS: registry.Registry[Attack | AdaptiveAttack | None] = {
     "none": lambda: None,
     "sign-flip": sign_flip,
     "gaussian": gaussian,
@@ -73,10 +82,15 @@ ATTACKS: registry.Registry[Attack | None] = {
     "inflate-count": inflate_count,
     "alie": Alie,
     "inner-product": inner_product,
+    "optimal-alie": OptimalAlie,
+    "optimal-inner-product": OptimalInnerProduct,
+    "min-max": MinMax,
+    "mimic": Mimic,
+    BACKDOOR: Backdoor,
 }
 
 
-def build_attacks(spec: str) -> list[Attack]:
+def build_attacks(spec: str) -> list[Attack | AdaptiveAttack]:
     """Return the attacks on updates that the setting joins with ``+``."""
     attacks = []
     for step in steps_of(spec):
@@ -88,6 +102,14 @@ def build_attacks(spec: str) -> list[Attack]:
         if not callable(attacks[-1]):
             raise plugin.refusal("it must be a function (update, honest, rng) -> update.")
     return [attack for attack in attacks if attack is not None]
+
+
+def backdoor_in(spec: str) -> Backdoor | None:
+    """Return the backdoor among the attacks, if there is one."""
+    steps = [step for step in steps_of(spec) if name_of(step) == BACKDOOR]
+    if len(steps) > 1 or (steps and flips_labels(spec)):
+        raise setting_error("attack", spec, "a backdoor goes with no other change of the labels.")
+    return registry.build("attack", steps[0], {BACKDOOR: Backdoor}) if steps else None
 
 
 def flips_labels(spec: str) -> bool:

@@ -9,6 +9,7 @@ from fedflower.config.settings import Settings
 from fedflower.core.plugins import described
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.errors import RunError
+from fedflower.faults.adaptive import AdaptiveAttack
 from fedflower.faults.attacks import Attack, Update, build_attacks
 from fedflower.strategies import rules, tier
 
@@ -39,23 +40,50 @@ class SimulatedFaults(tier.FaultInjector):
         return name in self._attacking
 
     def attack(
-        self, server_round: int, place: tier.Place, claims: Mapping[str, tier.Claim]
+        self,
+        server_round: int,
+        place: tier.Place,
+        claims: Mapping[str, tier.Claim],
+        trial: tier.Trial,
     ) -> dict[str, tier.Claim]:
         """Return the attackers' claims. If no update is honest, they observe each other's."""
         for update, _ in claims.values():
             update.flags.writeable = False  # the next attacker must see the same
         honest = [update for name, (update, _) in claims.items() if not self.is_attacker(name)]
         honest = honest or [update for update, _ in claims.values()]
-        sent = {}
-        for name in filter(self.is_attacker, claims):
+        sent, bad = {}, list(filter(self.is_attacker, claims))
+        attacks = [_crafted(attack, honest, bad, trial) for attack in self.attacks if bad]
+        for name in bad:
             position = server_round, place.edge_round or 0, zlib.crc32(name.encode())
             rng = stream(self._settings.seed, "attack", *position)
             update, count = claims[name]
-            for attack in self.attacks:
+            for attack in attacks:
                 update, factor = _apply_attack(attack, update.copy(), honest, rng)
                 count *= factor
             sent[name] = update, count
         return sent
+
+
+def _crafted(
+    attack: Attack | AdaptiveAttack, honest: list[Update], bad: list[str], trial: tier.Trial
+) -> Attack:
+    """Return what each attacker applies. An adaptive attack is worked out here, once for all."""
+    if not isinstance(attack, AdaptiveAttack):
+        return attack
+
+    def outcome(update: Update) -> Update:
+        limit = np.finfo(honest[0].dtype).max
+        sent = update.clip(-limit, limit).astype(honest[0].dtype)
+        sent.flags.writeable = False
+        try:
+            return trial(dict.fromkeys(bad, sent))
+        except Exception as error:
+            what = "the tier's rule, as an adaptive attack tried it,"
+            raise RunError(f"{what} raised {described(error)}") from error
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        crafted = attack.craft(np.asarray(honest, np.float64), outcome)
+    return lambda update, honest, rng: crafted
 
 
 def _apply_attack(

@@ -22,9 +22,14 @@ RULES: registry.Registry[Any] = {
     "krum": strategies.Krum,
     "multi-krum": rules.krum.multi_krum,
     "geometric-median": strategies.GeometricMedian,
+    "centred-clipping": strategies.CentredClipping,
+    "caf": strategies.CAF,
     "clip": strategies.Clip,
+    "arc": strategies.AdaptiveRobustClipping,
+    "bucketing": strategies.Bucketing,
     "nnm": strategies.NearestNeighbourMixing,
 }
+FILTERS = "clip, arc, bucketing, nnm"
 COMPRESSORS: registry.Registry[compression.Compressor | None] = {
     "none": lambda: None,
     "sparsify": strategies.Sparsify,
@@ -42,7 +47,7 @@ def build_rule(key: str, spec: str) -> rules.traits.AnyRule:
         raise setting_error(key, spec, f"a filter needs a rule after it, as in {spec}+mean.")
     for name, step in zip(specs, filters, strict=False):
         if not (isinstance(step, rules.filters.Filter) or (is_plugin(name) and callable(step))):
-            advice = f"{name_of(name)} is a rule, so it must come last; filters: clip, nnm."
+            advice = f"{name_of(name)} is a rule, so it must come last; filters: {FILTERS}."
             raise setting_error(key, spec, advice)
     return rules.filters.Chain(tuple(steps)) if filters else last
 

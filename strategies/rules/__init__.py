@@ -8,7 +8,7 @@ number of updates says so in an attribute ``min_updates``.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,14 @@ class WithStats(ABC, Generic[T]):
     def __call__(self, updates: Sequence[Vector], counts: Sequence[float], /) -> T:
         """Return the result alone."""
         return self.judge(updates, counts)[0]
+
+
+class Stateful(ABC):
+    """A built-in rule or filter with state, which it offers by ``state_dict()``."""
+
+    @abstractmethod
+    def for_tier(self, tier: str, seed: int) -> Self:
+        """Return a new one with the same options, for one tier of a run."""
 
 
 def min_updates(rule: object) -> int:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from .. import internals
 from . import min_updates, name_of
-from .traits import AnyRule, is_mean, trimmed
+from .filters import steps_of
+from .traits import AnyRule, allowed, is_mean, trimmed
 from .trimmed import Median, TrimmedMean
 
 
@@ -47,6 +48,13 @@ def two_tier_bound(
         f"the {tier} rule {name_of(rule)} trims none of {updates} updates, so it is a plain mean"
         for tier, rule, updates in tiers
         if trimmed(rule, updates) == 0
+    ]
+    warnings += [
+        f"the {tier} rule {name_of(rule)} allows for no bad one among {updates} updates"
+        for tier, rule, updates in tiers
+        if allowed(rule, updates) == 0
+        and trimmed(rule, updates) != 0
+        and any(getattr(step, "fraction", None) for step in steps_of(rule))
     ]
     if all(is_mean(rule) for _, rule, _ in tiers):
         return Bound(0, 0, None, warnings)

@@ -23,6 +23,10 @@ class GeometricMedian(WithStats[Vector]):
     array([1., 1.])
     """
 
+    def allowed(self, updates: int) -> int:
+        """Return the most bad updates that are a minority of this many."""
+        return (updates - 1) // 2
+
     def aggregate_with_stats(
         self, updates: Sequence[Vector], counts: Sequence[float], /
     ) -> Verdict:

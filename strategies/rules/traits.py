@@ -1,10 +1,14 @@
 """What is known of a rule of any kind: a function, a chain or a Flower strategy."""
 
+from typing import Any
+
 from flwr.serverapp.strategy import FedAvg, Strategy
 
 from .. import internals
 from . import Rule
+from .allowance import Allowance
 from .filters import Chain, Filter, steps_of
+from .geometric import GeometricMedian
 from .means import Mean, WeightedMean
 
 AnyRule = Rule | Strategy | Chain
@@ -27,9 +31,29 @@ def rule_or(name: str, rule: AnyRule | None, default: Rule) -> AnyRule:
 
 def trimmed(rule: AnyRule, updates: int) -> int | None:
     """Return how many of so many values the rule cuts from each end, if it is of that kind."""
-    last = steps_of(rule)[-1]
+    last, updates = _with_inputs(rule, updates)[-1]
     own = getattr(last, "trimmed", None)
     return own(updates) if callable(own) else internals.trimmed(last, updates)
+
+
+def allowed(rule: AnyRule, updates: int) -> int | None:
+    """Return how many bad ones among so many updates the rule is set to withstand, if it says."""
+    if is_mean(rule):
+        return 0
+    numbers = [
+        step.allowed(n) if isinstance(step, Allowance | GeometricMedian) else trimmed(step, n)
+        for step, n in _with_inputs(rule, updates)
+    ]
+    return min((number for number in numbers if number is not None), default=None)
+
+
+def _with_inputs(rule: AnyRule, updates: int) -> list[tuple[Any, int]]:
+    """Return each step of a rule, with the number of updates that reach it."""
+    pairs = []
+    for step in steps_of(rule):
+        pairs.append((step, updates))
+        updates = step.outputs(updates) if isinstance(step, Filter) else updates
+    return pairs
 
 
 def is_mean(rule: AnyRule) -> bool:

@@ -1,7 +1,7 @@
 """A tier takes updates from its children: clients on a Grid, or local or remote edges."""
 
 from .discovery import wait_for_nodes
-from .hooks import Claim, FaultInjector, Observer
+from .hooks import Claim, FaultInjector, Observer, Trial
 from .options import EdgeOptions
 from .remote_edges import EdgeServer
 from .rule_state import load_state, save_state

@@ -10,7 +10,7 @@ from ..errors import BadReplyError, RoundError
 from ..messaging.model_spec import ModelSpec, blocks
 from ..messaging.replies import Update
 from ..rules import Shares, Vector, aggregate_with_stats, name_of
-from ..rules.filters import Clip
+from ..rules.filters import Filter, counts_after
 
 Outcome = tuple[Vector | None, Shares | None]
 
@@ -77,16 +77,18 @@ class Buffered:
     def finish(self) -> Outcome:
         """Return the rule's output, which must have the shape of an update."""
         updates, self._held = self._held, []
-        counts = [sender.weight for sender in self._senders]
+        counts: Sequence[float] = [sender.weight for sender in self._senders]
         shares: list[Shares | None] = []
         update: Vector | None
         for step in self._filters:
-            updates, left_out = self._filter(step, updates, counts)
+            updates, counts, left_out = self._filter(step, updates, counts)
             shares.append(left_out)
         if self._adapter:
             if not self._whole_models:
                 updates = [np.add(self.base, each) for each in updates]
-            model = self._adapter.combine(updates, self._senders, self._spec)
+            # A bucket goes by the name of one of the senders.
+            senders = [s._replace(weight=n) for s, n in zip(self._senders, counts, strict=False)]
+            model = self._adapter.combine(updates, senders, self._spec)
             update = None if model is None else model - self.base
         else:
             result, left_out = _call("rule", self._rule, updates, counts)
@@ -104,12 +106,13 @@ class Buffered:
         return update
 
     def _filter(
-        self, step: Any, updates: list[Vector], counts: list[float]
-    ) -> tuple[list[Vector], Shares | None]:
+        self, step: Any, updates: list[Vector], counts: Sequence[float]
+    ) -> tuple[list[Vector], Sequence[float], Shares | None]:
+        after = counts_after(step, counts)
         result, left_out = _call("filter", step, updates, counts)
-        if not isinstance(result, Sequence | np.ndarray) or len(result) != len(counts):
-            raise RoundError(f"the filter {name_of(step)} must return {len(counts)} updates")
-        return [self._checked("filter", step, update) for update in result], left_out
+        if not isinstance(result, Sequence | np.ndarray) or len(result) != len(after):
+            raise RoundError(f"the filter {name_of(step)} must return {len(after)} updates")
+        return [self._checked("filter", step, update) for update in result], after, left_out
 
     def _checked(self, kind: str, step: object, result: object) -> Vector:
         try:
@@ -129,13 +132,13 @@ class Buffered:
         for step, left_out in zip((*self._filters, self._rule), shares, strict=False):
             if left_out is not None:
                 kept = (1 - left_out) * (1 if kept is None else kept)
-            if not isinstance(step, Clip):  # another filter may mix or reorder them
+            if not (isinstance(step, Filter) and step.keeps_senders):
                 break
         return None if kept is None else 1 - kept
 
 
 def _call(
-    kind: str, step: Any, updates: list[Vector], counts: list[float]
+    kind: str, step: Any, updates: list[Vector], counts: Sequence[float]
 ) -> tuple[object, Shares | None]:
     try:
         return aggregate_with_stats(step, updates, counts)

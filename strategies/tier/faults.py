@@ -1,17 +1,19 @@
 """Applying a fault injector's failures and attacks, before a tier checks the replies."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from flwr.app import Message, RecordDict
 
 from ..messaging import from_record
 from ..messaging.replies import NoUpdate, Update, model_record_name
+from ..rules import Vector
 from .clients import Clients
 from .hooks import FaultInjector
 from .round import Round
 from .state import CLOUD, Place
 from .topology import Client
+from .trial import try_rule
 from .uplink import Uplink
 
 
@@ -77,8 +79,13 @@ def _attacks(
     claims = {
         name: (spec.flatten(u.arrays) - spec.flatten(u.base), u.weight) for name, u in valid.items()
     }
+
+    def trial(replaced: Mapping[str, Vector]) -> Vector:
+        changes = [replaced.get(name, change) for name, (change, _) in claims.items()]
+        return try_rule(current.rules[place.tier], spec, list(valid.values()), changes)
+
     replies = {}
-    for name, (change, weight) in faults.attack(current.server_round, place, claims).items():
+    for name, (change, weight) in faults.attack(current.server_round, place, claims, trial).items():
         model = spec.unflatten(spec.flatten(valid[name].base), valid[name].arrays, change)
         replies[name] = uplink.write(valid[name]._replace(arrays=model, weight=weight))
     return replies

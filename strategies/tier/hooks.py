@@ -1,6 +1,6 @@
 """Two ways into a round from outside: to observe its models, and to inject faults."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ..messaging import Arrays, Update
 from ..rules import Vector
@@ -8,6 +8,8 @@ from .state import Place
 from .topology import Client
 
 Claim = tuple[Vector, float]  # an update and its sample count
+# What a tier's rule would make of the updates, with those of the named senders replaced.
+Trial = Callable[[Mapping[str, Vector]], Vector]
 
 
 class FaultInjector:
@@ -22,7 +24,7 @@ class FaultInjector:
         return False
 
     def attack(
-        self, server_round: int, place: Place, claims: Mapping[str, Claim]
+        self, server_round: int, place: Place, claims: Mapping[str, Claim], trial: Trial
     ) -> dict[str, Claim]:
         """Return what the attackers of one tier send, having seen what everybody would."""
         return {}

@@ -16,6 +16,7 @@ from flwr.serverapp.strategy import Strategy
 from ..errors import BadReplyError
 from ..messaging import Arrays, ModelSpec, from_record, to_record
 from ..rules import min_updates
+from ..rules.allowance import Allowance
 from ..rules.filters import steps_of
 from ..rules.traits import AnyRule, is_mean, trimmed
 from ..rules.trimmed import TrimmedMean
@@ -105,7 +106,9 @@ class StatisticsSum:
         if (count := len(self._held)) < 2:
             return self._held[0] if count else {}
         cut = trimmed(self._last, count)
-        cut = getattr(self._last, "f", count) if cut is None else cut  # at most, the median
+        if cut is None:  # at most, the median
+            own = self._last.allowed(count) if isinstance(self._last, Allowance) else None
+            cut = getattr(self._last, "f", count) if own is None else own
         mean, sums = TrimmedMean(count=min(cut, (count - 1) // 2)), {}
         for name, first in self._held[0].items():
             middle = mean([each[name].reshape(-1) for each in self._held], [1] * count)

@@ -1,0 +1,44 @@
+"""The number of Byzantine updates that a rule allows for: a count, or a share of the updates."""
+
+from dataclasses import dataclass
+
+from . import require_whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """Allows for ``f`` bad updates, or for floor(``fraction`` * n) of n. With neither, f is 1."""
+
+    f: int | None = None
+    fraction: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.f is not None and self.fraction is not None:
+            raise ValueError("give f or a fraction, not both.")
+        if self.fraction is None:
+            object.__setattr__(self, "f", 1 if self.f is None else self.f)
+            require_whole("f", self.f, least=0)
+        elif not 0 <= self.fraction < 0.5:
+            raise ValueError(
+                f"fraction is the share of bad updates, so it must be at least 0 and below 0.5, "
+                f"not {self.fraction}."
+            )
+
+    @property
+    def min_updates(self) -> int:
+        """The fewest updates of which f are a minority."""
+        return 2 * (self.f or 0) + 1
+
+    def allowed(self, updates: int) -> int:
+        """Return f for this many updates."""
+        return int(self.fraction * updates) if self.fraction is not None else self.f or 0
+
+    def _f_among(self, updates: int) -> int:
+        if updates < self.min_updates:
+            raise ValueError(f"{self!r} needs at least {self.min_updates} updates, not {updates}")
+        return self.allowed(updates)
+
+    def __repr__(self) -> str:
+        unused = "f" if self.f is None else "fraction"
+        options = (f"{name}={value!r}" for name, value in vars(self).items() if name != unused)
+        return f"{type(self).__name__}({', '.join(options)})"
