@@ -77,6 +77,10 @@ class Launcher:
         with RunFolder.open(resume) if resume else RunFolder.create(server.settings) as folder:
             lines = folder.metrics()
             checkpoint = folder.checkpoints.latest(warn, expected=bool(lines))
+            if budget := server.driver.privacy:
+                budget.open(
+                    folder.path, has_trained=bool(lines or (checkpoint and checkpoint.round))
+                )
             lines = [line for line in lines if checkpoint and line["round"] <= checkpoint.round]
             if checkpoint:
                 require_same_run(server.experiment, folder, checkpoint, warn)

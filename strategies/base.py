@@ -58,6 +58,7 @@ class RoundStrategy(Options, Strategy):
         super().__init__(buffers=frozenset(buffers or ()), **options)
         require_valid(self)
         self.tier_rules: dict[str, TierRule] = {}
+        self.deployed: bool | None = None  # unless its owner says, the Grid tells
         self._finds_buffers = buffers is None
         self._given_topology: Topology | None = None
         self._last_round = RoundState(-1, {})  # without its model
@@ -241,6 +242,10 @@ class RoundStrategy(Options, Strategy):
 
     def _connect(self, grid: Grid, topology: Topology | None, timeout: float) -> Topology:
         """Return the next round's topology, once its nodes have had time to connect."""
+        is_simulation = (
+            internals.is_simulation(grid) if self.deployed is None else not self.deployed
+        )
+        self.secret_noise = not is_simulation
         topology = topology or self._given_topology or self._discover(grid, timeout)
         if topology.is_open:
             topology = topology.with_newcomers(grid.get_node_ids())

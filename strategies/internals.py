@@ -41,6 +41,11 @@ def in_flowers_loop() -> bool:
     return any(frame.f_code is Strategy.start.__code__ for frame, _ in traceback.walk_stack(None))
 
 
+def is_simulation(grid: object) -> bool:
+    """Tell whether a Grid is known to have simulated nodes: Flower's, or fedflower's own."""
+    return type(grid).__name__ in ("InMemoryGrid", "InProcessGrid")
+
+
 def cause_in(line: str) -> str:
     """Return a ClientApp's error without the words that Flower's simulation puts around it."""
     return line.rpartition("Message: ")[2].removesuffix("'>")

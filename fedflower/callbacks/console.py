@@ -9,6 +9,7 @@ import numpy as np
 from rich.text import Text
 from rich.tree import Tree
 
+from fedflower.callbacks import guarantees
 from fedflower.callbacks.terminal import Terminal
 from fedflower.core.files import Record
 from fedflower.data.dataset import UNLABELLED
@@ -75,6 +76,8 @@ class Console(Callback):
             self._out.print(driver.bound.statement)
             if experiment.deployment and experiment.deployment.real_edges:
                 self._out.print(ACCOMPLICES)
+        for line in guarantees.opening_lines(self._server):
+            self._out.print(line)
         if bad := driver.faults.attackers:
             self._out.print(f"{_many(len(bad), 'attacker')} ({settings.attack}): {_listed(bad)}")
         self._out.print(
@@ -102,6 +105,7 @@ class Console(Callback):
             self._terminal.warn(f"round {server_round}, {warning}")
         self._times.append(time.monotonic())
         label, detail = f"round {server_round}/{self._rounds}", f"accuracy {_percent(accuracy, 1)}"
+        detail += guarantees.progress(metrics)
         if len(self._times) > 1:  # the first round includes start-up, and would mislead
             pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
             detail += f", {_clock(pace * (self._rounds - server_round))} left"
@@ -151,6 +155,8 @@ class Console(Callback):
             if self._server.experiment.method.works_on_features:
                 source += " and from fitting the head without gradient steps"
             self._out.print(f"The labels alone reach {alone:.2%}: {gain} from {source}")
+        for line in guarantees.closing_lines(self._server, run):
+            self._out.print(line)
         if (run.path / REPORT).exists():
             self._out.print(f"Report: {run.path / REPORT}")
 

@@ -26,10 +26,10 @@ from fedflower.learning.devices import Weights
 
 
 class DeployedClient(NamedTuple):
-    """A client that is ready to train, and how many images it holds."""
+    """A client that is ready to train, and how many images it holds, unless that is private."""
 
     trainer: ClientTrainer
-    size: int
+    size: int | None
 
 
 _loaded: dict[
@@ -105,7 +105,8 @@ def _build(
         advice = "its arrays here differ from the cloud's in name or shape; use the same code."
         raise setting_error("model", settings.model, advice)
     trainer.learner.require_digest(spec.frozen)
-    return DeployedClient(trainer, len(experiment.partition.clients[client_id]))
+    size = None if settings.is_private else len(experiment.partition.clients[client_id])
+    return DeployedClient(trainer, size)
 
 
 def _own_files(path: Path, settings: Settings, spec: run_spec.RunSpec, client_id: int) -> Dataset:

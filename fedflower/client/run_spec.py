@@ -22,7 +22,7 @@ from fedflower.core.import_paths import is_plugin, pinned
 from fedflower.core.specs import name_of, pairs_of, steps_of
 from fedflower.errors import InputError, plain
 
-RECORD, VERSION = "brief", 2
+RECORD, VERSION = "brief", 3  # version 3 adds privacy, which an older node would pass over
 # A node that speaks version 1 would pass over other values of these, and a method's hooks.
 IN_VERSION_1 = {"optimizer": "sgd", "resize": "stretch", "trainable": "all"}
 OWN = "own "  # and then a plug-in's name without its folder, or "files"
@@ -55,7 +55,9 @@ class RunSpec(BaseModel):
         is_plain = all(self.settings.get(key, v) == v for key, v in IN_VERSION_1.items())
         is_plain = is_plain and self.pixel_range in (None, (0, 65535))
         is_plain = is_plain and not str(self.settings.get("method")).startswith(OWN)
-        return ConfigRecord({"version": 1 if is_plain else VERSION, "json": self.model_dump_json()})
+        is_private = self.settings.get("privacy", "none") != "none"
+        version = 3 if is_private else 1 if is_plain else 2
+        return ConfigRecord({"version": version, "json": self.model_dump_json()})
 
     def settings_for(self, tags: Tag, own: Mapping[str, object]) -> Settings:
         """Return the parent's settings with these tags, and the node's ``own`` in their place."""
@@ -101,7 +103,7 @@ def marked(key: str, value: Value) -> Value:
 def text_of(message: Message) -> str | None:
     """Return a message's run spec as text, by which what was built from it can be cached."""
     record = message.content.config_records.get(RECORD)
-    if record is not None and record.get("version") not in (1, VERSION):
+    if record is not None and record.get("version") not in range(1, VERSION + 1):
         raise InputError(
             f"the parent speaks version {plain(record.get('version'))[:20]} of fedflower's "
             f"protocol and this node version {VERSION}. Install the same fedflower on both."

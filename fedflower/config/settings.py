@@ -19,6 +19,7 @@ from fedflower.config.paths import (
     Pluggable,
     SetOrPath,
 )
+from fedflower.config.privacy import mechanism_of, require_private
 from fedflower.config.ranges import Range
 from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin
@@ -188,6 +189,11 @@ class Settings(BaseModel):
     cloud_quorum: Annotated[int, SERVER] = _setting(
         1, "Minimum valid edge replies; with fewer, the round is lost.", ge=1
     )
+    privacy: Annotated[str, CLIENT | EDGE] = _setting(
+        "none",
+        "Client-level differential privacy at each edge: none, or "
+        "gaussian,clip=C,noise=Z,delta=D[,max-epsilon=E].",
+    )
 
     # Simulated faults
     attack: Annotated[Pluggable, SIMULATION] = _setting(
@@ -350,12 +356,18 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         require_consistent(self)
+        require_private(self)
         return self
 
     @property
     def simulates_faults(self) -> bool:
         """Whether any client or edge is made to attack or to fail."""
         return self.attack != "none" or self.fraction_dropouts + self.fraction_stragglers > 0
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the edges clip their clients' updates and add noise."""
+        return mechanism_of(self) is not None
 
     @property
     def fraction_sampled(self) -> float:

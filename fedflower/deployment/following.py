@@ -42,8 +42,10 @@ class FollowMembership(Callback):
         self._changes = self._membership.next_round(self._shortage)
         if (deployment := self._deployment()) != server.experiment.deployment:
             deployment.save(self._folder)
-        before = server.driver.bound
+        before, risk = server.driver.bound, server.driver.sampling_risk
         server.follow(deployment, self._membership.topology())
+        if server.driver.sampling_risk not in (risk, None):
+            self._say(str(server.driver.sampling_risk))
         if (bound := server.driver.bound).statement != before.statement and bound.statement:
             self._say(bound.statement)
         for warning in sorted(set(bound.warnings) - set(before.warnings)):

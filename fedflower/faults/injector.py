@@ -74,7 +74,6 @@ def _crafted(
     def outcome(update: Update) -> Update:
         limit = np.finfo(honest[0].dtype).max
         sent = update.clip(-limit, limit).astype(honest[0].dtype)
-        sent.flags.writeable = False
         try:
             return trial(dict.fromkeys(bad, sent))
         except Exception as error:

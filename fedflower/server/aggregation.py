@@ -6,13 +6,14 @@ from typing import Any
 from flwr.serverapp import strategy as flower
 
 from fedflower import strategies
+from fedflower.config.privacy import mechanism_of
 from fedflower.config.settings import Settings
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import setting_error
-from fedflower.strategies import base, compression, messaging, rules
+from fedflower.strategies import base, compression, messaging, rules, tier
 
 RULES: registry.Registry[Any] = {
     "weighted-mean": strategies.WeightedMean,
@@ -68,9 +69,12 @@ def tier_options(settings: Settings, buffers: Collection[str]) -> dict[str, Any]
 
 def edge_options(settings: Settings) -> dict[str, Any]:
     """Return the further arguments of an edge, simulated or real."""
+    rule = build_rule("edge-rule", settings.edge_rule)
+    if mechanism := mechanism_of(settings):
+        rule = tier.PrivateMean(clip=mechanism.clip, noise=mechanism.noise)
     return {
         "edge_rounds": settings.edge_rounds,
-        "edge_rule": build_rule("edge-rule", settings.edge_rule),
+        "edge_rule": rule,
         "edge_compression": registry.build(
             "edge-compression", settings.edge_compression, COMPRESSORS
         ),

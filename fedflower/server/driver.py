@@ -18,6 +18,9 @@ from fedflower.server.aggregation import LIMITS, build_rule, tier_options
 from fedflower.server.callback import Callback
 from fedflower.server.method_state import MethodState
 from fedflower.server.plugin_state import PluginState
+from fedflower.server.privacy import budget_for
+from fedflower.server.privacy_checks import require_covered, wrapper_warnings
+from fedflower.server.sampling_risk import sampling_risk
 from fedflower.server.simulated_clients import SimulatedClients
 from fedflower.server.trainer import ServerTrainer
 from fedflower.strategies import base, errors, rules, sampling, tier
@@ -50,6 +53,11 @@ class RoundDriver(ABC):
             )
         self.strategy = self._build()
         self.strategy.limits = LIMITS
+        self.strategy.deployed, self.privacy = deployed, budget_for(experiment)
+        if self.privacy:
+            require_covered(self._settings, trainer, has_statistics=bool(self._method.ranges))
+        if self.strategy.has_privacy_wrapper():
+            self.warnings += wrapper_warnings(trainer, deployed=deployed)
         if self._method.ranges and self.strategy.has_privacy_wrapper():
             advice = "its statistics would pass the privacy wrapper unclipped and without noise."
             raise setting_error("method", self._settings.method, f"{advice} Leave out one of them.")
@@ -94,8 +102,13 @@ class RoundDriver(ABC):
             is_own = self.plugin and key != "strategy"  # a subclass may have set another value
             value = error.value if is_own else settings.as_config()[key]
             raise setting_error(key, value, error.advice) from None
-        self.bound = self.strategy.bad_client_bound(topology, settings.hostile_edges)
+        self.assess(topology)
         return topology
+
+    def assess(self, topology: tier.Topology) -> None:
+        """Work out what the rules tolerate among these clients."""
+        self.bound = self.strategy.bad_client_bound(topology, self._settings.hostile_edges)
+        self.sampling_risk = sampling_risk(self.strategy, topology, self._settings)
 
     def first_state(self, state: tier.RoundState) -> tier.RoundState:
         """Return the state for round 1: the pretrained model, and the method's own state."""
@@ -131,6 +144,8 @@ class RoundDriver(ABC):
         self.server_metrics, settings = None, self._settings
         if grid is None:
             return dataclasses.replace(state, round=state.round + 1), tier.RoundReport()
+        if self.privacy:
+            self.privacy.spend(self.strategy, state)
         faults = self.faults if settings.simulates_faults else None
         simulated, request = self._simulated(grid, state), self._method.request(state)
         state, report = self.strategy.train_round(

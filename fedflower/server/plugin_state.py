@@ -29,7 +29,7 @@ class PluginState:
                     own.steps[place] for own in strategy.tier_rules.values() if own.rule is rule
                 )
 
-            if type(step) not in RULES.values():
+            if type(step) not in (*RULES.values(), tier.PrivateMean):
                 self._watches.append((Watch(key, step, internals.accounted_for(step)), instances))
 
     def watch_subclass(self, strategy: object, plain: object, name: str) -> None:

@@ -46,6 +46,8 @@ def line(
         "server": server.driver.server_metrics,
         "diagnostics": {},  # for a callback to fill in
     }
+    if server.driver.privacy:
+        record["epsilon"] = server.driver.privacy.epsilon
     if evaluated.metrics is not None:
         each = {result.party: result.metrics for result in evaluated.results}
         record["client_evaluation"] = {**evaluated.metrics, "clients": each}
@@ -132,6 +134,8 @@ def summary(
         "topology": driver.kind,
         "attackers": driver.faults.attackers,
         "tolerated": _least_tolerated(lines, driver.bound.always),
+        "epsilon": driver.privacy and driver.privacy.epsilon,
+        "delta": driver.privacy and driver.privacy.mechanism.delta,
         "input": {
             "shape": data.shape,
             "mean": data.mean,

@@ -62,9 +62,10 @@ class Server:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the last round has been run, or early stopping has ended the run."""
+        """Whether the last round has been run, or early stopping or max-epsilon has ended it."""
         has_stopped = self.early_stop and self.early_stop.has_stopped
-        return bool(has_stopped or self.state.round >= self.settings.rounds)
+        is_spent = self.driver.privacy and self.driver.privacy.is_spent
+        return bool(has_stopped or is_spent or self.state.round >= self.settings.rounds)
 
     @property
     def result(self) -> Weights:
@@ -78,7 +79,7 @@ class Server:
     def follow(self, deployment: Deployment, topology: tier.Topology) -> None:
         """Go on with the deployed clients that are present, and the sizes that they state."""
         self.experiment.register(deployment)
-        self.driver.bound = self.driver.strategy.bad_client_bound(topology)
+        self.driver.assess(topology)
         self.state = dataclasses.replace(self.state, topology=topology)
 
     def restore(self, checkpoint: Checkpoint, kept: Checkpoints, lines: Sequence[Record]) -> None:

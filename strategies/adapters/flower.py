@@ -1,7 +1,8 @@
 """The Flower strategy adapter: it calls a strategy's hooks on updates that have been checked.
 
 The strategy sees only float arrays, node ids that follow client ids, and seeded global
-generators, so a run with it is as repeatable as any other.
+generators, so a run with it is as repeatable as any other. The exception is a privacy
+wrapper outside a simulation: every node knows the seed, and could subtract noise that follows it.
 """
 
 import contextlib
@@ -52,8 +53,9 @@ class _Nodes:
 class FlowerAdapter:
     """One strategy as the aggregator of one tier. ``configure`` begins each of its steps."""
 
-    def __init__(self, strategy: Strategy, tier: str, seed: int) -> None:
+    def __init__(self, strategy: Strategy, tier: str, seed: int, secret_noise: bool) -> None:
         self.strategy, self._tier, self._seed = strategy, tier, seed
+        self._hides_noise = secret_noise and internals.unwrapped(strategy) is not strategy
         self.config_keys: set[str] = set()
         self._step = 0
         self._nodes: dict[str, int] = {}
@@ -155,7 +157,8 @@ class FlowerAdapter:
         seed = int(stream(self._seed, f"{hook} of {self._tier}", self._step).integers(2**32))
         before = random.getstate(), np.random.get_state()  # noqa: NPY002
         random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
+        is_secret = self._hides_noise and hook == "aggregate_train"
+        np.random.seed(None if is_secret else seed)  # noqa: NPY002  # None: the system's entropy
         if torch := sys.modules.get("torch"):  # not restored: each training seeds it anew
             torch.default_generator.manual_seed(seed)
         what = f"{hook} of the strategy {name_of(self.strategy)}"

@@ -36,6 +36,8 @@ class Krum(Allowance, WithStats[Vector]):
 
     def allowed(self, updates: int) -> int:
         """Return f for this many updates."""
+        if self.f is not None:
+            return self.f
         room = min((updates - 3) // 2, updates - (self.keep or 1))
         return max(0, min(super().allowed(updates), room))
 

@@ -9,9 +9,11 @@ from flwr.app import ArrayRecord, Message, RecordDict
 
 from ..messaging.arrays import Arrays, from_record, payload_bytes, to_record
 from ..messaging.replies import MAX_COUNT, NoUpdate, Update
-from ..sampling import sample, sample_sizes, stream
+from ..sampling import stream
 from .clients import Clients
+from .edge_samples import available, edge_samples
 from .options import EdgeOptions
+from .privacy import PrivateMean
 from .round import Round
 from .state import Place
 from .statistics import added
@@ -35,19 +37,13 @@ class LocalEdges(Clients):
 
     def train_messages(self, arrays: ArrayRecord, config: Mapping[str, Any]) -> list[Message]:
         """Sample each edge's clients, and send them its model: ``arrays`` until it has its own."""
-        current, options, edges = self.round, self._options, self.round.topology.edges
-        pools = {e: [c for c in own if current.is_available(c.node_id)] for e, own in edges.items()}
-        # Where nobody is free, the messages fail at once and say why.
-        pools = {edge: pool or edges[edge] for edge, pool in pools.items()}
-        sizes = sample_sizes(
-            [*map(len, pools.values())], options.fraction_train, options.min_train_nodes
-        )
-        messages = []
-        for (edge, clients), size in zip(edges.items(), sizes, strict=True):
-            rng = stream(
-                options.seed, "train", current.server_round, current.sub_round, clients[0].id
-            )
-            sampled, model = sample(pools[edge], size, rng), self._models.get(edge, arrays)
+        current, options, messages = self.round, self._options, []
+        # Privacy is accounted ahead, for the clients that the seed picks, so none may stand in.
+        is_private = isinstance(options.edge_rule, PrivateMean)
+        free = current.topology if is_private else available(current.topology, current.is_available)
+        samples = edge_samples(options, free, current.server_round, current.sub_round)
+        for edge, sampled in samples.items():
+            model = self._models.get(edge, arrays)
             ids = {client.name: client.id for client in sampled}
             own = current.configure(edge, options.edge_rule, self.step_number, model, ids)
             messages += [self.train_message(c, model, {**config, **own[c.name]}) for c in sampled]
@@ -81,7 +77,8 @@ class LocalEdges(Clients):
             return Update(edge, 0, {})
         # An edge weighs all its clients, sampled or not. Where they all abstained last, that
         # would void the work of an earlier edge round.
-        clients = self.round.topology.edges[edge]
+        is_private = isinstance(self._options.edge_rule, PrivateMean)  # then sizes are withheld
+        clients = [] if is_private else self.round.topology.edges[edge]
         weight = sum(float(self._counts[c.id]) if c.size is None else c.size for c in clients)
         weight = min(weight or self._weights[edge], MAX_COUNT)
         metrics, model = pooled_metrics(self._accepted[edge]), from_record(record)

@@ -42,6 +42,7 @@ class Options:
     train_metrics_aggr_fn: MetricsFn | None = None
     evaluate_metrics_aggr_fn: MetricsFn | None = None
     limits: Limits = field(default_factory=Limits)
+    secret_noise: bool = True  # privacy noise follows the seed only in a known simulation
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

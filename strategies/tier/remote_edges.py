@@ -17,10 +17,10 @@ from ..messaging import Arrays, Exchange, ModelSpec, from_record
 from ..messaging.exchange import InOrder
 from ..messaging.replies import NoUpdate, Update, last_line, reason_of
 from ..messaging.stragglers import Stragglers
-from ..sampling import sample_sizes
 from . import edge_report
 from .clients import Clients
 from .discovery import wait_for_topology
+from .edge_samples import edge_sample_sizes
 from .local_edges import LocalEdges
 from .options import EdgeOptions
 from .round import Round
@@ -39,11 +39,8 @@ class RemoteEdges(Clients):
     def __init__(self, current: Round, options: EdgeOptions) -> None:
         super().__init__(current, 1)
         self.edge_uplink = current.edge_uplink(options)
-        self._edge_rounds, pools = options.edge_rounds, current.topology.edges
-        sizes = sample_sizes(
-            [*map(len, pools.values())], options.fraction_train, options.min_train_nodes
-        )
-        self._sampled = dict(zip(pools, sizes, strict=True))
+        self._edge_rounds = options.edge_rounds
+        self._sampled = edge_sample_sizes(options, current.topology)
 
     def deadline(self, timeout: float) -> float:
         """Let an edge wait out the timeout in each edge round, and for clients to join."""

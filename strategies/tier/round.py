@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
 
 from ..messaging import Arrays, ModelSpec, from_record
@@ -14,8 +15,11 @@ from ..messaging.exchange import InOrder
 from ..messaging.replies import NoUpdate, Update
 from ..rules import Vector
 from ..rules.traits import AnyRule
+from ..sampling import stream
+from .edge_samples import edge_sample_sizes
 from .hooks import FaultInjector, Observer
 from .options import EdgeOptions, Options
+from .privacy import PrivateMean, PrivateStep
 from .rule import TierRule
 from .state import Place, RoundReport
 from .statistics import MethodRequest, added
@@ -60,7 +64,7 @@ class Round:
     def rule_of(self, tier: str, rule: AnyRule) -> TierRule:
         """Return a tier's own instance of a rule."""
         if tier not in self.rules or self.rules[tier].rule is not rule:
-            self.rules[tier] = TierRule(tier, rule, self.memory, self.options.seed)
+            self.rules[tier] = TierRule(tier, rule, self.memory, self.options)
         return self.rules[tier]
 
     def configure(
@@ -77,20 +81,19 @@ class Round:
     def step(self, place: Place, base: Arrays, rule: AnyRule, quorum: int) -> TierStep:
         """Return a tier's step from the model ``base``."""
         aggregator = self.rule_of(place.tier, rule).aggregator(self.spec, self._vector_of(base))
-        return TierStep(
-            place,
-            self.spec,
-            rule,
-            aggregator,
-            quorum,
-            self.options.too_few,
-            self.report,
-            self.options.limits.growth,
-        )
+        options = self.options
+        step = place, self.spec, rule, aggregator, quorum, options.too_few, self.report
+        if not isinstance(rule, PrivateMean):
+            return TierStep(*step, options.limits.growth)
+        key = f"noise of {place.tier}", self.server_round, self.sub_round
+        rng = np.random.default_rng() if options.secret_noise else stream(options.seed, *key)
+        sampled = edge_sample_sizes(options, self.topology)[place.tier]
+        return PrivateStep(*step, mean=rule, base=base, sampled=sampled, rng=rng)
 
     def screened(self, place: Place, update: Update | NoUpdate) -> Update | NoUpdate:
         """Return an update without the metrics that are out of bounds, and note who sent them."""
-        if isinstance(update, NoUpdate):
+        is_private = isinstance(getattr(self.options, "edge_rule", None), PrivateMean)
+        if isinstance(update, NoUpdate) or (is_private and place.edge_round):  # a note would tell
             return update
         metrics, why = self.options.limits.screened(update.metrics)
         if why is None:

@@ -12,17 +12,20 @@ from ..rules.filters import steps_of
 from ..rules.means import Mean, WeightedMean
 from ..rules.traits import AnyRule
 from .aggregators import Aggregator, Buffered, RunningMean
+from .options import Options
 from .rule_state import load_state, offers_state, save_state
 
 
 class TierRule:
     """The rule of one tier. An edge gets a copy of any step that may hold state."""
 
-    def __init__(self, tier: str, rule: AnyRule, memory: Arrays, seed: int) -> None:
+    def __init__(self, tier: str, rule: AnyRule, memory: Arrays, options: Options) -> None:
         self.rule, self._tier = rule, tier
-        self.steps = [_own(step, tier, seed) for step in steps_of(rule)]
+        self.steps = [_own(step, tier, options.seed) for step in steps_of(rule)]
         last = self.steps[-1]
-        self.adapter = FlowerAdapter(last, tier, seed) if isinstance(last, Strategy) else None
+        self.adapter = None
+        if isinstance(last, Strategy):
+            self.adapter = FlowerAdapter(last, tier, options.seed, options.secret_noise)
         for place, step in enumerate(self.steps):
             load_state(step, memory, f"{tier}/{place}")
 

@@ -79,7 +79,8 @@ class Aggregation(NamedTuple):
 class RoundReport:
     """What happened in one cloud round. ``traffic`` is payload bytes by link and direction.
 
-    ``statistics`` are the sums that reached the cloud.
+    ``statistics`` are the sums that reached the cloud. ``withheld`` are failures under privacy:
+    the process that saw them warns of them, and they are neither sent on nor saved.
     """
 
     results: list[ClientResult] = field(default_factory=list)
@@ -90,10 +91,12 @@ class RoundReport:
     metrics: MetricRecord | None = None
     lost: bool = False
     statistics: Arrays = field(default_factory=dict)
+    withheld: list[Failure] = field(default_factory=list)
 
     def warnings(self) -> list[str]:
         """Return a sentence for each drop and each note."""
-        drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in self.failures]
+        failures = self.failures + self.withheld
+        drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in failures]
         if self.results and not self.failures and not any(a.examples for a in self.results):
             others = [note for note in self.notes if "abstained" not in note]
             return ["every client abstained, with 0 examples to train on", *others]

@@ -9,6 +9,7 @@ from ..rules import Vector, min_updates
 from ..rules.filters import Chain
 from ..rules.means import Mean
 from .aggregators import Buffered
+from .privacy import PrivateMean
 from .rule import TierRule
 
 
@@ -19,9 +20,11 @@ def try_rule(
     counts = [sender.weight for sender in senders]
     if len(changes) < min_updates(rule.rule):
         return Mean()(changes, counts)
+    if isinstance(rule.rule, PrivateMean):  # no attacker knows the noise
+        return Mean()(list(map(rule.rule.clipped, changes)), counts)
     steps, adapter = rule.spare()
     if adapter is None:
-        return np.asarray(Chain(tuple(steps))(list(changes), counts))
+        return np.asarray(Chain(tuple(steps))([each.copy() for each in changes], counts))
     aggregator = Buffered(spec, base := spec.flatten(senders[0].base), steps, adapter)
     for sender, change in zip(senders, changes, strict=True):
         aggregator.add(sender._replace(arrays=spec.unflatten(base, sender.arrays, change)))

@@ -20,6 +20,7 @@ from fedflower.deployment.app_cloud import serve_app
 from fedflower.deployment.flower_app import FlowerApp
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.runs.overview import overview
+from fedflower.server.aggregation import build_rule
 from fedflower.strategies import Clip, HierarchicalStrategy, Krum, Sparsify
 from tests.deployment import threads
 from tests.deployment.fleet import Fleet
@@ -219,6 +220,13 @@ def test_an_edge_builds_only_our_rules_from_data():
         edge_options.rebuilt(flowers, "median")
     own = edge_options.rebuilt(flowers, "flwr.serverapp.strategy:FedAdam,eta=0.5")
     assert own.edge_rule.eta == 0.5
+
+
+@pytest.mark.parametrize("spec", ["arc,f=0.2+bucketing,size=2+caf,f=1", "nnm,f=1+centred-clipping"])
+def test_every_kind_of_rule_reaches_an_edge_as_data(spec):
+    rule = build_rule("edge-rule", spec)
+    text = edge_options.described(HierarchicalStrategy(edge_rule=rule))
+    assert repr(edge_options.rebuilt(text, None).edge_rule) == repr(rule)
 
 
 def test_the_run_config_is_read_as_flwr_run_reads_it(app):

@@ -174,3 +174,11 @@ def test_an_edge_cannot_take_a_client_that_is_still_at_another():
         "client-0 is at edge-0 and edge-1; it counts at edge-1",
         "client-0 has moved from edge-1 to edge-0",
     ]
+
+
+def test_under_privacy_an_edge_says_nothing_even_of_a_bad_metric():
+    configs = [THEIRS | {"says": {"accuracy": 50}}, THEIRS]
+    run = deployed(
+        [0, 0], configs, edges=1, fraction_train=1, privacy="gaussian,clip=1,noise=0.01,delta=1e-5"
+    )
+    assert "client-" not in json.dumps([line | {"membership": None} for line in run.metrics])

@@ -259,8 +259,8 @@ def test_other_classes_missing_labels_and_another_version_are_refused():
     with pytest.raises(InputError, match="none of its images has a label"):
         answer(told(method="supervised"), data=photos("b", unlabeled=0))
     message = told()
-    message.content[run_spec.RECORD]["version"] = 3
-    with pytest.raises(InputError, match=r"speaks version 3 .* this node version 2"):
+    message.content[run_spec.RECORD]["version"] = 4
+    with pytest.raises(InputError, match=r"speaks version 4 .* this node version 3"):
         answer(message)
 
 

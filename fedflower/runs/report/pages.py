@@ -14,6 +14,7 @@ from fedflower.core import class_metrics
 from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import ACCOMPLICES, DEPLOYMENT, Deployment
 from fedflower.runs.preview import Preview
+from fedflower.runs.privacy import shown_epsilon
 from fedflower.runs.report import charts, clients, progress, templates
 from fedflower.runs.result import BASELINE, CONFIG, Run, saved_settings
 
@@ -128,6 +129,7 @@ def _curves(
     return {
         "legend": [(name, c, BORDERS[d]) for name, (c, d) in zip(labels, styles, strict=True)],
         "learning": progress.learning_curves(runs),
+        "risks": progress.risk_curves(runs),
         "inner": progress.pseudo_label_curves(runs) + progress.diversity_curves(runs),
     }
 
@@ -149,14 +151,16 @@ def _classes(run: Run) -> tuple[list[tuple[Any, ...]], int]:
 
 
 def _result(run: Run) -> dict[str, Any]:
-    lines = run.metrics
+    lines, best = run.metrics, run.summary.get("best_round")
+    kept = next((line for line in reversed(lines) if best in (None, line["round"])), {})
+    spent = max(each.get("epsilon") or 0 for each in (run.summary, *lines))
     return {
         "accuracy": run.accuracy,
         "split": run.summary.get("split", "test"),
         "status": run.summary.get("status", "running"),
         "error": run.summary.get("error"),
         "rounds": lines[-1]["round"] if lines else 0,
-        "best_round": run.summary.get("best_round"),
+        "best_round": best,
         "test": run.summary.get("test"),
         **{key: _class_metrics(run).get(key) for key in class_metrics.MEANS},
         "seconds": round(sum(line["seconds"] for line in lines)),
@@ -164,5 +168,8 @@ def _result(run: Run) -> dict[str, Any]:
         "to_cloud": sum(line["bytes"]["edge_to_cloud"] for line in lines) / 1e6,
         "device": run.summary.get("device", ""),
         "versions": run.summary.get("versions", {}),
+        "epsilon": shown_epsilon(spent) if spent else None,
+        "delta": run.summary.get("delta"),
+        "backdoor": kept.get("backdoor_success"),
         "tolerated": run.summary.get("tolerated"),
     }

@@ -57,6 +57,14 @@ def membership_curves(runs: Mapping[str, Run]) -> list[Picture]:
     return [each for y in readings for each in _by_round(runs, y, readings[y], percent=False)]
 
 
+def risk_curves(runs: Mapping[str, Run]) -> list[Picture]:
+    """Return the privacy spent and a backdoor's success, in the runs that have them."""
+    return [
+        *_by_round(runs, "epsilon", lambda line: line.get("epsilon"), percent=False),
+        *_by_round(runs, "backdoor success", lambda x: x.get("backdoor_success"), percent=True),
+    ]
+
+
 def diversity_curves(runs: Mapping[str, Run]) -> list[Picture]:
     """Return the diversity of updates and of gradients, where they were recorded."""
     pictures = []

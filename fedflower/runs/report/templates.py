@@ -79,6 +79,10 @@ RUN = """{% extends "frame" %}{% block content %}
 <div class="figure"><b>{{ "%+.1f" | format(100 * (run.accuracy - baseline)) }} points</b>
 from {{ "clients, attackers included" if settings.attack != "none" else "unlabelled images" }}
 </div>{% endif %}
+{% if run.epsilon %}<div class="figure"><b>{{ run.epsilon }}</b>epsilon, at delta {{ run.delta }}
+{%- if settings.engine != "deployed" %}<br>simulated: the noise is not secret{% endif %}</div>
+{% endif %}{% if run.backdoor is not none %}
+<div class="figure"><b>{{ run.backdoor | percent }}</b>backdoor success</div>{% endif %}
 <div class="figure"><b>{{ run.rounds }} of {{ settings.rounds }}</b>rounds, {{ run.status }}</div>
 <div class="figure"><b>{{ run.seconds | number }} s</b>in rounds, on {{ run.device }}</div>
 {% if run.to_edges %}<div class="figure"><b>{{ "%.1f" | format(run.to_edges) }} MB</b>from clients
@@ -111,6 +115,7 @@ title="{{ client.name }}: {{ client.size | number }} images{{ ', away' * client.
 {{ charts("Membership", membership, keyed=false) }}
 
 {{ charts("Accuracy and loss", learning) }}
+{{ charts("Privacy and backdoor", risks, keyed=false) }}
 
 {% if tables %}<h2>Classes</h2><div class="charts" style="--least: 440px">
 {% for each in tables %}<figure><figcaption>{{ each.caption }}</figcaption>
@@ -165,6 +170,7 @@ RUNS = """{% extends "frame" %}{% block content %}
 {{ pairs(shared, main) }}
 <details><summary>All settings that they share</summary>{{ pairs(shared, shared) }}</details>
 {{ charts("Accuracy and loss", learning) }}
+{{ charts("Privacy and backdoor", risks) }}
 {{ charts("What the clients learn from", inner) }}
 {% endblock %}"""
 

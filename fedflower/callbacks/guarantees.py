@@ -1,0 +1,51 @@
+"""What the terminal says of a run's sampling risk, its privacy and a backdoor."""
+
+import math
+
+from fedflower.core.files import Record
+from fedflower.runs.privacy import shown_epsilon
+from fedflower.runs.result import Run
+from fedflower.server.setup import Server
+
+
+def opening_lines(server: Server) -> list[str]:
+    """Return what to say before the first round."""
+    driver, deployment = server.driver, server.experiment.deployment
+    lines = [driver.sampling_risk] if driver.sampling_risk and server.needs_clients else []
+    if not (budget := driver.privacy):
+        return lines
+    most = budget.epsilon_after(server.settings.rounds - server.state.round)
+    most = min(most, budget.mechanism.max_epsilon or math.inf)
+    lines.append(
+        f"Privacy: epsilon at most {shown_epsilon(most)} for each client, at delta "
+        f"{budget.mechanism.delta:g}. "
+    )
+    if deployment is None:
+        lines[-1] += "A simulation's noise follows the seed, so it is not secret."
+    elif deployment.real_edges:
+        lines[-1] += "It holds against the cloud and the model's users; edges see updates."
+    else:
+        lines[-1] += (
+            "It holds against the model's users; without real edges the cloud sees updates."
+        )
+    return lines
+
+
+def progress(metrics: Record) -> str:
+    """Return what follows the accuracy in the progress line."""
+    spent, success = metrics.get("epsilon"), metrics.get("backdoor_success")
+    text = "" if spent is None else f", epsilon {shown_epsilon(spent)}"
+    return text + ("" if success is None else f", backdoor {success:.1%}")
+
+
+def closing_lines(server: Server, run: Run) -> list[str]:
+    """Return what to say of a completed run."""
+    lines, kept = [], run.summary["best_round"] or run.summary["round"]
+    if budget := server.driver.privacy:
+        spent = f"epsilon {shown_epsilon(budget.epsilon)} at delta {budget.mechanism.delta:g}"
+        is_cut = budget.is_spent and run.summary["stopped_early"]
+        lines.append(f"Privacy spent: {spent}" + "; one more round could pass max-epsilon" * is_cut)
+    for line in run.metrics:
+        if line["round"] == kept and (success := line.get("backdoor_success")) is not None:
+            lines.append(f"The backdoor succeeds on {success:.1%} of patched images")
+    return lines

@@ -1,0 +1,98 @@
+"""The privacy budget of a run: which releases each client has entered, and what they cost.
+
+Sampling follows the seed, which the cloud knows, so no amplification by sampling is claimed. A
+client pays in full for each edge round that samples it, and nothing for the others. Epsilon is
+that of the client sampled most often.
+"""
+
+import functools
+import json
+from collections import Counter
+from pathlib import Path
+
+from fedflower.config.privacy import Gaussian, mechanism_of
+from fedflower.core import files
+from fedflower.errors import InputError, setting_error
+from fedflower.experiment.components import Experiment
+from fedflower.strategies import tier
+
+LEDGER = "privacy.json"
+SENSITIVITY = 2  # in clipping norms: one client's data is replaced by any other
+
+
+@functools.cache
+def epsilon_of(mechanism: Gaussian, releases: int) -> float:
+    """Return the epsilon of a client that has entered so many releases, by Rényi accounting."""
+    import dp_accounting  # an optional extra
+
+    accountant = dp_accounting.rdp.RdpAccountant(
+        neighboring_relation=dp_accounting.NeighboringRelation.REPLACE_ONE
+    )
+    if releases:
+        accountant.compose(dp_accounting.GaussianDpEvent(mechanism.noise / SENSITIVITY), releases)
+    return float(accountant.get_epsilon(mechanism.delta))
+
+
+class PrivacyBudget:
+    """Counts each round before it runs, in a file that no resume winds back."""
+
+    def __init__(self, mechanism: Gaussian, edge_rounds: int) -> None:
+        self.mechanism, self._edge_rounds = mechanism, edge_rounds
+        self._releases: Counter[str] = Counter()  # by client
+
+    @property
+    def epsilon(self) -> float:
+        """What has been spent so far."""
+        return self.epsilon_after(0)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether another cloud round could pass ``max-epsilon``, whomever it samples."""
+        limit = self.mechanism.max_epsilon
+        return limit is not None and self.epsilon_after(1) > limit
+
+    def epsilon_after(self, rounds: int) -> float:
+        """Return the most that can have been spent after so many more cloud rounds."""
+        most = max(self._releases.values(), default=0)
+        return epsilon_of(self.mechanism, most + rounds * self._edge_rounds)
+
+    def open(self, folder: Path, *, has_trained: bool) -> None:
+        """Keep the counts in a run folder, and go on from those that it has."""
+        self._path = folder / LEDGER
+        if not (has_trained or self._path.exists()):
+            return
+        try:
+            counts = json.loads(self._path.read_bytes())["releases"]
+            if not counts or not all(type(n) is int and n > 0 for n in counts.values()):
+                raise ValueError(counts)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(
+                f"{self._path} is missing or damaged, so the privacy that this run has spent is "
+                "unknown. Restore the file."
+            ) from None
+        self._releases = Counter(counts)
+
+    def spend(self, options: tier.Options, state: tier.RoundState) -> None:
+        """Count the round after ``state``, whether or not it then ends well."""
+        assert state.topology is not None
+        for edge_round in range(1, self._edge_rounds + 1):
+            samples = tier.edge_samples(options, state.topology, state.round + 1, edge_round)
+            self._releases.update(client.name for own in samples.values() for client in own)
+        files.replace(self._path, files.to_json({"releases": dict(self._releases)}))
+
+
+def budget_for(experiment: Experiment) -> PrivacyBudget | None:
+    """Return the budget that the setting asks for, if clients train at all."""
+    settings = experiment.settings
+    if not ((mechanism := mechanism_of(settings)) and experiment.clients_train):
+        return None
+    budget = PrivacyBudget(mechanism, settings.edge_rounds)
+    try:
+        first = budget.epsilon_after(1)
+    except ImportError as error:
+        advice = f"its accounting needs dp-accounting ({error}): pip install 'fedflower[privacy]'."
+        raise setting_error("privacy", settings.privacy, advice) from None
+    if budget.is_spent:
+        advice = f"one cloud round costs epsilon {first:.3g}; raise noise or max-epsilon."
+        raise setting_error("privacy", settings.privacy, advice)
+    return budget

@@ -1,0 +1,39 @@
+"""What a method or a model would send past the noise, of ``privacy`` or of a Flower wrapper."""
+
+from fedflower.config.privacy import require_private
+from fedflower.config.settings import Settings
+from fedflower.errors import setting_error
+from fedflower.learning.models import norms
+from fedflower.server.trainer import ServerTrainer
+from fedflower.strategies import tier
+
+
+def require_covered(settings: Settings, trainer: ServerTrainer, *, has_statistics: bool) -> None:
+    """Refuse a run with ``privacy`` that needs more from clients than their noisy mean."""
+    require_private(settings)  # again, now that the data has decided some defaults
+    if has_statistics:
+        advice = "with privacy, its statistics would reach the cloud without noise; use another."
+        raise setting_error("method", settings.method, advice)
+    if _normalisation_statistics(trainer) and not norms.static_layers(trainer.learner.model):
+        advice = (
+            "with privacy, BatchNorm's statistics cannot leave the clients. Use norm=group or "
+            "norm=static-batch, or freeze those layers with trainable."
+        )
+        raise setting_error("model", settings.model, advice)
+
+
+def wrapper_warnings(trainer: ServerTrainer, *, deployed: bool) -> list[str]:
+    """Return what a run with one of Flower's privacy wrappers must be told."""
+    warnings = []
+    if trainer.buffers:
+        warnings.append(
+            f"the privacy wrapper neither clips the model's buffers, such as "
+            f"{min(trainer.buffers)!r}, nor adds noise to them; use norm=group"
+        )
+    if not deployed:
+        warnings.append("in a simulation the privacy wrapper's noise follows the seed: no secret")
+    return warnings
+
+
+def _normalisation_statistics(trainer: ServerTrainer) -> list[str]:
+    return [name for name in trainer.buffers if tier.buffers.USUAL_NAMES.search(name)]

@@ -1,0 +1,64 @@
+"""What a run says of the chance that sampling takes a round beyond its rules' tolerance."""
+
+import math
+from typing import Any
+
+from fedflower.config.settings import USUAL_ATTACKERS, Settings
+from fedflower.strategies import GroupedStrategy, HierarchicalStrategy, rules, sampling, tier
+
+allowed, chance_of_excess = rules.traits.allowed, rules.excess.chance_of_excess
+
+
+def sampling_risk(strategy: Any, topology: tier.Topology, settings: Settings) -> str | None:
+    """Return a sentence, if clients are sampled for a rule that allows for some bad ones."""
+    share = settings.fraction_attackers or USUAL_ATTACKERS
+    if isinstance(strategy, HierarchicalStrategy):
+        whose, chance = (
+            "each edge's",
+            _with_edges(strategy, topology, share, settings.hostile_edges),
+        )
+    else:
+        whose, chance = "the", _from_one_pool(strategy, len(topology.clients), share, settings)
+    if chance is None:
+        return None
+    shown = "below 0.1%" if 0 < chance < 0.001 else f"of {chance:.1%}"
+    return (
+        f"If {100 * share:.3g}% of {whose} clients are bad, a cloud round samples more than the "
+        f"rules allow for with a chance {shown}."
+    )
+
+
+def _with_edges(
+    strategy: HierarchicalStrategy, topology: tier.Topology, share: float, hostile: int
+) -> float | None:
+    """Return the chance that more edges exceed their rule than the cloud's rule allows for."""
+    sizes = tier.edge_sample_sizes(strategy, topology)
+    edges = [(len(own), sizes[edge]) for edge, own in topology.edges.items()]
+    at_cloud = allowed(strategy.cloud_rule, len(edges)) or 0
+    at_edges = {size: allowed(strategy.edge_rule, size) or 0 for _, size in edges}
+    if all(pool == size for pool, size in edges) or not (at_cloud or any(at_edges.values())):
+        return None
+    once = {
+        (pool, size): chance_of_excess(pool, _bad(share, pool), [(size, at_edges[size])])
+        for pool, size in set(edges)
+    }
+    spoiled = (1 - (1 - once[e]) ** strategy.edge_rounds for e in edges[: len(edges) - hostile])
+    return rules.excess.chance_of_more_than(at_cloud - hostile, spoiled)
+
+
+def _from_one_pool(strategy: Any, pool: int, share: float, settings: Settings) -> float | None:
+    """Return the chance that any group, or the only tier, exceeds its rule in some period."""
+    if isinstance(strategy, GroupedStrategy):
+        rule, groups, fraction = strategy.group_rule, strategy.groups, strategy.fraction_train
+    else:
+        rule, groups, fraction = strategy.inner, 1, getattr(strategy.inner, "fraction_train", 1.0)
+    [sampled] = sampling.sample_sizes([pool], fraction)
+    sizes = [(sampled + k) // groups for k in range(groups)]
+    draws = [(size, allowed(rule, size) or 0) for size in sizes]
+    if sizes == [pool] or not any(most for _, most in draws):
+        return None
+    return 1 - (1 - chance_of_excess(pool, _bad(share, pool), draws)) ** settings.edge_rounds
+
+
+def _bad(share: float, pool: int) -> int:
+    return math.floor(share * pool + 0.5)
