@@ -222,7 +222,9 @@ def test_an_edge_builds_only_our_rules_from_data():
     assert own.edge_rule.eta == 0.5
 
 
-@pytest.mark.parametrize("spec", ["arc,f=0.2+bucketing,size=2+caf,f=1", "nnm,f=1+centred-clipping"])
+@pytest.mark.parametrize(
+    "spec", ["arc,fraction=0.2+bucketing,size=2+caf,f=1", "nnm,f=1+centred-clipping"]
+)
 def test_every_kind_of_rule_reaches_an_edge_as_data(spec):
     rule = build_rule("edge-rule", spec)
     text = edge_options.described(HierarchicalStrategy(edge_rule=rule))
