@@ -56,8 +56,10 @@ def test_the_readmes_examples_run(capsys):
 
 
 @pytest.mark.usefixtures("_shortened")
-@pytest.mark.parametrize("page", ["docs/plug-ins.md", "docs/robustness.md"])
+@pytest.mark.parametrize("page", ["docs/plug-ins.md", "docs/robustness.md", "docs/privacy.md"])
 def test_other_pages_commands_run(page):
+    if "privacy" in page:
+        pytest.importorskip("dp_accounting", reason="it needs the privacy extra")
     assert run_commands(page) == len(list(Path("runs").iterdir())) > 0
 
 
