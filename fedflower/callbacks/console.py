@@ -191,6 +191,7 @@ def topology(experiment: Experiment, kind: str) -> Tree:
         return f"{_many(len(held), 'client')}, {images} images{rule}"
 
     rule = "" if kind == "flat" else f", {settings.edge_rule}"
+    rule = ", clipped mean with noise" if settings.is_private else rule
     if kind == "flat":
         tree.add(Text(describe(edge_of)))
         return tree

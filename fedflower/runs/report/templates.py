@@ -101,7 +101,9 @@ from {{ "clients, attackers included" if settings.attack != "none" else "unlabel
 {%- if topology == "grouped" %}, split into {{ settings.edges }} groups{% endif %}<br>
 {{ branch.size | number }} client{{ "s" if branch.size != 1 else "" }}
 {%- if branch.images %}, {{ branch.images | number }} images{% endif %}
-{% if topology != "flat" %}<br>{{ settings["edge-rule"] }}{% endif %}</div><div class="stem"></div>
+{% if topology != "flat" %}<br>
+{{ "clipped mean with noise" if run.epsilon else settings["edge-rule"] }}
+{%- endif %}</div><div class="stem"></div>
 <div class="clients">{% for client in branch.clients %}<span
 class="{{ 'suspect' if client.suspect else 'away' if client.away else '' }}"
 title="{{ client.name }}: {{ client.size | number }} images{{ ', away' * client.away }}"
