@@ -11,9 +11,8 @@ from ..messaging.arrays import Arrays, from_record, payload_bytes, to_record
 from ..messaging.replies import MAX_COUNT, NoUpdate, Update
 from ..sampling import stream
 from .clients import Clients
-from .edge_samples import available, edge_samples
+from .edge_samples import edge_samples
 from .options import EdgeOptions
-from .privacy import PrivateMean
 from .round import Round
 from .state import Place
 from .statistics import added
@@ -38,10 +37,10 @@ class LocalEdges(Clients):
     def train_messages(self, arrays: ArrayRecord, config: Mapping[str, Any]) -> list[Message]:
         """Sample each edge's clients, and send them its model: ``arrays`` until it has its own."""
         current, options, messages = self.round, self._options, []
-        # Privacy is accounted ahead, for the clients that the seed picks, so none may stand in.
-        is_private = isinstance(options.edge_rule, PrivateMean)
-        free = current.topology if is_private else available(current.topology, current.is_available)
-        samples = edge_samples(options, free, current.server_round, current.sub_round)
+        # The cloud counts a private round's samples beforehand, so they follow the seed alone.
+        is_available = None if current.is_private else current.is_available
+        position = current.server_round, current.sub_round
+        samples = edge_samples(options, current.topology, *position, is_available)
         for edge, sampled in samples.items():
             model = self._models.get(edge, arrays)
             ids = {client.name: client.id for client in sampled}
@@ -77,8 +76,7 @@ class LocalEdges(Clients):
             return Update(edge, 0, {})
         # An edge weighs all its clients, sampled or not. Where they all abstained last, that
         # would void the work of an earlier edge round.
-        is_private = isinstance(self._options.edge_rule, PrivateMean)  # then sizes are withheld
-        clients = [] if is_private else self.round.topology.edges[edge]
+        clients = [] if self.round.is_private else self.round.topology.edges[edge]  # no sizes then
         weight = sum(float(self._counts[c.id]) if c.size is None else c.size for c in clients)
         weight = min(weight or self._weights[edge], MAX_COUNT)
         metrics, model = pooled_metrics(self._accepted[edge]), from_record(record)

@@ -61,6 +61,11 @@ class Round:
         self.tiers = self.topology
         self._flattened: tuple[Arrays, Vector] | None = None
 
+    @property
+    def is_private(self) -> bool:
+        """Whether the edges release a noisy mean, and nothing else of their clients."""
+        return isinstance(getattr(self.options, "edge_rule", None), PrivateMean)
+
     def rule_of(self, tier: str, rule: AnyRule) -> TierRule:
         """Return a tier's own instance of a rule."""
         if tier not in self.rules or self.rules[tier].rule is not rule:
@@ -92,8 +97,7 @@ class Round:
 
     def screened(self, place: Place, update: Update | NoUpdate) -> Update | NoUpdate:
         """Return an update without the metrics that are out of bounds, and note who sent them."""
-        is_private = isinstance(getattr(self.options, "edge_rule", None), PrivateMean)
-        if isinstance(update, NoUpdate) or (is_private and place.edge_round):  # a note would tell
+        if isinstance(update, NoUpdate) or (self.is_private and place.edge_round):
             return update
         metrics, why = self.options.limits.screened(update.metrics)
         if why is None:

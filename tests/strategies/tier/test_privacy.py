@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from flwr.app import MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
 from fedflower.engines.in_process import InProcessGrid
+from fedflower.server.aggregation import LIMITS
 from strategies import HierarchicalStrategy
-from strategies.tier import PrivateMean, RoundState, edge_report
-from tests.strategies.nodes import f32, final, fixed, grid_of
+from strategies.messaging.stragglers import Stragglers
+from strategies.tier import Options, PrivateMean, RoundState, Topology, edge_report, edge_samples
+from tests.strategies.nodes import f32, final, fixed, grid_of, record
 
 
 class RealNodes(InProcessGrid):
@@ -56,6 +59,30 @@ def test_nothing_but_the_noisy_mean_depends_on_the_replies():
     assert edge_report.pack(busy) == edge_report.pack(idle)
     assert (busy.traffic, busy.metrics) == (idle.traffic, idle.metrics)
     assert ["dropped node 2" in warning for warning in idle.warnings()] == [True]
+
+
+def test_the_sample_is_the_one_that_the_cloud_counted_whoever_is_busy(monkeypatch):
+    free = {1, 2, 3, 4, 7}
+    monkeypatch.setattr(Stragglers, "is_available", lambda _, grid, node: node - 2 in free)
+    asked = []
+    grid = grid_of(8, lambda k, arrays, _: asked.append(k) or (arrays, 1))
+    one_round(grid, {"w": f32(0)}, fraction_train=0.5)
+    [counted] = edge_samples(
+        Options(fraction_train=0.5), Topology.in_blocks(range(2, 10), 1), 1, 1
+    ).values()
+    assert set(asked) == free & {client.id for client in counted} == {4}
+
+
+def test_no_note_tells_of_a_clients_metrics():
+    metrics = MetricRecord({"num-examples": 1, "accuracy": 7.0, "loss": [1.0] * 10**5})
+    grid = grid_of(
+        2, lambda k, arrays, _: RecordDict({"arrays": record(**arrays), "metrics": metrics})
+    )
+    for rule, is_noted in ((None, True), (PrivateMean(clip=1, noise=1), False)):
+        strategy = HierarchicalStrategy(1, edge_rule=rule)
+        strategy.limits = LIMITS
+        _, report = strategy.train_round(grid, RoundState(0, {"w": f32(0)}), None, 10)
+        assert any("left out a metric" in note for note in report.notes) == is_noted
 
 
 @pytest.mark.parametrize(
