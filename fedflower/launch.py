@@ -78,9 +78,8 @@ class Launcher:
             lines = folder.metrics()
             checkpoint = folder.checkpoints.latest(warn, expected=bool(lines))
             if budget := server.driver.privacy:
-                budget.open(
-                    folder.path, has_trained=bool(lines or (checkpoint and checkpoint.round))
-                )
+                rounds = [checkpoint.round if checkpoint else 0, *(x["round"] for x in lines)]
+                budget.open(folder.path, trained=max(rounds))
             lines = [line for line in lines if checkpoint and line["round"] <= checkpoint.round]
             if checkpoint:
                 require_same_run(server.experiment, folder, checkpoint, warn)

@@ -60,6 +60,7 @@ class _Edge:
         self._rule, self._say, self._relay = rule, say, relay.Relay()
         self.registrar, self.known = client_registrar(None), set[int]()
         self._spec: object = None
+        self._is_private, self._told = False, set[tuple[int, str]]()
         self._server = tier.EdgeServer((), tier.EdgeOptions())
 
     def answer(self, message: Message) -> Message:
@@ -99,6 +100,7 @@ class _Edge:
             return
         if app:
             self._deadline, self._most, name = app.deadline, app.clients, flower_app.RECORD
+            self._is_private = False
         else:
             spec, name = run_spec.read(text), run_spec.RECORD
             settings = spec.settings_for(Tag.EDGE, {"edge-rule": self._rule})
@@ -107,6 +109,7 @@ class _Edge:
             )
             self._options = tier.EdgeOptions(**options, limits=aggregation.LIMITS)
             self._deadline, self._most = settings.deadline, settings.client_limits[1]
+            self._is_private = settings.is_private
         self._spec, self._server = app or text, tier.EdgeServer((), tier.EdgeOptions())
         self._clients = run_spec.attached(self._links, {name: message.content.config_records[name]})
         self._relay.abandon(self._links)
@@ -127,4 +130,14 @@ class _Edge:
         self._links.welcome_back()
         ready, others = roll_of(self.registrar)
         self.known |= set(self._links.get_node_ids())
-        return discovery.registration_reply(ready, message, {**(others or {}), **gone})
+        shown = {number: self._as_sent_up(number, each) for number, each in (others or {}).items()}
+        return discovery.registration_reply(ready, message, shown | gone)
+
+    def _as_sent_up(self, number: int, sidelined: Sidelined) -> Sidelined:
+        """With privacy, keep a client's own reason here: it can name its files and classes."""
+        if not (self._is_private and sidelined.reason):
+            return sidelined
+        if (number, sidelined.reason) not in self._told:
+            self._told.add((number, sidelined.reason))
+            self._say(f"Warning: client-{number} cannot take part: {sidelined.reason}")
+        return sidelined._replace(reason="with privacy, only its edge's log says why")

@@ -39,6 +39,7 @@ class PrivacyBudget:
     def __init__(self, mechanism: Gaussian, edge_rounds: int) -> None:
         self.mechanism, self._edge_rounds = mechanism, edge_rounds
         self._releases: Counter[str] = Counter()  # by client
+        self._round = 0  # the highest that was counted
 
     @property
     def epsilon(self) -> float:
@@ -56,19 +57,22 @@ class PrivacyBudget:
         most = max(self._releases.values(), default=0)
         return epsilon_of(self.mechanism, most + rounds * self._edge_rounds)
 
-    def open(self, folder: Path, *, has_trained: bool) -> None:
-        """Keep the counts in a run folder, and go on from those that it has."""
+    def open(self, folder: Path, *, trained: int) -> None:
+        """Go on from a run folder's counts, which must cover the rounds that it has ``trained``."""
         self._path = folder / LEDGER
-        if not (has_trained or self._path.exists()):
+        if not (trained or self._path.exists()):
             return
         try:
-            counts = json.loads(self._path.read_bytes())["releases"]
+            ledger = json.loads(self._path.read_bytes())
+            counts, self._round = ledger["releases"], ledger["round"]
+            if self._round < trained:
+                raise ValueError(self._round)
             if not counts or not all(type(n) is int and n > 0 for n in counts.values()):
                 raise ValueError(counts)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise InputError(
-                f"{self._path} is missing or damaged, so the privacy that this run has spent is "
-                "unknown. Restore the file."
+                f"{self._path} is missing, damaged or older than the run, so the privacy that "
+                "this run has spent is unknown. Restore its latest copy."
             ) from None
         self._releases = Counter(counts)
 
@@ -78,7 +82,9 @@ class PrivacyBudget:
         for edge_round in range(1, self._edge_rounds + 1):
             samples = tier.edge_samples(options, state.topology, state.round + 1, edge_round)
             self._releases.update(client.name for own in samples.values() for client in own)
-        files.replace(self._path, files.to_json({"releases": dict(self._releases)}))
+        self._round = max(self._round, state.round + 1)
+        ledger = {"round": self._round, "releases": dict(self._releases)}
+        files.replace(self._path, files.to_json(ledger))
 
 
 def budget_for(experiment: Experiment) -> PrivacyBudget | None:
@@ -86,6 +92,9 @@ def budget_for(experiment: Experiment) -> PrivacyBudget | None:
     settings = experiment.settings
     if not ((mechanism := mechanism_of(settings)) and experiment.clients_train):
         return None
+    if mechanism.delta * (clients := settings.client_limits[1]) >= 1:
+        advice = f"with this delta, one of {clients} clients could be exposed outright; take it far"
+        raise setting_error("privacy", settings.privacy, f"{advice} below {1 / clients:.2g}.")
     budget = PrivacyBudget(mechanism, settings.edge_rounds)
     try:
         first = budget.epsilon_after(1)

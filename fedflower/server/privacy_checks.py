@@ -4,6 +4,7 @@ from fedflower.config.privacy import require_private
 from fedflower.config.settings import Settings
 from fedflower.errors import setting_error
 from fedflower.learning.models import norms
+from fedflower.learning.models.trainable import frozen_names
 from fedflower.server.trainer import ServerTrainer
 from fedflower.strategies import tier
 
@@ -20,6 +21,12 @@ def require_covered(settings: Settings, trainer: ServerTrainer, *, has_statistic
             "norm=static-batch, or freeze those layers with trainable."
         )
         raise setting_error("model", settings.model, advice)
+    if settings.send_frozen == "yes" and frozen_names(trainer.learner.model):
+        advice = (
+            "with privacy, frozen tensors that travel would get noise. Use no; in a deployment, "
+            "init must then have the frozen part that clients build themselves."
+        )
+        raise setting_error("send-frozen", "yes", advice)
 
 
 def wrapper_warnings(trainer: ServerTrainer, *, deployed: bool) -> list[str]:

@@ -76,6 +76,15 @@ def test_a_resume_keeps_the_budget_and_a_repeated_round_spends_again():
         fedflower.resume(path, rounds=5, quiet=True)
 
 
+def test_counts_from_an_earlier_round_are_refused():
+    ledger = private_run(rounds=1).path / "privacy.json"
+    earlier = ledger.read_bytes()
+    fedflower.resume(ledger.parent, rounds=2, quiet=True)
+    ledger.write_bytes(earlier)
+    with pytest.raises(InputError, match="older than the run"):
+        fedflower.resume(ledger.parent, rounds=3, quiet=True)
+
+
 def test_a_round_that_is_cut_short_is_paid_for(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -114,6 +123,8 @@ def test_max_epsilon_ends_the_run_in_good_order_and_no_resume_passes_it(capsys):
         ({"privacy": f"{PRIVACY},max-epsilon=0.1"}, "one cloud round costs"),
         ({"privacy": "gaussian,clip=1,noise=0,delta=1e-5"}, "noise must be from"),
         ({"privacy": "gaussian,clip=1,noise=1,delta=1"}, "delta must be"),
+        ({"privacy": "gaussian,clip=1,noise=1,delta=0.5"}, "exposed outright"),
+        ({"model": "mlp,hidden=8", "trainable": "head", "send_frozen": "yes"}, "would get noise"),
         ({"privacy": "gaussian,clip=1,noise=1"}, "needs the option delta"),
     ],
 )
@@ -160,6 +171,19 @@ def test_two_deployments_with_one_seed_get_different_noise_and_see_no_client(beh
     ] == [("edge-0", 2, {})]
     members = fedflower.runs.deployment.Deployment.load(first.path).members
     assert [member.size for member in members] == [None, None]
+
+
+def test_an_unfit_clients_file_names_stay_at_its_edge(monkeypatch, capsys):
+    threads.remember_all_devices(monkeypatch)
+    port, below = threads.free_port(), threads.free_port()
+    threads.edge(0, port, below)
+    threads.client(0, below)
+    threads.client(1, below, data="a-patients-name")
+    run = threads.cloud(port, **PRIVATE, clients=2, min_clients=1, edges=1, rounds=30).result(120)
+    assert "client-1 cannot take part" in (log := capsys.readouterr().out)
+    assert "a-patients-name" in log
+    assert "only its edge's log says why" in (run.path / "status.json").read_text()
+    assert not any("patients" in file.read_text() for file in run.path.glob("*.json*"))
 
 
 def test_two_deployments_with_one_seed_get_different_noise_from_a_wrapper(monkeypatch):
