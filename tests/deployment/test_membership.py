@@ -61,7 +61,9 @@ def finish(fleet):
 
 def test_a_late_start_a_newcomer_failover_and_a_resume(fleet):
     fleet.cloud(f"{CLOUD} --min-clients 2 --max-clients 6 --cloud-rule median")
-    fleet.edge(0), fleet.edge(1), fleet.client(1, [0, 1], LIGHT)
+    fleet.edge(0), fleet.edge(1)
+    fleet.hears("is listening", "edge-0")  # or the client would rightly take its second parent
+    fleet.client(1, [0, 1], LIGHT)
     fleet.until(lambda: "set min-clients = 1" in (fleet.status().get("detail") or ""))
     assert fleet.status()["nodes"]["client-1"]["edge"] == "edge-0"
     fleet.client(3, [1, 0], LIGHT)

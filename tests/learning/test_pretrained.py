@@ -38,6 +38,7 @@ def test_a_run_has_the_models_own_size_and_normalisation_and_gives_a_timm_model(
         "shape": list(config.input_size),
         "mean": list(config.mean),
         "std": list(config.std),
+        "range": None,
     }
     assert 'resize = "crop"' in (run.path / "config.toml").read_text()
     trained, source = load_file(run.path / "model.safetensors"), load_file("weights.safetensors")
