@@ -22,7 +22,7 @@ def test_supernodes_train_on_their_own_files_or_their_share():
         "rounds = 1\nedge-rounds = 1\nlocal-steps = 2\npretrain-steps = 2\nserver-steps = 2\n"
         'method = "consistency"\ndevice = "cpu"\nout = "a"\n'
     )
-    _, script = commands_in("docs/deployment.md")[1].split()
+    [script] = [x.split()[1] for x in commands_in("docs/deployment.md") if "superlink/" in x]
     command = [
         sys.executable,
         ROOT / script,
