@@ -58,6 +58,10 @@ class Fleet:
     def hears(self, words, name="cloud"):
         self.until(lambda: words in self.log(name))
 
+    def shows(self, node, **fields):
+        """Wait for a node's entry in the status, which is written only once a second."""
+        self.until(lambda: fields.items() <= self.status().get("nodes", {}).get(node, {}).items())
+
     def exit_code(self, name):
         return self.running.pop(name).wait(90)
 

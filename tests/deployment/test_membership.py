@@ -65,7 +65,7 @@ def test_a_late_start_a_newcomer_failover_and_a_resume(fleet):
     fleet.hears("is listening", "edge-0")  # or the client would rightly take its second parent
     fleet.client(1, [0, 1], LIGHT)
     fleet.until(lambda: "set min-clients = 1" in (fleet.status().get("detail") or ""))
-    assert fleet.status()["nodes"]["client-1"]["edge"] == "edge-0"
+    fleet.shows("client-1", edge="edge-0")
     fleet.client(3, [1, 0], LIGHT)
     fleet.until(lambda: placed() == {1: 0, 3: 1})
 
@@ -79,8 +79,8 @@ def test_a_late_start_a_newcomer_failover_and_a_resume(fleet):
 
     fleet.kill("edge-0")
     fleet.until(lambda: placed() == {1: 1, 3: 1, 5: 1})
-    nodes = fleet.status()["nodes"]
-    assert (nodes["edge-0"]["state"], nodes["client-5"]["edge"]) == ("away", "edge-1")
+    fleet.shows("edge-0", state="away")
+    fleet.shows("client-5", edge="edge-1")
     fleet.start("edge-0")
     fleet.until(lambda: placed() == {1: 0, 3: 1, 5: 0})
 
@@ -119,7 +119,7 @@ def test_a_revoked_node_is_cut_off_and_stays_out_until_it_has_a_new_key(fleet):
     main(["certs", "certs", "--revoke", "edge-1"])
     assert fleet.exit_code("edge-1") == 2
     fleet.until(lambda: placed() == {0: 0, 2: 0})
-    assert fleet.status()["nodes"]["client-1"]["state"] == "revoked"
+    fleet.shows("client-1", state="revoked")
 
     shutil.copy("older.crl", "certs/cloud/revoked.crl")
     fleet.hears("no newer than 2. The last good one stays")

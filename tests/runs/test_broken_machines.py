@@ -35,26 +35,36 @@ def inode(path):
     return path.stat().st_ino if path.exists() else None
 
 
+def rounds_in(folder):
+    path = folder / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_twenty_sigkills_at_random_moments_change_nothing():
     whole = tiny_run(**STATEFUL)
     a_round = whole.summary["seconds"] / 60
     folder, moments, reached = Path("killed").absolute(), random.Random(0), set()
-    for _ in range(20):
+    for life in range(20):
         before = inode(folder / "config.toml")
         # Forked, so that no life is spent importing torch.
         child = multiprocessing.get_context("fork").Process(target=start_or_resume, args=(folder,))
         child.start()
         while child.is_alive() and inode(folder / "config.toml") == before:
             time.sleep(0.001)
-        time.sleep(moments.uniform(0, 3 * a_round))
+        # The machine's load changes, so the clock alone could let a life reach the run's end.
+        done, end = rounds_in(folder), time.monotonic() + moments.uniform(0, 3 * a_round)
+        while child.is_alive() and rounds_in(folder) < done + (1 if life == 10 else 0):
+            time.sleep(0.001)
+        while time.monotonic() < end and rounds_in(folder) < done + 2:
+            time.sleep(0.001)
         child.kill()
         child.join()
         assert child.exitcode == -signal.SIGKILL
         reached.add(len(Run.load(folder).metrics))
     assert len(reached) > 1
     run = start_or_resume(folder)
-    assert (folder / "metrics.jsonl").read_text().count("\n") == 60
+    assert rounds_in(folder) == 60
     assert [line["round"] for line in run.metrics] == list(range(1, 61))
     assert model_bytes(folder) == model_bytes(whole.path)
 
