@@ -21,6 +21,7 @@ from fedflower.sweeps.grid import CASE, Cell, read_sweep
 # The setting of a table's rows, and that of its columns.
 AXES = {
     "supervised": ("edge-rule", "attack"),
+    "converged": ("edge-rule", "attack"),
     "alternate": ("edge-rule", "attack"),
     "packed": ("cloud-rule", CASE),
 }

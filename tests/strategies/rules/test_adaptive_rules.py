@@ -176,6 +176,7 @@ RULES = [
     Bucketing(size=2) + Median(),
     CentredClipping(iterations=2),
     CAF(fraction=0.2),
+    CAF(fraction=0.2, opposed="drop"),
 ]
 
 
@@ -214,3 +215,31 @@ def test_the_chance_of_an_excess_is_that_of_counting_every_placement(draws, bad)
         for placed in itertools.combinations(range(8), bad)
     ]
     assert chance_of_excess(8, bad, draws) == pytest.approx(np.mean(exceeds), abs=1e-8)
+
+
+def test_caf_drops_an_opposed_update_that_hides_in_the_honest_variance():
+    # The honest ones agree on the first coordinate, and spread widely in the others.
+    honest = [np.array([1.0, *row]) for row in np.vstack([9 * np.eye(4), -9 * np.eye(4)])]
+    updates, counts = [*honest, np.array([-3.0, 0, 0, 0, 0])], [1] * 9
+    assert CAF(f=0, opposed="drop")(updates, counts)[0] == pytest.approx(5 / 9)
+    _, cut = CAF(f=1).judge(updates, counts)
+    result, dropped = CAF(f=1, opposed="drop").judge(updates, counts)
+    assert (cut[-1], dropped[-1]) == (0, 1)
+    assert result[0] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_caf_drops_at_most_f_updates_and_only_opposed_ones(seed):
+    table = np.random.default_rng(seed).normal(0.2, size=(10, 3))
+    plain, cut = CAF(f=2).judge(list(table), [1] * 10)
+    along = np.where(cut < 1, table @ plain, np.inf)
+    weights = 1 - cut
+    weights[[k for k in np.argsort(along)[:2] if along[k] < 0]] = 0
+    expected = weights @ table / weights.sum()
+    assert CAF(f=2, opposed="drop")(list(table), [1] * 10) == pytest.approx(expected)
+
+
+def test_caf_refuses_an_unknown_choice_and_survives_updates_of_zero():
+    with pytest.raises(ValueError, match="'keep' or 'drop'"):
+        CAF(opposed="yes")
+    assert CAF(f=1, opposed="drop")(scalars(0, 0, 0), ONES[:3]) == [0]
