@@ -2,34 +2,42 @@
 
 Columns are taken in blocks that stay in the cache, so scratch memory does not grow with the
 model. Up to 128 updates go through a network of ``minimum`` and ``maximum`` calls on whole rows;
-more are transposed and sorted with NumPy's vectorised sort.
+more are transposed and sorted with NumPy's vectorised sort. With Numba, a kernel takes over
+large float32 inputs, and adds the same values in the same order.
 """
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from . import Vector, require_finite
+from .compiled import TILE, network_kernel
+from .networks import comparisons, merge_exchange, numpy_calls
 
 LARGEST_NETWORK, CACHE_LINE = 128, 64
 NETWORK_COLUMNS, NETWORK_VALUES, SORTED_VALUES = 2**15, 5 * 2**19, 2**18
 VALUES_FOR_A_THREAD, MAX_THREADS = 2**21, 8
+# Compiling takes two seconds in each process, which smaller inputs would not repay.
+VALUES_TO_COMPILE, LARGEST_COMPILED, COMPILED_VALUES = 2**24, 512, 2**20
 
 
 def middle_mean(vectors: Sequence[Vector], cut: int, dtype: np.dtype[Any]) -> Vector:
     """Return each coordinate's mean without its ``cut`` lowest and ``cut`` highest values."""
     result = np.empty(len(vectors[0]), dtype)
-    few = len(vectors) <= LARGEST_NETWORK
-    values = NETWORK_VALUES if few else SORTED_VALUES
-    width = max(1, min(NETWORK_COLUMNS, values // len(vectors)))
+    count, way = len(vectors), _by_network if len(vectors) <= LARGEST_NETWORK else _by_sorting
+    values = NETWORK_VALUES if way is _by_network else SORTED_VALUES
+    is_large = count * len(result) >= VALUES_TO_COMPILE and count <= LARGEST_COMPILED
+    if is_large and dtype == np.float32 and network_kernel():
+        values, way = COMPILED_VALUES, _by_kernel
+    width = max(1, min(NETWORK_COLUMNS, values // count))
     blocks = [slice(start, start + width) for start in range(0, len(result), width)]
     threads = min(_cores(), MAX_THREADS, len(result) * len(vectors) // VALUES_FOR_A_THREAD)
     fill: Callable[[Sequence[slice]], None] = functools.partial(
-        _by_network if few else _by_sorting, vectors, cut, result, min(width, len(result))
+        way, vectors, cut, result, min(width, len(result))
     )
     if threads > 1:  # NumPy releases the GIL, and no result depends on which thread made it
         with ThreadPoolExecutor(threads) as pool:
@@ -43,7 +51,7 @@ def _by_network(
     vectors: Sequence[Vector], cut: int, result: Vector, width: int, blocks: Sequence[slice]
 ) -> None:
     count = len(vectors)
-    program, ends_in = _program(count, cut)
+    program, ends_in = numpy_calls(count, cut)
     scratch, total = _aligned_rows(count + 1, width, result.dtype), np.empty(width)
     for columns in blocks:
         out = result[columns]
@@ -71,10 +79,37 @@ def _by_sorting(
         ordered[:] = np.stack([vector[columns] for vector in vectors], out=block).T
         ordered.sort(axis=1)
         require_finite(ordered[:, [0, -1]])  # NaN sorts last
-        middle = ordered[:, cut : count - cut].T
-        with np.errstate(over="ignore", invalid="ignore"):
-            sums = np.einsum("ij->j", middle, dtype=np.result_type(middle, np.float64))
-        _average(sums, middle, out)
+        _average_sorted(ordered, cut, out)
+
+
+def _by_kernel(
+    vectors: Sequence[Vector], cut: int, result: Vector, width: int, blocks: Sequence[slice]
+) -> None:
+    count, kernel = len(vectors), network_kernel()
+    assert kernel
+    sorts = count > LARGEST_NETWORK
+    compared = merge_exchange(count) if sorts else comparisons(count, cut)
+    pairs = np.array([each[:2] for each in compared], np.uint64).reshape(-1, 2)
+    kept = np.arange(cut, count - cut, dtype=np.uint64)
+    scratch = np.empty((count, (width // 16 + 1 | 1) * 16), result.dtype)  # odd cache lines apart
+    tile = _aligned_rows(1, count * TILE, result.dtype).reshape(count, TILE)
+    sums, turned = np.empty(width), np.empty((width if sorts else 0, count), result.dtype)
+    for columns in blocks:
+        out = result[columns]
+        block = np.stack([vector[columns] for vector in vectors], out=scratch[:, : len(out)])
+        if not kernel(scratch, len(out), pairs, kept, tile, sums, turned):
+            require_finite(block)
+        if sorts:
+            _average_sorted(turned[: len(out)], cut, out)
+        else:
+            np.divide(sums[: len(out)], len(kept), out=out, casting="same_kind")
+
+
+def _average_sorted(ordered: Vector, cut: int, out: Vector) -> None:
+    middle = ordered[:, cut : ordered.shape[1] - cut].T
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = np.einsum("ij->j", middle, dtype=np.result_type(middle, np.float64))
+    _average(sums, middle, out)
 
 
 def _average(sums: Vector, rows: Any, out: Vector) -> None:
@@ -93,46 +128,6 @@ def _aligned_rows(rows: int, width: int, dtype: np.dtype[Any]) -> Vector:
     raw = np.empty(rows * stride + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + rows * stride].view(dtype).reshape(rows, -1)[:, :width]
-
-
-@functools.cache
-def _program(count: int, cut: int) -> tuple[list[tuple[np.ufunc, int, int, int]], list[int]]:
-    """Return the calls that single out the middle values, and the row that each rank ends in.
-
-    Rows below ``count`` are the inputs, which are only read. The middle stays unsorted. The
-    lowest and highest values are found too, because any NaN or infinity ends up there.
-    """
-    unordered = set(range(max(cut, 1), count - max(cut, 1)))
-    needed, kept = unordered | {0, count - 1}, []
-    for low, high in reversed(list(_merge_exchange(count))):
-        if {low, high} & needed and not {low, high} <= unordered:
-            kept.append((low, high, low in needed, high in needed))
-            needed |= {low, high}
-            unordered -= {low, high}
-    program: list[tuple[np.ufunc, int, int, int]] = []
-    row, free = list(range(count)), list(range(count, 2 * count + 1))
-    for low, high, lower, upper in reversed(kept):
-        first, second = row[low], row[high]
-        if lower:
-            row[low] = free.pop()
-            program.append((np.minimum, first, second, row[low]))
-        free += [each for each in (first, second) if each >= count]
-        if upper:
-            row[high] = free.pop()
-            program.append((np.maximum, first, second, row[high]))
-    return program, row
-
-
-def _merge_exchange(count: int) -> Iterator[tuple[int, int]]:
-    """Yield the comparisons of Batcher's sorting network (Knuth, algorithm 5.2.2M)."""
-    top = 1 << max((count - 1).bit_length() - 1, 0)
-    stride = top
-    while stride:
-        span, phase, distance = top, 0, stride
-        while distance:
-            yield from ((k, k + distance) for k in range(count - distance) if k & stride == phase)
-            span, phase, distance = span // 2, stride, span - stride
-        stride //= 2
 
 
 def _cores() -> int:
