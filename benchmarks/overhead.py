@@ -1,45 +1,30 @@
-"""What fedflower itself costs: the in-process engine, a client of flat FedAvg, and the command.
+"""What fedflower itself costs: a message on the in-process engine, and the command's start.
 
-    python benchmarks/overhead.py [--pfl-python PATH]
+    python benchmarks/overhead.py
 
-PATH is the Python of an environment with pfl and the same torch, to time the same FedAvg in it.
-The model has 0.4 MB, and everything runs on one thread. Each figure is the best of its repeats.
+The model has 0.4 MB. Each figure is the best of its repeats.
 """
 
-import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
 import timeit
-from pathlib import Path
-from typing import Any
 
 import click
-import numpy as np
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+from workloads import mlp
 
-import fedflower
-from fedflower.config.resolution import resolve
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import weights_of
 from fedflower.strategies import messaging
 
-CLIENTS, BATCH, ROUNDS, HIDDEN = 100, 13, 12, (256, 128)  # 13 images are a client's whole share
-FEDAVG: dict[str, Any] = {
-    **{"method": "supervised", "partition": "iid", "augment": "none", "device": "cpu"},
-    **{"clients": CLIENTS, "edges": 1, "edge_rounds": 1, "rounds": ROUNDS, "batch_size": BATCH},
-    **{"lr_schedule": "constant", "momentum": 0, "weight_decay": 0, "clip_norm": 0},
-    "model": f"mlp,hidden={HIDDEN[0]}/{HIDDEN[1]}",
-}
+MESSAGES, REPEATS = 100, 12
 
 
-def engine_alone(experiment: Experiment) -> float:
+def engine_alone() -> float:
     """Return the seconds of a round trip to a client that only unpacks and packs the model."""
-    app, model = ClientApp(), messaging.to_record(weights_of(experiment.new_model()))
+    app, model = ClientApp(), messaging.to_record(weights_of(mlp()))
 
     @app.train()
     def echo(message: Message, _context: Context) -> Message:
@@ -54,31 +39,7 @@ def engine_alone(experiment: Experiment) -> float:
         [reply] = grid.send_and_receive([Message(content, node, "train")])
         messaging.from_record(reply.content.array_records["arrays"])
 
-    return min(timeit.repeat(exchange, number=CLIENTS, repeat=ROUNDS)) / CLIENTS
-
-
-def in_fedflower(steps: int, folder: Path) -> float:
-    """Return the seconds of a round for each client, with the server's checks and evaluation."""
-    out = folder / f"steps-{steps}"
-    run = fedflower.run(**FEDAVG, local_steps=steps, engine="in-process", out=out, quiet=True)
-    return float(min(line["seconds"] for line in run.metrics[1:]) / CLIENTS)
-
-
-def in_pfl(python: str, experiment: Experiment, steps: int, folder: Path) -> float:
-    """Return pfl's seconds for each client, with images normalised first and no evaluation."""
-    train = experiment.dataset.train
-    held = np.stack([each[:BATCH] for each in experiment.partition.clients])
-    images = train.images[held].astype(np.float32) / 255
-    images = (images - images.mean()) / images.std()
-    np.savez(folder / "data.npz", images=images, labels=train.labels[held])
-    widths = [train.images[0].size, *HIDDEN, len(experiment.dataset.classes)]
-    arguments = {"data": str(folder / "data.npz"), "widths": widths, "rounds": ROUNDS}
-    arguments |= {"batch_size": BATCH, "steps": steps, "lr": experiment.settings.lr}
-    output = subprocess.check_output(
-        [python, Path(__file__).with_name("pfl_fedavg.py"), json.dumps(arguments)],
-        env={**os.environ, "PFL_PYTORCH_DEVICE": "cpu"},
-    )
-    return float(min(json.loads(output.splitlines()[-1])) / CLIENTS)
+    return min(timeit.repeat(exchange, number=MESSAGES, repeat=REPEATS)) / MESSAGES
 
 
 def command(arguments: str, expected: int) -> float:
@@ -100,21 +61,9 @@ def against(value: float, target: float, unit: str) -> str:
 
 
 @click.command(help=__doc__)
-@click.option("--pfl-python", type=click.Path(exists=True, dir_okay=False))
-def main(pfl_python: str | None) -> None:
+def main() -> None:
     """Print each figure."""
-    experiment = Experiment(resolve(FEDAVG))
-    click.echo(f"in-process engine, a message: {against(1e3 * engine_alone(experiment), 2, 'ms')}")
-    for steps in (1, 10):
-        with tempfile.TemporaryDirectory() as folder:
-            ours = in_fedflower(steps, Path(folder))
-            text = f"FedAvg, a client with local-steps = {steps}: fedflower {1e3 * ours:.2f} ms"
-            if pfl_python:
-                theirs = in_pfl(pfl_python, experiment, steps, Path(folder))
-                winner = "fedflower" if ours < theirs else "pfl"
-                ratio = max(ours, theirs) / min(ours, theirs)
-                text += f", pfl {1e3 * theirs:.2f} ms; {winner} is {ratio:.2f} times as fast"
-        click.echo(text)
+    click.echo(f"in-process engine, a message: {against(1e3 * engine_alone(), 2, 'ms')}")
     for arguments, code in (("--help", 0), ("run --no-such-key 1", 2)):
         click.echo(f"fedflower {arguments}: {against(command(arguments, code), 0.5, 's')}")
 

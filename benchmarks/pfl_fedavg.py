@@ -1,6 +1,6 @@
-"""Flat FedAvg in Apple's pfl, for overhead.py, which runs it in an environment that has pfl.
+"""A workload in Apple's pfl, for against_pfl.py, which runs it in an environment that has pfl.
 
-Its argument is JSON with the arguments of ``main``. It prints the seconds of each round.
+Its arguments are the workload's name, an .npz file and the threads. It prints each round's seconds.
 """
 
 import json
@@ -21,10 +21,11 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
+from workloads import LR, WORKLOADS
 
 
 class Network(nn.Sequential):
-    """Dense layers, with the two methods that pfl calls."""
+    """A network with the two methods that pfl calls."""
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         """Return the loss of a batch."""
@@ -48,30 +49,29 @@ class Clock(TrainingProcessCallback):  # type: ignore[misc]
         return False, Metrics()
 
 
-def main(data: str, widths: list[int], rounds: int, batch_size: int, steps: int, lr: float) -> None:
-    """Train all the clients in ``data`` in each round, with no evaluation after the first."""
-    torch.set_num_threads(1)
-    saved = np.load(data)
-    images, labels = torch.from_numpy(saved["images"]), torch.from_numpy(saved["labels"])
-    held = {k: [images[k], labels[k]] for k in range(len(images))}
+def main(name: str, data: str, threads: str) -> None:
+    """Train on images that are normalised first, with no evaluation after the first round."""
+    torch.set_num_threads(int(threads))
+    work, saved = WORKLOADS[name], np.load(data)
+    images, labels = torch.from_numpy(saved["x_train"]).float(), torch.from_numpy(saved["y_train"])
+    images = (images - images.mean()) / images.std()
+    shares = zip(images.chunk(work.clients), labels.chunk(work.clients), strict=True)
+    held = dict(enumerate(map(list, shares)))
     users = FederatedDataset.from_slices(held, get_user_sampler("minimize_reuse", list(held)))
-    layers: list[nn.Module] = [nn.Flatten()]
-    for before, after in pairwise(widths):
-        layers += [nn.Linear(before, after), nn.ReLU()]
-    network, clock = Network(*layers[:-1]), Clock()
+    network, clock = Network(work.network()), Clock()
     FederatedAveraging().run(
         algorithm_params=NNAlgorithmParams(
-            central_num_iterations=rounds,
-            evaluation_frequency=rounds,
-            train_cohort_size=len(held),
+            central_num_iterations=work.rounds,
+            evaluation_frequency=work.rounds,
+            train_cohort_size=work.sampled,
             val_cohort_size=0,
         ),
         backend=SimulatedBackend(users, None, postprocessors=[WeightByDatapoints()]),
         model=PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), 1.0)),
         model_train_params=NNTrainHyperParams(
-            local_batch_size=batch_size,
-            local_num_epochs=steps,  # a client holds one batch
-            local_learning_rate=lr,
+            local_batch_size=work.batch_size,
+            local_num_epochs=work.steps // work.batches,
+            local_learning_rate=LR,
         ),
         model_eval_params=NNEvalHyperParams(local_batch_size=None),
         callbacks=[clock],
@@ -81,4 +81,4 @@ def main(data: str, widths: list[int], rounds: int, batch_size: int, steps: int,
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(*sys.argv[1:])
