@@ -4,7 +4,7 @@ import functools
 import re
 from pathlib import Path
 
-from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedflower.client import run_spec, state
@@ -63,20 +63,21 @@ def prepare(context: Context) -> ClientTrainer:
 
 def _train(message: Message, context: Context) -> Message:
     trainer, weights, client_id = _unpack(message, context)
-    config = message.content.config_records["config"]
+    configs = messaging.records_of(message.content, ConfigRecord)
+    config = configs["config"]
     server_round, edge_round = (
         int(str(config.get(key, 1))) for key in ("server-round", "edge-round")
     )
     proximal_mu = float(str(config.get("proximal-mu", 0)))  # as Flower's FedProx sends it
     kept: state.LentState | state.OwnState
-    if simulation := message.content.config_records.get(state.SIMULATION):
+    if simulation := configs.get(state.SIMULATION):
         trainer.learner.require_digest(str(simulation["frozen"]))
         kept = state.LentState(message)
     else:
         kept = state.OwnState(context, server_round, edge_round)
     broadcast = messaging.from_record(tier.MethodRequest.read(message.content).broadcast)
     task = Task(client_id, server_round, weights, broadcast, kept.arrays)
-    trained = trainer.train(task, edge_round, proximal_mu)
+    trained = trainer.train(task, edge_round, proximal_mu, copy=False)  # packing copies it
     metrics = trained.metrics
     if "loss" in metrics:  # under the name that Flower's apps use, and its QFedAvg reads
         metrics["train_loss"] = metrics["loss"]
@@ -98,12 +99,13 @@ def _unpack(message: Message, context: Context) -> tuple[ClientTrainer, Weights,
     trainer = (
         deployed_client(text, client_id, context.node_config).trainer if text else prepare(context)
     )
-    return trainer, messaging.from_record(message.content.array_records["arrays"]), client_id
+    arrays = messaging.records_of(message.content, ArrayRecord)["arrays"]
+    return trainer, messaging.from_record(arrays), client_id
 
 
 def _client_id(message: Message, context: Context) -> int | None:
     """Our strategies say which client a node is; Flower's own leave it to the node."""
-    config = message.content.config_records["config"]
+    config = messaging.records_of(message.content, ConfigRecord)["config"]
     return (
         int(str(config["party-id"])) if "party-id" in config else _stated("partition-id", context)
     )

@@ -176,11 +176,11 @@ class RoundStrategy(Options, Strategy):
         children = self._open(server_round, from_record(arrays), topology, memory, request)
         current = children.round
         current.timeout = timeout
-        current.is_available = functools.partial(self._stragglers.is_available, grid)
         current.own_loop, current.faults, current.observer = True, faults, observer or Observer()
         try:
             for _ in range(children.sub_rounds):
                 own = ConfigRecord(dict(config or {}))
+                current.is_available = self._stragglers.availability(grid)
                 messages = self.configure_train(server_round, arrays, own, grid)
                 replies = self._exchange(grid, children, messages, arrays, timeout)
                 trained, current.report.metrics = self.aggregate_train(server_round, replies)

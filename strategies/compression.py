@@ -14,12 +14,12 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, Message
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from numpy.typing import NDArray
 
 from .errors import BadReplyError
 from .internals import enclosing_clipping_mod
-from .messaging import Arrays, ModelSpec, decode, from_record, to_record
+from .messaging import Arrays, ModelSpec, decode, from_record, records_of, to_record
 from .messaging.replies import model_record_name
 from .rules import Vector
 
@@ -158,7 +158,7 @@ def compression_mod(
     message: Message, context: Context, call_next: Callable[[Message, Context], Message]
 ) -> Message:
     """Compress a ClientApp's replies where the strategy asks. Put it first in ``mods``."""
-    configs = message.content.config_records.values()
+    configs = records_of(message.content, ConfigRecord).values()
     config: Any = next((each for each in configs if "compression-seed" in each), None)
     if config is None:
         return call_next(message, context)

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
+from flwr.app import Array
 from flwr.clientapp import mod
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
@@ -20,6 +21,13 @@ _CLIPPING_MODS = {
     mod.fixedclipping_mod.__code__: "fixedclipping_mod",
     mod.adaptiveclipping_mod.__code__: "adaptiveclipping_mod",
 }
+
+
+def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Array:
+    """Return ``Array(dtype, shape, stype, data)``, whose own checks cost more than a small copy."""
+    array = object.__new__(Array)
+    vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
+    return array
 
 
 def in_order(grid: Grid, node_ids: Iterable[int]) -> list[int]:

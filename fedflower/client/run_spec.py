@@ -21,6 +21,7 @@ from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin, pinned
 from fedflower.core.specs import name_of, pairs_of, steps_of
 from fedflower.errors import InputError, plain
+from fedflower.strategies import messaging
 
 RECORD, VERSION = "brief", 3  # version 3 adds privacy, which an older node would pass over
 # A node that speaks version 1 would pass over other values of these, and a method's hooks.
@@ -102,7 +103,7 @@ def marked(key: str, value: Value) -> Value:
 
 def text_of(message: Message) -> str | None:
     """Return a message's run spec as text, by which what was built from it can be cached."""
-    record = message.content.config_records.get(RECORD)
+    record = messaging.records_of(message.content, ConfigRecord).get(RECORD)
     if record is not None and record.get("version") not in range(1, VERSION + 1):
         raise InputError(
             f"the parent speaks version {plain(record.get('version'))[:20]} of fedflower's "

@@ -4,7 +4,7 @@ In a simulation the server keeps it, and lends it with each message. A deployed 
 its own, in its Flower ``Context``.
 """
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Message, RecordDict
 
 from fedflower.client.trainer import Trained
 from fedflower.learning.devices import Weights
@@ -19,7 +19,9 @@ class LentState:
     """The state in a simulation's message."""
 
     def __init__(self, message: Message) -> None:
-        self.arrays = messaging.from_record(message.content.array_records[STATE])
+        self.arrays = messaging.from_record(
+            messaging.records_of(message.content, ArrayRecord)[STATE]
+        )
 
     def keep(self, trained: Trained, reply: RecordDict) -> None:
         """Hand back the new state, and the pseudo-labels for the server to check."""

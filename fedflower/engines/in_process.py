@@ -1,6 +1,5 @@
 """A Grid that runs one client after another in this process."""
 
-import copy
 import itertools
 import logging
 import secrets
@@ -14,6 +13,7 @@ from fedflower.engines.internals.flower_messages import (
     CLIENT_APP_RAISED,
     SERVER_NODE_ID,
     assume_identity,
+    copy_of,
     set_message_id,
 )
 
@@ -67,8 +67,8 @@ class InProcessGrid(BaseGrid):
 
     def _answer(self, message: Message) -> Message:
         try:
-            # Messages share records, which a client may change. The copy shares only bytes.
-            reply = self._app(copy.deepcopy(message), self._contexts[message.metadata.dst_node_id])
+            # Messages share records, which a client may change.
+            reply = self._app(copy_of(message), self._contexts[message.metadata.dst_node_id])
             if not isinstance(reply, Message):
                 raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
             answers = reply.metadata.reply_to_message_id == message.metadata.message_id

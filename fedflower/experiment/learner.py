@@ -70,15 +70,15 @@ class Learner:
             advice += " in a linear layer with a bias, and trainable = 'head'."
             raise setting_error("method", settings.method, advice)
 
-    def weights(self) -> Weights:
-        """Return the arrays that travel."""
+    def weights(self, *, copy: bool = True) -> Weights:
+        """Return the arrays that travel. Without ``copy``, they may share the model's memory."""
         for name, total in self._frozen_sums().items():
             if total != self._sums[name]:
                 raise RunError(
                     f"a plug-in changed the frozen tensor {name!r}, which does not travel. Leave "
                     "it as it is, or start a run with send-frozen = 'yes'."
                 )
-        return weights_of(self.model, self.frozen)
+        return weights_of(self.model, self.frozen, copy=copy)
 
     def load(self, weights: Weights) -> None:
         """Take the arrays that travel."""

@@ -60,11 +60,14 @@ def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return pinned.to(device, non_blocking=True)
 
 
-def weights_of(model: torch.nn.Module, without: Collection[str] = ()) -> Weights:
-    """Return a copy of the model's ``state_dict`` as NumPy arrays."""
+def weights_of(
+    model: torch.nn.Module, without: Collection[str] = (), *, copy: bool = True
+) -> Weights:
+    """Return the model's ``state_dict`` as NumPy arrays. Without ``copy``, a CPU's are views."""
     state = {name: t for name, t in model.state_dict().items() if name not in without}
     if not (gpus := {t.device for t in state.values() if t.is_cuda}):
-        return {name: np.array(t.cpu().numpy(), order="C") for name, t in state.items()}
+        as_array = np.array if copy else np.asarray
+        return {name: as_array(t.cpu().numpy(), order="C") for name, t in state.items()}
     # These land in pinned memory, which the arrays then keep: one wait, and no second copy.
     copies = {n: t.contiguous().to("cpu", non_blocking=True, copy=True) for n, t in state.items()}
     for gpu in gpus:
@@ -87,9 +90,11 @@ def load_weights(
         model.load_state_dict(state)
         return
     for name, tensor in tensors.items():
-        array = weights[name]
-        in_place = tensor.is_cpu and array.flags.carray
-        tensor.copy_(torch.from_numpy(array) if in_place else to_device(array, tensor.device))
+        if tensor.is_cpu:  # torch would first copy a message's array, which is read-only
+            np.copyto(tensor.detach().numpy(), weights[name], casting="unsafe")
+            torch.autograd.graph.increment_version(tensor)
+        else:
+            tensor.copy_(to_device(weights[name], tensor.device))
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from ..errors import BadReplyError
 from ..internals import cause_in
-from .arrays import Arrays
+from .arrays import Arrays, records_of
 
 COUNT_KEY = "num-examples"
 MAX_COUNT = 2**53  # times the largest float32, this is still far from overflowing a float64
@@ -45,7 +45,7 @@ class NoUpdate(NamedTuple):
 def read_metrics(content: RecordDict, weight_key: str) -> tuple[float, Metrics]:
     """Return a reply's weight and its other finite metrics, or raise ``BadReplyError``."""
     found: Metrics = {}
-    for record in content.metric_records.values():
+    for record in records_of(content, MetricRecord).values():
         for key, value in record.items():
             found[key] = [*value] if isinstance(value, list) else value
     weight = found.pop(weight_key, None)
@@ -63,7 +63,7 @@ def reason_of(reply: Message) -> str:
 
 def model_record_name(content: RecordDict, usual: str) -> str:
     """Return the name of the record that holds the model: the usual one, or the only one."""
-    names = list(content.array_records)
+    names = list(records_of(content, ArrayRecord))
     if usual not in names and len(names) != 1:
         raise BadReplyError(f"the reply has {len(names)} array records, not one")
     return usual if usual in names else names[0]

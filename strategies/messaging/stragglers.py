@@ -1,6 +1,8 @@
 """The nodes that are still at work on a message whose deadline has passed."""
 
+import functools
 import time
+from collections.abc import Callable
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -29,6 +31,11 @@ class Stragglers:
             if list(grid.pull_messages([message_id])) or time.time() > expiry:
                 del self._late[node_id]
         return node_id not in self._late
+
+    def availability(self, grid: Grid) -> Callable[[int], bool] | None:
+        """Return ``is_available`` on this Grid, or ``None`` while no node need be asked about."""
+        may_be_busy = self._late or hasattr(grid, "is_available")
+        return functools.partial(self.is_available, grid) if may_be_busy else None
 
     def life(self, node_id: int, timeout: float) -> float:
         """Return the seconds after which nobody need start on a message that is sent now."""

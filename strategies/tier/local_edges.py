@@ -30,7 +30,7 @@ class LocalEdges(Clients):
         self._weights: dict[str, float] = {}  # of each one's last step; 0 if its clients abstained
         self._accepted: dict[str, list[Update]] = {edge: [] for edge in current.topology.edges}
         # Each client's last reported weight, by id.
-        self._counts = np.zeros(max((c.id + 1 for c in current.topology.clients), default=0))
+        self._counts = np.zeros(current.topology.id_limit)
         known = current.memory.get("counts", self._counts)[: len(self._counts)]
         self._counts[: len(known)], current.memory["counts"] = known, self._counts
 
@@ -76,8 +76,7 @@ class LocalEdges(Clients):
             return Update(edge, 0, {})
         # An edge weighs all its clients, sampled or not. Where they all abstained last, that
         # would void the work of an earlier edge round.
-        clients = [] if self.round.is_private else self.round.topology.edges[edge]  # no sizes then
-        weight = sum(float(self._counts[c.id]) if c.size is None else c.size for c in clients)
+        weight = 0 if self.round.is_private else self._size_of(edge)  # privacy hides sizes
         weight = min(weight or self._weights[edge], MAX_COUNT)
         metrics, model = pooled_metrics(self._accepted[edge]), from_record(record)
         statistics = self._statistics.pop(edge)
@@ -89,6 +88,13 @@ class LocalEdges(Clients):
         first = self.round.topology.edges[update.sender][0].id
         rng = stream(self._options.seed, "edge compression", self.round.server_round, first)
         return self.edge_uplink.write(update, rng)
+
+    def _size_of(self, edge: str) -> float:
+        topology = self.round.topology
+        if edge in topology.edge_sizes:
+            return topology.edge_sizes[edge]
+        clients = topology.edges[edge]
+        return sum(float(self._counts[c.id]) if c.size is None else c.size for c in clients)
 
     def _received(self, update: Update | NoUpdate) -> Update | NoUpdate:
         if isinstance(update, NoUpdate) or not self.edge_uplink.compressor:

@@ -55,7 +55,7 @@ class Round:
     records: list[RecordDict] = field(default_factory=list)  # for a function that pools metrics
 
     timeout: float | None = None  # for a client's reply, if the loop says
-    is_available: Callable[[int], bool] = lambda node_id: True
+    is_available: Callable[[int], bool] | None = None  # unless every node is
 
     def __post_init__(self) -> None:
         self.tiers = self.topology

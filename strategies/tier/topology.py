@@ -1,5 +1,6 @@
 """The topology: which clients take part, and behind which edge."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -46,6 +47,17 @@ class Topology:
             for node in ([edge_nodes[edge]] if edge_nodes else [each.node_id for each in own])
         }
         self.position = {node: k for k, node in enumerate(self.edge_of)}
+
+    @functools.cached_property
+    def id_limit(self) -> int:
+        """One more than the highest client id."""
+        return max((client.id + 1 for client in self.clients), default=0)
+
+    @functools.cached_property
+    def edge_sizes(self) -> dict[str, int]:
+        """The samples behind each edge whose clients all have a known size."""
+        known = (e for e, own in self.edges.items() if all(c.size is not None for c in own))
+        return {edge: sum(client.size or 0 for client in self.edges[edge]) for edge in known}
 
     @classmethod
     def of_edges(cls, edges: Mapping[str, Iterable[int]]) -> "Topology":

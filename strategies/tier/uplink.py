@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from ..compression import ERROR_KEY, KEY, Compressor
 from ..errors import BadReplyError
-from ..messaging.arrays import Arrays, payload_bytes, to_record
+from ..messaging.arrays import Arrays, payload_bytes, records_of, to_record
 from ..messaging.model_spec import ModelSpec
 from ..messaging.replies import (
     Metrics,
@@ -52,7 +52,7 @@ class Uplink:
             weight, metrics = read_metrics(reply, self.options.weighted_by_key)
             if not weight or base is None:
                 return Update(sender, weight, metrics)
-            records = dict(reply.array_records)
+            records = records_of(reply, ArrayRecord)
             record = records.pop(model_record_name(reply, self.options.arrayrecord_key))
             if self.compressor and KEY in record:
                 arrays = self.compressor.unpack(base, record, self.spec)

@@ -2,10 +2,12 @@
 
 import copy
 
-from flwr.app import Message, RecordDict
+from flwr.app import Array, Message, RecordDict
 from flwr.common import serde
 from flwr.proto.message_pb2 import Message as ProtoMessage
 from flwr.supercore.task_identity import TaskIdentity
+
+from fedflower.strategies import internals
 
 SERVER_NODE_ID = 1
 UNKNOWN_ERROR, CLIENT_APP_RAISED, NODE_UNAVAILABLE = 0, 2, 5  # the codes of an error reply
@@ -24,6 +26,21 @@ def set_message_id(message: Message, message_id: str) -> None:
 def with_content(message: Message, content: RecordDict) -> Message:
     """Return a message that has a copy of this one's metadata, and other content."""
     return Message(content=content, metadata=copy.copy(message.metadata))  # type: ignore[call-overload, no-any-return]
+
+
+def copy_of(message: Message) -> Message:
+    """Return a message that shares only bytes with this one, far sooner than ``deepcopy``."""
+    content = RecordDict()
+    for name, record in message.content.items():
+        own = content[name] = record.copy()
+        vars(own)["_data"] = {key: _copied(value) for key, value in record.items()}
+    return with_content(message, content)
+
+
+def _copied(value: object) -> object:
+    if isinstance(value, Array):
+        return internals.array_of(value.dtype, value.shape, value.stype, value.data)
+    return [*value] if isinstance(value, list) else value
 
 
 def to_bytes(message: Message) -> bytes:
