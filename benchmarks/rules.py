@@ -1,15 +1,14 @@
-"""Time the trimmed mean and the median beside Flower's arithmetic, on float32 updates.
+"""Time the trimmed mean and the median beside Flower's, and CAF beside ByzFL's.
 
-    python benchmarks/rules.py
+    python benchmarks/rules.py [flower] [without-numba] [byzfl]
 
-Flower's side is the stacking and the function that FedTrimmedAvg and FedMedian apply to each
-array, here on 20 arrays. Unpacking the replies is left out on both sides. Ours uses the cores, and
-is also timed on one thread, like Flower's. "Reads" is that time over the time to read the inputs.
+Updates are float32. Flower's side is the stacking and the function that FedTrimmedAvg and FedMedian
+apply to each of 20 arrays. Unpacking the replies is left out on both sides. Each time is the best
+of its repeats, so Numba's compiling is not in it. For byzfl, put that package on PYTHONPATH.
 """
 
 import functools
 import time
-import tracemalloc
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -18,11 +17,11 @@ import click
 import numpy as np
 from flwr.serverapp.strategy.fedtrimmedavg import trim_mean
 
-from strategies import Median, TrimmedMean
+from strategies import CAF, Median, TrimmedMean
 from strategies.rules import selection
 
-SIZES = ((10, 11_000_000), (50, 2_000_000), (100, 1_000_000))
-ARRAYS, FRACTION, REPEATS = 20, 0.2, 3
+COUNTS, VALUES = (10, 20, 37, 50, 70, 90, 128, 129, 160, 200), 10**8
+ARRAYS, FRACTION = 20, 0.2
 
 
 def best(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
@@ -41,48 +40,55 @@ def by_array(combine: Callable[[Any], Any], updates: list[Any]) -> list[Any]:
     return [combine(np.stack(layers)) for layers in arrays]
 
 
-def scratch_bytes(work: Callable[[], Any]) -> int:
-    """Return the most memory that ``work`` held beside its result."""
-    tracemalloc.start()
-    result = work()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return int(peak - result.nbytes)
+def beside_flower(values: int) -> None:
+    """Print how many times as fast each rule is, for so many values in all."""
+    rules: list[tuple[Any, Callable[[Any], Any]]] = [
+        (TrimmedMean(fraction=FRACTION), lambda a: trim_mean(a, FRACTION)),
+        (Median(), lambda a: np.median(a, axis=0)),
+    ]
+    click.echo("| Updates | Trimmed mean: Flower | Faster | Median: Flower | Faster | Difference |")
+    numbers = np.random.default_rng(0).standard_normal(values, np.float32)
+    for count in COUNTS:
+        updates = list(numbers[: values // count * count].reshape(count, -1))
+        cells, error = "", 0.0
+        for rule, flowers in rules:
+            ours, result = best(functools.partial(rule, updates, [1] * count), 4)
+            theirs, expected = best(functools.partial(by_array, flowers, updates), 2)
+            cells += f" {theirs:.2f} s | {theirs / ours:.1f} |"
+            error = max(error, np.abs(result - np.concatenate(expected)).max())
+        click.echo(f"| {count} x {len(updates[0]) / 1e6:.2g}M |{cells} {error:.0e} |")
 
 
-def read_once(updates: list[Any]) -> list[Any]:
-    """Touch every value, on one thread."""
-    return [update.max() for update in updates]
+def without_numba(values: int) -> None:
+    """Print the same for NumPy alone."""
+    with mock.patch.object(selection, "network_kernel", return_value=None):
+        beside_flower(values)
+
+
+def beside_byzfl(values: int) -> None:
+    """Time CAF on 50 updates, of which 10 are an inner-product attack."""
+    import torch
+    from byzfl.aggregators.aggregators import CAF as Theirs  # noqa: N811
+
+    table = np.random.default_rng(0).standard_normal((50, values // 50), np.float32) + 0.5
+    table[:10] = -3 * table[10:].mean(axis=0)
+    rule = CAF(fraction=FRACTION, opposed="drop")
+    ours, _ = best(functools.partial(rule, list(table), [1] * 50), 3)
+    for kind, given in (("NumPy", table), ("torch", torch.from_numpy(table))):
+        theirs, _ = best(functools.partial(Theirs(10), given), 2)
+        click.echo(f"ByzFL on {kind}: {theirs:.2f} s; ours {ours:.2f} s; {theirs / ours:.1f} times")
+
+
+PARTS = {"flower": beside_flower, "without-numba": without_numba, "byzfl": beside_byzfl}
 
 
 @click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--shrink", default=1, type=click.IntRange(1), help="Divide the sizes by this.")
-def main(shrink: int) -> None:
-    """Print the table."""
-    rules: dict[str, tuple[Any, Callable[[Any], Any]]] = {
-        "trimmed mean": (TrimmedMean(fraction=FRACTION), lambda a: trim_mean(a, FRACTION)),
-        "median": (Median(), lambda a: np.median(a, axis=0)),
-    }
-    click.echo(
-        "| Updates | Rule | Flower | Ours | Faster | On one thread | Reads | Scratch | Difference |"
-    )
-    click.echo("|---" * 9 + "|")
-    for count, size in SIZES:
-        rng = np.random.default_rng(0)
-        updates = [rng.standard_normal(size // shrink, np.float32) for _ in range(count)]
-        read, _ = best(functools.partial(read_once, updates), REPEATS)
-        for name, (rule, flowers) in rules.items():
-            work = functools.partial(rule, updates, [1] * count)
-            ours, result = best(work, REPEATS)
-            with mock.patch.object(selection, "MAX_THREADS", 1):
-                alone, _ = best(work, REPEATS)
-            theirs, expected = best(functools.partial(by_array, flowers, updates), REPEATS)
-            click.echo(
-                f"| {count} x {size / shrink / 1e6:g}M | {name} | {theirs:.2f} s | {ours:.3f} s "
-                f"| {theirs / ours:.1f} | {theirs / alone:.1f} | {alone / read:.0f} "
-                f"| {scratch_bytes(work) / 1e6:.1f} MB "
-                f"| {np.abs(result - np.concatenate(expected)).max():.0e} |"
-            )
+def main(parts: tuple[str, ...], shrink: int) -> None:
+    """Run the parts that are named, or the first."""
+    for name in parts or ["flower"]:
+        PARTS[name](VALUES // shrink)
 
 
 if __name__ == "__main__":

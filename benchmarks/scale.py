@@ -1,6 +1,6 @@
 """Large models, many clients and a Ray cluster, each with the real command on Flower's engine.
 
-    python benchmarks/scale.py --data-dir DIR [memory] [clients] [cluster]
+    python benchmarks/scale.py [memory] [clients] [cluster]
 
 Memory is the peak resident size of the server's process, with torch's libraries and the pages
 that it shares with Ray. Clients take one step, so that the times are the engine's.
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 from timing import Timing, fedflower_run, timed
 
 from fedflower import Run
@@ -36,7 +37,7 @@ def run(out: Path, **settings: object) -> Timing:
     return timing
 
 
-def memory(folder: Path, _data_dir: str) -> None:
+def memory(folder: Path) -> None:
     """Send a 45 MB model to 100 clients on 10 edges."""
     peaks = {}
     for rule in ("weighted-mean", "trimmed-mean,count=1"):
@@ -52,27 +53,24 @@ def memory(folder: Path, _data_dir: str) -> None:
     click.echo(f"  the robust rule adds {(robust - mean) / size:.1f} updates; an edge has 10")
 
 
-def clients(folder: Path, data_dir: str) -> None:
-    """Sample 100 and then 1,000 of 10,000 MNIST clients on 100 edges."""
-    many = {"dataset": "mnist", "data_dir": data_dir, "clients": 10_000, "edges": 100}
-    timings = []
-    for sampled in (100, 1000):
-        out = folder / f"sampled-{sampled}"
-        timing = run(out, **many, model="logistic", rounds=4, clients_per_round=sampled)
-        timings.append(timing)
+def clients(folder: Path) -> None:
+    """Sample 100 of 10,000 and of 100,000 clients on 100 edges. Each has 4 random images."""
+    rng, rounds = np.random.default_rng(0), {}
+    for count in (10_000, 100_000):
+        x = rng.integers(256, size=(4 * count + 100, 16, 16), dtype=np.uint8)
+        y, data = np.arange(len(x)) % 10, folder / f"{count}.npz"
+        np.savez(data, x_train=x[100:], y_train=y[100:], x_test=x[:100], y_test=y[:100])
+        many = {"dataset": data, "clients": count, "edges": 100, "clients_per_round": 100}
+        timing = run(folder / f"clients-{count}", **many, model="logistic", rounds=16)
+        rounds[count] = timing.round
         click.echo(
-            f"{sampled:,} of 10,000 clients: start-up {timing.start_up:.0f} s, "
-            f"{timing.round:.2f} s a round, server peak {timing.peak / GB:.2f} GB"
+            f"100 of {count:,} clients: start-up {timing.start_up:.0f} s, {timing.round:.2f} s a "
+            f"round, whole run {timing.total:.0f} s, server peak {timing.peak / GB:.2f} GB"
         )
-    few, more = timings
-    click.echo(f"  target: start-up under a minute: {'met' if few.start_up < 60 else 'MISSED'}")
-    click.echo(
-        f"  10 times the clients sampled: {more.round / few.round:.1f} times the time, "
-        f"{more.peak / few.peak:.2f} times the memory"
-    )
+    click.echo(f"  10 times the clients: {rounds[100_000] / rounds[10_000]:.2f} times the round")
 
 
-def cluster(folder: Path, _data_dir: str) -> None:
+def cluster(folder: Path) -> None:
     """Run on two Ray nodes of one CPU each, and compare the model with that of a local run."""
     settings = {"rounds": 4, "local_steps": 20}
     run(folder / "local", **settings)
@@ -126,12 +124,11 @@ PARTS = {"memory": memory, "clients": clients, "cluster": cluster}
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-@click.option("--data-dir", default="", help="Where MNIST lies.")
-def main(parts: tuple[str, ...], data_dir: str) -> None:
+def main(parts: tuple[str, ...]) -> None:
     """Run the benchmarks that are named, or all."""
     with tempfile.TemporaryDirectory() as folder:
         for name in parts or PARTS:
-            PARTS[name](Path(folder), data_dir)
+            PARTS[name](Path(folder))
 
 
 if __name__ == "__main__":
