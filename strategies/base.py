@@ -25,9 +25,10 @@ from .tier.buffers import turned_negative, usual_buffers
 from .tier.clients import Clients
 from .tier.discovery import connected, wait_for_topology
 from .tier.faults import with_faulty_clients
+from .tier.history import EvaluateFn, History, log_warnings
 from .tier.hooks import FaultInjector, Observer
 from .tier.options import MetricsFn, Options, require_valid
-from .tier.round import Round, log
+from .tier.round import Round
 from .tier.rule import TierRule
 from .tier.rule_state import load_state, save_state
 from .tier.state import CLOUD, RoundReport, RoundState, stop_if_lost
@@ -106,7 +107,7 @@ class RoundStrategy(Options, Strategy):
         timeout: float = TIMEOUT,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        evaluate_fn: EvaluateFn | None = None,
     ) -> Result:
         """Run ``num_rounds`` cloud rounds. The arguments, the log and the result are Flower's.
 
@@ -116,46 +117,23 @@ class RoundStrategy(Options, Strategy):
             After three cloud rounds in a row were lost to faults, or when a rule fails. Its
             ``result`` holds the last good model.
         """
-        log.info("Starting %s strategy:", type(self).__name__)
-        self.summary()
         timeout = math.inf if timeout is None else timeout  # as Flower's Grids take it
         state = RoundState(0, from_record(initial_arrays))
-        result = Result(arrays=to_record(state.arrays))
-
-        def keep(
-            history: dict[int, MetricRecord], title: str, metrics: MetricRecord | None
-        ) -> None:
-            if metrics is not None:
-                log.info("\t%s MetricRecord: %s", title, metrics)
-                history[state.round] = metrics
-
-        def evaluate_centrally() -> None:
-            metrics = evaluate_fn(state.round, result.arrays) if evaluate_fn else None
-            keep(result.evaluate_metrics_serverapp, "Global evaluation:", metrics)
-
-        evaluate_centrally()
+        history = History(self, grid, state, evaluate_fn)
         try:
-            bound, self._last_round = None, RoundState(-1, {})
+            self._last_round = RoundState(-1, {})
             while state.round < num_rounds:
                 topology = self._connect(grid, self._next_topology(grid, timeout), timeout)
-                if bound != (bound := self.bad_client_bound(topology)):
-                    _log_bound(bound)
-                log.info("[CLOUD ROUND %d/%d]", state.round + 1, num_rounds)
+                history.begin_round(state.round + 1, num_rounds, self.bad_client_bound(topology))
                 state = dataclasses.replace(state, topology=topology)
                 state, report = self.train_round(grid, state, train_config, timeout)
-                result.arrays = to_record(state.arrays)
-                _publish(grid, state.round, report)
-                keep(result.train_metrics_clientapp, "Training: Aggregated", report.metrics)
+                history.trained(state, report)
                 stop_if_lost(state, report)
-                report = self.evaluate_round(grid, state, evaluate_config, timeout)
-                _publish(grid, state.round, report)
-                keep(result.evaluate_metrics_clientapp, "Evaluation: Aggregated", report.metrics)
-                evaluate_centrally()
+                history.evaluated(self.evaluate_round(grid, state, evaluate_config, timeout))
         except RoundError as error:
-            error.result = result
+            error.result = history.result
             raise
-        log.info("Final results:\n%s", result)
-        return result
+        return history.end()
 
     def train_round(
         self,
@@ -237,7 +215,7 @@ class RoundStrategy(Options, Strategy):
         children.round.report.results, children.round.records = [], []  # of an earlier call
         children.collect_evaluation(replies)
         if not self._open_evaluation:
-            _log_warnings(server_round, children.round.report)
+            log_warnings(server_round, children.round.report)
         return self._client_metrics(children.round, self.evaluate_metrics_aggr_fn)
 
     def _connect(self, grid: Grid, topology: Topology | None, timeout: float) -> Topology:
@@ -302,7 +280,7 @@ class RoundStrategy(Options, Strategy):
         if current.sub_round > children.sub_rounds:
             self._open_training = None
             if not current.own_loop:
-                _log_warnings(current.server_round, current.report)
+                log_warnings(current.server_round, current.report)
         metrics = self._client_metrics(current, self.train_metrics_aggr_fn)
         return to_record(model) if model else None, metrics
 
@@ -355,22 +333,3 @@ class RoundStrategy(Options, Strategy):
         hooks = (self.aggregate_train, self.aggregate_evaluate)
         is_lazy = all(getattr(hook, "__func__", None) in _streaming_hooks for hook in hooks)
         return InOrder(replies) if is_lazy else list(replies)
-
-
-def _log_bound(bound: Bound) -> None:
-    if bound.statement:
-        log.info("\t%s", bound.statement)
-    for warning in bound.warnings:
-        log.warning("%s", warning)
-
-
-def _publish(grid: Grid, server_round: int, report: RoundReport) -> None:
-    """Log a round's warnings. A Grid with real edges is also told who replied behind them."""
-    _log_warnings(server_round, report)
-    if on_report := getattr(grid, "on_report", None):
-        on_report(server_round, report)
-
-
-def _log_warnings(server_round: int, report: RoundReport) -> None:
-    for warning in report.warnings():
-        log.warning("Round %d, %s", server_round, warning)
