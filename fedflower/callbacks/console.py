@@ -72,7 +72,7 @@ class Console(Callback):
         for line in experiment.start.statement() if experiment.start else ():
             self._out.print(plain(line))
         self._out.print(topology(experiment, driver.kind), soft_wrap=False)
-        if experiment.clients_train and driver.bound.statement:
+        if experiment.clients_train and driver.bound.statement and not settings.is_private:
             self._out.print(driver.bound.statement)
             if experiment.deployment and experiment.deployment.real_edges:
                 self._out.print(ACCOMPLICES)

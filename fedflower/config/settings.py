@@ -315,7 +315,9 @@ class Settings(BaseModel):
         "simulation", "Flower's simulation engine, or one client after another in this process."
     )
     workers: Annotated[int | None, SIMULATION | RESUMABLE] = _setting(
-        None, "Clients that train at once; unset: cores / threads, at most 8.", ge=1
+        None,
+        "Clients that train at once on Flower's engine; unset: cores / threads, at most 8.",
+        ge=1,
     )
     ray_address: Annotated[str | None, SIMULATION | RESUMABLE] = _setting(
         None, "HOST:PORT of a Ray cluster to simulate on; unset or local: a private Ray."

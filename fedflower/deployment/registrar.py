@@ -6,10 +6,11 @@ Nobody is waited for, beyond a moment. A newcomer may take minutes to load its i
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from flwr.serverapp import Grid
 
+from fedflower.core.periodic import repeated
 from fedflower.deployment import discovery
 from fedflower.deployment.discovery import Sidelined
 from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE
@@ -63,23 +64,15 @@ class Registrar:
             self._known.clear()
             self._unfit.clear()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> contextlib.AbstractContextManager[None]:
         """Ask newcomers at once, from another thread, so that they are ready for the next round."""
-        done = threading.Event()
 
-        def watch() -> None:
-            while not done.wait(WATCH_SECONDS):
-                with self._lock:
-                    self._ask(again=False)
+        def watch() -> float:
+            with self._lock:
+                self._ask(again=False)
+            return WATCH_SECONDS
 
-        thread = threading.Thread(target=watch, name="fedflower-registrar", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+        return repeated(watch, "registrar")
 
     def _ask(self, *, again: bool) -> None:
         if self.grid is None:

@@ -35,6 +35,11 @@ def launch(
     if address and settings.engine == "in-process":
         advice = "the in-process engine uses no Ray; use engine = 'simulation', or 'local' here."
         raise setting_error("ray-address", address, advice)
+    if settings.engine == "in-process" and (settings.workers or 1) > 1:
+        warn(
+            f"workers = {settings.workers} has no effect, as the in-process engine trains one "
+            "client after another. engine = 'simulation' gives the same model on several cores"
+        )
     if address:
         import_ray()
         from fedflower.engines.ray.cluster import require_cluster  # late, since it imports Ray

@@ -23,8 +23,8 @@ from fedflower.experiment.warm_start import WarmStart
 from fedflower.faults.attacks import backdoor_in, flips_labels
 from fedflower.faults.placement import attackers
 from fedflower.learning.augment.plugins import build_views
-from fedflower.learning.devices import Weights, load_weights, pick_device
-from fedflower.learning.models import build_model, check_model
+from fedflower.learning.devices import Weights, pick_device
+from fedflower.learning.models import build_model, check_model, load_saved
 from fedflower.learning.models.pretrained import timm_model
 from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.optimizers import build_optimizer
@@ -145,11 +145,7 @@ class Experiment:
         if start:
             start.load_into(model, settings, data.classes)
         if saved:
-            try:
-                load_weights(model, saved)
-            except RuntimeError:
-                advice = f"the weights in {self.saved_model} are another model's."
-                raise setting_error("model", settings.model, advice) from None
+            load_saved(model, settings.model, saved, self.saved_model)
         return model
 
     def _saved_weights(self) -> Weights | None:

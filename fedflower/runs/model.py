@@ -11,12 +11,12 @@ from fedflower.data.dataset import AnyImages, PixelRange, Shape
 from fedflower.data.files import images
 from fedflower.data.files.decoders import file_scale
 from fedflower.data.files.parallel import each_of
-from fedflower.errors import InputError, setting_error
+from fedflower.errors import InputError
 from fedflower.learning import evaluation
 from fedflower.learning.augment.views import Views
-from fedflower.learning.devices import Weights, load_weights, pick_device
+from fedflower.learning.devices import Weights, pick_device
 from fedflower.learning.logits import as_logits
-from fedflower.learning.models import build_model
+from fedflower.learning.models import build_model, load_saved
 from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.samples import samples_on
 from fedflower.runs.graph import GRAPH, load_graph
@@ -105,9 +105,5 @@ class SavedModel:
                 raise
             self.device = torch.device("cpu")
             return load_graph(self.run.path, weights)
-        try:
-            load_weights(model, weights)
-        except RuntimeError:
-            advice = f"the weights in {self.run.path} are another model's."
-            raise setting_error("model", settings.model, advice) from None
+        load_saved(model, settings.model, weights, self.run.path)
         return model

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedflower.core.files import PARTIAL, Record
+from fedflower.core.periodic import repeated
 from fedflower.runs.result import STATUS
 
 WRITE_SECONDS, SILENT_SECONDS = 1.0, 30.0
@@ -82,21 +82,14 @@ class Status:
     @contextlib.contextmanager
     def published(self, folder: Path) -> Iterator[None]:
         """Keep the file up to date from a thread of its own, so that its age shows a dead run."""
-        done = threading.Event()
 
-        def keep_writing() -> None:
-            while not done.wait(
-                min(max(WRITE_SECONDS, 50 * self._write(folder)), SILENT_SECONDS / 3)
-            ):
-                pass
+        def write() -> float:
+            return min(max(WRITE_SECONDS, 50 * self._write(folder)), SILENT_SECONDS / 3)
 
-        thread = threading.Thread(target=keep_writing, name="fedflower-status", daemon=True)
-        thread.start()
         try:
-            yield
+            with repeated(write, "status"):
+                yield
         finally:
-            done.set()
-            thread.join()
             self._write(folder)
 
     def _write(self, folder: Path) -> float:

@@ -1,9 +1,14 @@
+import copy
+
+import numpy as np
 import pytest
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Array, ConfigRecord, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedflower.engines.in_process import InProcessGrid
-from strategies.messaging import Exchange
+from fedflower.engines.internals.flower_messages import copy_of
+from strategies.messaging import Exchange, to_record
+from tests.helpers import tiny_run
 
 
 @pytest.mark.parametrize(
@@ -23,3 +28,27 @@ def test_a_reply_that_does_not_answer_its_message_fails_at_once(answer, reason):
     grid = InProcessGrid(app, 1)
     [reply] = Exchange(grid, [Message(RecordDict(), 2, "train")], window=1, timeout=5)
     assert reason in reply.error.reason
+
+
+def test_workers_are_said_to_have_no_effect(capsys):
+    tiny_run(rounds=1, workers=1)
+    assert "workers" not in capsys.readouterr().err
+    tiny_run(rounds=1, workers=2)
+    assert "workers = 2 has no effect" in capsys.readouterr().err
+
+
+def test_a_copied_message_shares_nothing_that_can_change():
+    InProcessGrid(ClientApp(), 1)  # which lets this process build messages
+    arrays = to_record({"w": np.ones(2)})
+    assert vars(arrays["w"]).items() <= vars(Array(np.ones(2))).items()
+    content = RecordDict({"arrays": arrays, "config": ConfigRecord({"steps": [1, 2]})})
+    message, before = Message(content, 2, "train"), copy.deepcopy(content)
+    changed = copy_of(message)
+    assert changed.content == before
+    changed.content["config"]["steps"].append(3)
+    changed.content["arrays"]["w"].data = b""
+    changed.content["arrays"]["other"] = arrays["w"]
+    del changed.content["config"]
+    changed.metadata.ttl = 1
+    assert message.content == before
+    assert message.metadata.ttl != 1

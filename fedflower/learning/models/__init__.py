@@ -7,6 +7,7 @@ from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.data.dataset import Shape
 from fedflower.errors import setting_error
+from fedflower.learning.devices import Weights, load_weights
 from fedflower.learning.models import residual, small
 from fedflower.learning.models.plugins import model_plugin
 from fedflower.learning.models.pretrained import TIMM, Timm, timm_model
@@ -53,3 +54,13 @@ def build_model(
     model = registry.build("model", spec, MODELS, shape, classes)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
+
+
+def load_saved(model: nn.Module, spec: str, weights: Weights, source: object) -> None:
+    """Load a run's weights into the model that ``spec`` has built, or say that they do not fit."""
+    try:
+        load_weights(model, weights)
+    except RuntimeError:
+        raise setting_error(
+            "model", spec, f"the weights in {source} are another model's."
+        ) from None
