@@ -1,6 +1,6 @@
 """Run the sweeps of rule against attack, and print each as a table.
 
-    python benchmarks/robustness.py supervised alternate --dataset mnist --data-dir DIR
+    python benchmarks/robustness.py converged semi-supervised --dataset mnist --data-dir DIR
 
 The settings are in sweeps/attacks-NAME.toml. All runs share this process, since each takes less
 time than a start. Finished runs under --out are read, not repeated. A cell is the last round's
@@ -22,7 +22,7 @@ from fedflower.sweeps.grid import CASE, Cell, read_sweep
 AXES = {
     "supervised": ("edge-rule", "attack"),
     "converged": ("edge-rule", "attack"),
-    "alternate": ("edge-rule", "attack"),
+    "semi-supervised": ("edge-rule", "attack"),
     "packed": ("cloud-rule", CASE),
 }
 

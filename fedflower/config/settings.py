@@ -234,7 +234,8 @@ class Settings(BaseModel):
     method: Annotated[Pluggable, PARTITION | CLIENT | NODE] = _setting(
         "alternate",
         "Training on pseudo-labels: alternate (SemiFL), semifl (with its paper's options), "
-        "adaptive, fl2, consistency or fixmatch, self-training, gaussian-mixture (on a frozen "
+        "adaptive, fl2, label-shift (for non-IID classes), "
+        "consistency or fixmatch, self-training, gaussian-mixture (on a frozen "
         "backbone); on labels: supervised (FedAvg), labels-only.",
     )
     augment: Annotated[Pluggable, CLIENT | NODE] = _setting(

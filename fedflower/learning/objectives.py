@@ -189,3 +189,7 @@ class WithLabels(Objective):
     def pseudo_labels(self) -> PseudoLabels | None:
         """Return the unlabelled loss's pseudo-labels."""
         return self._unlabelled.pseudo_labels()
+
+    def statistics(self, model: nn.Module) -> Weights:
+        """Return the unlabelled loss's statistics."""
+        return self._unlabelled.statistics(model)

@@ -8,6 +8,7 @@ from fedflower.methods.base import Method
 from fedflower.methods.fixmatch import FixMatch
 from fedflower.methods.fl2 import FL2
 from fedflower.methods.gaussian_mixture import GaussianMixture
+from fedflower.methods.label_shift import LabelShift
 from fedflower.methods.self_training import SelfTraining
 from fedflower.methods.semifl import SemiFL
 from fedflower.methods.supervised import LabelsOnly, Supervised
@@ -17,6 +18,7 @@ METHODS: registry.Registry[Method] = {
     "semifl": functools.partial(SemiFL, mix=0.75, balance=0.0),  # with the paper's options
     "adaptive": Adaptive,
     "fl2": FL2,
+    "label-shift": LabelShift,
     "gaussian-mixture": GaussianMixture,
     "consistency": FixMatch,
     "fixmatch": FixMatch,

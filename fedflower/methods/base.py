@@ -74,7 +74,7 @@ class Method:
         """Return how much a client's update counts at its edge. With 0, the client abstains."""
         return objective.size
 
-    def statistic_ranges(self, model: nn.Module) -> Ranges:
+    def statistic_ranges(self, model: nn.Module, classes: int) -> Ranges:
         """Return the statistics that clients send up."""
         return {}
 

@@ -27,8 +27,8 @@ from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights
 from fedflower.learning.objectives import Batch, Objective, PseudoLabels
 from fedflower.methods.base import LocalData, Method, Ranges, ServerSide
+from fedflower.methods.pseudo_labels import responsibilities
 
-SHARE_STEPS = 6
 MOST_IMAGES, LARGEST_SUM = 1e12, 1e20
 FITTED = "fitted"  # broadcast once the head has been fitted to any labels
 
@@ -64,9 +64,9 @@ class GaussianMixture(Method):
             positions, labels = torch.arange(len(q)), q.argmax(dim=1)
         return _Sums(features, weights, (positions, labels))
 
-    def statistic_ranges(self, model: nn.Module) -> Ranges:
+    def statistic_ranges(self, model: nn.Module, classes: int) -> Ranges:
         """Return the three sums. The products are symmetric, so only their upper half is sent."""
-        classes, size = _head(model).weight.shape
+        size = _head(model).in_features
         return {
             "counts": ((classes,), 0, MOST_IMAGES),
             "features": ((classes, size), -LARGEST_SUM, LARGEST_SUM),
@@ -92,14 +92,6 @@ class GaussianMixture(Method):
 
     def _of_labels(self, labels: Tensor, classes: int) -> Tensor:
         return self.label_weight * functional.one_hot(labels, classes).float()
-
-
-def responsibilities(logits: Tensor) -> Tensor:
-    """Return q under a client's own class shares. Each class counts one image more than it has."""
-    q = logits.softmax(dim=1)
-    for _ in range(SHARE_STEPS):
-        q = (logits + (q.sum(dim=0) + 1).log()).softmax(dim=1)
-    return q
 
 
 def sums_of(features: Tensor, weights: Tensor) -> Weights:

@@ -85,7 +85,7 @@ class _Own(Method):
     loss: Any
     watch: Watch
 
-    def statistic_ranges(self, model: nn.Module) -> Ranges:
+    def statistic_ranges(self, model: nn.Module, classes: int) -> Ranges:
         given = _Instance(self).call("statistic_ranges", model) or {}
         with self.plugin.wrap_errors("statistic_ranges must give {name: (shape, low, high)}; it"):
             return {

@@ -11,10 +11,28 @@ from fedflower.learning.objectives import CrossEntropy, PseudoLabels
 from fedflower.learning.samples import subset
 from fedflower.methods.base import LocalData
 
+SHARE_STEPS = 6
+
+
+def weak_logits(model: nn.Module, data: LocalData, views: Views, rng: Generator) -> Tensor:
+    """Return the model's logits for one weak view of each unlabelled image."""
+    return logits_of(model, data.unlabelled, lambda batch: views.weak(batch, rng))
+
 
 def weak_probabilities(model: nn.Module, data: LocalData, views: Views, rng: Generator) -> Tensor:
     """Return the model's class probabilities for one weak view of each unlabelled image."""
-    return logits_of(model, data.unlabelled, lambda batch: views.weak(batch, rng)).softmax(dim=1)
+    return weak_logits(model, data, views, rng).softmax(dim=1)
+
+
+def responsibilities(logits: Tensor) -> Tensor:
+    """Return the class probabilities under a client's own class shares, which EM estimates.
+
+    That is Saerens et al. 2002. Each class counts one image more than it has.
+    """
+    q = logits.softmax(dim=1)
+    for _ in range(SHARE_STEPS):
+        q = (logits + (q.sum(dim=0) + 1).log()).softmax(dim=1)
+    return q
 
 
 class FixedPseudoLabels(CrossEntropy):

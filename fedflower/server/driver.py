@@ -46,7 +46,8 @@ class RoundDriver(ABC):
         self.warnings: list[str] = []
         self.server_metrics: dict[str, float] | None = None
         self.pseudo_label_accuracy: float | None = None
-        self.plugin_state, self._method = PluginState(), MethodState(experiment.method, trainer)
+        self.plugin_state = PluginState()
+        self._method = MethodState(experiment.method, trainer, len(experiment.dataset.classes))
         if (wanted := self._settings.clients_per_round or 0) > (clients := self._settings.clients):
             raise setting_error(
                 "clients-per-round", wanted, f"there are {clients} clients; use no more."

@@ -17,9 +17,9 @@ PREFIX = "method/"  # of its arrays in a round's memory, and so in a checkpoint
 class MethodState:
     """Calls a method's hooks at the server, around the clients' part of each cloud round."""
 
-    def __init__(self, method: Method, trainer: ServerTrainer) -> None:
+    def __init__(self, method: Method, trainer: ServerTrainer, classes: int) -> None:
         self._method, self._trainer, self._has_warned = method, trainer, False
-        ranges = method.statistic_ranges(trainer.learner.training.model)
+        ranges = method.statistic_ranges(trainer.learner.training.model, classes)
         self.ranges = {name: tier.Range(*each) for name, each in ranges.items()}
 
     def started(self, state: tier.RoundState) -> tier.RoundState:

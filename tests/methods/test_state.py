@@ -28,6 +28,7 @@ SCAFFOLD = f"{ROOT}/examples/scaffold.py:Scaffold"
 METHODS = {
     "scaffold": {"method": SCAFFOLD, "momentum": 0},
     "adaptive": {"method": "adaptive"},
+    "label-shift": {"method": "label-shift"},
     "fl2": {"method": "fl2,threshold=0", "model": "lenet", "trainable": "lora,rank=2"},
     # Its statistics are many times the size of its model.
     "mixture": {"method": "gaussian-mixture", "model": "mlp,hidden=800", "trainable": "head"},

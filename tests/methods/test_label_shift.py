@@ -1,0 +1,64 @@
+"""The three parts of label-shift, worked by hand."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedflower import InputError
+from fedflower.methods.base import LocalData
+from fedflower.methods.label_shift import LabelShift
+from tests.helpers import tiny_run
+from tests.methods.test_adaptive import RNG, Unchanged
+from tests.methods.test_state import memory
+
+# Twenty images are clearly of class 0, and the last one leans a little to class 1.
+LOGITS = torch.tensor([[9.0, 0]] * 20 + [[0, 0.5]])
+
+
+def objective(**given):
+    data = LocalData(LOGITS, LOGITS[:0], torch.zeros(0, dtype=torch.int64), **given)
+    return LabelShift().objective(nn.Identity(), data, Unchanged((), (), False), RNG)
+
+
+def test_a_doubtful_image_follows_the_clients_shares_and_the_servers_offsets():
+    assert objective().labels.tolist() == [0] * 21
+    assert objective(broadcast={"offsets": np.float32([-2, 2])}).labels.tolist() == [0] * 20 + [1]
+
+
+def test_the_loss_credits_the_model_with_the_clients_shares():
+    made = objective()
+    loss = made.loss(nn.Identity(), made.inputs(torch.tensor([20]), RNG), RNG)
+    assert loss.item() == pytest.approx(-np.log(22 / (22 + np.exp(0.5))))
+
+
+def test_the_shares_that_are_sent_follow_flipped_labels():
+    honest, flipped = (
+        objective(relabel=each).statistics(None)["shares"] for each in (None, torch.tensor([1, 0]))
+    )
+    assert honest[0] > 0.99
+    assert honest.sum() == pytest.approx(1)
+    assert flipped.tolist() == honest[::-1].tolist()
+
+
+@pytest.mark.parametrize(("shares", "gap"), [([3, 1], 3), ([2, 2], 1), ([4, 0], 6), ([0, 0], 1)])
+def test_offsets_move_against_a_common_class_by_a_bounded_step(shares, gap):
+    before = {"offsets": np.float32([1, -1])}
+    after = LabelShift().update_server(None, before, {"shares": np.float32(shares)})["offsets"]
+    assert after[0] - after[1] == pytest.approx(2 - np.log(gap), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"labels_at": "clients", "num_labels": 60}, {"strategy": "grouped"}], ids=str
+)
+def test_a_run_aligns_wherever_the_labels_and_tiers_are(settings):
+    run = tiny_run(method="label-shift", rounds=2, cloud_momentum=0, **settings)
+    assert np.abs(memory(run)["method/offsets"]).max() > 0
+
+
+def test_without_alignment_it_sends_no_statistics_and_so_can_be_private():
+    private = {"privacy": "gaussian,clip=1,noise=1,delta=1e-5", "rounds": 2}
+    with pytest.raises(InputError, match="statistics would reach the cloud"):
+        tiny_run(method="label-shift", **private)
+    run = tiny_run(method="label-shift,align=0", **private)
+    assert "method/offsets" not in memory(run)
