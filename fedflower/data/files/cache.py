@@ -142,10 +142,10 @@ def _store(folder: Path, source: Path, decoding: Decoding) -> None:
             file.write(content := image.tobytes())
             copies[row] = first.setdefault(hashlib.sha256(content).digest(), row)
             values = np.frombuffer(content, np.uint8).reshape(shape[0], -1) / 255
-            moments[row] = values.mean(axis=1), np.square(values).mean(axis=1)
+            moments[row] = values.sum(axis=1), np.square(values).sum(axis=1)
         file.flush()
         os.fsync(file.fileno())
     np.save(folder / "copies.npy", copies)
-    np.save(folder / "moments.npy", moments)
+    np.save(folder / "moments.npy", moments / (shape[1] * shape[2]))
     about = [(count, *shape), faults, decoding.pixel_range, decoding.notes]
     (folder / "about.json").write_text(json.dumps(about))  # last: it marks the rest as whole

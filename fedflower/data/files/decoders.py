@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -104,6 +105,9 @@ class ArrayDecoder:
     ) -> Iterator[Images]:
         for stack, pixel_range in stacks:
             for pixels in map(scale_from(pixel_range), stack) if pixel_range else stack:
+                if pixels.dtype == np.uint8 and pixels.shape == (*shape[1:], shape[0]):
+                    yield pixels.transpose(2, 0, 1)  # as Pillow would, in a tenth of the time
+                    continue
                 image = Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0])
                 yield images.fit(image, shape, self.reading.resize)
 

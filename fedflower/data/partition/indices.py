@@ -35,7 +35,7 @@ class Partition:
         optional = {"labelled": self.labelled, "validation": self.validation}
         arrays |= {name: indices for name, indices in optional.items() if len(indices)}
         archive = io.BytesIO()
-        np.savez_compressed(archive, **arrays)  # type: ignore[arg-type]
+        np.savez(archive, **arrays)  # type: ignore[arg-type]
         with zipfile.ZipFile(archive, "a") as packed:
             packed.comment = _stamp(dataset)  # a comment, so that every array holds indices
         return archive.getvalue()

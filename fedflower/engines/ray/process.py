@@ -19,6 +19,9 @@ from fedflower.errors import RunError
 
 STOP_SECONDS = 10.0
 LONGEST_FOLDER = 38  # Ray's sockets lie 65 characters deeper, and macOS allows them 103
+# Else glibc hands each step's tensors back to the system, and the next step faults them in again.
+# These are the most that it would move its own limits to.
+KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 
 class PrivateRay(NamedTuple):
@@ -49,6 +52,7 @@ def private_ray(
     options = {"folder": _new_folder(), "cpus": cpus, "gpus": gpus, "verbose": verbose}
     environment = {
         **WORKER_NICENESS,
+        **KEPT_MEMORY,
         **os.environ,
         **telemetry.ray_environment(),
         "PYTHONPATH": python_path(),
