@@ -51,6 +51,8 @@ def decode(name: str, array: Array, *, is_declared: bool = True) -> NDArray[Any]
         shape, fortran, dtype, dtype_name = _read_header(bytes(data[: min(start, LONGEST_HEADER)]))
         values = np.frombuffer(data, dtype, offset=start)
         values = values.reshape(shape, order="F" if fortran else "C")
+        if (values.shape, values.dtype) != (shape, dtype):
+            raise ValueError("NumPy fills in a negative length, and unfolds a dtype of subarrays")
     except Exception:  # NumPy's header parser lets tokenizer and recursion errors through
         raise BadReplyError(f"array {name!r} is not a valid NumPy array") from None
     if is_declared and (shape, dtype_name) != (tuple(array.shape), array.dtype):

@@ -18,14 +18,14 @@ def one_round(strategy, grid, start, timeout=10):
     return state.arrays["w"].tolist(), report
 
 
-def raw(data, shape=(2,)):
-    arrays = ArrayRecord({"w": Array("float32", shape, "numpy.ndarray", data)})
+def raw(data, shape=(2,), dtype="float32"):
+    arrays = ArrayRecord({"w": Array(dtype, shape, "numpy.ndarray", data)})
     return RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
 
 
-def header_of_terabytes():
+def under_header(shape, descr="<f4"):
     file = io.BytesIO()
-    header = {"descr": "<f4", "fortran_order": False, "shape": (10**12,)}
+    header = {"descr": descr, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, header)
     return file.getvalue() + bytes(8)
 
@@ -47,7 +47,9 @@ BAD_REPLIES = {
     "no arrays": (RecordDict({"m": MetricRecord({"num-examples": 1})}), "0 array records"),
     "garbage": (raw(b"\x80\x04garbage"), "not a valid"),
     "truncated": (raw(Array(f32(9, 9)).data[:-1]), "not a valid"),
-    "lying header": (raw(header_of_terabytes()), "not a valid"),
+    "lying header": (raw(under_header((10**12,))), "not a valid"),
+    "negative length": (raw(under_header((-1,)), (-1,)), "not a valid"),
+    "subarrays": (raw(under_header((2,), "(2,)<f4"), (2,), "('<f4', (2,))"), "not a valid"),
     "lying shape": (raw(Array(f32(9, 9)).data, (7,)), "declares"),
 }
 
