@@ -77,7 +77,7 @@ def _train(message: Message, context: Context) -> Message:
         kept = state.OwnState(context, server_round, edge_round)
     broadcast = messaging.from_record(tier.MethodRequest.read(message.content).broadcast)
     task = Task(client_id, server_round, weights, broadcast, kept.arrays)
-    trained = trainer.train(task, edge_round, proximal_mu, copy=False)  # packing copies it
+    trained = trainer.train(task, edge_round, proximal_mu)
     metrics = trained.metrics
     if "loss" in metrics:  # under the name that Flower's apps use, and its QFedAvg reads
         metrics["train_loss"] = metrics["loss"]

@@ -47,7 +47,7 @@ def _headline(found: Record) -> str:
         so_far = (
             f"{found['answered']:,} of the {found['asked']:,} messages sent so far are answered"
         )
-        parts.append(f"for {_since(found['round_began'])}; {so_far}")
+        parts.append(f"which began {_since(found['round_began'])} ago; {so_far}")
     if found["accuracy"] is not None:
         parts.append(f"accuracy {found['accuracy']:.2%}")
     return ", ".join(parts) + (f": {found['detail']}" if found["detail"] else "")

@@ -83,10 +83,8 @@ class ClientTrainer:
         )
 
     @out_of_memory_advice()
-    def train(
-        self, task: Task, edge_round: int, proximal_mu: float = 0.0, *, copy: bool = True
-    ) -> Trained:
-        """Train in one edge round. Without ``copy``, the weights last only until the next call."""
+    def train(self, task: Task, edge_round: int, proximal_mu: float = 0.0) -> Trained:
+        """Train in one edge round. The weights are views, which last until the next call."""
         experiment, settings, model = self._experiment, self._experiment.settings, self._route.model
         rng = stream(settings.seed, "client", task.server_round, edge_round, task.client_id)
         objective = self._objective(task, rng)
@@ -99,9 +97,8 @@ class ClientTrainer:
         statistics, state = (
             (objective.statistics(model), objective.state()) if weight else ({}, None)
         )
-        return Trained(
-            self.learner.weights(copy=copy), metrics, statistics, state, objective.pseudo_labels()
-        )
+        weights = self.learner.weights(copy=False)
+        return Trained(weights, metrics, statistics, state, objective.pseudo_labels())
 
     @out_of_memory_advice()
     def gradient(self, task: Task) -> Weights:

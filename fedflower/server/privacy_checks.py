@@ -13,7 +13,10 @@ def require_covered(settings: Settings, trainer: ServerTrainer, *, has_statistic
     """Refuse a run with ``privacy`` that needs more from clients than their noisy mean."""
     require_private(settings)  # again, now that the data has decided some defaults
     if has_statistics:
-        advice = "with privacy, its statistics would reach the cloud without noise; use another."
+        advice = (
+            "with privacy, its statistics would reach the cloud without noise. Use a method "
+            "that sends none, such as alternate or label-shift,align=0."
+        )
         raise setting_error("method", settings.method, advice)
     if _normalisation_statistics(trainer) and not norms.static_layers(trainer.learner.model):
         advice = (

@@ -26,6 +26,8 @@ def network_kernel() -> Callable[..., bool] | None:
         from numba.extending import intrinsic
     except ImportError:
         return None
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return None
     exchange: Any = intrinsic(_exchange)
 
     def kernel(

@@ -39,8 +39,11 @@ def test_the_kernel_refuses_what_is_not_finite(monkeypatch, count, bad):
             Median()(list(table), [1] * count)
 
 
-def test_large_updates_need_no_numba(monkeypatch):
-    monkeypatch.setitem(sys.modules, "numba", None)
+@pytest.mark.parametrize("numba_is", ["missing", "switched off"])
+def test_large_updates_need_no_numba(monkeypatch, numba_is):
+    monkeypatch.setattr("numba.config.DISABLE_JIT", True)
+    if numba_is == "missing":
+        monkeypatch.setitem(sys.modules, "numba", None)
     monkeypatch.setattr(selection, "network_kernel", compiled.network_kernel.__wrapped__)
     monkeypatch.setattr(selection, "VALUES_TO_COMPILE", 0)
     assert Median()([np.float32([x]) for x in (1, 9, 2)], [1] * 3) == [2]
