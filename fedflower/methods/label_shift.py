@@ -75,7 +75,7 @@ def _adjusted_loss(model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
 class _Adjusted(FixedPseudoLabels):
     def __init__(self, q: Tensor, data: LocalData, views: Views, *, sends_shares: bool) -> None:
         super().__init__(q, torch.ones_like(q[:, 0], dtype=torch.bool), data, views, balance=0)
-        self._adjustment = torch.bincount(self.labels, minlength=q.shape[1]).float().log1p()
+        self._adjustment = functional.one_hot(self.labels, q.shape[1]).sum(dim=0).float().log1p()
         self._shares = q.float().mean(dim=0) if sends_shares else None
         if self._shares is not None and data.relabel is not None:
             self._shares = torch.zeros_like(self._shares).index_add(0, data.relabel, self._shares)

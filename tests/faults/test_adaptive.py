@@ -132,7 +132,7 @@ def test_the_robust_preset_withstands_what_ruins_the_mean_and_names_the_attacker
     given = LIGHT | {"clients": 20, "fraction_train": 1, "attack": "optimal-inner-product"}
     mean, robust = tiny_run(**given), tiny_run(**given, preset="robust")
     assert robust.accuracy > 3 * mean.accuracy
-    run = tiny_run(**given | {"attack": "sign-flip,scale=10", "rounds": 1}, preset="robust")
+    run = tiny_run(**given | {"attack": "sign-flip,scale=10"}, preset="robust")
     assert sorted(suspects(trimmed_shares(run.metrics))) == sorted(run.summary["attackers"])
 
 
