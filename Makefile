@@ -11,10 +11,11 @@ demo: install
 test: install
 	$(SANDBOX) $(BIN)/python -m pytest -n 2 -m 'not slow'
 
-# Tests on a real SuperLink take minutes. They run on the installed Flower, and on 1.39, whose wire is gRPC.
+# Some slow tests also run on Flower 1.39, whose wire is gRPC.
 test-slow: install .venv/flower-1.39
-	$(SANDBOX) $(BIN)/python -m pytest -m slow
-	PYTHONPATH=$(CURDIR)/.venv/flower-1.39 $(SANDBOX) $(BIN)/python -m pytest -m slow
+	$(SANDBOX) $(BIN)/python -m pytest -n 2 -m 'slow and not each_flower'
+	$(SANDBOX) $(BIN)/python -m pytest -m each_flower
+	PYTHONPATH=$(CURDIR)/.venv/flower-1.39 $(SANDBOX) $(BIN)/python -m pytest -m each_flower
 
 .venv/flower-1.39: | install
 	$(BIN)/python -m pip install --no-deps --target $@ 'flwr==1.39.*'

@@ -13,6 +13,7 @@ from tests.helpers import ROOT, TINY, model_bytes, tiny_run
 
 
 @pytest.mark.slow
+@pytest.mark.each_flower
 def test_flwr_run_gives_the_in_process_model(flwr, tmp_path):
     settings = {key.replace("_", "-"): value for key, value in TINY.items()}
     Path("run.toml").write_text(tomli_w.dumps(settings | {"out": str(tmp_path / "a")}))

@@ -273,6 +273,7 @@ def test_hosting_an_app_imports_no_torch():
 
 
 @pytest.mark.slow
+@pytest.mark.each_flower
 @pytest.mark.parametrize(
     ("folder", "clients"), [("examples/sklearn-app", 6), ("tests/deployment/torch-app", 4)]
 )
@@ -299,6 +300,7 @@ def test_quickstart_apps_give_the_same_arrays_over_real_edges_as_under_flwr_run(
 
 
 @pytest.mark.slow
+@pytest.mark.each_flower
 def test_the_manuals_example_runs():
     script = commands_in("docs/own-app.md")[0].replace("examples/", f"{ROOT}/examples/")
     script = script.replace("$((9101 + k / 3))", "$((k < 3 ? 9101 : 9102))")

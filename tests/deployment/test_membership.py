@@ -59,6 +59,7 @@ def finish(fleet):
     return lines
 
 
+@pytest.mark.slow
 def test_a_late_start_a_newcomer_failover_and_a_resume(fleet):
     fleet.cloud(f"{CLOUD} --min-clients 2 --max-clients 6 --cloud-rule median")
     fleet.edge(0), fleet.edge(1)
@@ -106,6 +107,7 @@ def test_a_late_start_a_newcomer_failover_and_a_resume(fleet):
     ]
 
 
+@pytest.mark.slow
 def test_a_revoked_node_is_cut_off_and_stays_out_until_it_has_a_new_key(fleet):
     fleet.cloud(f"{CLOUD} --clients 3 --min-clients 1 --report no")
     fleet.edge(0), fleet.edge(1)

@@ -33,6 +33,7 @@ def train(message, context):
 """
 
 
+@pytest.mark.slow
 def test_the_manuals_three_tiers_with_tls_give_the_simulations_model():
     script = commands_in("docs/deployment.md")[0]
     for port in set(re.findall(r"91\d\d", script)):
@@ -84,6 +85,7 @@ def nodes():
         process.kill()
 
 
+@pytest.mark.slow
 def test_a_client_an_edge_and_the_cloud_are_killed_in_mid_round_and_come_back(nodes):
     nodes.reach(0, 1)
     nodes.kill("client0")

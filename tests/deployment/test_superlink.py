@@ -13,6 +13,7 @@ from tests.helpers import ROOT, commands_in
 
 
 @pytest.mark.slow
+@pytest.mark.each_flower
 @pytest.mark.timeout(600)
 def test_supernodes_train_on_their_own_files_or_their_share():
     Path("own").mkdir()

@@ -118,6 +118,7 @@ def test_a_method_that_cannot_be_copied_is_built_again():
 
 
 @pytest.mark.parametrize("name", ["scaffold", "mixture"])
+@pytest.mark.slow
 def test_flowers_engine_gives_the_same_bits(name):
     settings = METHODS[name] | {"rounds": 2}
     ours, flowers = tiny_run(**settings), tiny_run(**settings, engine="simulation", workers=2)

@@ -41,6 +41,7 @@ def rounds_in(folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_twenty_sigkills_at_random_moments_change_nothing():
     whole = tiny_run(**STATEFUL)
     a_round = whole.summary["seconds"] / 60

@@ -20,6 +20,7 @@ from strategies.messaging import to_record
 from tests.helpers import model_bytes, tiny_experiment, tiny_run
 
 
+@pytest.mark.slow
 def test_unlabelled_clients_improve_on_the_labels_alone():
     # At the demo's full length: after a few rounds, a CPU's rounding can hide the gain.
     demo = {"engine": "in-process", "fraction_validation": 0.2, "quiet": True}

@@ -40,6 +40,7 @@ def test_a_second_sweep_is_refused_at_once_and_the_first_goes_on(cell, monkeypat
 
 
 @pytest.mark.parametrize("taken", ["before", "while the cell's process starts"])
+@pytest.mark.slow
 def test_a_cell_that_another_process_is_running_is_waited_for(cell, taken, monkeypatch):
     run = tiny_run(**LIGHT, out=cell.folder(OUT))
     summary = (run.path / "summary.json").rename("summary.json")

@@ -1,5 +1,6 @@
 """The 1,797 handwritten digits of Alpaydin and Kaynak (UCI) that scikit-learn bundles."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,7 @@ TEST_SHARE = 0.25
 
 def digits(_data_dir: Path) -> Dataset:
     """Load the digits, enlarged, with a test split that is the same for every seed."""
-    from sklearn.datasets import load_digits  # two seconds that other data sets need not pay
-
-    stored = load_digits()
-    small = np.round(stored.images * (255 / 16)).astype(np.uint8)
-    large = [Image.fromarray(x).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for x in small]
-    everything = Split(np.array(large)[:, None], stored.target.astype(np.int64))
+    everything = _enlarged()
     train, test = hold_out(everything.labels, TEST_SHARE, stream(0, "test split"))
     return Dataset(
         train=everything.take(train),
@@ -29,3 +25,13 @@ def digits(_data_dir: Path) -> Dataset:
         std=(0.30,),
         mirror=False,
     )
+
+
+@functools.cache
+def _enlarged() -> Split:
+    from sklearn.datasets import load_digits  # two seconds that other data sets need not pay
+
+    stored = load_digits()
+    small = np.round(stored.images * (255 / 16)).astype(np.uint8)
+    large = [Image.fromarray(x).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for x in small]
+    return Split(np.array(large)[:, None], stored.target.astype(np.int64))

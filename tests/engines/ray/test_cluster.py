@@ -19,6 +19,7 @@ from fedflower.engines.ray.simulation import simulation
 from tests.helpers import tiny_run
 
 
+@pytest.mark.slow
 def test_a_run_takes_the_room_that_is_free_and_leaves_the_cluster_as_it_was():
     app, warnings = ClientApp(), []
 

@@ -60,6 +60,7 @@ def ending(process, stop=None):
     [(["raylet", "gcs_server"], signal.SIGSTOP), (["raylet"], signal.SIGKILL)],
     ids=["suspended", "killed"],
 )
+@pytest.mark.slow
 def test_the_run_ends_completed_and_leaves_no_process(names, fault):
     process = trained_run()
     ray = PrivateRay(process)
@@ -80,6 +81,7 @@ def test_a_private_ray_that_does_not_answer_even_when_woken_is_killed(monkeypatc
     assert killed.is_set()
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_wait_for_a_frozen_cluster_which_stays_as_it_is():
     with private_ray(1, 0, False, lambda _: None) as started:
         process = trained_run(ray_address=started.address())

@@ -5,6 +5,7 @@ import tracemalloc
 import weakref
 from pathlib import Path
 
+import pytest
 import torch
 from flwr.app import ConfigRecord, Message, RecordDict
 
@@ -54,6 +55,7 @@ def measured_run(monkeypatch, clients, engine):
     return found[5], found[20]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_rounds_and_holds_no_data_for_each_client(monkeypatch):
     write_mnist(Path("data/mnist"), train=IMAGES)
     tiny_run(rounds=1)  # whatever is imported on first use

@@ -34,6 +34,7 @@ def test_one_worker_gives_the_in_process_model_without_chatter_or_a_trace_in_hom
     assert model_bytes("a") == model_bytes(tiny_run().path)
 
 
+@pytest.mark.slow
 def test_two_workers_killed_and_resumed_give_the_in_process_model():
     process = start("run", *flags(**TINY, workers=2, out="a"))
     ray = PrivateRay(process)
@@ -55,6 +56,7 @@ def test_two_workers_killed_and_resumed_give_the_in_process_model():
         ("in-process", "busy", os.killpg, signal.SIGTERM),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_exits_130_prints_the_resume_command_and_leaves_nothing(
     engine, moment, send, stop
 ):

@@ -132,6 +132,7 @@ def nothing_stays_in_flowers_store(federation):
     assert (store.num_message_ins(), store.num_message_res()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_faults_cost_only_the_clients_that_have_them(tmp_path, caplog):
     warnings = []
     options = {"workers": 2, "deadline": DEADLINE, "warn": warnings.append}
