@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..sampling import stream
-from . import Stateful, Vector, as_vectors, require_whole
+from . import Stateful, Vector, as_vectors, require_finite, require_whole
 from .filters import Filter
 from .geometry import Matrix, weighted_sums
 
@@ -38,6 +38,8 @@ class Bucketing(Stateful, Filter):
         vectors, dtype = as_vectors(updates)
         members = self._members(len(vectors))
         self._calls += 1
+        for vector in vectors:
+            require_finite(vector)
         return weighted_sums(vectors, members / members.sum(axis=1, keepdims=True), dtype), None
 
     def counts_after(self, counts: Sequence[float]) -> list[float]:

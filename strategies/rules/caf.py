@@ -48,8 +48,11 @@ class CAF(Allowance, WithStats[Vector]):
         weights = _filtered(products[:-1, :-1], near.astype(np.float64), len(vectors) - 2 * f)
         if self.opposed == "drop":
             weights = _without_opposed(products, weights, f)
-        shares = weights[None] / weights.sum()
-        return weighted_sums(vectors, shares, dtype)[0], 1 - weights / weights.max()
+        left = np.flatnonzero(weights)
+        [mean] = weighted_sums(
+            [vectors[k] for k in left], weights[None, left] / weights.sum(), dtype
+        )
+        return mean, 1 - weights / weights.max()
 
 
 def _filtered(products: Matrix, weights: Matrix, least_weight: float) -> Matrix:

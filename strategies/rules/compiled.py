@@ -15,11 +15,11 @@ TILE = 32  # columns: four AVX2 registers of float32
 
 @functools.cache
 def network_kernel() -> Callable[..., bool] | None:
-    """Return ``kernel(block, columns, pairs, kept, tile, sums, turned)``, if there is Numba.
+    """Return ``kernel(block, columns, pairs, kept, tile, sums, sizes)``, if there is Numba.
 
-    In the first ``columns`` of ``block``, it orders each of the ``pairs`` of rows. The values
-    in the rows ``kept`` then go to ``turned``, a row for each column; if that is empty, they are
-    added up into ``sums``. ``tile`` is scratch memory. It tells whether all values were finite.
+    In the first ``columns`` of ``block``, it orders each of the ``pairs`` of rows, and adds up the
+    rows ``kept`` into ``sums``. Unless ``sizes`` is empty, its rows get the least and the greatest
+    size of those addends, zeros aside. ``tile`` is scratch memory. It tells whether all is finite.
     """
     try:
         import numba
@@ -31,7 +31,7 @@ def network_kernel() -> Callable[..., bool] | None:
     exchange: Any = intrinsic(_exchange)
 
     def kernel(
-        block: Any, columns: int, pairs: Any, kept: Any, tile: Any, sums: Any, turned: Any
+        block: Any, columns: int, pairs: Any, kept: Any, tile: Any, sums: Any, sizes: Any
     ) -> bool:
         is_finite = True
         for start in range(0, columns, TILE):
@@ -43,16 +43,19 @@ def network_kernel() -> Callable[..., bool] | None:
                     is_finite &= abs(source[k]) < np.inf
             for pair in range(len(pairs)):
                 exchange(tile, pairs[pair, 0], pairs[pair, 1])
-            if len(turned):
-                for k in range(width):
-                    for row in kept:
-                        turned[start + k, row] = tile[row, k]
-                continue
             total = sums[start : start + width]
             total[:] = -0.0  # which changes no addend, not even its sign
             for row in kept:
                 for k in range(width):
                     total[k] += tile[row, k]
+            if len(sizes):
+                least, most = sizes[0, start : start + width], sizes[1, start : start + width]
+                least[:], most[:] = np.inf, 0
+                for row in kept:
+                    for k in range(width):
+                        size = abs(tile[row, k])
+                        least[k] = min(least[k], size if size else np.float32(np.inf))
+                        most[k] = max(most[k], size)
         return is_finite
 
     types = "b1(f4[:, ::1], i8, u8[:, ::1], u8[::1], f4[:, ::1], f8[::1], f4[:, ::1])"

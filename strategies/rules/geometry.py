@@ -20,8 +20,10 @@ def inner_products(vectors: Sequence[Vector], centre: Vector) -> Matrix:
     products = np.zeros((len(vectors), len(vectors)))
     with np.errstate(over="ignore", invalid="ignore"):  # float64 inputs can be too far to square
         for columns, block in _blocks(vectors):
-            block -= centre[columns]
+            block -= centre[columns].astype(np.float64)
             products += block @ block.T
+    for suspect in np.flatnonzero(~np.isfinite(products.diagonal())).tolist():
+        require_finite(vectors[suspect])
     return products
 
 
@@ -37,7 +39,7 @@ def squared_distances(vectors: Sequence[Vector]) -> Matrix:
 
 
 def weighted_sums(vectors: Sequence[Vector], weights: Matrix, dtype: np.dtype[Any]) -> list[Vector]:
-    """Return one weighted sum of the vectors for each row of ``weights``."""
+    """Return one weighted sum of the finite vectors for each row of ``weights``."""
     sums = np.empty((len(weights), len(vectors[0])), dtype)
     for columns, block in _blocks(vectors):
         sums[:, columns] = weights @ block
@@ -59,6 +61,4 @@ def _blocks(vectors: Sequence[Vector]) -> Iterator[tuple[slice, Matrix]]:
     width = max(1, BLOCK_VALUES // len(vectors))
     for start in range(0, len(vectors[0]), width):
         columns = slice(start, start + width)
-        block = np.stack([vector[columns] for vector in vectors], dtype=np.float64)
-        require_finite(block)
-        yield columns, block
+        yield columns, np.stack([vector[columns] for vector in vectors], dtype=np.float64)

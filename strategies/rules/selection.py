@@ -3,7 +3,7 @@
 Columns are taken in blocks that stay in the cache, so scratch memory does not grow with the
 model. Up to 128 updates go through a network of ``minimum`` and ``maximum`` calls on whole rows;
 more are transposed and sorted with NumPy's vectorised sort. With Numba, a kernel takes over
-large float32 inputs, and adds the same values in the same order.
+large float32 inputs, with the same results.
 """
 
 import functools
@@ -16,13 +16,15 @@ import numpy as np
 
 from . import Vector, require_finite
 from .compiled import TILE, network_kernel
-from .networks import comparisons, merge_exchange, numpy_calls
+from .networks import comparisons, numpy_calls
 
 LARGEST_NETWORK, CACHE_LINE = 128, 64
 NETWORK_COLUMNS, NETWORK_VALUES, SORTED_VALUES = 2**15, 5 * 2**19, 2**18
 VALUES_FOR_A_THREAD, MAX_THREADS = 2**21, 8
 # Compiling takes two seconds in each process, which smaller inputs would not repay.
 VALUES_TO_COMPILE, LARGEST_COMPILED, COMPILED_VALUES = 2**24, 512, 2**20
+# Float64 holds any sum of 512 float32 values exactly, if their sizes are within this ratio.
+EXACT_RATIO = 2**20
 
 
 def middle_mean(vectors: Sequence[Vector], cut: int, dtype: np.dtype[Any]) -> Vector:
@@ -79,7 +81,7 @@ def _by_sorting(
         ordered[:] = np.stack([vector[columns] for vector in vectors], out=block).T
         ordered.sort(axis=1)
         require_finite(ordered[:, [0, -1]])  # NaN sorts last
-        _average_sorted(ordered, cut, out)
+        _average(_sums(ordered, cut), ordered[:, cut : count - cut].T, out)
 
 
 def _by_kernel(
@@ -87,29 +89,31 @@ def _by_kernel(
 ) -> None:
     count, kernel = len(vectors), network_kernel()
     assert kernel
-    sorts = count > LARGEST_NETWORK
-    compared = merge_exchange(count) if sorts else comparisons(count, cut)
+    sorts, compared = count > LARGEST_NETWORK, comparisons(count, cut)
     pairs = np.array([each[:2] for each in compared], np.uint64).reshape(-1, 2)
     kept = np.arange(cut, count - cut, dtype=np.uint64)
     scratch = np.empty((count, (width // 16 + 1 | 1) * 16), result.dtype)  # odd cache lines apart
     tile = _aligned_rows(1, count * TILE, result.dtype).reshape(count, TILE)
-    sums, turned = np.empty(width), np.empty((width if sorts else 0, count), result.dtype)
+    sums, sizes = np.empty(width), np.empty((2 if sorts else 0, width), result.dtype)
     for columns in blocks:
         out = result[columns]
         block = np.stack([vector[columns] for vector in vectors], out=scratch[:, : len(out)])
-        if not kernel(scratch, len(out), pairs, kept, tile, sums, turned):
+        if not kernel(scratch, len(out), pairs, kept, tile, sums, sizes):
             require_finite(block)
-        if sorts:
-            _average_sorted(turned[: len(out)], cut, out)
-        else:
-            np.divide(sums[: len(out)], len(kept), out=out, casting="same_kind")
+        if sorts:  # _by_sorting adds in another order, which shows only where a sum is rounded
+            least, most = sizes[:, : len(out)]
+            rounded = np.flatnonzero(most / EXACT_RATIO > least)
+            sums[rounded] = _sums(np.sort(np.ascontiguousarray(block[:, rounded].T), axis=1), cut)
+            sums[: len(out)] += 0.0  # as there, a sum of zeros has no sign
+        np.divide(sums[: len(out)], len(kept), out=out, casting="same_kind")
 
 
-def _average_sorted(ordered: Vector, cut: int, out: Vector) -> None:
+def _sums(ordered: Vector, cut: int) -> Vector:
+    """Return the sum of each row without its ends."""
     middle = ordered[:, cut : ordered.shape[1] - cut].T
     with np.errstate(over="ignore", invalid="ignore"):
-        sums = np.einsum("ij->j", middle, dtype=np.result_type(middle, np.float64))
-    _average(sums, middle, out)
+        sums: Vector = np.einsum("ij->j", middle, dtype=np.result_type(middle, np.float64))
+    return sums
 
 
 def _average(sums: Vector, rows: Any, out: Vector) -> None:

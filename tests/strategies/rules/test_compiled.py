@@ -28,6 +28,19 @@ def test_the_kernel_gives_the_same_values(monkeypatch, rule, count):
     np.testing.assert_array_equal(rule(updates, [1] * count), expected)
 
 
+@pytest.mark.parametrize("count", [129, 512])
+def test_the_kernel_gives_the_same_bits_whether_or_not_a_sum_is_rounded(monkeypatch, count):
+    rng, rule = np.random.default_rng(count), TrimmedMean(fraction=0.1)
+    table = rng.normal(size=(count, 3000)) * 2.0 ** rng.integers(1 + np.arange(3000) // 50)
+    table[:, ::3] *= 2.0 ** rng.integers(-40, 1, (count, 1000))
+    table[: count // 2] = -table[-(count // 2) :]
+    table[:, :2] = -0.0, 0.0
+    updates = list(table.astype(np.float32))
+    expected = rule(updates, [1] * count)
+    on_the_kernel(monkeypatch)
+    assert rule(updates, [1] * count).tobytes() == expected.tobytes()
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("count", [5, 130])
 def test_the_kernel_refuses_what_is_not_finite(monkeypatch, count, bad):
