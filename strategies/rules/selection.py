@@ -81,7 +81,8 @@ def _by_sorting(
         ordered[:] = np.stack([vector[columns] for vector in vectors], out=block).T
         ordered.sort(axis=1)
         require_finite(ordered[:, [0, -1]])  # NaN sorts last
-        _average(_sums(ordered, cut), ordered[:, cut : count - cut].T, out)
+        middle = ordered[:, cut : count - cut].T
+        _average(_sums(middle), middle, out)
 
 
 def _by_kernel(
@@ -89,8 +90,8 @@ def _by_kernel(
 ) -> None:
     count, kernel = len(vectors), network_kernel()
     assert kernel
-    sorts, compared = count > LARGEST_NETWORK, comparisons(count, cut)
-    pairs = np.array([each[:2] for each in compared], np.uint64).reshape(-1, 2)
+    sorts = count > LARGEST_NETWORK
+    pairs = np.array([each[:2] for each in comparisons(count, cut)], np.uint64).reshape(-1, 2)
     kept = np.arange(cut, count - cut, dtype=np.uint64)
     scratch = np.empty((count, (width // 16 + 1 | 1) * 16), result.dtype)  # odd cache lines apart
     tile = _aligned_rows(1, count * TILE, result.dtype).reshape(count, TILE)
@@ -103,14 +104,14 @@ def _by_kernel(
         if sorts:  # _by_sorting adds in another order, which shows only where a sum is rounded
             least, most = sizes[:, : len(out)]
             rounded = np.flatnonzero(most / EXACT_RATIO > least)
-            sums[rounded] = _sums(np.sort(np.ascontiguousarray(block[:, rounded].T), axis=1), cut)
+            ordered = np.sort(np.ascontiguousarray(block[:, rounded].T), axis=1)
+            sums[rounded] = _sums(ordered[:, cut : count - cut].T)
             sums[: len(out)] += 0.0  # as there, a sum of zeros has no sign
         np.divide(sums[: len(out)], len(kept), out=out, casting="same_kind")
 
 
-def _sums(ordered: Vector, cut: int) -> Vector:
-    """Return the sum of each row without its ends."""
-    middle = ordered[:, cut : ordered.shape[1] - cut].T
+def _sums(middle: Vector) -> Vector:
+    """Return the sum of each column, in float64 or wider."""
     with np.errstate(over="ignore", invalid="ignore"):
         sums: Vector = np.einsum("ij->j", middle, dtype=np.result_type(middle, np.float64))
     return sums

@@ -95,6 +95,11 @@ def test_each_update_is_in_one_bucket_and_the_shuffle_follows_seed_tier_and_step
     assert all((x != first).any() for x in (second, twice("b", seed)[0], twice("a", seed + 1)[0]))
 
 
+def test_bucketing_refuses_what_is_not_finite():
+    with pytest.raises(ValueError, match="finite"):
+        Bucketing()([f32(1), f32(np.inf)], [1, 1])
+
+
 def test_a_chain_counts_the_buckets():
     chain = Bucketing(size=2) + TrimmedMean(count=2)
     assert (min_updates(chain), allowed(chain, 10)) == (9, 2)

@@ -54,9 +54,10 @@ def test_the_kernel_refuses_what_is_not_finite(monkeypatch, count, bad):
 
 @pytest.mark.parametrize("numba_is", ["missing", "switched off"])
 def test_large_updates_need_no_numba(monkeypatch, numba_is):
-    monkeypatch.setattr("numba.config.DISABLE_JIT", True)
     if numba_is == "missing":
         monkeypatch.setitem(sys.modules, "numba", None)
+    else:
+        monkeypatch.setattr("numba.config.DISABLE_JIT", True)
     monkeypatch.setattr(selection, "network_kernel", compiled.network_kernel.__wrapped__)
     monkeypatch.setattr(selection, "VALUES_TO_COMPILE", 0)
     assert Median()([np.float32([x]) for x in (1, 9, 2)], [1] * 3) == [2]
