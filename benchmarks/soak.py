@@ -19,6 +19,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,7 @@ class Fleet:
     def __init__(self, folder: Path, rounds: int) -> None:
         self.folder, self.running = folder, dict[str, psutil.Popen]()
         self.due: dict[str, tuple[float, Callable[[str], None]]] = {}
-        top, *ports = (_free_port() for _ in range(1 + EDGES))
+        top, *ports = _free_ports(1 + EDGES)
         limits = f"--edges {EDGES} --min-clients 6 --max-clients {CLIENTS} --rounds {rounds}"
         self._commands = {"cloud": f"cloud --listen {top} --out run {limits} {SETTINGS}"}
         for k in range(EDGES):
@@ -95,10 +96,10 @@ class Fleet:
             return psutil.Popen(words, cwd=self.folder, stdout=log, stderr=subprocess.STDOUT)
 
 
-def _free_port() -> int:
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return int(free.getsockname()[1])
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:  # all are open at once, so that they differ
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
 
 
 def inject(fleet: Fleet, kind: str, rng: random.Random, lost: set[str]) -> str | None:

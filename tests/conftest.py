@@ -8,6 +8,7 @@ import tomli_w
 from hypothesis import settings
 
 from fedflower.engines.internals import telemetry
+from tests import ports
 from tests.helpers import BIN, wait_for
 
 telemetry.switch_off_reporting()
@@ -40,12 +41,16 @@ def _no_downloads(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no-models")
 
 
+@pytest.fixture(autouse=True)
+def _release_ports():
+    with ports.held:
+        yield
+
+
 @pytest.fixture
 def flwr(tmp_path):
     """Flower's command, on a SuperLink that simulates."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = ports.free_port()
     connections = {"default": "test", "test": {"address": f"127.0.0.1:{port}", "insecure": True}}
     (tmp_path / "config.toml").write_text(tomli_w.dumps({"superlink": connections}))
     env = os.environ | {

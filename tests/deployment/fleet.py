@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 
 from fedflower.cli.main import main
-from tests.deployment.threads import free_port
 from tests.helpers import BIN, wait_for
+from tests.ports import free_port
 
 
 class Fleet:

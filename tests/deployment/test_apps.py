@@ -24,9 +24,9 @@ from fedflower.server.aggregation import build_rule
 from fedflower.strategies import Clip, HierarchicalStrategy, Krum, Sparsify
 from tests.deployment import threads
 from tests.deployment.fleet import Fleet
-from tests.deployment.threads import free_port
 from tests.engines.grpc.peers import in_thread
 from tests.helpers import ROOT, commands_in, shell
+from tests.ports import free_port
 
 APP = """
 import json, numpy as np

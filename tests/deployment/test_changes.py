@@ -16,7 +16,8 @@ from fedflower.runs.status import Status
 from fedflower.strategies import tier
 from tests.deployment import threads
 from tests.deployment.test_runs import photos
-from tests.deployment.threads import deployed, free_port
+from tests.deployment.threads import deployed
+from tests.ports import free_port
 
 APP = """
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict

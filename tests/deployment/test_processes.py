@@ -12,8 +12,8 @@ import safetensors.numpy
 import fedflower
 from fedflower import Run
 from fedflower.cli.main import main
-from tests.deployment.threads import free_port
 from tests.helpers import commands_in, flags, model_bytes, shell, start, wait_for
+from tests.ports import free_port
 
 # It adds 1 to every weight. The test holds client 0 in mid-round for as long as it likes.
 APP = """

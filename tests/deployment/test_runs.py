@@ -18,8 +18,9 @@ from fedflower.experiment.evaluation import evaluate
 from fedflower.runs.model import SavedModel
 from fedflower.runs.report.pages import page_for
 from tests.deployment import threads
-from tests.deployment.threads import LIGHT, deployed, free_port
+from tests.deployment.threads import LIGHT, deployed
 from tests.helpers import ROOT, model_bytes, tiny_run
+from tests.ports import free_port
 
 FLOWER = "flwr.serverapp.strategy"
 ACCOUNT = ("participants", "abstained", "dropped", "aggregations", "bytes", "accuracy")

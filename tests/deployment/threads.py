@@ -1,7 +1,6 @@
 """A whole deployment in one process: real gRPC on loopback, with a thread for each node."""
 
 import functools
-import socket
 import threading
 
 from flwr.clientapp import ClientApp
@@ -17,16 +16,11 @@ from fedflower.engines.grpc.node import serve
 from fedflower.runs.deployment import Registration
 from tests.engines.grpc.peers import in_thread
 from tests.helpers import TINY
+from tests.ports import free_port
 
 LIGHT = TINY | {"model": "logistic", "clients": 4, "rounds": 2, "deadline": 60}
 PATIENCE = 30
 _one_at_a_time = threading.Lock()  # torch's generator is global
-
-
-def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return free.getsockname()[1]
 
 
 def cloud(port, **settings):

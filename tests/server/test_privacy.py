@@ -15,6 +15,7 @@ from fedflower.runs.report.pages import page_for
 from fedflower.server.privacy import epsilon_of
 from tests.deployment import threads
 from tests.helpers import model_bytes, tiny_run
+from tests.ports import free_port
 
 pytest.importorskip("dp_accounting", reason="it needs the privacy extra")
 
@@ -175,7 +176,7 @@ def test_two_deployments_with_one_seed_get_different_noise_and_see_no_client(beh
 
 def test_an_unfit_clients_file_names_stay_at_its_edge(monkeypatch, capsys):
     threads.remember_all_devices(monkeypatch)
-    port, below = threads.free_port(), threads.free_port()
+    port, below = free_port(), free_port()
     threads.edge(0, port, below)
     threads.client(0, below)
     threads.client(1, below, data="a-patients-name")

@@ -71,15 +71,6 @@ def ask(grid, node, values=4, **config):
 
 
 @contextmanager
-def reserved_port():
-    """Yield a port that refuses connections, and that only a deliberate bind can take."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
-@contextmanager
 def raw_node(port, name="client-0", version=protocol.VERSION, tls=None):
     """Yield ``send`` and the incoming frames of a stream that makes none of a node's checks."""
     target, options = f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]

@@ -28,10 +28,10 @@ from tests.engines.grpc.peers import (
     message_to,
     raw_node,
     reply_to,
-    reserved_port,
     start_node,
     until,
 )
+from tests.ports import reserved_port
 
 
 def first_request(grid, send, frames, values=4):

@@ -24,10 +24,10 @@ from tests.engines.grpc.peers import (
     joined,
     message_to,
     reply_to,
-    reserved_port,
     start_node,
     until,
 )
+from tests.ports import reserved_port
 
 
 def answer(message, arrays, count):

@@ -26,10 +26,10 @@ from tests.engines.grpc.peers import (
     ask,
     joined,
     raw_node,
-    reserved_port,
     start_node,
     until,
 )
+from tests.ports import reserved_port
 
 A_MINUTE_AGO = -1 / 1440
 
