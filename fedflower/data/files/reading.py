@@ -35,12 +35,16 @@ class Reading:
 
 
 class Sample(NamedTuple):
-    """One image that is used. An unlabelled one has no class, and most have no owner."""
+    """One image that is used. An unlabelled one has no class, and most have no owner.
+
+    Images with the same ``group``, such as those of one lesion, stay on one side of the split.
+    """
 
     path: Path
     split: str
     label: str | None
     owner: str | None
+    group: str | None = None
 
 
 @dataclass
