@@ -1,13 +1,23 @@
-"""Writing files so that a crash leaves the old content or the new, never a mixture."""
+"""Writing files: private to the user, whole or not at all, and by one process at a time."""
 
+import contextlib
 import json
 import math
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import filelock
+
+from fedflower.errors import InputError
 
 Record = dict[str, Any]
 PARTIAL = ".partial"
+LOCK = ".lock"
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 
 
 def absolute(path: str | Path) -> Path:
@@ -15,19 +25,109 @@ def absolute(path: str | Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
+def make_folder(path: Path, *, exist_ok: bool = True) -> None:
+    """Make a private folder, and any that are missing above it. An existing one keeps its mode."""
+    if not path.parent.exists():
+        make_folder(path.parent)
+    path.mkdir(PRIVATE_FOLDER, exist_ok=exist_ok)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a private file that replaces ``path`` in one step, unless the block raises.
+
+    A symbolic link is followed, so that it stays a link.
+    """
+    target = Path(os.path.realpath(path))
+    with _naming(path):
+        descriptor, partial = tempfile.mkstemp(PARTIAL, ".", target.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(descriptor)
+            Path(partial).replace(target)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+
 def replace(path: Path, content: bytes) -> None:
-    """Put ``content`` at ``path`` in one step."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
-    try:
-        _write(partial, "wb", content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Put ``content`` at ``path`` in one step, as a private file."""
+    with writing(path) as file:
+        file.write(content)
 
 
 def append(path: Path, content: bytes) -> None:
-    """Add ``content`` to the end of a file."""
-    _write(path, "ab", content)
+    """Add all of ``content`` to the end of a private file, or none of it."""
+    with _naming(path), open(path, "ab", buffering=0, opener=open_private) as file:
+        end = file.tell()
+        try:
+            while content:
+                content = content[file.write(content) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(end)
+            raise
+
+
+def open_private(path: str, flags: int) -> int:
+    """Open a file that is private if it is new. This is an ``opener`` for the built-in ``open``."""
+    return os.open(path, flags, PRIVATE_FILE)
+
+
+@contextlib.contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """Yield a private folder that takes the name ``folder`` in one step, unless the block raises.
+
+    ``folder`` must be missing or empty.
+    """
+    make_folder(folder.parent)
+    with _naming(folder):
+        partial = Path(tempfile.mkdtemp(PARTIAL, ".", folder.parent))
+        try:
+            yield partial
+            partial.replace(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what killed writers left in a folder. The caller must hold the folder's lock."""
+    for partial in folder.glob(f".*{PARTIAL}"):
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold a folder's lock, to read and change its files. The system frees that of a dead process.
+
+    Without ``wait``, a lock that is taken is an ``InputError``. The lock is not re-entrant.
+    """
+    lock = filelock.FileLock(folder / LOCK, mode=PRIVATE_FILE, thread_local=False)
+    try:
+        lock.acquire(blocking=wait)
+    except filelock.Timeout:
+        raise InputError(f"{folder} is in use by another fedflower process.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder} ({error.strerror}).") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Name ``path`` in a system error that names no file, or only a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or (error.filename and PARTIAL not in str(error.filename)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def to_json(record: Record, indent: int | None = None) -> bytes:
@@ -46,16 +146,6 @@ def read_lines(path: Path) -> list[Record]:
         if isinstance(record, dict) and "round" in record:
             records.append(record)
     return records
-
-
-def _write(path: Path, mode: str, content: bytes) -> None:
-    try:
-        with path.open(mode) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:  # a failed write does not name its file
-        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def finite(value: Any) -> Any:
