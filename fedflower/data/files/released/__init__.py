@@ -1,0 +1,1 @@
+"""How released versions read the user's files, kept so that their runs find the same data."""
