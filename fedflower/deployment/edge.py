@@ -17,6 +17,7 @@ from fedflower.engines.grpc.grid import GrpcGrid, listen
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.listener import REVOKED
 from fedflower.engines.grpc.node import Refusal, serve
+from fedflower.engines.grpc.protocol import SILENCE_SECONDS
 from fedflower.engines.grpc.revocation import Revocations
 from fedflower.errors import InputError
 from fedflower.server import aggregation
@@ -40,7 +41,15 @@ def serve_edge(
         say(f"{identity} is listening on port {links.port}")
         edge = _Edge(identity, links, revocations, rule, say)
         with edge.registrar.watching():
-            serve(parents, identity, credentials, edge.answer, say=say, patience=patience)
+            serve(
+                parents,
+                identity,
+                credentials,
+                edge.answer,
+                say=say,
+                patience=patience,
+                on_heartbeat=edge.on_heartbeat,
+            )
         # Clients that are dialling get time to connect, so that they hear the goodbye.
         tier.wait_for_nodes(links, lambda ids: set() < edge.known <= ids, SETTLE_SECONDS)
 
@@ -60,8 +69,14 @@ class _Edge:
         self._rule, self._say, self._relay = rule, say, relay.Relay()
         self.registrar, self.known = client_registrar(None), set[int]()
         self._spec: object = None
+        self._is_in_the_run = False
         self._is_private, self._told = False, set[tuple[int, str]]()
         self._server = tier.EdgeServer((), tier.EdgeOptions())
+
+    def on_heartbeat(self, sent_at: float) -> None:
+        """Draw clients only for as long as the cloud is known to be there."""
+        if self._is_in_the_run:
+            self._links.announce_work(until=sent_at + SILENCE_SECONDS)
 
     def answer(self, message: Message) -> Message:
         """Return the reply to one of the cloud's messages."""
@@ -127,7 +142,7 @@ class _Edge:
             if self._most and node.number >= self._most:
                 self._links.dismiss(node.node_id, reason := beyond_the_last(node, self._most))
                 gone[node.number] = Sidelined("unfit", reason)
-        self._links.welcome_back()
+        self._is_in_the_run = True
         ready, others = roll_of(self.registrar)
         self.known |= set(self._links.get_node_ids())
         shown = {number: self._as_sent_up(number, each) for number, each in (others or {}).items()}

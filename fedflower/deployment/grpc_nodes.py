@@ -108,7 +108,7 @@ class GrpcNodes:
     def settle(self) -> None:
         """Keep to the kind of node that the run begins with."""
         self._admission.real_edges = self.real_edges
-        self.links.welcome_back()
+        self.links.announce_work()
         for node in map(Identity.of_node, self.links.get_node_ids()):
             if reason := self._admission.refusal(node):
                 self.links.dismiss(node.node_id, reason)

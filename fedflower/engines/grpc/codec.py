@@ -7,13 +7,13 @@ protobuf's limit of 2 GB.
 import io
 import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 
-from fedflower.engines.grpc.protocol import BEGIN, FRAME_BYTES, MORE, ProtocolError, words
+from fedflower.engines.grpc.protocol import BEGIN, MORE, ProtocolError, words
 from fedflower.engines.internals.flower_messages import from_bytes, to_bytes, with_content
 from fedflower.strategies import errors, messaging, tier
 
@@ -46,7 +46,7 @@ class Size(NamedTuple):
         return None
 
 
-ROOMY = Size(2**23, 2**27)
+ROOMY = Size(2**27, 2**27)
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,15 @@ class Packet:
         """The packet's size in bytes."""
         return Size(len(self.outline), sum(map(len, self.arrays)))
 
-    def frames(self, number: int) -> Iterator[bytes]:
+    def frames(self, number: int, frame_bytes: Callable[[], int]) -> Iterator[bytes]:
         """Yield the frames. Small arrays share one, since each costs a call into gRPC."""
         parts: list[bytes | memoryview] = [BEGIN, HEAD.pack(number, *self.size)]
-        room = FRAME_BYTES - len(BEGIN) - HEAD.size
+        room = frame_bytes() - len(BEGIN) - HEAD.size
         for data in (self.outline, *self.arrays):
             piece = memoryview(data)
             while len(piece) > room:
                 yield b"".join([*parts, piece[:room]])
-                parts, piece, room = [MORE], piece[room:], FRAME_BYTES - len(MORE)
+                parts, piece, room = [MORE], piece[room:], frame_bytes() - len(MORE)
             parts.append(piece)
             room -= len(piece)
         yield b"".join(parts)

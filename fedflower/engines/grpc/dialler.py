@@ -20,6 +20,7 @@ from fedflower.errors import InputError, RunError
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 2.0
 SHORTEST_DIAL, LONGEST_DIAL = 2.0, 20.0
 PROBE_SECONDS = 5.0
+IDLE_LOOKS = 2  # after one, a parent may only be a moment behind the others in rejoining the cloud
 
 
 class _UnfitError(InputError):
@@ -30,6 +31,7 @@ class Dialler:
     """Keeps a node's ``JobQueue`` connected to one of its parents. For the event loop only.
 
     It moves to the next parent when one is lost, and back once an earlier one is at work again.
+    It also leaves a parent that is not at work, such as an edge without the cloud, for one that is.
     """
 
     def __init__(
@@ -40,10 +42,11 @@ class Dialler:
         job_queue: JobQueue,
         say: Callable[[str], None],
         patience: float,
+        on_heartbeat: Callable[[float], None],
     ) -> None:
         self._parents, self._identity, self._credentials = parents, identity, credentials
         self._job_queue, self._say, self._patience = job_queue, say, patience
-        self._parent = parents[0]
+        self._parent, self._on_heartbeat = parents[0], on_heartbeat
         self._better: Address | None = None
         self._has_joined = False
         self._disconnected_at = time.monotonic()
@@ -68,7 +71,7 @@ class Dialler:
             if not trouble or self._job_queue.is_leaving:
                 return
             if better := self._better if self._job_queue.has_moved else None:
-                self._say(f"Returning to the parent at {better}")
+                self._say(f"Moving to the parent at {better}")
                 self._parent = better
                 continue
             if self._time_left() <= 0:
@@ -86,24 +89,33 @@ class Dialler:
                 self._longest_dial = min(2 * self._longest_dial, LONGEST_DIAL)
 
     async def _look_for_a_better_parent(self) -> None:
-        earlier = self._parents[: self._parents.index(self._parent)]
-        while earlier:
+        """Have the node go back to an earlier parent between rounds. Return if it should go now."""
+        if len(self._parents) == 1:
+            await asyncio.Future()
+        idle_looks = 0
+        while idle_looks < IDLE_LOOKS:
             await asyncio.sleep(PROBE_SECONDS)
-            at_work = [parent for parent in earlier if await self._is_at_work(parent)]
-            self._better = at_work[0] if at_work else None
-            self._job_queue.wants_to_move = self._better is not None
+            answers = await asyncio.gather(*map(self._is_at_work, self._parents))
+            at_work = list(itertools.compress(self._parents, answers))
+            self._better = at_work[0] if at_work and at_work[0] != self._parent else None
+            self._job_queue.wants_to_move = self._better is not None and self._parent in at_work
+            idle_looks = idle_looks + 1 if at_work and self._parent not in at_work else 0
 
     async def _until_silent(self) -> None:
         """Send an edge's heartbeats. Return once a parent that has a fallback is silent."""
         is_edge, has_fallback = self._identity.role == "edge", len(self._parents) > 1
         if not (is_edge or has_fallback):
             await asyncio.Future()  # gRPC's own pings serve
-        name, beat = ((protocol.NAME_KEY, str(self._identity)),), protocol.HEARTBEAT * is_edge
+        name = ((protocol.NAME_KEY, str(self._identity)),)
+        beat = protocol.HEARTBEAT if is_edge else b""
         async with self._channel(self._parent) as channel:
             probe = channel.unary_unary(f"/{protocol.SERVICE}/{protocol.PROBE}")
             while True:
+                sent_at = time.monotonic()
                 try:
-                    await probe(beat, metadata=name, timeout=protocol.SILENCE_SECONDS)
+                    answer = await probe(beat, metadata=name, timeout=protocol.SILENCE_SECONDS)
+                    if is_edge and answer == protocol.WELCOME:
+                        self._on_heartbeat(sent_at)
                 except grpc.aio.AioRpcError as error:
                     if has_fallback and error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                         return
@@ -143,13 +155,15 @@ class Dialler:
         self._has_joined, self._troubles, joined = True, {}, time.monotonic()
         self._longest_dial = self._first_dial
         self._say(f"Joined the parent at {self._parent} as {self._identity}")
+        self._better = None
         serving = asyncio.create_task(self._job_queue.serve(call))
         silence = asyncio.create_task(self._until_silent())
         looking = asyncio.create_task(self._look_for_a_better_parent())
         try:
-            await asyncio.wait([serving, silence], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([serving, silence, looking], return_when=asyncio.FIRST_COMPLETED)
             if not serving.done():
-                return "it fell silent"
+                self._job_queue.has_moved = looking.done()
+                return "it is not at work" if looking.done() else "it fell silent"
             final_frame = serving.result()
         except ProtocolError as error:
             return f"it sent {error}"

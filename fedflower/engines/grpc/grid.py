@@ -1,6 +1,7 @@
 """A Flower ``Grid`` whose nodes dial in over gRPC."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,8 +12,8 @@ from fedflower.engines.base_grid import BaseGrid
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials
+from fedflower.engines.grpc.flow import Request
 from fedflower.engines.grpc.identity import Identity
-from fedflower.engines.grpc.link import Request
 from fedflower.engines.grpc.listener import REVOKED, Listener
 from fedflower.engines.grpc.loop import event_loop, submit
 from fedflower.engines.internals.flower_messages import assume_identity, set_message_id
@@ -23,7 +24,8 @@ class GrpcGrid(BaseGrid):
     """The nodes that are connected to this process. Any thread may use it.
 
     A node that is lost, or cut off for breaking the protocol, gives an error reply to each of
-    its open messages. Deadlines are the caller's: nothing enforces a message's TTL.
+    its open messages. Deadlines are the caller's: nothing enforces a message's TTL. A large reply
+    waits at its sender until the caller waits for it, or tries to pull it.
     """
 
     def __init__(self, listener: Listener, port: int) -> None:
@@ -60,11 +62,15 @@ class GrpcGrid(BaseGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Hand over the replies that have come to these messages, once."""
-        replies = []
-        for message_id in message_ids:
-            request = self._requests.get(message_id)
-            if request and request.reply is not None and self._requests.pop(message_id, None):
+        replies, unanswered = [], []
+        for request in filter(None, map(self._requests.get, message_ids)):
+            if request.reply is None:
+                unanswered.append(request)
+            elif self._requests.pop(str(request.number), None):
+                self._listener.intake.release(request)
                 replies.append(request.reply)
+        if not replies:
+            self._listener.intake.admit_one_of(unanswered)
         return replies
 
     def send_and_receive(
@@ -73,6 +79,8 @@ class GrpcGrid(BaseGrid):
         """Return the replies that come within ``timeout`` seconds, and abandon the others."""
         ids, start = self.push_messages(messages), time.monotonic()
         try:
+            for message_id in ids:  # all are wanted at once, so none is held back
+                self.wait_for_reply(message_id, 0)
             for message_id in ids:
                 left = None if timeout is None else start + timeout - time.monotonic()
                 self.wait_for_reply(message_id, left)
@@ -84,7 +92,13 @@ class GrpcGrid(BaseGrid):
     def wait_for_reply(self, message_id: str, seconds: float | None) -> None:
         """Return as soon as the reply can be pulled, or after ``seconds``."""
         if request := self._requests.get(message_id):
+            self._listener.intake.await_reply(request)
             request.settled.wait(seconds)
+
+    def started_at(self, message_id: str) -> float | None:
+        """Return when a message was pushed, plus the time for which its reply was held back."""
+        request = self._requests.get(message_id)
+        return request.started_at if request else None
 
     def abandon(self, message_id: str) -> None:
         """Give up on a message. A node that has not started on it never will."""
@@ -92,15 +106,16 @@ class GrpcGrid(BaseGrid):
             if request.reply is None and (link := self._listener.links.get(request.node_id)):
                 link.note_miss()
             request.drop()
+            self._listener.intake.release(request)
 
     def is_available(self, node_id: int) -> bool:
         """Tell whether a node is connected, and not still busy after missing a deadline."""
         link = self._listener.links.get(node_id)
         return link is not None and not link.is_busy
 
-    def welcome_back(self) -> None:
-        """From now on, tell the nodes that have fallen back to another parent to return."""
-        self._listener.is_at_work = True
+    def announce_work(self, until: float = math.inf) -> None:
+        """Tell nodes that have a choice of parents that this one is at work, up to a time."""
+        self._listener.at_work_until = until
 
     def dismiss_revoked(self) -> list[Identity]:
         """Disconnect the nodes whose certificates have been revoked since they joined."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +12,10 @@ from flwr.app import Message
 
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.codec import Assembly, Packet, Size
+from fedflower.engines.grpc.flow import Sender
 from fedflower.engines.grpc.protocol import ProtocolError
 
-Outbox = asyncio.Queue[Iterator[bytes]]
+Outbox = asyncio.Queue[tuple[Packet, int] | None]  # a reply with its number; None for CONTINUE
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,8 @@ class JobQueue:
     """
 
     def __init__(self, is_between_rounds: Callable[[Message], bool]) -> None:
-        self._is_between_rounds, self.wants_to_move, self.has_moved = (
-            is_between_rounds,
-            False,
-            False,
-        )
+        self._is_between_rounds = is_between_rounds
+        self.wants_to_move = self.has_moved = False
         self.jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self.is_leaving = False
         self._outbox: Outbox | None = None
@@ -54,12 +52,13 @@ class JobQueue:
         self.is_leaving = last
         self._idle.set()
         if reply is not None:
-            job.outbox.put_nowait(reply.frames(job.number))
+            job.outbox.put_nowait((reply, job.number))
 
     async def serve(self, call: Any) -> bytes:
         """Serve one connection, and return the parent's final frame, if any."""
         self._outbox = outbox = Outbox()
-        writer = asyncio.create_task(self._write(call, outbox))
+        sender = Sender(call.write)
+        writer = asyncio.create_task(self._write(call, sender, outbox))
         arriving: Assembly | None = None
         try:
             while (frame := await call.read()) is not grpc.aio.EOF:
@@ -67,6 +66,12 @@ class JobQueue:
                     return bytes(frame)
                 if frame == protocol.WITHDRAWN:
                     arriving = None
+                    continue
+                if frame == protocol.CONTINUE:
+                    sender.may_continue.set()
+                    continue
+                if frame == protocol.PAUSE and arriving:
+                    outbox.put_nowait(None)
                     continue
                 if not self._idle.is_set():
                     raise ProtocolError("a message out of turn")
@@ -84,12 +89,13 @@ class JobQueue:
             writer.cancel()
             self._outbox, self.wants_to_move = None, False
 
-    async def _write(self, call: Any, outbox: Outbox) -> None:
+    async def _write(self, call: Any, sender: Sender, outbox: Outbox) -> None:
         # A stream that has ended shows in the reading too, where it is dealt with.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await self._idle.wait()
             await call.write(protocol.READY)
             while not (self.is_leaving and outbox.empty()):
-                for frame in await outbox.get():
-                    await call.write(frame)
+                reply = await outbox.get()
+                await (sender.send(*reply) if reply else call.write(protocol.CONTINUE))
+                del reply  # an idle node need not hold a model
             await call.done_writing()

@@ -1,19 +1,19 @@
 """A parent's side of the stream to one node."""
 
 import asyncio
-import threading
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Error
 
 from fedflower.engines.grpc import protocol
-from fedflower.engines.grpc.codec import Assembly, Packet
+from fedflower.engines.grpc.codec import Assembly
+from fedflower.engines.grpc.flow import Intake, Request, Sender
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.protocol import ProtocolError
-from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE, with_content
+from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE
 
 
 @dataclass
@@ -24,40 +24,21 @@ class Traffic:
     received: int = 0
 
 
-class Request:
-    """A message and its reply, shared by the thread that pushed it and the event loop."""
-
-    def __init__(self, number: int, message: Message) -> None:
-        self.number, self.node_id = number, message.metadata.dst_node_id
-        self.packet: Packet | None = Packet.of(message)
-        self.size = self.packet.size.with_statistics(message)
-        self.reply: Message | None = None
-        self.settled = threading.Event()
-        self._envelope = with_content(message, RecordDict())
-
-    def answer(self, outcome: RecordDict | Error) -> None:
-        """Set the reply, addressed from the request whatever the node wrote."""
-        if not self.settled.is_set():
-            self.reply = Message(outcome, reply_to=self._envelope)
-        self.drop()
-
-    def drop(self) -> None:
-        """Complete the request, with or without a reply."""
-        self.packet = None
-        self.settled.set()
-
-
 class Link:
     """Sends a node its requests in turn, and reads the replies. It is for the event loop."""
 
-    def __init__(self, node: Identity, context: Any, traffic: Traffic, certificate: bytes) -> None:
+    def __init__(
+        self, node: Identity, context: Any, traffic: Traffic, intake: Intake, certificate: bytes
+    ) -> None:
         self.node, self.certificate = node, certificate
         self._overdue: Request | None = None
         self._has_missed = False
         self._silent_beats: int | None = None  # until the node sends a first heartbeat
         self.is_contested = False  # another process has tried to join under its name
         self.ended = asyncio.Event()
-        self._context, self._traffic = context, traffic
+        self._context, self._traffic, self._intake = context, traffic, intake
+        self._sender, self._loop = Sender(self._send), asyncio.get_running_loop()
+        self._is_paused = self._owes_continue = False
         self._queue: deque[Request] = deque()
         self._ready = False
         self._asked: Request | None = None
@@ -105,6 +86,8 @@ class Link:
         while self._queue and self._queue[0].settled.is_set():  # abandoned while the node hangs
             self._queue.popleft()
         self._queue.append(request)
+        if self._asked is not None:  # a reply that is held back would block this request
+            self._intake.await_reply(self._asked)
         self._wakeup.set()
 
     def fail(self, reason: str) -> None:
@@ -121,6 +104,7 @@ class Link:
         self.fail(reason)
         if self._final_frame is None:
             self._final_frame = final_frame
+            self._sender.may_continue.set()
             self._wakeup.set()
             self._end_in(protocol.PARTING_SECONDS)
 
@@ -129,7 +113,16 @@ class Link:
             self._ready = True
             self._wakeup.set()
             return
+        if frame == protocol.CONTINUE:
+            self._sender.may_continue.set()
+            return
         request = self._asked
+        if frame == protocol.PAUSE and request and self._arriving and not self._is_paused:
+            self._is_paused, request.reply_bytes = True, sum(self._arriving.size)
+            if self._queue:
+                self._intake.await_reply(request)
+            self._intake.offer(request, self._resume)
+            return
         reply = self._arriving or Assembly(frame)
         if request is None or reply.number != request.number:
             raise ProtocolError("a reply that nobody had asked for")
@@ -145,6 +138,11 @@ class Link:
             self._asked = None
             self._wakeup.set()
 
+    def _resume(self) -> None:
+        """Have the node go on with its reply. For any thread."""
+        self._owes_continue = True
+        self._loop.call_soon_threadsafe(self._wakeup.set)
+
     async def _count_beats(self) -> None:
         # Beats and not seconds, so that a parent that was itself suspended blames nobody.
         while (self._silent_beats or 0) * protocol.HEARTBEAT_SECONDS <= protocol.SILENCE_SECONDS:
@@ -157,7 +155,10 @@ class Link:
         try:
             await self._send(protocol.WELCOME)
             while self._final_frame is None:
-                if self._ready and self._asked is None and self._queue:
+                if self._owes_continue:
+                    self._is_paused = self._owes_continue = False
+                    await self._send(protocol.CONTINUE)
+                elif self._ready and self._asked is None and self._queue:
                     await self._ask(self._queue.popleft())
                 else:
                     self._wakeup.clear()
@@ -171,12 +172,9 @@ class Link:
         if packet is None:
             return
         self._asked = request
-        for frame in packet.frames(request.number):
-            if request.settled.is_set():
-                self._asked = self._arriving = None
-                await self._send(protocol.WITHDRAWN)
-                return
-            await self._send(frame)
+        if not await self._sender.send(packet, request.number, request.settled.is_set):
+            self._asked = self._arriving = None
+            await self._send(protocol.WITHDRAWN)
 
     async def _send(self, frame: bytes) -> None:
         self._traffic.sent += len(frame)
@@ -184,4 +182,4 @@ class Link:
 
     def _end_in(self, seconds: float) -> None:
         if not self.ended.is_set() and not self._deadline.expired():
-            self._deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+            self._deadline.reschedule(self._loop.time() + seconds)

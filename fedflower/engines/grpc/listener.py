@@ -1,5 +1,6 @@
 """A parent's gRPC server: it authenticates nodes and registers those that join."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import grpc
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.addresses import Address
 from fedflower.engines.grpc.certificates import Credentials
+from fedflower.engines.grpc.flow import Intake
 from fedflower.engines.grpc.identity import PARENTS, Identity
 from fedflower.engines.grpc.link import Link, Traffic
 from fedflower.engines.grpc.protocol import ProtocolError, words
@@ -27,9 +29,9 @@ class Listener:
         say: Callable[[str], None],
         is_revoked: Callable[[bytes], bool] = lambda certificate: False,
     ) -> None:
-        self.is_revoked, self.is_at_work = is_revoked, False
+        self.is_revoked, self.at_work_until = is_revoked, 0.0
         self.links: dict[int, Link] = {}
-        self.traffic = Traffic()
+        self.traffic, self.intake = Traffic(), Intake()
         self.say = say
         self._identity, self._credentials, self._admit = identity, credentials, admit
         self._server: Any = None
@@ -80,11 +82,16 @@ class Listener:
             await self._server.stop(None)
 
     async def _probe(self, request: bytes, context: Any) -> bytes:
+        """Say whether an edge is still joined, to its heartbeat; else whether this is at work."""
+        if request != protocol.HEARTBEAT:
+            is_at_work = time.monotonic() < self.at_work_until and not self._is_over
+            return protocol.WELCOME if is_at_work else protocol.GOODBYE
         node = Identity.named(self._name(context, dict(context.invocation_metadata())))
-        link = self.links.get(node.node_id) if node and request == protocol.HEARTBEAT else None
-        if link and link.certificate == _certificate_in(context):
-            link.heard()
-        return protocol.WELCOME if self.is_at_work and not self._is_over else protocol.GOODBYE
+        link = self.links.get(node.node_id) if node else None
+        if link is None or link.certificate != _certificate_in(context):
+            return protocol.GOODBYE
+        link.heard()
+        return protocol.WELCOME
 
     async def _join(self, _frames: object, context: Any) -> None:
         stated = dict(context.invocation_metadata())
@@ -104,7 +111,7 @@ class Listener:
                 holder.is_contested = True
                 self.say(f"Refused {node} for now: {reason}")
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, reason)
-        elif fault := await self._keep(Link(node, context, self.traffic, certificate)):
+        elif fault := await self._keep(Link(node, context, self.traffic, self.intake, certificate)):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
 
     async def _keep(self, link: Link) -> str | None:

@@ -32,6 +32,7 @@ def serve(
     say: Callable[[str], None] = lambda event: None,
     patience: float | None = None,
     is_between_rounds: Callable[[Message], bool] = lambda message: True,
+    on_heartbeat: Callable[[float], None] = lambda sent_at: None,
 ) -> None:
     """Answer a parent's messages, one at a time, until it says goodbye.
 
@@ -52,6 +53,9 @@ def serve(
         Seconds to go on without a parent. By default there is no limit.
     is_between_rounds
         Tells at which messages the node may leave for an earlier parent that has returned.
+    on_heartbeat
+        Is called like ``say`` whenever an edge's parent has confirmed that it is still joined,
+        with the ``time.monotonic()`` at which the edge asked.
 
     Raises
     ------
@@ -71,7 +75,8 @@ def serve(
     assume_identity(protocol.RUN_ID)
     job_queue = JobQueue(is_between_rounds)
     limit = math.inf if patience is None else patience
-    dialling = submit(Dialler(addresses, identity, credentials, job_queue, say, limit).run())
+    dialler = Dialler(addresses, identity, credentials, job_queue, say, limit, on_heartbeat)
+    dialling = submit(dialler.run())
     try:
         dialling.add_done_callback(lambda _: job_queue.jobs.put(None))
         while job := job_queue.jobs.get():

@@ -8,7 +8,7 @@ for any longer, and any frame out of turn is a fault.
 
 from fedflower.errors import plain
 
-VERSION = "1"
+VERSION = "2"  # of the frames and of all that messages carry; both sides must have the same
 RUN_ID = 1  # one for all, since Flower keeps a single identity in a process that is node and Grid
 SERVICE, METHOD = "fedflower.Parent", "Join"
 PROBE = "Probe"  # a call that asks whether the parent is at work, without joining it
@@ -18,6 +18,7 @@ VERSION_KEY, NAME_KEY = "fedflower-protocol", "fedflower-node"
 BEGIN, MORE = b"B", b"M"  # a message's first frame, and its others
 READY = b"R"  # from a node: it has no work left from an earlier connection
 WELCOME = b"W"
+PAUSE, CONTINUE = b"P", b"C"  # within a message, between two bursts of its frames
 WITHDRAWN = b"X"  # the rest of this message will not come
 GOODBYE = b"G"  # the run is over; a stream that merely ends does not mean that
 DISMISSED = b"D"  # followed by the reason
@@ -25,8 +26,8 @@ HEARTBEAT = b"H"  # a probe from an edge that has joined
 
 FRAME_BYTES = 2**20
 PING_SECONDS, PING_TIMEOUT_SECONDS = 10.0, 20.0
-# A ping can wait long behind a model on a slow link. Where another edge could take over, nodes
-# also probe their parent over a connection of its own, and silence there counts much sooner.
+# Where another edge could take over, nodes also probe their parent over a second connection, and
+# silence there counts much sooner than a missing ping.
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 1.0, 6.0
 PARTING_SECONDS = 5.0  # how long a final frame may take to arrive
 MAX_REASON = 2000

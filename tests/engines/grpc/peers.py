@@ -1,5 +1,6 @@
 """Nodes, hand-made peers and a relay, all in threads of the test's process."""
 
+import math
 import queue
 import socket
 import threading
@@ -13,6 +14,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.certificates import server_name
+from fedflower.engines.grpc.codec import Packet
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import serve
 
@@ -60,6 +62,10 @@ def message_to(node, values=4, **config):
     return Message(content, node.node_id, "train")
 
 
+def frames_of(message, number=1, frame_bytes=protocol.FRAME_BYTES):
+    return list(Packet.of(message).frames(number, lambda: frame_bytes))
+
+
 def reply_to(grid, message_id):
     grid.wait_for_reply(message_id, SECONDS)
     (reply,) = grid.pull_messages([message_id])
@@ -92,7 +98,8 @@ def raw_node(port, name="client-0", version=protocol.VERSION, tls=None):
 class Relay:
     """Passes TCP on to a port. ``freeze`` silences the open connections without closing them."""
 
-    def __init__(self, port):
+    def __init__(self, port, bytes_a_second=math.inf):
+        self._rate = bytes_a_second
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = self._server.getsockname()[1]
         self._sockets, self._frozen = [], set()
@@ -119,8 +126,9 @@ class Relay:
             in_thread(self._pass, *reversed(pair))
 
     def _pass(self, source, sink):
-        while (data := source.recv(2**16)) and source not in self._frozen:
+        while (data := source.recv(2**13)) and source not in self._frozen:
             self.seen += data
             sink.sendall(data)
+            time.sleep(len(data) / self._rate)
         if source not in self._frozen:
             sink.shutdown(socket.SHUT_WR)

@@ -7,11 +7,10 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedflower.engines.grpc import codec
 from fedflower.engines.grpc.codec import Assembly, Packet, Size
 from fedflower.engines.grpc.protocol import ProtocolError
 from fedflower.engines.internals.flower_messages import assume_identity
-from tests.engines.grpc.peers import CLIENT, message_to
+from tests.engines.grpc.peers import CLIENT, frames_of, message_to
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -27,8 +26,7 @@ def assemble(frames):
 
 
 @pytest.mark.parametrize("frame_bytes", [26, 27, 100, 2**20])
-def test_a_message_is_the_same_however_it_is_cut(monkeypatch, frame_bytes):
-    monkeypatch.setattr(codec, "FRAME_BYTES", frame_bytes)
+def test_a_message_is_the_same_however_it_is_cut(frame_bytes):
     arrays = {
         "z": Array(np.linspace(0, 1, 60).reshape(3, 20).T),
         "count": Array(np.array(7)),
@@ -44,7 +42,7 @@ def test_a_message_is_the_same_however_it_is_cut(monkeypatch, frame_bytes):
         }
     )
     message = Message(content, 5, "train.custom", group_id="g")
-    frames = list(Packet.of(message).frames(9))
+    frames = frames_of(message, 9, frame_bytes)
     arrived = assemble(frames)
     assert max(map(len, frames)) <= frame_bytes
     assert (arrived.number, arrived.missing) == (9, 0)
@@ -55,7 +53,7 @@ def test_a_message_is_the_same_however_it_is_cut(monkeypatch, frame_bytes):
 
 def test_an_error_travels():
     reply = Message(Error(2, "why"), reply_to=message_to(CLIENT))
-    assert assemble(list(Packet.of(reply).frames(1))).message.error == Error(2, "why")
+    assert assemble(frames_of(reply)).message.error == Error(2, "why")
 
 
 def test_packing_shares_the_arrays_bytes():
@@ -89,14 +87,14 @@ HUGE = {"descr": "<f8", "fortran_order": False, "shape": (10**9,)}
 )
 def test_an_unsound_array_is_refused(dtype, shape, data):
     record = ArrayRecord({"w": Array(dtype, shape, "numpy.ndarray", data)})
-    packet = Packet.of(Message(RecordDict({"arrays": record}), 5, "train"))
+    frames = frames_of(Message(RecordDict({"arrays": record}), 5, "train"))
     with pytest.raises(ProtocolError, match="array 'w' is not a valid"):
-        assemble(list(packet.frames(1)))
+        assemble(frames)
 
 
 @given(st.integers(0, 400), st.integers(0, 30), st.binary(max_size=30))
 def test_a_damaged_frame_raises_nothing_but_a_protocol_error(start, length, patch):
-    (frame,) = Packet.of(message_to(CLIENT, text="a")).frames(1)
+    (frame,) = frames_of(message_to(CLIENT, text="a"))
     with suppress(ProtocolError):
         arrived = assemble([frame[:start] + patch + frame[start + length :]])
         assert arrived.missing > 0 or arrived.message.has_content() or arrived.message.has_error()

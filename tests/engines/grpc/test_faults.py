@@ -24,6 +24,7 @@ from tests.engines.grpc.peers import (
     Relay,
     ask,
     echo,
+    frames_of,
     joined,
     message_to,
     raw_node,
@@ -49,6 +50,7 @@ def first_request(grid, send, frames, values=4):
         (lambda good: [MORE + good], "malformed frame"),
         (lambda good: [good[:-1], good], "malformed frame"),
         (lambda good: [READY], "malformed frame"),
+        (lambda good: [protocol.PAUSE], "malformed frame"),
         (lambda good: [good + b"!"], "longer than it had declared"),
         (lambda good: [BEGIN + HEAD.pack(1, 3, 0) + b"\xff" * 3], "malformed message"),
         (lambda good: [BEGIN + HEAD.pack(1, 0, 0)], "malformed message"),
@@ -75,7 +77,7 @@ def test_a_second_reply_is_refused_and_a_spoofed_sender_ignored():
     events = []
     with listen(0, CLOUD, None, say=events.append) as grid, raw_node(grid.port) as (send, frames):
         message_id, _ = first_request(grid, send, frames)
-        (forged,) = Packet.of(echo(message_to(OTHER))).frames(1)
+        (forged,) = frames_of(echo(message_to(OTHER)))
         send(forged)
         send(forged)
         assert reply_to(grid, message_id).metadata.src_node_id == CLIENT.node_id
@@ -88,7 +90,7 @@ def test_another_protocol_version_is_refused_in_words():
     with (
         listen(0, CLOUD, None) as grid,
         raw_node(grid.port, version="0") as (_, frames),
-        pytest.raises(grpc.RpcError, match="speaks protocol version 0 and cloud speaks 1"),
+        pytest.raises(grpc.RpcError, match="speaks protocol version 0 and cloud speaks 2"),
     ):
         next(frames)
 
@@ -109,8 +111,8 @@ def test_a_node_lost_in_mid_reply_fails_all_its_messages():
 def test_a_message_abandoned_on_its_way_is_withdrawn(monkeypatch):
     seen, sent, frames = [], [], Packet.frames
 
-    def abandoning(packet, number):
-        for frame in frames(packet, number):
+    def abandoning(packet, number, size):
+        for frame in frames(packet, number, size):
             yield frame
             sent.append(number)
             grid.abandon("1")
