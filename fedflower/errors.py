@@ -4,6 +4,8 @@ import difflib
 import time
 from collections.abc import Iterable, Sequence
 
+LONGEST_QUOTE = 400
+
 
 class FedflowerError(Exception):
     """Base of every error whose message is meant for the user."""
@@ -19,7 +21,13 @@ class RunError(FedflowerError, RuntimeError):
 
 def setting_error(key: str, value: object, advice: str) -> InputError:
     """Return the error for one setting: its key, its value and what would do."""
-    return InputError(f"{key} = {value!r}: {advice}")
+    return InputError(f"{shortened(key)} = {shortened(repr(value))}: {advice}")
+
+
+def shortened(text: str) -> str:
+    """Return text without its middle, if it is too long for a message."""
+    half = LONGEST_QUOTE // 2
+    return text if len(text) <= LONGEST_QUOTE else f"{text[:half]}...{text[-half:]}"
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

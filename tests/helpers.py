@@ -35,6 +35,7 @@ TINY = {
     "threads": 1,
     "device": "cpu",
     "report": "no",
+    "baseline": "no",
 }
 
 

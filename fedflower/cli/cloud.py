@@ -8,8 +8,7 @@ from fedflower import api
 from fedflower.cli import nodes
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
 from fedflower.config.resolution import resolve
-from fedflower.config.settings import FIELDS, Settings, tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import FIELDS, Settings, Tag, tagged
 from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError, setting_error
 

@@ -12,6 +12,7 @@ from fedflower.cli.cloud import cloud
 from fedflower.cli.edge import edge
 from fedflower.cli.evaluate import evaluate
 from fedflower.cli.export import export
+from fedflower.cli.options import refuse_repeats
 from fedflower.cli.partition import partition
 from fedflower.cli.predict import predict
 from fedflower.cli.report import report
@@ -25,7 +26,20 @@ from fedflower.errors import FedflowerError, InputError
 FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
 
 
+class _Commands(click.Group):
+    """Checks the flags of every command alike."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, found, words = super().resolve_command(ctx, args)
+        if found:
+            refuse_repeats(found, words)
+        return name, found, words
+
+
 @click.group(
+    cls=_Commands,
     commands=[
         *(run, resume, status, report, partition, sweep),
         *(evaluate, predict, export),

@@ -1,14 +1,14 @@
 """Flags made from the definition of the settings."""
 
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import click
 
-from fedflower.config.resolution import preset_names
+from fedflower.config.resolution import key_of, preset_names
 from fedflower.config.settings import FIELDS
-from fedflower.errors import InputError
+from fedflower.errors import InputError, setting_error
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -35,7 +35,13 @@ def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F]
 
 def source_flags(command: F) -> F:
     """Add ``--preset`` and ``--config``."""
-    preset = click.option("--preset", metavar="NAME", help=f"Preset: {', '.join(preset_names())}.")
+    preset = click.option(
+        "--preset",
+        metavar="NAME",
+        multiple=True,
+        callback=lambda _context, _option, names: "+".join(filter(None, names)) or None,
+        help=f"{', '.join(preset_names())}. Repeat it or join several by +; a later one wins.",
+    )
     return preset(
         click.option("--config", metavar="FILE", help="A TOML file of settings.")(command)
     )
@@ -79,10 +85,30 @@ def with_unknown(
         key, equals, value = word[2:].partition("=")
         if not equals and words and not words[0].startswith("--"):
             value = words.pop(0)
-        elif not equals and key.replace("_", "-") in FIELDS:
+        elif not equals and key_of(key) in FIELDS:
             raise InputError(f"{word} needs a value.")
+        if key_of(key) == "preset":
+            key, value = "preset", "+".join(filter(None, [given.get("preset"), value]))
         given[key] = value
     return given
+
+
+def refuse_repeats(command: click.Command, words: Sequence[str]) -> None:
+    """Refuse a flag that is given twice with different values, of which click keeps the last."""
+    options = [each for each in command.params if isinstance(each, click.Option)]
+    switches = {name for each in options if each.is_flag for name in each.opts} | {"--help"}
+    repeatable = {name for each in options if each.multiple for name in each.opts} | {"--preset"}
+    seen: dict[str, str] = {}
+    remaining = iter(words)
+    for word in remaining:
+        if word == "--":
+            break
+        if not word.startswith("--") or word in switches:
+            continue
+        name, equals, value = word.partition("=")
+        flag, value = key_of(name), value if equals else next(remaining, "")
+        if flag not in repeatable and seen.setdefault(flag, value) != value:
+            raise setting_error(flag, value, f"it is also given as {seen[flag]!r}; keep one.")
 
 
 def metavar(annotation: object) -> str:

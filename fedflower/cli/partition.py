@@ -9,8 +9,7 @@ from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, wit
 from fedflower.cli.outputs import write_output
 from fedflower.cli.tables import print_table
 from fedflower.config.resolution import resolve
-from fedflower.config.settings import tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import Tag, tagged
 from fedflower.core import files
 from fedflower.errors import plain, setting_error
 from fedflower.runs.result import PARTITION

@@ -4,8 +4,7 @@ import click
 
 from fedflower import api
 from fedflower.cli.options import PASS_UNKNOWN, output_flags, setting_flags, with_unknown
-from fedflower.config.settings import tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import Tag, tagged
 from fedflower.errors import InputError
 
 

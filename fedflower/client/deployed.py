@@ -12,8 +12,7 @@ import numpy as np
 
 from fedflower.client import run_spec
 from fedflower.client.trainer import ClientTrainer
-from fedflower.config.settings import Settings, Value, tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import Settings, Tag, Value, tagged
 from fedflower.core.files import absolute
 from fedflower.data.dataset import UNLABELLED, Dataset
 from fedflower.data.files.changes import state_of

@@ -16,8 +16,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedflower.config.paths import NAMED_SETS, split_weights
 from fedflower.config.resolution import resolve
-from fedflower.config.settings import FIELDS, Settings, Value, tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import FIELDS, Settings, Tag, Value, tagged
 from fedflower.core.import_paths import is_plugin, pinned
 from fedflower.core.specs import name_of, pairs_of, steps_of
 from fedflower.errors import InputError, plain

@@ -1,10 +1,11 @@
-"""Settings that can name a file, and how each tells a path from a name."""
+"""The types of the settings whose text needs reading: paths, plug-ins and ranges."""
 
+import math
 import os
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from fedflower.core.files import absolute
 from fedflower.core.import_paths import is_plugin, pinned
@@ -75,9 +76,26 @@ def run_folder_of(init: str | Path) -> Path | None:
     return near if (near / "config.toml").is_file() else None
 
 
+def parse_range(text: str) -> tuple[float, float]:
+    """Return the two ends of LOW/HIGH."""
+    try:
+        low, high = map(float, text.split("/"))
+    except ValueError:
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise ValueError("write the lower and the higher number, as in 0/4095")
+    return low, high
+
+
+def _range(text: str) -> str:
+    parse_range(text)
+    return text
+
+
 LabelFiles = Annotated[str, BeforeValidator(_label_files)]
 Model = Annotated[str, BeforeValidator(_model)]
 Location = Annotated[str, BeforeValidator(_absolute)]
 Pluggable = Annotated[str, BeforeValidator(_pinned)]
 SetOrPath = Annotated[str, BeforeValidator(_set_or_path)]
 PartitionOrPath = Annotated[str, BeforeValidator(_partition_or_path)]
+Range = Annotated[str, AfterValidator(_range)]

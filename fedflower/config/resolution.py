@@ -1,21 +1,24 @@
-"""Where settings come from: defaults, a preset, a file and flags, of which the later wins."""
+"""Where settings come from: defaults, presets, a file and flags, of which the later wins."""
 
-import codecs
+import functools
+import re
 import tomllib
 import typing
-from collections.abc import Mapping
 from pathlib import Path
 
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
+import charset_normalizer
 
+from fedflower.config import defaults
 from fedflower.config.paths import run_folder_of
-from fedflower.config.settings import ALTERNATIVES, FIELDS, UNSET, Settings
+from fedflower.config.settings import ALTERNATIVES, FIELDS, UNSET, Layer, Settings, overlay
 from fedflower.core.files import absolute
-from fedflower.errors import InputError, choose_from, nearest, setting_error
+from fedflower.errors import InputError, choose_from, nearest, setting_error, shortened
 
 PRESETS = Path(__file__).parent / "presets"
 OF_A_MODEL = ("model", "trainable", "image-size", "resize")
+MAX_FILE_BYTES, MAX_TEXT, MAX_JOINED = 2**20, 200_000, 1000
+# tomllib takes time and memory in the square of the parts of a key such as a.b.c.
+DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*){32}""")
 
 
 def preset_names() -> list[str]:
@@ -23,55 +26,75 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
-def resolve(given: Mapping[str, object], config: str | Path | None = None) -> Settings:
+def resolve(given: Layer, config: str | Path | None = None) -> Settings:
     """Return the settings that flags, arguments or a run-config ask for, or raise ``InputError``.
 
-    ``given`` and the file may each name a ``preset``. ``None`` and ``""`` mean unset.
+    ``given`` and the file may each name presets. ``None`` and ``""`` mean unset.
     """
     layers = [read_file(absolute(config)) if config else {}, normalise(given)]
-    presets = [str(layer.pop("preset")) for layer in layers if "preset" in layer]
-    if presets:
-        if presets[-1] not in preset_names():
-            raise setting_error("preset", presets[-1], choose_from(presets[-1], preset_names()))
-        layers.insert(0, read_file(PRESETS / f"{presets[-1]}.toml"))
-        inits = [str(layer["init"]) for layer in layers if "init" in layer]
-        if inits and run_folder_of(inits[-1]):  # that run's own values go before a preset's
-            taken = set(OF_A_MODEL) - {"trainable"}  # which the preset's method may depend on
-            layers[0] = {key: value for key, value in layers[0].items() if key not in taken}
-    merged: dict[str, object] = {}
+    presets = [preset for layer in layers for preset in _presets(layer.pop("preset", ()))]
+    inits = [str(layer["init"]) for layer in layers if "init" in layer]
+    if inits and run_folder_of(inits[-1]):  # that run's model goes before a preset's
+        taken = set(OF_A_MODEL) - {"trainable"}  # which the preset's method may depend on
+        presets = [{k: v for k, v in preset.items() if k not in taken} for preset in presets]
     for layer in layers:
         for first, second in ALTERNATIVES:
             if first in layer and second in layer:
                 raise setting_error(second, layer[second], f"give this or {first}, not both.")
-            if first in layer or second in layer:
-                merged = {k: v for k, v in merged.items() if k not in (first, second)}
-        merged |= layer
-    try:
-        return Settings.model_validate(merged)
-    except ValidationError as error:
-        raise InputError("\n".join(map(_explain, error.errors()))) from None
+    merged = functools.reduce(overlay, [*presets, *layers])
+    return Settings.of(merged, defaults.for_settings(merged))
 
 
-def normalise(given: Mapping[str, object]) -> dict[str, object]:
-    """Write keys in kebab-case, leave out unset ones, and refuse unknown ones."""
+def _presets(value: object) -> list[dict[str, object]]:
+    """Return the values of the presets that a text joins by ``+``, or that a list names."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    names, known = [name.strip() for text in texts for name in str(text).split("+")], preset_names()
+    for name in names:
+        if name not in known:
+            raise setting_error("preset", name, choose_from(name, known))
+    return [read_file(PRESETS / f"{name}.toml") for name in names]
+
+
+def key_of(name: str) -> str:
+    """Return a setting's key, however its words are joined or capitalised."""
+    return name.strip().lower().replace("_", "-")
+
+
+def normalise(given: Layer) -> dict[str, object]:
+    """Write keys in kebab-case, leave out unset ones, and refuse unknown or repeated ones."""
     layer: dict[str, object] = {}
-    for name, value in given.items():
-        key = name.strip().lower().replace("_", "-")
-        if isinstance(value, dict):
-            raise InputError(f"[{name}]: settings are flat keys; remove this table heading.")
+    for name, written in given.items():
+        key, value = key_of(name), written.strip() if isinstance(written, str) else written
+        _require_plain(name, value)
         if key not in FIELDS and key != "preset":
             hint = nearest(key, [*FIELDS, "preset"]) or " See fedflower run --help."
             raise setting_error(name, value, f"there is no such setting.{hint}")
-        if value is None or (isinstance(value, str) and value.strip() == UNSET):
+        if value is None or (isinstance(value, str) and value == UNSET):
             continue
-        if key in layer:
-            raise setting_error(name, value, f"{key} is given twice; keep one.")
-        if key in FIELDS and typing.get_args(FIELDS[key].annotation) == ("yes", "no"):
+        if key in FIELDS and "yes" in typing.get_args(FIELDS[key].annotation):
             value = {"true": "yes", "false": "no"}.get(str(value).lower(), value)
         if isinstance(value, bool) and key in FIELDS:
             raise setting_error(key, value, f"this is no switch. {FIELDS[key].description}")
-        layer[key] = value.strip() if isinstance(value, str) else value
+        if key in layer and layer[key] != value:
+            raise setting_error(name, value, f"{key} is given twice; keep one.")
+        layer[key] = value
     return layer
+
+
+def _require_plain(name: str, value: object) -> None:
+    """Refuse a table, and a value far larger than any setting needs. A list is a sweep's axis."""
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict):
+            raise InputError(f"[{shortened(name)}]: settings are flat keys; remove this table.")
+        if isinstance(item, list):
+            raise InputError(f"{shortened(name)}: a list cannot hold lists.")
+        if isinstance(item, int) and item.bit_length() > 128:
+            raise InputError(f"{shortened(name)}: this number is far too large.")
+        if isinstance(item, str) and (len(item) > MAX_TEXT or item.count("+") >= MAX_JOINED):
+            advice = f"the limit is {MAX_TEXT:,} characters, and {MAX_JOINED:,} parts joined by +."
+            raise setting_error(name, item, advice)
+        if isinstance(item, str) and "\0" in item:
+            raise setting_error(name, item, "it holds a NUL character; remove that.")
 
 
 def read_file(path: Path) -> dict[str, object]:
@@ -84,32 +107,28 @@ def read_file(path: Path) -> dict[str, object]:
 
 
 def read_toml(path: Path, key: str) -> dict[str, object]:
-    """Read the TOML file that ``key`` names, in the encodings that editors and shells save."""
+    """Read the TOML file that ``key`` names, in UTF-8 or in the UTF-16 that PowerShell saves."""
     try:
-        raw = path.read_bytes()
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise setting_error(key, str(path), f"cannot read it ({error.strerror}).") from None
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    if len(raw) > MAX_FILE_BYTES:
+        raise setting_error(key, str(path), "the limit for a file of settings is 1 MiB.")
+    decoded = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16"]).best()
+    if decoded is None:
+        raise InputError(f"{path} is not UTF-8 text; save the file as UTF-8.")
+    text = re.sub(r"\r\n?", "\n", str(decoded))
+    too_deep = InputError(f"{path} is nested too deeply: settings are flat keys.")
+    if DEEP_KEY.search(text):
+        raise too_deep
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         raise InputError(
-            f"{path} is not TOML: {error}. Write a setting a line, like rounds = 10 or "
-            "dataset = 'mnist', with text and Windows paths in straight single quotes."
+            f"{path} is not TOML: {shortened(str(error))}. Write a setting a line, like "
+            "rounds = 10 or dataset = 'mnist', with text and Windows paths in straight single "
+            "quotes."
         ) from None
-
-
-def _explain(error: ErrorDetails) -> str:
-    if not error["loc"]:  # a check across settings, which words its own message
-        return str(error["ctx"]["error"])
-    key, value = str(error["loc"][0]), error["input"]
-    if error["type"] == "literal_error":
-        advice = choose_from(str(value), typing.get_args(FIELDS[key].annotation))
-    elif error["type"] == "value_error":
-        advice = f"{error['ctx']['error']}."
-    else:
-        advice = error["msg"].replace("Input should be", "it must be").split(", ")[0] + "."
-    return str(setting_error(key, value, advice))

@@ -1,13 +1,19 @@
 """The one definition of every setting. Flags, files, presets and docs all derive from it.
 
-The defaults are the ``digits`` demo.
+Users see one flat list of keys. Inside, ``Settings`` is made of parts, and a layer takes the part
+that it needs. The defaults here are the ``digits`` demo; ``defaults.py`` has those that depend on
+other settings or on the data.
 """
 
+import enum
 import os
+import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from fedflower.config.consistency import require_consistent
 from fedflower.config.paths import (
@@ -17,15 +23,17 @@ from fedflower.config.paths import (
     Model,
     PartitionOrPath,
     Pluggable,
+    Range,
     SetOrPath,
+    parse_range,
 )
 from fedflower.config.privacy import mechanism_of, require_private
-from fedflower.config.ranges import Range
-from fedflower.config.tags import Tag
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
+from fedflower.errors import InputError, choose_from, setting_error
 
 Value = bool | int | float | str
+Layer = Mapping[str, object]  # values by their kebab-case keys
 UNSET = ""  # TOML and Flower's run-config have no null
 
 # Settings that say one thing in two ways: the first has a default, the second replaces it.
@@ -36,16 +44,27 @@ ALTERNATIVES = (
 )
 USUAL_ATTACKERS = 0.2
 MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
+
+
+class Tag(enum.Flag):
+    """Who needs a setting, which decides where it is sent and when it may change."""
+
+    SERVER = enum.auto()  # the cloud alone; it is sent nowhere
+    CLIENT = enum.auto()  # sent to deployed clients, for their training
+    EDGE = enum.auto()  # sent to deployed edges
+    PARTITION = enum.auto()  # decides who holds what; sent to clients that use a named data set
+    NODE = enum.auto()  # a deployed client's operator may set it
+    SIMULATION = enum.auto()  # has no place in a deployment
+    RESUMABLE = enum.auto()  # says how long or where a run goes on, so a resume may change it
+
+
 SERVER, CLIENT, EDGE, PARTITION, NODE, SIMULATION, RESUMABLE = Tag
 
 
-def grouped_defaults(given: dict[str, object]) -> dict[str, object]:
-    """Return the given settings with the defaults that SSFL defines for its groups."""
-    given = {"edge-rounds": 1, "edge-rule": "mean", "cloud-rule": "mean"} | given
-    if not given.keys() & {"server-steps", "server-epochs"}:
-        unit = "epochs" if "local-epochs" in given else "steps"
-        given[f"server-{unit}"] = given.get(f"local-{unit}", FIELDS["local-steps"].default)
-    return given
+def overlay(lower: Layer, upper: Layer) -> dict[str, object]:
+    """Return two layers of values as one. A key of ``upper`` also replaces its alternative."""
+    replaced = {key for pair in ALTERNATIVES if upper.keys() & set(pair) for key in pair}
+    return {key: value for key, value in lower.items() if key not in replaced} | dict(upper)
 
 
 def _setting(default: Value | None, description: str, **limits: Any) -> Any:
@@ -57,8 +76,8 @@ def tagged(tags: Tag) -> list[str]:
     return [key for key in FIELDS if _TAGS[key] & tags]
 
 
-class Settings(BaseModel):
-    """A whole experiment. Keys are kebab-case outside Python."""
+class _Part(BaseModel):
+    """Settings that one layer needs. Keys are kebab-case outside Python."""
 
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"),
@@ -67,7 +86,15 @@ class Settings(BaseModel):
         frozen=True,
     )
 
-    # Data
+    @property
+    def given(self) -> dict[str, object]:
+        """The values from the user's flags, file and presets, without any default."""
+        return self.model_dump(by_alias=True, exclude_unset=True)
+
+
+class DataSettings(_Part):
+    """Which images are read, and how."""
+
     dataset: Annotated[SetOrPath, PARTITION | RESUMABLE] = _setting(
         "digits", f"{', '.join(NAMED_SETS)}; your own folder or .npz; for a cloud, none."
     )
@@ -107,8 +134,59 @@ class Settings(BaseModel):
     fraction_test: Annotated[float, PARTITION | CLIENT] = _setting(
         0.2, "Share of your own labelled images to test on, without a test split.", gt=0, lt=1
     )
+
+    @property
+    def own_data(self) -> bool:
+        """Whether the data is the user's own: files, or a plug-in's."""
+        return name_of(self.dataset) not in NAMED_SETS
+
+    @property
+    def pixel_bounds(self) -> tuple[float, float] | None:
+        """The two ends of ``pixel-range``."""
+        return parse_range(self.pixel_range) if self.pixel_range else None
+
+
+class FederationSettings(_Part):
+    """The size of the federation and the length of the run, on which most other parts build."""
+
+    clients: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(10, "Number of clients.", ge=1)
+    min_clients: Annotated[int | None, CLIENT | EDGE | RESUMABLE] = _setting(
+        None, "Clients that a deployment starts with, whatever their ids; unset: clients.", ge=1
+    )
+    max_clients: Annotated[int | None, CLIENT | EDGE | RESUMABLE] = _setting(
+        None, "Ids below this may join a deployment at any time; unset: clients.", ge=1, le=10**6
+    )
+    edges: Annotated[int, PARTITION] = _setting(
+        2, "Number of edge servers; under grouped, of groups.", ge=1
+    )
+    rounds: Annotated[int, CLIENT | EDGE | RESUMABLE] = _setting(25, "Cloud rounds.", ge=1)
+    edge_rounds: Annotated[int, CLIENT | EDGE] = _setting(
+        2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
+    )
+    deadline: Annotated[float, EDGE | RESUMABLE] = _setting(
+        3600.0, "Seconds to wait for a reply.", gt=0
+    )
+    seed: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(
+        0, "Fixes every random draw.", ge=0, lt=2**63
+    )
+
+    @property
+    def client_limits(self) -> tuple[int, int]:
+        """How many clients a deployment starts with, and how many ids it has."""
+        most = self.max_clients or max(self.clients, self.min_clients or 0)
+        return self.min_clients or min(self.clients, most), most
+
+
+class PartitionSettings(FederationSettings):
+    """Who holds which images and labels."""
+
     fraction_validation: Annotated[float, PARTITION] = _setting(
         0.0, "Share of training data to evaluate on in place of the test split.", ge=0, lt=1
+    )
+    early_stop: Annotated[int | None, PARTITION] = _setting(
+        None,
+        "End after this many rounds without a better validation accuracy; keep the best.",
+        ge=1,
     )
     num_labels: Annotated[int, PARTITION] = _setting(
         10, "Samples that keep their label; under supervised 0; own data may decide.", ge=0
@@ -122,33 +200,23 @@ class Settings(BaseModel):
     partition: Annotated[PartitionOrPath, PARTITION] = _setting(
         "skew,r=0.4", "iid; the non-IID skew, dirichlet, shards, classes; unequal; or a saved .npz."
     )
-
-    # Federation
-    clients: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(10, "Number of clients.", ge=1)
-    min_clients: Annotated[int | None, CLIENT | EDGE | RESUMABLE] = _setting(
-        None, "Clients that a deployment starts with, whatever their ids; unset: clients.", ge=1
-    )
-    max_clients: Annotated[int | None, CLIENT | EDGE | RESUMABLE] = _setting(
-        None, "Ids below this may join a deployment at any time; unset: clients.", ge=1, le=10**6
-    )
-    edges: Annotated[int, PARTITION] = _setting(
-        2, "Number of edge servers; under grouped, of groups.", ge=1
-    )
     edge_assignment: Annotated[str, PARTITION] = _setting(
         "blocks", "Assignment of clients to edges: blocks, random, listed, edge-iid, edge-non-iid."
     )
+
+    @property
+    def saved_partition(self) -> Path | None:
+        """The file or run folder that ``partition`` names, if it names one."""
+        path = Path(self.partition)
+        return path if path.is_absolute() and not is_plugin(self.partition) else None
+
+
+class AggregationSettings(FederationSettings):
+    """How clients are sampled, and how their updates are sent and combined."""
+
     strategy: Annotated[Pluggable, SERVER] = _setting(
         "hierarchical",
         "hierarchical (HierFAVG), grouped (SSFL), or a Flower strategy as a plug-in.",
-    )
-    rounds: Annotated[int, CLIENT | EDGE | RESUMABLE] = _setting(25, "Cloud rounds.", ge=1)
-    early_stop: Annotated[int | None, PARTITION] = _setting(
-        None,
-        "End after this many rounds without a better validation accuracy; keep the best.",
-        ge=1,
-    )
-    edge_rounds: Annotated[int, CLIENT | EDGE] = _setting(
-        2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
     )
     fraction_train: Annotated[float | None, EDGE] = _setting(
         1.0, "Share of each edge's clients sampled for an edge round.", gt=0, le=1
@@ -180,9 +248,6 @@ class Settings(BaseModel):
     too_few: Annotated[Literal["skip", "error", "mean"], EDGE] = _setting(
         "skip", "What a tier does with fewer updates than its rule needs."
     )
-    deadline: Annotated[float, EDGE | RESUMABLE] = _setting(
-        3600.0, "Seconds to wait for a reply.", gt=0
-    )
     edge_quorum: Annotated[int, EDGE] = _setting(
         1, "Minimum valid client replies; with fewer, an edge skips the round.", ge=1
     )
@@ -195,7 +260,21 @@ class Settings(BaseModel):
         "gaussian,clip=C,noise=Z,delta=D[,max-epsilon=E].",
     )
 
-    # Simulated faults
+    @property
+    def is_private(self) -> bool:
+        """Whether the edges clip their clients' updates and add noise."""
+        return mechanism_of(self) is not None
+
+    @property
+    def fraction_sampled(self) -> float:
+        """The share of clients that is sampled for an edge round."""
+        wanted = self.clients_per_round
+        return wanted / self.clients if wanted else self.fraction_train or 1.0
+
+
+class FaultSettings(FederationSettings):
+    """Simulated attacks and failures."""
+
     attack: Annotated[Pluggable, SIMULATION] = _setting(
         "none",
         "Byzantine attack: none, sign-flip, gaussian, label-flip, nan, inflate-count, alie, "
@@ -216,7 +295,15 @@ class Settings(BaseModel):
         0.0, "Chance that a sampled client misses the deadline.", ge=0, le=1
     )
 
-    # Learning
+    @property
+    def simulates_faults(self) -> bool:
+        """Whether any client or edge is made to attack or to fail."""
+        return self.attack != "none" or self.fraction_dropouts + self.fraction_stragglers > 0
+
+
+class LearningSettings(_Part):
+    """The model, and how the clients and the server train it."""
+
     model: Annotated[Model, PARTITION | CLIENT | NODE] = _setting(
         "cnn",
         "cnn, lenet, logistic, mlp, emnist-cnn, cifar-cnn, resnet9, resnet18, wrn28; or a "
@@ -284,9 +371,12 @@ class Settings(BaseModel):
         "strong", "Augmentation for the server's training."
     )
 
-    # Measuring
-    baseline: Annotated[Literal["yes", "no"], SERVER | RESUMABLE] = _setting(
-        "no", "Also train on the labels alone, to compare; in the demo, yes."
+
+class OutputSettings(FederationSettings):
+    """What a run measures and writes."""
+
+    baseline: Annotated[Literal["auto", "yes", "no"], SERVER | RESUMABLE] = _setting(
+        "auto", "Also train on the labels alone, to compare; auto: wherever that can be done."
     )
     report: Annotated[Literal["yes", "no"], SERVER | RESUMABLE] = _setting(
         "yes", "Write report.html at the end."
@@ -310,8 +400,17 @@ class Settings(BaseModel):
     cloud_delay: Annotated[float, SERVER] = _setting(
         330.0, "Simulated time between an edge and the cloud.", ge=0, le=1e30
     )
+    keep_checkpoints: Annotated[int, SERVER] = _setting(
+        3, "Number of latest checkpoints to keep; 0 keeps all.", ge=0
+    )
+    out: Annotated[Location | None, SERVER] = _setting(
+        None, "The run folder; unset: a new one under runs/."
+    )
 
-    # Running
+
+class EngineSettings(FederationSettings):
+    """Where the clients train."""
+
     engine: Annotated[Literal["simulation", "in-process"], SIMULATION | RESUMABLE] = _setting(
         "simulation", "Flower's simulation engine, or one client after another in this process."
     )
@@ -332,57 +431,6 @@ class Settings(BaseModel):
     precision: Annotated[Literal["auto", "float32", "bfloat16"], CLIENT | RESUMABLE] = _setting(
         "auto", "Training precision; auto is bfloat16 on a CUDA GPU that supports it."
     )
-    seed: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(
-        0, "Fixes every random draw.", ge=0, lt=2**63
-    )
-    keep_checkpoints: Annotated[int, SERVER] = _setting(
-        3, "Number of latest checkpoints to keep; 0 keeps all.", ge=0
-    )
-    out: Annotated[Location | None, SERVER] = _setting(
-        None, "The run folder; unset: a new one under runs/."
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _dependent_defaults(cls, given: dict[str, object]) -> dict[str, object]:
-        is_demo = given.keys() <= {*tagged(RESUMABLE), "seed", "out"} - {"rounds"}
-        if is_demo and given.get("dataset", "digits") == "digits":
-            given = {"baseline": "yes"} | given
-        if name_of(str(given.get("strategy"))) == "grouped":
-            given = grouped_defaults(given)
-        if name_of(str(given.get("model"))) == "timm" and "init" not in given:
-            given = {"resize": "crop"} | given
-        if given.get("attack", "none") != "none" and str(given.get("hostile-edges", 0)) == "0":
-            given = {"fraction-attackers": USUAL_ATTACKERS} | given
-        return {usual: None for usual, other in ALTERNATIVES if other in given} | given
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        require_consistent(self)
-        require_private(self)
-        return self
-
-    @property
-    def simulates_faults(self) -> bool:
-        """Whether any client or edge is made to attack or to fail."""
-        return self.attack != "none" or self.fraction_dropouts + self.fraction_stragglers > 0
-
-    @property
-    def is_private(self) -> bool:
-        """Whether the edges clip their clients' updates and add noise."""
-        return mechanism_of(self) is not None
-
-    @property
-    def fraction_sampled(self) -> float:
-        """The share of clients that is sampled for an edge round."""
-        wanted = self.clients_per_round
-        return wanted / self.clients if wanted else self.fraction_train or 1.0
-
-    @property
-    def client_limits(self) -> tuple[int, int]:
-        """How many clients a deployment starts with, and how many ids it has."""
-        most = self.max_clients or max(self.clients, self.min_clients or 0)
-        return self.min_clients or min(self.clients, most), most
 
     @property
     def cluster_address(self) -> str | None:
@@ -399,21 +447,56 @@ class Settings(BaseModel):
             usual = MAX_DEFAULT_WORKERS
         return min(self.workers or usual, self.clients)
 
-    @property
-    def own_data(self) -> bool:
-        """Whether the data is the user's own: files, or a plug-in's."""
-        return name_of(self.dataset) not in NAMED_SETS
 
-    @property
-    def saved_partition(self) -> Path | None:
-        """The file or run folder that ``partition`` names, if it names one."""
-        path = Path(self.partition)
-        return path if path.is_absolute() and not is_plugin(self.partition) else None
+class Settings(
+    # Pydantic lists the fields of the last base first.
+    EngineSettings,
+    OutputSettings,
+    LearningSettings,
+    FaultSettings,
+    AggregationSettings,
+    PartitionSettings,
+    DataSettings,
+):
+    """A whole experiment, which is always valid and knows which of its values the user gave."""
+
+    @classmethod
+    def of(cls, given: Layer, defaults: Layer) -> Self:
+        """Return the settings with these values, or raise ``InputError``."""
+        values = overlay(defaults, given)
+        values |= {usual: None for usual, other in ALTERNATIVES if values.get(other) is not None}
+        try:
+            checked = cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError("\n".join(map(_explain, error.errors()))) from None
+        require_consistent(checked)
+        require_private(checked)
+        names = {key.replace("-", "_") for key in given}
+        return cls.model_construct(names, **checked.model_dump(by_alias=True))
+
+    def with_defaults(self, defaults: Layer) -> Self:
+        """Return the settings with these values, wherever the user gave none."""
+        return self.of(self.given, overlay(self.model_dump(by_alias=True), defaults))
+
+    def changed(self, values: Layer) -> Self:
+        """Return the settings as if the user had also given these values."""
+        return self.of(overlay(self.given, values), self.model_dump(by_alias=True))
 
     def as_config(self) -> dict[str, Value]:
         """Return every setting but ``out``, as ``config.toml`` and a run-config hold them."""
         values = self.model_dump(by_alias=True, exclude={"out"})
         return {key: UNSET if value is None else value for key, value in values.items()}
+
+
+def _explain(error: ErrorDetails) -> str:
+    key, value = str(error["loc"][0]), error["input"]
+    if error["type"] == "literal_error":
+        advice = choose_from(str(value), typing.get_args(FIELDS[key].annotation))
+    elif error["type"] == "value_error":
+        advice = f"{error['ctx']['error']}."
+    else:
+        advice = error["msg"].replace("Input should be", "it must be").split(", ")[0] + "."
+    return str(setting_error(key, value, advice))
 
 
 FIELDS = {field.alias or name: field for name, field in Settings.model_fields.items()}

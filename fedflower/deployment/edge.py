@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import Message, MessageType
 
 from fedflower.client import run_spec
-from fedflower.config.tags import Tag
+from fedflower.config.settings import Tag
 from fedflower.deployment import discovery, edge_options, flower_app, relay
 from fedflower.deployment.discovery import Sidelined
 from fedflower.deployment.grpc_nodes import beyond_the_last, client_of, client_registrar, roll_of

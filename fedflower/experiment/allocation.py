@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedflower.config.paths import NO_DATA
-from fedflower.config.ranges import parse_range
-from fedflower.config.settings import Settings
+from fedflower.config.settings import DataSettings, Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check
@@ -45,12 +44,12 @@ def dataset_of(settings: Settings) -> Dataset:
     return load_dataset(settings.dataset, settings.data_dir, reading)
 
 
-def reading_of(settings: Settings) -> Reading:
+def reading_of(settings: DataSettings) -> Reading:
     """Return how the settings have any node's files read, whatever their layout and size."""
     return Reading(
         labels=settings.labels,
         resize=settings.resize,
-        pixel_range=parse_range(settings.pixel_range) if settings.pixel_range else None,
+        pixel_range=settings.pixel_bounds,
         fraction_test=settings.fraction_test,
         damaged=settings.damaged,
         data_reader=settings.data_reader,
@@ -177,10 +176,9 @@ def _fixed(settings: Settings, facts: dict[str, object], source: str) -> Setting
         if name in settings.model_fields_set and getattr(settings, name) != fact:
             advice = f"{source} {fact!r}; use that, or leave the setting out."
             raise setting_error(name.replace("_", "-"), getattr(settings, name), advice)
-    return settings.model_copy(update=facts)
+    return unless_given(settings, facts)
 
 
 def unless_given(settings: Settings, values: Mapping[str, object]) -> Settings:
     """Return the settings with these values for those that the user left alone."""
-    fresh = {name: value for name, value in values.items() if name not in settings.model_fields_set}
-    return settings.model_copy(update=fresh)
+    return settings.with_defaults({name.replace("_", "-"): v for name, v in values.items()})

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from fedflower.config.paths import NO_DATA
 from fedflower.config.resolution import normalise, read_file, resolve
-from fedflower.config.settings import Settings, tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import Settings, Tag, tagged
 from fedflower.core.import_paths import is_plugin
 from fedflower.errors import setting_error
 from fedflower.runs.result import INIT, PARTITION, saved_settings

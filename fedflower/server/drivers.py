@@ -8,7 +8,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedflower import strategies
-from fedflower.config.settings import Settings, grouped_defaults
+from fedflower.config import defaults
+from fedflower.config.settings import Settings
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
@@ -152,7 +153,6 @@ def choose(settings: Settings) -> tuple[type[RoundDriver], Plugin | None, Settin
     ancestors = getattr(plugin.target, "__mro__", ())
     if strategies.HierarchicalStrategy in ancestors:
         return Hierarchy, plugin, settings
-    given = settings.model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
     if strategies.GroupedStrategy in ancestors:
-        return Groups, plugin, Settings.model_validate(grouped_defaults(given))
-    return Flat, plugin, Settings.model_validate({"edges": 1, "edge-rounds": 1} | given)
+        return Groups, plugin, settings.with_defaults(defaults.for_groups(settings.given))
+    return Flat, plugin, settings.with_defaults(defaults.FOR_ONE_TIER)

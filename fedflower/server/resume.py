@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from fedflower.config.settings import tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import Tag, tagged
 from fedflower.core.files import Record
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment

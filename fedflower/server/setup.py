@@ -7,7 +7,8 @@ from pathlib import Path
 
 from fedflower.config.settings import Settings
 from fedflower.core.files import Record
-from fedflower.errors import InputError, setting_error
+from fedflower.errors import InputError
+from fedflower.experiment.baseline import with_baseline
 from fedflower.experiment.components import Allocate, Experiment
 from fedflower.learning.devices import Weights
 from fedflower.learning.models.trainable import frozen_names
@@ -38,6 +39,7 @@ class Server:
         self.experiment = Experiment(settings, allocate, saved_model)
         if deployed and settings.init and not saved_model:
             _send_what_clients_cannot_build(self.experiment)
+        self.experiment.settings = with_baseline(self.experiment, deployed=deployed)
         self.settings = settings = self.experiment.settings
         patience = settings.early_stop
         self.early_stop = EarlyStop(self.experiment, patience) if patience else None
@@ -45,15 +47,6 @@ class Server:
         self.driver = kind(self.experiment, self.trainer, plugin, deployed)
         self.state = tier.RoundState(0, {})
         self.warnings: list[str] = []
-        if self.settings.baseline == "yes":
-            if not self.experiment.method.uses_unlabelled:
-                raise setting_error(
-                    "baseline", "yes", f"{settings.method} uses no unlabelled images."
-                )
-            if deployed and self.settings.labels_at == "clients":
-                raise setting_error(
-                    "baseline", "yes", "the cloud would need the clients' labels for it."
-                )
 
     @property
     def needs_clients(self) -> bool:
@@ -102,4 +95,4 @@ def _send_what_clients_cannot_build(experiment: Experiment) -> None:
         ours, theirs = model.state_dict(), experiment.new_model(fresh=True).state_dict()
         if all(ours[name].equal(theirs[name]) for name in frozen):
             return
-    experiment.settings = experiment.settings.model_copy(update={"send_frozen": "yes"})
+    experiment.settings = experiment.settings.changed({"send-frozen": "yes"})

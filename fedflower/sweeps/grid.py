@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedflower.config import defaults
 from fedflower.config.resolution import normalise, read_toml, resolve
-from fedflower.config.settings import ALTERNATIVES, Settings, tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import Settings, Tag, overlay, tagged
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import InputError, setting_error
@@ -49,7 +49,9 @@ class Cell:
 
     def folder(self, out: Path) -> Path:
         """Return its run folder. The name ends in a digest, so a change gets another."""
-        stated = self.settings().model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
+        settings = self.settings()
+        values = settings.as_config()
+        stated = {k: values[k] for k in (*settings.given, *defaults.for_settings(settings.given))}
         learnt = {"seed": 0} | {k: stated[k] for k in stated.keys() - (INCIDENTAL - self.varied)}
         steps = (step for value in learnt.values() for step in steps_of(str(value)))
         files = {Path(name_of(s).rpartition(":")[0]) for s in steps if is_plugin(s)}
@@ -97,8 +99,13 @@ def _layer(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def _over(lower: dict[str, object], upper: dict[str, object]) -> dict[str, object]:
-    replaced = {key for pair in ALTERNATIVES if upper.keys() & set(pair) for key in pair}
-    return {key: value for key, value in lower.items() if key not in replaced} | upper
+    """Return two layers of a sweep as one. The presets of both hold, on each axis of presets."""
+    merged = overlay(lower, upper)
+    if "preset" in lower and "preset" in upper:
+        axes = [x if isinstance(x, list) else [x] for x in (lower["preset"], upper["preset"])]
+        joined = [f"{first}+{second}" for first, second in itertools.product(*axes)]
+        merged["preset"] = joined[0] if len(joined) == 1 else joined
+    return merged
 
 
 def _cells(case: str, values: dict[str, object]) -> Iterator[Cell]:

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fedflower.config.settings import tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import Tag, tagged
 from fedflower.errors import InputError
 from fedflower.runs.result import CONFIG, Run
 from fedflower.sweeps.grid import Cell

@@ -91,3 +91,38 @@ def test_help_lists_every_setting(capsys):
     main(["run", "--help"])
     shown = capsys.readouterr().out
     assert [key for key in FIELDS if f"--{key} " not in shown] == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run --rounds 1 --rounds 2",
+        "run --edge_rounds=1 --quiet --Edge-Rounds 2",
+        "run --config a.toml --config b.toml",
+        "resume a --rounds 1 --rounds=2",
+        "partition --out a.npz --out b.npz",
+        "sweep a.toml --lr 1 --lr 2",
+        "sweep a.toml --jobs 1 --jobs 2",
+        "report a --out a.html --out b.html",
+        "evaluate a --round 1 --round 2",
+        "predict a b --out a.csv --out b.csv",
+        "export a --round 1 --round 2",
+        "certs a --clients 1 --clients 2",
+        "cloud --listen 1 --listen 2",
+        "edge --edge-id 1 --edge-id 2",
+        "client --data a --data b",
+    ],
+)
+def test_a_flag_with_two_values_is_refused(arguments, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(arguments.split())
+    assert stopped.value.code == 2
+    assert "it is also given as" in capsys.readouterr().err
+    assert list(Path().iterdir()) == []
+
+
+def test_presets_add_up_and_a_flag_may_repeat_its_value(monkeypatch):
+    calls = []
+    monkeypatch.setattr("fedflower.api.run", lambda **given: calls.append(given))
+    main(["run", "--preset", "photos", "--lr", "1", "--preset=robust+mnist", "--lr=1"])
+    assert (calls[0]["preset"], calls[0]["lr"]) == ("photos+robust+mnist", "1")

@@ -10,8 +10,7 @@ from fedflower import client_app, launch
 from fedflower.callbacks.terminal import Terminal
 from fedflower.client import deployed
 from fedflower.config.resolution import resolve
-from fedflower.config.settings import FIELDS, Settings, tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import FIELDS, Settings, Tag, tagged
 from fedflower.deployment.client_host import ClientHost
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.in_process import InProcessGrid

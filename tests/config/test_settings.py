@@ -74,9 +74,41 @@ def test_files_as_editors_save_them(encoding, newline):
         ("rounds = true", "rounds = True"),
         ("rounds = [1, 2]", r"rounds = \[1, 2\]"),
         ("edge-rounds = 2\nedge_rounds = 3", "twice"),
-        ("out = 'café'".encode("cp1252"), "line 1 is not UTF-8"),
+        ("out = 'café'".encode("cp1252"), "is not UTF-8"),
     ],
 )
 def test_a_wrong_file_says_where(content, words):
     with pytest.raises(InputError, match=words):
         resolve({}, saved(content))
+
+
+@pytest.mark.parametrize("preset", ["photos+robust", " photos + robust", ["photos", "robust"]])
+def test_several_presets_all_hold(preset):
+    settings = resolve({"preset": preset})
+    assert (settings.trainable, settings.cloud_rule) == ("head", "mean")
+
+
+def test_of_several_presets_the_later_wins_and_a_files_come_first():
+    assert resolve({"preset": "mnist+photos"}).rounds == 6
+    assert resolve({"preset": "photos+mnist"}).rounds == 60
+    assert resolve({"preset": "mnist+digits"}).dataset == "digits"
+    both = resolve({"preset": "photos"}, saved("preset = 'mnist'\nedge-rounds = 5"))
+    assert (both.dataset, both.rounds, both.edge_rounds) == ("mnist", 6, 5)
+    assert resolve({"preset": "semifl-cifar10+mnist"}).local_epochs is None
+
+
+def test_a_default_is_never_taken_for_what_the_user_gave():
+    settings = resolve({"strategy": "grouped", "attack": "nan", "clients": "4"})
+    fitted = settings.with_defaults({"clients": 3, "edges": 3, "server-epochs": 2})
+    assert fitted.given == {"strategy": "grouped", "attack": "nan", "clients": 4}
+    assert (fitted.clients, fitted.edges, fitted.fraction_attackers) == (4, 3, 0.2)
+    assert (fitted.server_steps, fitted.server_epochs) == (None, 2)
+    assert fitted.changed({"clients": 5}).given["clients"] == 5
+
+
+@pytest.mark.parametrize("values", [{"edges": 0}, {"edges": 1}])
+def test_settings_stay_valid_whatever_changes_them(values):
+    settings = resolve({"attack": "nan", "hostile-edges": 2})
+    for change in (settings.changed, settings.with_defaults):
+        with pytest.raises(InputError, match="edges = "):
+            change(values)

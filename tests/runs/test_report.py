@@ -11,7 +11,6 @@ import pytest
 import fedflower
 from fedflower import InputError, Run, RunError
 from fedflower.cli.main import main
-from fedflower.config.resolution import resolve
 from fedflower.runs.preview import Preview
 from fedflower.runs.report.pages import page_for
 from tests.helpers import model_bytes, tiny_run
@@ -104,11 +103,6 @@ def test_a_baseline_that_cannot_train_is_withheld_and_the_run_stands(too_few, wo
     run = tiny_run(**LIGHT, **few, **brief, baseline=True)
     assert (run.summary["status"], run.summary["baseline_accuracy"]) == ("completed", None)
     assert words in capsys.readouterr().err
-
-
-def test_only_the_demo_has_a_baseline_unasked():
-    given = [{}, {"preset": "digits", "seed": 1, "out": "a"}, {"rounds": 2}, {"dataset": "mnist"}]
-    assert [resolve(each).baseline for each in given] == ["yes", "yes", "no", "no"]
 
 
 def test_a_failed_run_has_its_cause_and_no_panel_without_data():

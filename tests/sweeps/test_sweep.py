@@ -107,3 +107,8 @@ def test_a_row_without_a_finished_run_still_has_a_table_and_a_plot():
 def test_each_committed_sweep_has_valid_cells(file):
     cells = read_sweep(file, {})[0]
     assert len({cell.folder(Path()) for cell in cells}) == len(cells)
+
+
+def test_the_presets_of_the_file_a_case_and_the_flags_all_hold():
+    cells = cells_of("preset = ['mnist', 'digits']\n[cases.a]\npreset = 'photos'", preset="robust")
+    assert [cell.row["preset"] for cell in cells] == ["mnist+photos+robust", "digits+photos+robust"]

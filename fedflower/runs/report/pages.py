@@ -8,8 +8,7 @@ from typing import Any
 import jinja2
 
 from fedflower.config.resolution import read_file
-from fedflower.config.settings import FIELDS, UNSET, Value, tagged
-from fedflower.config.tags import Tag
+from fedflower.config.settings import FIELDS, UNSET, Tag, Value, tagged
 from fedflower.core import class_metrics
 from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import ACCOMPLICES, DEPLOYMENT, Deployment
