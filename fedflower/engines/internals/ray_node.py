@@ -2,16 +2,19 @@
 
 import atexit
 import contextlib
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray._private import auto_init_hook, ray_constants
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._raylet import AuthenticationTokenLoader, Config
 
-from fedflower.engines.internals import replaced
+from fedflower.engines.internals import replaced, telemetry
 
 PROBE = "/ray.rpc.NodeInfoGcsService/GetClusterId"  # a call that any cluster's head answers
 VITAL = frozenset({"raylet", "gcs_server"})
@@ -33,7 +36,7 @@ class Head(Node):
         options = RayParams(
             num_cpus=cpus,
             num_gpus=gpus,
-            temp_dir=folder,
+            temp_dir=str(Path(folder, "r")),  # Ray opens this one to all, but not its parent
             include_dashboard=False,
             include_log_monitor=verbose,  # type: ignore[arg-type]
             no_monitor=True,  # the autoscaler
@@ -65,6 +68,23 @@ def explicit_connection() -> Iterator[None]:
         replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         yield
+
+
+@contextlib.contextmanager
+def authenticated(variables: Mapping[str, str]) -> Iterator[None]:
+    """Show Ray a token within the block. Ray reads its variables on import."""
+    try:
+        with telemetry.environment(**variables):
+            _read_environment_again()
+            yield
+    finally:
+        _read_environment_again()
+
+
+def _read_environment_again() -> None:
+    with telemetry.environment(RAY_RAYLET_PID=str(os.getpid())):  # see ``import_ray``
+        Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def skip_shutdown_at_exit() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -18,17 +19,21 @@ from fedflower.engines.internals import WORKER_NICENESS, telemetry
 from fedflower.errors import RunError
 
 STOP_SECONDS = 10.0
-LONGEST_FOLDER = 38  # Ray's sockets lie 65 characters deeper, and macOS allows them 103
+LONGEST_FOLDER = 36  # Ray's sockets lie 67 characters deeper, and macOS allows them 103
 # Else glibc hands each step's tensors back to the system, and the next step faults them in again.
 # These are the most that it would move its own limits to.
 KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 
 class PrivateRay(NamedTuple):
-    """``address`` waits for Ray's address, and ``group`` is the id of its process group."""
+    """``address`` waits for Ray's address, and ``group`` is the id of its process group.
+
+    It answers only processes that have the variables of ``authentication``.
+    """
 
     address: Callable[[], str]
     group: int
+    authentication: dict[str, str]
 
     def wake(self) -> None:
         """Continue any of its processes that are suspended, so that calls to them return.
@@ -50,11 +55,14 @@ def private_ray(
     """
     telemetry.switch_off_reporting()
     options = {"folder": _new_folder(), "cpus": cpus, "gpus": gpus, "verbose": verbose}
+    # Without a token, any user of this machine could run code in it through its loopback ports.
+    authentication = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     environment = {
         **WORKER_NICENESS,
         **KEPT_MEMORY,
         **os.environ,
         **telemetry.ray_environment(),
+        **authentication,
         "PYTHONPATH": python_path(),
     }
     host = subprocess.Popen(
@@ -68,7 +76,7 @@ def private_ray(
     try:
         address: Future[str] = Future()
         threading.Thread(target=_listen, args=(host, address, on_failure), daemon=True).start()
-        yield PrivateRay(address.result, host.pid)
+        yield PrivateRay(address.result, host.pid, authentication)
     finally:
         _stop(host, str(options["folder"]))
 

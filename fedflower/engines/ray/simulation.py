@@ -1,4 +1,4 @@
-"""Flower's simulation engine, turned inside out so that the caller keeps the main thread.
+"""Running Flower's simulation in a background thread, so that Ctrl-C reaches the main one.
 
 ``run_simulation`` wants to own the main thread and run the server beside it, where Ctrl-C
 cannot reach it. Here the engine runs in the background, and its ServerApp lends out the Grid.
@@ -67,6 +67,7 @@ def simulation(
             private = host.enter_context(private_ray(workers, gpus, verbose, dispatcher.close))
         # These take two seconds to import, which is the time that Ray needs to start.
         import_ray()
+        from fedflower.engines.internals.ray_node import authenticated
         from fedflower.engines.ray import cluster, session
         from fedflower.engines.ray.hosted import HostedApp
         from fedflower.engines.ray.runtime import Runtime
@@ -77,6 +78,7 @@ def simulation(
             workers, resources = stack.enter_context(cluster.attach(on, workers, warn, verbose))
             await_ray = dispatcher.check
         else:
+            stack.enter_context(authenticated(private.authentication))
             connected = stack.enter_context(
                 session.connection(private.address, verbose, host.close)
             )

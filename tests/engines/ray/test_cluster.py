@@ -11,6 +11,7 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedflower import InputError, resume
+from fedflower.engines.internals.ray_node import authenticated
 from fedflower.engines.ray.cluster import require_cluster
 from fedflower.engines.ray.hosted import IN_PLACE_BYTES
 from fedflower.engines.ray.process import private_ray
@@ -32,6 +33,7 @@ def test_a_run_takes_the_room_that_is_free_and_leaves_the_cluster_as_it_was():
             return os.getpid()
 
     with private_ray(2, 0, False, lambda _: None) as started, contextlib.ExitStack() as stack:
+        stack.enter_context(authenticated(started.authentication))
         stack.callback(ray.shutdown)
         address = started.address()
         ray.init(address)

@@ -1,17 +1,22 @@
 """Real runs on Flower's engine, with Ray."""
 
+import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import pytest
 
 import fedflower
 from fedflower.engines.internals import telemetry
+from fedflower.engines.internals.ray_node import PROBE
+from fedflower.engines.ray.process import private_ray
 from fedflower.engines.ray.resources import gpu_share
-from tests.engines.ray.processes import PrivateRay
+from tests.engines.ray.processes import PrivateRay, psutil
 from tests.helpers import ROOT, TINY, flags, model_bytes, start, tiny_run, wait_for
 
 
@@ -32,6 +37,22 @@ def test_one_worker_gives_the_in_process_model_without_chatter_or_a_trace_in_hom
     assert len(done.stdout.splitlines()) == 11
     assert [file.name for file in home.iterdir()] == ["ray_bootstrap_config.yaml"]
     assert model_bytes("a") == model_bytes(tiny_run().path)
+
+
+def test_a_private_ray_needs_its_token_and_has_a_private_folder():
+    with private_ray(1, 0, False, lambda _: None) as ray:
+        with grpc.insecure_channel(ray.address(), [("grpc.enable_http_proxy", 0)]) as channel:
+            ask, token = channel.unary_unary(PROBE), ray.authentication["RAY_AUTH_TOKEN"]
+            assert ask(b"", metadata=[("authorization", f"Bearer {token}")], timeout=30)
+            with pytest.raises(grpc.RpcError) as refusal:
+                ask(b"", timeout=30)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        folder = Path(json.loads(psutil.Process(ray.group).cmdline()[-1])["folder"])
+        assert list(folder.glob("*/session_*"))
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        assert not any(
+            token in " ".join(each.cmdline()) for each in psutil.Process().children(True)
+        )
 
 
 @pytest.mark.slow
