@@ -1,13 +1,10 @@
 """``fedflower client``."""
 
-import tomllib
-
 import click
 
 from fedflower.cli import nodes
 from fedflower.cli.options import setting_flags
 from fedflower.config.resolution import resolve
-from fedflower.config.settings import Value
 from fedflower.core.files import absolute
 from fedflower.errors import setting_error
 
@@ -24,7 +21,7 @@ from fedflower.errors import setting_error
 @click.option("--augment", metavar="TEXT", help="The augment plug-in, if the cloud uses one.")
 @click.option("--lr-schedule", metavar="TEXT", help="The schedule plug-in, if the cloud uses one.")
 @click.option("--app", metavar="APP", help="A Flower app's folder, or a ClientApp as MODULE:NAME.")
-@click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="A node_config entry.")
+@click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="As a SuperNode takes it.")
 def client(
     parents: tuple[str, ...],
     patience: float,
@@ -50,11 +47,11 @@ def client(
 
     from fedflower.deployment import discovery
     from fedflower.deployment.client_host import ClientHost
-    from fedflower.deployment.flower_app import FlowerApp
+    from fedflower.deployment.flower_app import FlowerApp, node_config_of
     from fedflower.engines.grpc.node import serve
 
     found = FlowerApp.find(app or "fedflower.client_app:app")  # only ours needs torch
-    config |= dict(map(_entry, node_config))
+    config |= node_config_of(node_config)
     host = ClientHost(identity, found.load(ClientApp), config, found if app else None)
     serve(
         parents,
@@ -65,14 +62,3 @@ def client(
         patience=patience,
         is_between_rounds=discovery.is_query,
     )
-
-
-def _entry(pair: str) -> tuple[str, Value]:
-    key, equals, text = (piece.strip() for piece in pair.partition("="))
-    if not (key and equals):
-        raise setting_error("node-config", pair, "write it as KEY=VALUE.")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key, text
-    return key, value if isinstance(value, Value) else text

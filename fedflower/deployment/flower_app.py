@@ -1,8 +1,10 @@
 """Somebody's own Flower app: loading it at a node, and the spec that its messages carry."""
 
 import functools
+import re
 import sys
-from collections.abc import Sequence
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +22,8 @@ from fedflower.engines.internals import flower_apps
 from fedflower.errors import InputError, choose_from, setting_error
 
 App = TypeVar("App")
+# A value is quoted, or else reaches to the next KEY=.
+PAIR = re.compile(r"""\s*([^\s=]+)\s*=\s*('[^']*'|"[^"]*"|.*?)(?=\s+[^\s=]+\s*=|\s*$)""")
 RECORD = ROOM  # an app's replies may be far larger than its messages
 
 
@@ -98,9 +102,10 @@ class FlowerApp:
     def run_config(self, given: Sequence[str]) -> flower_apps.RunConfig:
         """Return the app's run config, with the values of ``--run-config``."""
         try:
-            overrides = flower_apps.overrides_of(list(given))
+            pairs = [pair for each in given for pair in flower_apps.overrides_of(each).items()]
         except Exception as error:  # of click, TOML and the file system
             raise setting_error("run-config", " ".join(given), str(error)) from None
+        overrides = _without_conflicts("run-config", pairs)
         if given and not overrides:
             raise setting_error(
                 "run-config", " ".join(given), "write it as KEY=VALUE, or FILE.toml."
@@ -111,3 +116,36 @@ class FlowerApp:
                 "run-config", key, f"the app has no such key; {choose_from(key, known)}"
             )
         return known | overrides
+
+
+def node_config_of(given: Sequence[str]) -> dict[str, Value]:
+    """Read the values of ``--node-config`` as a SuperNode does, though text needs no quotes."""
+    return _without_conflicts("node-config", (pair for text in given for pair in _pairs_in(text)))
+
+
+def _pairs_in(text: str) -> Iterator[tuple[str, Value]]:
+    if text.endswith(".toml") and "=" not in text:
+        try:
+            yield from flower_apps.flattened(read_toml(absolute(text), "node-config")).items()
+        except ValueError as error:
+            raise setting_error("node-config", text, str(error)) from None
+        return
+    if not PAIR.match(text):
+        raise setting_error("node-config", text, "write it as KEY=VALUE, or FILE.toml.")
+    for key, written in PAIR.findall(text):
+        try:
+            value = tomllib.loads(f"value = {written}")["value"]
+        except tomllib.TOMLDecodeError:
+            if re.search(r"""^['"]|[,;]([\w.-]+=|$)""", written):
+                advice = "put a space between pairs, and quotes on both sides of a text."
+                raise setting_error("node-config", text, advice) from None
+            value = written
+        yield key, value if isinstance(value, Value) else written
+
+
+def _without_conflicts(flag: str, pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
+    config: dict[str, Value] = {}
+    for key, value in pairs:
+        if config.setdefault(key, value) != value:
+            raise setting_error(flag, key, f"it is given as {config[key]!r} and as {value!r}.")
+    return config

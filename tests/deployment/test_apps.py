@@ -17,7 +17,7 @@ from fedflower.cli.main import main
 from fedflower.config.resolution import resolve
 from fedflower.deployment import edge_options
 from fedflower.deployment.app_cloud import serve_app
-from fedflower.deployment.flower_app import FlowerApp
+from fedflower.deployment.flower_app import FlowerApp, node_config_of
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.runs.overview import overview
 from fedflower.server.aggregation import build_rule
@@ -246,6 +246,7 @@ def test_the_run_config_is_read_as_flwr_run_reads_it(app):
     [
         ("--app mine --run-config stratgy=1", "Did you mean 'strategy'"),
         ("--app mine --run-config out=text", "invalid format"),
+        ("--app mine --run-config out=1 --run-config out=2", "given as 1 and as 2"),
         ("--app mine --rounds 3", "an app has its own --run-config"),
         ("--run-config a=1", "is for --app"),
         ("--app .", "pyproject.toml"),
@@ -256,6 +257,30 @@ def test_a_cloud_that_cannot_run_the_app_says_why(app, flags, words, capsys):
     with pytest.raises(SystemExit):
         main(["cloud", "--listen=1", "--insecure", *flags.split()])
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [
+        (["partition-id=1 num-partitions=4"], {"partition-id": 1, "num-partitions": 4}),
+        (["a='x b=2' c=true", 'd="1"'], {"a": "x b=2", "c": True, "d": "1"}),
+        (["site = New York rate=0.5"], {"site": "New York", "rate": 0.5}),
+        (["url=db://h/t?x=1&y=2", "file=a.toml"], {"url": "db://h/t?x=1&y=2", "file": "a.toml"}),
+        (["node.toml", "a.b=2"], {"a.b": 2}),
+        (["a=1,b=2"], "put a space between pairs"),
+        (["a=1, b=2"], "put a space between pairs"),
+        (["a='x b=2"], "quotes on both sides"),
+        (["a=1", "a=2"], "given as 1 and as 2"),
+        (["first a=1"], "write it as KEY=VALUE"),
+    ],
+)
+def test_the_node_config_is_read_as_a_supernode_reads_it(given, read):
+    Path("node.toml").write_text("a.b = 2")
+    if isinstance(read, dict):
+        assert node_config_of(given) == read
+    else:
+        with pytest.raises(InputError, match=read):
+            node_config_of(given)
 
 
 def test_a_client_without_the_app_is_told_so(app):

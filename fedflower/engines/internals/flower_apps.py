@@ -14,10 +14,9 @@ def flattened(table: dict[str, Any]) -> RunConfig:
     return flatten_dict(table)
 
 
-def overrides_of(given: list[str]) -> RunConfig:
-    """Read the values of ``--run-config`` as ``flwr run`` does: pairs, or one TOML file."""
-    # One by one, since Flower lets a later table replace an earlier one of the same name.
-    return {key: value for each in given for key, value in parse_config_args([each]).items()}
+def overrides_of(given: str) -> RunConfig:
+    """Read one value of ``--run-config`` as ``flwr run`` does: pairs, or a TOML file."""
+    return parse_config_args([given])
 
 
 def empty_run(run_id: int) -> Run:
