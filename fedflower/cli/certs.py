@@ -65,17 +65,21 @@ def certs(
     try:
         if (renew or revoke) and not (path / CA_KEY).exists():
             raise InputError(f"{path} has no {CA_KEY}. Do this where the certificates were made.")
-        authority = Authority(path)
-        present = authority.nodes()
-        revoked, renewed = _to_revoke(revoke, present), _chosen(renew, present)
-        lists = authority.revoke(revoked) if revoked else []
-        out = {node for node in present if authority.is_revoked(node)}
-        renewed = [node for node in renewed if node not in out or str(node) in renew]
-        added = sorted(set(wanted) - set(present), key=lambda node: node.node_id)
-        for node in renewed:
-            authority.renew(node, hosts, days)
-        for node in added:
-            authority.add(node, hosts, days)
+        files.make_folder(path)
+        with files.locked(path):
+            files.remove_partials(path)
+            authority = Authority(path)
+            present = authority.nodes()
+            revoked, renewed = _to_revoke(revoke, present), _chosen(renew, present)
+            lists = authority.revoke(revoked) if revoked else []
+            out = {node for node in present if authority.is_revoked(node)}
+            renewed = [node for node in renewed if node not in out or str(node) in renew]
+            added = sorted(set(wanted) - set(present), key=lambda node: node.node_id)
+            for node in renewed:
+                authority.renew(node, hosts, days)
+            for node in added:
+                authority.add(node, hosts, days)
+            expiring = [node for node in authority.expiring() if node not in out]
     except OSError as error:
         raise InputError(f"Cannot write certificates to {path}: {error.strerror}.") from None
     if authority.is_new:
@@ -96,6 +100,8 @@ def certs(
     if kept := sorted(set(present) - set(renewed) - out, key=lambda node: node.node_id):
         unchanged = " --host applies to them only with --renew." if hosts else ""
         click.echo(f"Kept {_listed(kept)}.{unchanged}")
+    if expiring:
+        click.echo(f"Warning: expired or expiring soon: {_listed(expiring)}. Use --renew.")
 
 
 def _to_revoke(names: Sequence[str], present: list[Identity]) -> list[Identity]:

@@ -1,17 +1,17 @@
 """The cloud's nodes over gRPC: edges with their clients, or clients that dial the cloud itself."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from flwr.serverapp import Grid
 
+from fedflower.core.periodic import repeated
 from fedflower.deployment import discovery
 from fedflower.deployment.discovery import Roll, Sidelined
 from fedflower.deployment.membership import SETTLE_SECONDS, Census
 from fedflower.deployment.registrar import Registrar
-from fedflower.engines.grpc.certificates import load_credentials
+from fedflower.engines.grpc.certificates import load_credentials, watching_expiry
 from fedflower.engines.grpc.grid import GrpcGrid, listen
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.listener import REVOKED
@@ -173,7 +173,7 @@ def listening(
 ) -> Iterator[GrpcNodes]:
     """Be the cloud. Leaving the block says goodbye to the nodes, unless by an exception."""
     credentials = load_credentials(certs, "cloud") if certs else None
-    revocations, done = Revocations(credentials, say), threading.Event()
+    revocations = Revocations(credentials, say)
     with listen(
         address,
         Identity("cloud"),
@@ -185,13 +185,13 @@ def listening(
         say(f"Listening on port {links.port}, {'with mutual TLS' if certs else 'in plain text'}")
         nodes = GrpcNodes(links, attach(links), admission, revocations, status, planned)
 
-        def watch_the_list() -> None:
-            while not done.wait(REVOCATION_SECONDS):
-                nodes.take_up_revocations()
+        def check_revocations() -> float:
+            nodes.take_up_revocations()
+            return REVOCATION_SECONDS
 
-        threading.Thread(target=watch_the_list, name="fedflower-revocations", daemon=True).start()
-        try:
-            with nodes.registrar.watching():
-                yield nodes
-        finally:
-            done.set()
+        with (
+            repeated(check_revocations, "revocations"),
+            watching_expiry(credentials, say),
+            nodes.registrar.watching(),
+        ):
+            yield nodes

@@ -1,5 +1,8 @@
+import errno
+import itertools
 import os
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,7 +12,12 @@ from cryptography import x509
 
 from fedflower import InputError
 from fedflower.cli.certs import certs
+from fedflower.core import files
+from fedflower.engines.grpc.authority import Authority
 from fedflower.engines.grpc.certificates import load_credentials
+from fedflower.engines.grpc.grid import listen
+from fedflower.engines.grpc.identity import Identity
+from tests.engines.grpc.peers import start_node, until
 from tests.helpers import python
 
 
@@ -20,7 +28,8 @@ def run(line):
 
 
 def contents():
-    return {str(path): path.read_bytes() for path in Path("c").rglob("*") if path.is_file()}
+    found = (path for path in Path("c").rglob("*") if path.is_file() and path.name != files.LOCK)
+    return {str(path): path.read_bytes() for path in found}
 
 
 def certificate(node):
@@ -104,6 +113,57 @@ def test_a_certificate_from_another_ca_is_not_renewed():
     Path("other/cloud/node.crt").replace("c/cloud/node.crt")
     with pytest.raises(InputError, match="not a certificate that this CA gave to cloud"):
         run("c --renew cloud")
+
+
+@pytest.mark.parametrize("line", ["--clients 1", "--revoke client-0", "--renew client-1"])
+def test_a_command_can_be_repeated_whichever_write_met_a_full_disk(line, monkeypatch):
+    for failing in itertools.count():
+        folder, writes = f"c{failing}", itertools.count()
+        if "--clients" not in line:
+            run(f"{folder} --clients 2"), run(f"{folder} --revoke client-1")
+
+        def fsync(_, failing=failing, writes=writes):
+            if next(writes) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        result = CliRunner().invoke(certs, [folder, *line.split()])
+        monkeypatch.setattr(os, "fsync", lambda _: None)
+        if result.exit_code == 0:
+            break
+        assert "No space left" in str(result.exception)
+        run(f"{folder} {line}")
+        authority = Authority(Path(folder))
+        for node in authority.nodes():
+            assert load_credentials(folder, node.role, node.number).identity == node
+        revoked = [node.number for node in authority.nodes() if authority.is_revoked(node)]
+        assert revoked == {"--clients": [], "--revoke": [0, 1], "--renew": []}[line.split()[0]]
+    assert failing >= 2
+
+
+def test_commands_at_the_same_time_make_one_ca_and_lose_no_revocation():
+    def at_once(lines):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda line: certs(line.split(), standalone_mode=False), lines))
+
+    at_once(["c --clients 8"] * 8)
+    assert len({load_credentials("c", "client", k).authority for k in range(8)}) == 1
+    at_once(f"c --revoke client-{k}" for k in range(8))
+    assert len(x509.load_pem_x509_crl(Path("c/cloud/revoked.crl").read_bytes())) == 8
+
+
+def test_a_node_its_parent_and_the_command_warn_before_a_certificate_expires():
+    assert "Warning" not in run("c --days 2")
+    client, cloud, at_client, at_cloud = Identity("client", 0), Identity("cloud"), [], []
+    Authority(Path("c")).add(client, [], days=0.005)
+    assert "Warning: expired or expiring soon: client-0." in run("c")
+    with listen(0, cloud, load_credentials("c", "cloud"), say=at_cloud.append) as grid:
+        own = load_credentials("c", "client", 0)
+        start_node(grid.port, credentials=own, say=at_client.append)
+        until(lambda: len(at_client) == len(at_cloud) == 2)
+    for said in (at_client, at_cloud):
+        assert any(line.endswith("fedflower certs DIR --renew client-0") for line in said)
+    assert "Warning" not in run("c --renew client-0")
 
 
 def test_the_command_loads_without_cryptography_or_grpc():

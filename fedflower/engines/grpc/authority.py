@@ -2,10 +2,7 @@
 
 import functools
 import ipaddress
-import os
 import secrets
-import shutil
-import tempfile
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -24,7 +21,7 @@ from fedflower.engines.grpc.identity import PARENTS, Identity
 from fedflower.engines.grpc.revocation import ACCEPTED, LIST, RevocationList, signed_list
 from fedflower.errors import InputError, setting_error
 
-CA_KEY = "ca.key"
+CA_KEY, PENDING_CERTIFICATE = "ca.key", ".ca.crt.pending"
 CA_DAYS = 7300
 CLOCK_SLACK = timedelta(hours=1)  # a new certificate should work on a machine that runs late
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -32,11 +29,14 @@ PEM = serialization.Encoding.PEM
 
 
 class Authority:
-    """The CA in ``folder``, which is made if the folder has none."""
+    """The CA in ``folder``, which is made if the folder has none.
+
+    Hold the folder's lock while using it. A step that fails can be repeated.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_folder(folder)
         self.is_new = not (folder / CA_KEY).exists()
         if self.is_new:
             if (folder / CA_CERTIFICATE).exists() or self.nodes():
@@ -45,6 +45,8 @@ class Authority:
                     "in which they were made, or a new one."
                 )
             _create_ca(folder)
+        if (folder / PENDING_CERTIFICATE).exists():
+            (folder / PENDING_CERTIFICATE).replace(folder / CA_CERTIFICATE)
         self._certificate, self._pem = certificates.read_certificate(folder / CA_CERTIFICATE)
         certificates.require_current_authority(self._certificate)
         key = certificates.read_key(folder / CA_KEY, self._certificate)[0]
@@ -60,15 +62,11 @@ class Authority:
     def add(self, node: Identity, hosts: Sequence[str], days: float) -> None:
         """Make a node's folder, which appears whole or not at all."""
         key = ec.generate_private_key(ec.SECP256R1())
-        partial = Path(tempfile.mkdtemp(files.PARTIAL, ".", self.folder))
-        try:
-            _write_key(partial / KEY, key)
+        with files.building(self.folder / str(node)) as folder:
+            _write_key(folder / KEY, key)
             signed = self._sign(node, key.public_key(), _names(node, hosts), days)
-            files.replace(partial / CERTIFICATE, signed)
-            files.replace(partial / CA_CERTIFICATE, self._pem)
-            partial.rename(self.folder / str(node))
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            _publish(folder / CERTIFICATE, signed)
+            _publish(folder / CA_CERTIFICATE, self._pem)
 
     def renew(self, node: Identity, hosts: Sequence[str], days: float) -> None:
         """Replace a certificate. The key stays unless revoked, and the hosts unless given."""
@@ -79,10 +77,9 @@ class Authority:
         public = old.public_key()
         if self.is_revoked(node):
             key = ec.generate_private_key(ec.SECP256R1())
-            (folder / KEY).unlink(missing_ok=True)
             _write_key(folder / KEY, key)
             public = key.public_key()
-        files.replace(folder / CERTIFICATE, self._sign(node, public, names, days))
+        _publish(folder / CERTIFICATE, self._sign(node, public, names, days))
 
     def revoke(self, nodes: Sequence[Identity]) -> list[Path]:
         """Add the nodes' certificates to the list, and return where it was written."""
@@ -93,12 +90,16 @@ class Authority:
             folder / LIST for folder in (self.folder, self.folder / "cloud") if folder.is_dir()
         ]
         for path in paths:
-            files.replace(path, pem)
+            _publish(path, pem)
         return paths
 
     def is_revoked(self, node: Identity) -> bool:
         """Tell whether the certificate in a node's folder has been revoked."""
         return self._revocations is not None and self._certificate_of(node) in self._revocations
+
+    def expiring(self) -> list[Identity]:
+        """Return the nodes whose certificates have expired, or soon will."""
+        return [x for x in self.nodes() if certificates.expires_soon(self._certificate_of(x))]
 
     @functools.cached_property
     def _revocations(self) -> RevocationList | None:
@@ -180,8 +181,9 @@ def _create_ca(folder: Path) -> None:
     name = _name(f"fedflower CA {secrets.token_hex(4)}")
     draft = _draft(name, key.public_key(), datetime.now(UTC) + timedelta(CA_DAYS), is_ca=True)
     certificate = draft.issuer_name(name).sign(key, hashes.SHA256())
+    # The key decides whether there is a CA, so its certificate must be on the disk before it.
+    _publish(folder / PENDING_CERTIFICATE, certificate.public_bytes(PEM))
     _write_key(folder / CA_KEY, key)
-    files.replace(folder / CA_CERTIFICATE, certificate.public_bytes(PEM))
 
 
 def _draft(
@@ -217,7 +219,10 @@ def _name(common_name: str) -> x509.Name:
 
 def _write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
     pem = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(pem)
-        file.flush()
-        os.fsync(file.fileno())
+    files.replace(path, pem)
+
+
+def _publish(path: Path, pem: bytes) -> None:
+    """Write a file that holds no secret. A node may run as another user than this command."""
+    files.replace(path, pem)
+    path.chmod(0o644)

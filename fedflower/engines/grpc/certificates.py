@@ -1,9 +1,10 @@
 """A node's certificate, checked before use: a peer that refuses one only closes the socket."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,11 +14,13 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from fedflower.core.files import absolute
+from fedflower.core.periodic import repeated
 from fedflower.engines.grpc.identity import Identity, Role
 from fedflower.errors import InputError
 
 CA_CERTIFICATE, CERTIFICATE, KEY = "ca.crt", "node.crt", "node.key"
 DOMAIN = "fedflower.invalid"  # reserved, so no real host has such a name
+EXPIRY_NOTICE, REMINDER_SECONDS = timedelta(days=30), 86400.0
 
 T = TypeVar("T")
 
@@ -102,6 +105,37 @@ def require_current_authority(authority: x509.Certificate) -> None:
             f"The CA's certificate {fault}. Check this machine's clock, or give all nodes files "
             "from a new fedflower certs folder."
         )
+
+
+def expires_soon(certificate: x509.Certificate) -> bool:
+    """Tell whether a certificate is in its last 30 days and in the last quarter of its life."""
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    return end - datetime.now(UTC) < min(EXPIRY_NOTICE, (end - start) / 4)
+
+
+def warn_of_expiry(pem: bytes, say: Callable[[str], None]) -> None:
+    """Log a warning if a node's certificate expires soon."""
+    certificate = x509.load_pem_x509_certificate(pem)
+    if expires_soon(certificate):
+        node, end = holder_of(certificate), certificate.not_valid_after_utc
+        say(
+            f"Warning: the certificate of {node} is valid only until {end:%Y-%m-%d %H:%M} UTC. "
+            f"Renew it with: fedflower certs DIR --renew {node}"
+        )
+
+
+def watching_expiry(
+    credentials: Credentials | None, say: Callable[[str], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Check this node's certificate now, and once a day until the block ends."""
+    if credentials is None:
+        return contextlib.nullcontext()
+
+    def check() -> float:
+        warn_of_expiry(credentials.certificate, say)
+        return REMINDER_SECONDS
+
+    return repeated(check, "certificate")
 
 
 def read_certificate(path: Path) -> tuple[x509.Certificate, bytes]:

@@ -8,7 +8,7 @@ import grpc
 
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.addresses import Address
-from fedflower.engines.grpc.certificates import Credentials
+from fedflower.engines.grpc.certificates import Credentials, warn_of_expiry
 from fedflower.engines.grpc.flow import Intake
 from fedflower.engines.grpc.identity import PARENTS, Identity
 from fedflower.engines.grpc.link import Link, Traffic
@@ -121,6 +121,8 @@ class Listener:
             self.links[node.node_id] = link
             self._streams.add(link)
             self.say(f"{node} joined")
+            if link.certificate:
+                warn_of_expiry(link.certificate, self.say)
             await link.run()
         except ProtocolError as error:
             fault = f"it sent {error}"

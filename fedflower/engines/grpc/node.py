@@ -9,7 +9,7 @@ from flwr.app import Error, Message
 
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.addresses import Address
-from fedflower.engines.grpc.certificates import Credentials
+from fedflower.engines.grpc.certificates import Credentials, watching_expiry
 from fedflower.engines.grpc.codec import Packet
 from fedflower.engines.grpc.dialler import Dialler
 from fedflower.engines.grpc.identity import Identity
@@ -79,9 +79,10 @@ def serve(
     dialling = submit(dialler.run())
     try:
         dialling.add_done_callback(lambda _: job_queue.jobs.put(None))
-        while job := job_queue.jobs.get():
-            _work(job, job_queue, handle, say)
-            del job  # an idle node need not hold a model
+        with watching_expiry(credentials, say):
+            while job := job_queue.jobs.get():
+                _work(job, job_queue, handle, say)
+                del job  # an idle node need not hold a model
         dialling.result()
     except Refusal:
         wait([dialling], protocol.PARTING_SECONDS)
