@@ -6,15 +6,16 @@ python docs/generate.py
 from pathlib import Path
 
 from fedflower.cli.options import metavar
-from fedflower.config.settings import FIELDS
+from fedflower.config.settings import FIELDS, RECORDED
 
 ROOT = Path(__file__).parent.parent
+OFFERED = {key: field for key, field in FIELDS.items() if key not in RECORDED}
 
 
 def table() -> str:
     """Return a row for each setting."""
     rows = ["", "| Key | Value | Default | Meaning |", "|---|---|---|---|"]
-    for key, field in FIELDS.items():
+    for key, field in OFFERED.items():
         default = "" if field.default is None else f"`{field.default}`"
         kind = metavar(field.annotation).replace("|", ", ")
         rows.append(f"| `{key}` | {kind} | {default} | {field.description} |")
@@ -25,7 +26,7 @@ def generated() -> dict[Path, str]:
     """Return each file's text, in which all that follows one line is written anew."""
     tails = {
         "docs/settings.md": ("<!-- The rest is written by docs/generate.py. -->", table()),
-        "pyproject.toml": ('preset = ""', "\n".join(f'{key} = ""' for key in FIELDS)),
+        "pyproject.toml": ('preset = ""', "\n".join(f'{key} = ""' for key in OFFERED)),
     }
     return {
         ROOT / name: f"{(ROOT / name).read_text().partition(line)[0]}{line}\n{tail}\n"

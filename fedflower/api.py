@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from fedflower.config.resolution import normalise, resolve
+from fedflower.config.resolution import normalise, refuse_recorded, resolve
 from fedflower.config.settings import Settings
 from fedflower.core.files import absolute
 from fedflower.engines.fallback import with_available_engine
@@ -42,6 +42,7 @@ def run(
     RunError
         Training could not go on. The run folder keeps its last good checkpoint.
     """
+    refuse_recorded(settings)
     return _simulate(resolve(settings, config), None, verbose, quiet)
 
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import click
 
-from fedflower.config.resolution import key_of, preset_names
-from fedflower.config.settings import FIELDS
+from fedflower.config.resolution import key_of, preset_names, refuse_recorded
+from fedflower.config.settings import FIELDS, RECORDED
 from fedflower.errors import InputError, setting_error
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -20,7 +20,7 @@ def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F]
     """Add a flag for each setting. Values stay text: the settings read and check them."""
 
     def decorate(command: F) -> F:
-        for key in reversed(list(keys)):
+        for key in reversed([key for key in keys if key not in RECORDED]):
             field = FIELDS[key]
             text = field.description or ""
             if defaults and field.default is not None:
@@ -90,6 +90,7 @@ def with_unknown(
         if key_of(key) == "preset":
             key, value = "preset", "+".join(filter(None, [given.get("preset"), value]))
         given[key] = value
+    refuse_recorded(given)
     return given
 
 

@@ -10,7 +10,15 @@ import charset_normalizer
 
 from fedflower.config import defaults
 from fedflower.config.paths import run_folder_of
-from fedflower.config.settings import ALTERNATIVES, FIELDS, UNSET, Layer, Settings, overlay
+from fedflower.config.settings import (
+    ALTERNATIVES,
+    FIELDS,
+    RECORDED,
+    UNSET,
+    Layer,
+    Settings,
+    overlay,
+)
 from fedflower.core.files import absolute
 from fedflower.errors import InputError, choose_from, nearest, setting_error, shortened
 
@@ -97,11 +105,19 @@ def _require_plain(name: str, value: object) -> None:
             raise setting_error(name, item, "it holds a NUL character; remove that.")
 
 
+def refuse_recorded(given: dict[str, object]) -> None:
+    """Refuse a flag or an argument for what only a run's own folder may set."""
+    for name, value in given.items():
+        if key_of(name) in RECORDED:
+            advice = "a new run reads its files by today's rules, and a resume by its own; omit it."
+            raise setting_error(name, value, advice)
+
+
 def read_file(path: Path) -> dict[str, object]:
     """Read a file of settings."""
     values = read_toml(path, "config")
     try:
-        return normalise(values)
+        return normalise({key: values[key] for key in values if key not in RECORDED})
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -30,6 +30,7 @@ from fedflower.config.paths import (
 from fedflower.config.privacy import mechanism_of, require_private
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
+from fedflower.core.version import READER
 from fedflower.errors import InputError, choose_from, setting_error
 
 Value = bool | int | float | str
@@ -42,6 +43,8 @@ ALTERNATIVES = (
     ("server-steps", "server-epochs"),
     ("fraction-train", "clients-per-round"),
 )
+# A run's config.toml records these. A new run takes them from no flag and no file.
+RECORDED = ("format", "data-reader")
 USUAL_ATTACKERS = 0.2
 MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
 
@@ -123,7 +126,7 @@ class DataSettings(_Part):
         "refuse", "Whether unreadable images stop the run, or are listed and left out."
     )
     data_reader: Annotated[int, PARTITION | CLIENT] = _setting(
-        2, "How your own files are read; 1 is for runs whose config.toml lacks this.", ge=1, le=2
+        READER, "The version of the rules by which the run reads its files.", ge=1, le=READER
     )
     classes: Annotated[str | None, SERVER] = _setting(
         None, "For a cloud with dataset none: the classes, as cat,dog."

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fedflower.core import files
 from fedflower.errors import InputError
+from fedflower.runs import migrate
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -52,13 +53,14 @@ class Checkpoints:
         arrays = {f"model/{name}": array for name, array in checkpoint.model.items()}
         arrays |= {f"memory/{name}": array for name, array in checkpoint.memory.items()}
         about = {
+            "format": str(migrate.FORMAT),
             "round": str(checkpoint.round),
             "data": checkpoint.data,
             "settings": json.dumps(checkpoint.settings),
             "order": json.dumps(list(arrays)),  # safetensors sorts, and memory follows the model
             "sha256": checksum(arrays),
         }
-        self._path.mkdir(exist_ok=True)
+        files.make_folder(self._path)
         files.replace(self._file(checkpoint.round), safetensors.numpy.save(arrays, about))
         rounds = [each for each in self.rounds() if each <= checkpoint.round]
         for server_round in rounds[:-keep] if keep else ():
@@ -82,6 +84,7 @@ class Checkpoints:
             {name.removeprefix(kind): a for name, a in arrays.items() if name.startswith(kind)}
             for kind in ("model/", "memory/")
         )
+        settings = migrate.settings(settings, migrate.format_of(about, path))
         return Checkpoint(server_round, model, memory, about.get("data", ""), settings)
 
     def latest(self, warn: Callable[[str], None], *, expected: bool) -> Checkpoint | None:

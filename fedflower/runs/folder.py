@@ -9,19 +9,17 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import numpy as np
 import safetensors.numpy
 import tomli_w
 
 from fedflower.config.settings import Settings
 from fedflower.core import files
-from fedflower.errors import InputError, setting_error
+from fedflower.errors import setting_error
 from fedflower.runs.checkpoints import Arrays, Checkpoints
 from fedflower.runs.deployment import DEPLOYMENT
+from fedflower.runs.migrate import FORMAT
 from fedflower.runs.result import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, STATUS, SUMMARY
-
-LOCK = ".lock"
 
 
 class RunFolder:
@@ -37,8 +35,10 @@ class RunFolder:
         """Make the folder for a new run. One that holds anything is refused."""
         try:
             path = Path(settings.out) if settings.out else _fresh_path(settings.dataset)
-            path.mkdir(parents=True, exist_ok=True)
+            files.make_folder(path)
             require_empty(path)
+            with contextlib.suppress(PermissionError):  # in another user's, its files are private
+                path.chmod(0o700)
         except OSError as error:
             advice = f"cannot make this folder ({error.strerror}); choose another."
             raise setting_error("out", settings.out or "runs", advice) from None
@@ -51,21 +51,15 @@ class RunFolder:
     @contextlib.contextmanager
     def open(cls, path: Path) -> Iterator["RunFolder"]:
         """Take the folder's lock, which the system frees if this process dies."""
-        lock = filelock.FileLock(path / LOCK)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"{path} is in use by another fedflower process.") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {path} ({error.strerror}).") from None
-        try:
+        with files.locked(path, wait=False):
+            for written in (path, path / CHECKPOINTS):
+                files.remove_partials(written)
             yield cls(path)
-        finally:
-            lock.release()
 
     def write_setup(self, settings: Settings, partition: bytes) -> None:
         """Record the settings and the partition."""
-        files.replace(self.path / CONFIG, tomli_w.dumps(settings.as_config()).encode())
+        config = {"format": FORMAT} | settings.as_config()
+        files.replace(self.path / CONFIG, tomli_w.dumps(config).encode())
         files.replace(self.path / PARTITION, partition)
 
     def has_begun(self) -> bool:
@@ -102,7 +96,7 @@ class RunFolder:
     def write_snapshot(self, server_round: int, name: str, model: Arrays) -> None:
         """Keep a model from within a round under ``snapshots/``."""
         folder = self.path / "snapshots" / f"round-{server_round:06d}"
-        folder.mkdir(parents=True, exist_ok=True)
+        files.make_folder(folder)
         contiguous = {key: np.array(array, order="C") for key, array in model.items()}
         files.replace(folder / f"{name}.safetensors", safetensors.numpy.save(contiguous))
 
@@ -126,8 +120,8 @@ def _fresh_path(dataset: str) -> Path:
     name = re.sub(r"[^\w-]+", "-", Path(dataset).stem) + time.strftime("-%Y%m%d-%H%M%S")
     for attempt in itertools.count(1):
         path = Path("runs", name if attempt == 1 else f"{name}-{attempt}").absolute()
-        path.parent.mkdir(exist_ok=True)
+        files.make_folder(path.parent)
         with contextlib.suppress(FileExistsError):
-            path.mkdir()
+            files.make_folder(path, exist_ok=False)
             break
     return path

@@ -55,11 +55,11 @@ class SavedModel:
         self.device, given = pick_device(self.settings.device), run.summary["input"]
         self.classes: list[str] = run.summary["classes"]
         self.shape: Shape = tuple(given["shape"])
-        self.pixel_range: PixelRange | None = given.get("range") and tuple(given["range"])
+        self.pixel_range: PixelRange | None = given["range"] and tuple(given["range"])
         self._views = Views(tuple(given["mean"]), tuple(given["std"]), mirror=False)
         self.round = server_round
         if server_round is None:
-            self.round = run.summary.get("best_round") or run.summary["round"]
+            self.round = run.summary["best_round"] or run.summary["round"]
         with torch.random.fork_rng(devices=[]):  # the caller's own draws stay as they were
             self._model = self._built(read_weights(run, server_round))
 

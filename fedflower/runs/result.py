@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fedflower.core.files import Record, absolute, read_lines
 from fedflower.errors import InputError, listed
+from fedflower.runs import migrate
 
 if TYPE_CHECKING:
     import torch
 
-FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 MODEL, PARTITION, CHECKPOINTS = "model.safetensors", "partition.npz", "checkpoints"
 REPORT, BASELINE, INIT = "report.html", "labels-only", "init.safetensors"
@@ -55,7 +55,7 @@ class Run:
     def load(cls, path: str | Path) -> "Run":
         """Read the run in a folder, finished or not."""
         folder = absolute(path)
-        saved_settings(folder)
+        require_run(folder)
         metrics = read_lines(folder / METRICS)
         summary = _summary(folder)
         has_ended = summary.get("status", "running") != "running" or not metrics
@@ -98,8 +98,8 @@ def client_mean(line: Record, metric: str) -> float | None:
     return sum(each / len(numbers) for each in numbers) if numbers else None
 
 
-def saved_settings(folder: Path) -> Path:
-    """Return a run's settings file, after checking that this version can open the run."""
+def require_run(folder: Path) -> None:
+    """Refuse a folder that holds no run, or one of a later format."""
     if (folder / STATUS).is_file() and not (folder / CONFIG).is_file():
         raise InputError(
             f"{folder} holds only a status: its run never began, or is a Flower app's, which "
@@ -107,12 +107,7 @@ def saved_settings(folder: Path) -> Path:
         )
     if not (folder / CONFIG).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {CONFIG}.")
-    written = _summary(folder).get("format", FORMAT)
-    if written != FORMAT:
-        raise InputError(
-            f"{folder} has format {written}, and this fedflower reads format {FORMAT}. Upgrade it."
-        )
-    return folder / CONFIG
+    _summary(folder)
 
 
 def _summary(folder: Path) -> Record:
@@ -121,4 +116,6 @@ def _summary(folder: Path) -> Record:
         summary = json.loads((folder / SUMMARY).read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
-    return summary if isinstance(summary, dict) else {}
+    if not isinstance(summary, dict):
+        return {}
+    return migrate.summary(summary, migrate.format_of(summary, folder))

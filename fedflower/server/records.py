@@ -12,7 +12,7 @@ from fedflower.core.version import __version__
 from fedflower.experiment.components import Experiment
 from fedflower.faults.injector import STRAGGLED
 from fedflower.learning.evaluation import Evaluation
-from fedflower.runs.result import FORMAT
+from fedflower.runs.migrate import FORMAT
 from fedflower.runs.weights import CHECKSUM, model_checksum
 from fedflower.server.setup import Server
 from fedflower.strategies import messaging, tier

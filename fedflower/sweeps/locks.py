@@ -6,8 +6,8 @@ from pathlib import Path
 
 import filelock
 
+from fedflower.core.files import LOCK
 from fedflower.errors import InputError
-from fedflower.runs.folder import LOCK
 
 
 @contextlib.contextmanager

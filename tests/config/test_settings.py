@@ -6,7 +6,7 @@ import pytest
 from fedflower import InputError
 from fedflower.config.paths import NAMED_SETS
 from fedflower.config.resolution import preset_names, resolve
-from fedflower.config.settings import FIELDS
+from fedflower.config.settings import FIELDS, RECORDED
 from fedflower.data.loading import DATASETS
 from fedflower.experiment.allocation import allocate
 from tests.helpers import ROOT
@@ -24,7 +24,7 @@ def test_later_wins():
 
 def test_flowers_run_config_declares_every_key_and_overrides_no_preset():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
-    assert declared == dict.fromkeys(["preset", *FIELDS], "")
+    assert declared == dict.fromkeys({"preset", *FIELDS} - {*RECORDED}, "")
     assert resolve(declared | {"preset": "mnist"}) == resolve({"preset": "mnist"})
 
 

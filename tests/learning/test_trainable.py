@@ -119,7 +119,7 @@ def test_a_run_that_sent_whole_models_resumes_so_with_its_momentum():
     tiny_run(model="nets.py:frozen", send_frozen="yes", rounds=3, out="a")
     shutil.copytree("a", "b")
     config = tomllib.loads(Path("b/config.toml").read_text())
-    new = ("send-frozen", "trainable", "resize", "optimizer")
+    new = ("format", "send-frozen", "trainable", "resize", "optimizer")
     Path("b/config.toml").write_text(tomli_w.dumps({k: config[k] for k in config if k not in new}))
     Path("b/checkpoints/round-000003.safetensors").unlink()
     assert Checkpoints(Path("b/checkpoints")).load(2).memory["momentum"].any()

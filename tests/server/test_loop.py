@@ -114,7 +114,7 @@ def test_the_run_folder_holds_the_result_and_repeats_the_run():
         *("checkpoints", "model.safetensors", "summary.json"),
     }
     summary = json.loads((run.path / "summary.json").read_text())
-    assert (summary["format"], summary["status"], summary["device"]) == (1, "completed", "cpu")
+    assert (summary["format"], summary["status"], summary["device"]) == (2, "completed", "cpu")
     assert summary["accuracy"] == run.accuracy == run.metrics[-1]["accuracy"]
     assert [line["round"] for line in run.metrics] == [1, 2, 3, 4]
     assert np.load(run.path / "partition.npz")["edge"].tolist() == [0, 0, 0, 1, 1, 1]

@@ -118,8 +118,8 @@ def test_what_is_no_run_of_this_format_is_refused():
     with pytest.raises(InputError, match="not a run folder"):
         resumed()
     tiny_run(out="a", rounds=1)
-    Path("a/summary.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(InputError, match="format 2"):
+    Path("a/summary.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(InputError, match="format 3"):
         resumed()
 
 

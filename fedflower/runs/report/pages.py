@@ -7,7 +7,6 @@ from typing import Any
 
 import jinja2
 
-from fedflower.config.resolution import read_file
 from fedflower.config.settings import FIELDS, UNSET, Tag, Value, tagged
 from fedflower.core import class_metrics
 from fedflower.errors import InputError, plain
@@ -15,7 +14,8 @@ from fedflower.runs.deployment import ACCOMPLICES, DEPLOYMENT, Deployment
 from fedflower.runs.preview import Preview
 from fedflower.runs.privacy import shown_epsilon
 from fedflower.runs.report import charts, clients, progress, templates
-from fedflower.runs.result import BASELINE, CONFIG, Run, saved_settings
+from fedflower.runs.result import BASELINE, CONFIG, Run
+from fedflower.runs.settings import saved_settings
 
 MAIN_SETTINGS = ("dataset", "model", "method", "num-labels", "clients", "edges", "rounds", "seed")
 MOST_NOTES, MOST_IN_A_LABEL, MOST_CLASSES = 8, 4, 50
@@ -44,14 +44,9 @@ def page_for(runs: Sequence[Run]) -> bytes:
 
 def settings_of(run: Run) -> dict[str, Value]:
     """Return a run's settings. What its version did not know has the default."""
-    saved: dict[str, Any] = read_file(saved_settings(run.path))
+    saved: dict[str, Any] = saved_settings(run.path)
     unset = dict.fromkeys(("local-steps", "server-steps", "fraction-train"))
-    values = (
-        {key: field.default for key, field in FIELDS.items() if key != "out"}
-        | unset
-        | {"data-reader": 1}
-        | saved
-    )
+    values = {key: field.default for key, field in FIELDS.items() if key != "out"} | unset | saved
     if (run.path / DEPLOYMENT).exists():  # its engine setting had no effect
         values["engine"] = "deployed"
     return {key: UNSET if value is None else value for key, value in values.items()}

@@ -8,11 +8,14 @@ import pytest
 from PIL import Image
 
 import fedflower
+from fedflower.callbacks.terminal import Terminal
 from fedflower.cli.main import main
+from fedflower.config.resolution import resolve
 from fedflower.data.files.own import load_own
 from fedflower.data.files.reading import Reading
+from fedflower.launch import Launcher
 from tests.data.samples import noise, write_tree
-from tests.helpers import tiny_run
+from tests.helpers import TINY
 
 
 def deep(root):
@@ -50,9 +53,12 @@ def splits(root):
 def test_a_released_run_resumes_evaluates_and_predicts(tmp_path, write, fingerprint, capsys):
     path = write(tmp_path / "d")
     assert load_own(path, Reading(data_reader=1)).fingerprint[:16] == fingerprint
-    run = tiny_run(dataset=path, data_reader=1, method="supervised", clients=2, model="logistic")
+    given = {"dataset": path, "data_reader": 1, "method": "supervised", "clients": 2}
+    settings = resolve(TINY | given | {"model": "logistic", "engine": "in-process"})
+    launcher = Launcher(settings, Terminal(quiet=True), "in-process", None)
+    run = launcher.run(launcher.engine())
     config = run.path / "config.toml"
-    config.write_text(re.sub(r"data-reader = 1\n", "", config.read_text()))
+    config.write_text(re.sub(r"(format = 2|data-reader = 1)\n", "", config.read_text()))
     main(["evaluate", str(run.path)])
     assert f"accuracy {run.accuracy:.2%}" in capsys.readouterr().out
     assert fedflower.resume(run.path, rounds=5, quiet=True).summary["data"] == run.summary["data"]
