@@ -61,8 +61,7 @@ def resume(
     if deployment := Deployment.load(folder):
         if deployment.listen is None:
             raise InputError(f"{folder} ran on a SuperLink. To go on, repeat its flwr run command.")
-        given = changes | {"out": folder}
-        return deploy(given, None, deployment.listen, deployment.certs, quiet=quiet)
+        return _serve(settings, folder, deployment.listen, deployment.certs, quiet)
     return _simulate(settings, folder, verbose, quiet, normalise(changes))
 
 
@@ -75,14 +74,28 @@ def deploy(
     quiet: bool,
 ) -> Run:
     """Be the cloud of a deployment over gRPC. This serves the commands, and is not public."""
-    resolve(given, config)  # so that a wrong key is refused at once
+    settings = resolve(given, config)  # first, so that a wrong key is refused at once
+    telemetry.switch_off_reporting()
+    from fedflower.deployment.cloud import cloud_settings
+
+    return _serve(*cloud_settings(settings), listen, certs, quiet)
+
+
+def _serve(
+    settings: Settings, resumed: Path | None, listen: str, certs: str | None, quiet: bool
+) -> Run:
     telemetry.switch_off_reporting()
     from fedflower import launch
     from fedflower.callbacks.terminal import Terminal
     from fedflower.deployment.grpc_cloud import serve_cloud
 
     terminal = Terminal(quiet=quiet, is_log=True)
-    return serve_cloud(launch.cloud(given, config, terminal), listen, certs, terminal.say)
+
+    def say(text: str) -> None:
+        warning = text.removeprefix("Warning: ")
+        (terminal.say if warning == text else terminal.warn)(warning)
+
+    return serve_cloud(launch.cloud(settings, resumed, terminal), listen, certs, say)
 
 
 def _simulate(

@@ -47,7 +47,7 @@ def query(message: Message, context: Context) -> Message:
     """Check that this deployed client fits the run, and say who it is and how much it holds."""
     client_id = _client_id(message, context)
     deployed = deployed_client(
-        run_spec.text_of(message) or "", client_id or 0, context.node_config, looks_again=True
+        run_spec.text_of(message) or "", client_id or 0, context.node_config, takes_new_files=True
     )
     known = client_id is not None or "data" in context.node_config
     registration = Registration(

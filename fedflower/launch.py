@@ -1,6 +1,5 @@
 """Putting a run together: its server, its callbacks, its engine and its folder."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from fedflower import client_app
@@ -14,7 +13,7 @@ from fedflower.callbacks.run_files import Checkpointing, MetricsFile, SummaryFil
 from fedflower.callbacks.status import StatusFile
 from fedflower.callbacks.terminal import Terminal
 from fedflower.config.settings import Settings
-from fedflower.deployment.cloud import Cloud, cloud_settings
+from fedflower.deployment.cloud import Cloud
 from fedflower.deployment.cloud_data import allocate_at_cloud
 from fedflower.engines.launch import launch
 from fedflower.errors import FedflowerError
@@ -117,8 +116,7 @@ class Launcher:
         return run.accuracy
 
 
-def cloud(given: Mapping[str, object], config: str | Path | None, terminal: Terminal) -> Cloud:
-    """Return the cloud of a new deployed run; or, where ``out`` holds one, of the rest of that."""
-    settings, resumed = cloud_settings(given, config)
+def cloud(settings: Settings, resumed: Path | None, terminal: Terminal) -> Cloud:
+    """Return the cloud of a new deployed run, or of the rest of the run in ``resumed``."""
     launcher = Launcher(settings, terminal, "deployed", resumed)
     return Cloud(launcher.server, launcher.run, launcher.status_file.status, resumed)

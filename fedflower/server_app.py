@@ -8,6 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedflower import launch
 from fedflower.callbacks.terminal import Terminal
 from fedflower.config.resolution import resolve
+from fedflower.deployment.cloud import cloud_settings
 from fedflower.deployment.superlink import run_on_superlink
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.engines.internals.flower_messages import is_flower_simulation
@@ -25,7 +26,8 @@ def main(grid: Grid, context: Context) -> None:
     terminal = Terminal()
     try:
         if not (is_flower_simulation(grid) or type(grid) is InProcessGrid):
-            run_on_superlink(launch.cloud(context.run_config, None, terminal), grid, terminal.say)
+            settings, resumed = cloud_settings(resolve(context.run_config))
+            run_on_superlink(launch.cloud(settings, resumed, terminal), grid, terminal.say)
             return
         launcher = launch.Launcher(resolve(context.run_config), terminal, "flwr run")
         if launcher.server.needs_clients:

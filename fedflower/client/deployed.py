@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from fedflower.data.dataset import UNLABELLED, Dataset
 from fedflower.data.files.changes import state_of
 from fedflower.data.files.own import load_share
 from fedflower.data.partition.indices import Partition
-from fedflower.errors import InputError, setting_error, timed
+from fedflower.errors import InputError, RunError, setting_error, timed
 from fedflower.experiment.allocation import all_labelled, allocate, reading_of
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
@@ -31,34 +31,49 @@ class DeployedClient(NamedTuple):
     size: int | None
 
 
-_loaded: dict[
-    tuple[object, ...], str
-] = {}  # the state of the files that each client was built from
-_refused: set[str] = set()
+class _Loader:
+    """Keeps a client in step with its files. ``build`` reads them as they are at that moment."""
+
+    def __init__(self, build: Callable[[], DeployedClient], data: str, labels: str) -> None:
+        self._build, self._paths = build, (data, labels)
+        self._loaded_files = self._tried_files = state_of(data, labels)
+        self._client: DeployedClient | None = build()
+
+    def current(self, *, takes_new_files: bool) -> DeployedClient:
+        """Return a client that holds no file that has since been deleted or changed."""
+        files = state_of(*self._paths)
+        if not self._loaded_files <= files:
+            self._client = None
+        if self._client is None or (takes_new_files and files != self._tried_files):
+            self._tried_files = files
+            try:
+                self._client, self._loaded_files = self._build(), files
+            except InputError as error:
+                if self._client is None:
+                    raise RunError(f"cannot load the changed files: {error}") from None
+                _warn(f"cannot load the new files, so training goes on without them: {error}")
+        return self._client
+
+
+_loaders: dict[int, tuple[object, _Loader]] = {}  # by client id, with what each was made for
 
 
 def deployed_client(
-    text: str, client_id: int, node_config: Mapping[str, Value], *, looks_again: bool = False
+    text: str, client_id: int, node_config: Mapping[str, Value], *, takes_new_files: bool = False
 ) -> DeployedClient:
     """Return the client that a run spec asks for, or raise ``InputError`` if it does not fit.
 
-    With ``looks_again``, it takes in any change to its files. One that it cannot use, such as a
-    half-copied image, leaves it with what it had.
+    Once a file has been deleted or changed, the files are loaded again; if that fails, it raises
+    ``RunError`` until they are mended. Files that were only added wait for ``takes_new_files``,
+    and for as long as one of them, such as a half-copied image, cannot be used.
     """
-    own = tuple((key, node_config[key]) for key in tagged(Tag.NODE) if key in node_config)
+    local = {key: node_config[key] for key in tagged(Tag.NODE) if key in node_config}
     data, labels = (str(node_config.get(key, "")) for key in ("data", "labels"))
-    key = text, client_id, data, own
-    if key not in _loaded:
-        _build(*key, state := state_of(data, labels))
-        _loaded[key] = state
-    elif looks_again and (state := state_of(data, labels)) not in (_loaded[key], *_refused):
-        try:
-            _build(*key, state)
-            _loaded[key] = state
-        except InputError as error:
-            _refused.add(state)
-            _warn(f"the files have changed, and the earlier ones are used on, since {error}")
-    return _build(*key, _loaded[key])
+    purpose, loader = _loaders.get(client_id, (None, None))
+    if loader is None or purpose != (text, data, local):
+        loader = _Loader(functools.partial(_build, text, client_id, data, local), data, labels)
+        _loaders[client_id] = (text, data, local), loader
+    return loader.current(takes_new_files=takes_new_files)
 
 
 def digest_of(weights: Weights) -> str:
@@ -67,12 +82,9 @@ def digest_of(weights: Weights) -> str:
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 
-@functools.lru_cache(maxsize=1)
-def _build(
-    text: str, client_id: int, data: str, own: tuple[tuple[str, Value], ...], _state: str
-) -> DeployedClient:
+def _build(text: str, client_id: int, data: str, local: Mapping[str, Value]) -> DeployedClient:
     spec = run_spec.read(text)
-    settings = spec.settings_for(Tag.CLIENT if data else Tag.CLIENT | Tag.PARTITION, dict(own))
+    settings = spec.settings_for(Tag.CLIENT if data else Tag.CLIENT | Tag.PARTITION, local)
     if not 0 <= client_id < (most := settings.client_limits[1]):
         advice = f"the cloud has max-clients = {most}, so ids end at {most - 1}."
         raise setting_error("client-id", client_id, advice)

@@ -1,14 +1,13 @@
 """What the cloud of a deployment does by either route: check, send the run spec, and train."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from flwr.serverapp import Grid
 
 from fedflower.client import run_spec
 from fedflower.client.deployed import digest_of
-from fedflower.config.resolution import normalise, resolve
 from fedflower.config.settings import Settings
 from fedflower.deployment.following import FollowMembership
 from fedflower.deployment.membership import Membership, Nodes
@@ -16,24 +15,22 @@ from fedflower.errors import setting_error
 from fedflower.runs.deployment import Deployment, Registration
 from fedflower.runs.folder import require_empty
 from fedflower.runs.result import CONFIG, Run
-from fedflower.runs.settings import resumed_settings
+from fedflower.runs.settings import resumed_settings, run_settings
 from fedflower.runs.status import Status
 from fedflower.server.callback import Callback
 from fedflower.server.loop import Engine
 from fedflower.server.setup import Server
 
 
-def cloud_settings(
-    given: Mapping[str, object], config: str | Path | None
-) -> tuple[Settings, Path | None]:
+def cloud_settings(settings: Settings) -> tuple[Settings, Path | None]:
     """Return a deployed run's settings, and the folder to resume if ``out`` holds such a run."""
-    settings, resumed = _with_a_share_for_each(resolve(given, config)), None
+    settings, resumed = _with_a_share_for_each(settings), None
     out = Path(settings.out) if settings.out else None
     if out and (out / CONFIG).exists() and Deployment.load(out):
-        stated = settings.model_dump(by_alias=True, exclude_unset=True, exclude={"out"})
+        stated = {key: value for key, value in settings.given.items() if key != "out"}
         if settings.max_clients and "clients" in stated:  # it may have been raised since
-            stated["clients"] = resolve({}, out / CONFIG).clients
-        settings, resumed = resumed_settings(out, normalise(stated), repeats_allowed=True), out
+            stated["clients"] = run_settings(out, {}).clients
+        settings, resumed = resumed_settings(out, stated, repeats_allowed=True), out
     elif out and out.is_dir():
         require_empty(out)  # now, and not once everybody has joined
     values = settings.as_config()

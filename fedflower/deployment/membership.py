@@ -15,6 +15,11 @@ POLL_SECONDS, REMINDER_SECONDS, NAMES_SHOWN = 0.2, 10.0, 8
 SETTLE_SECONDS = 3.0  # longer than a node pauses between two attempts to dial
 MOVE_SECONDS = 0.3
 REJOIN_SECONDS = 120.0  # after which a resumed run goes on with those who are there
+CAUSES = {
+    AWAY: "did not join (start them)",
+    "loading": "still loading data",
+    "busy": "still at earlier work",
+}
 
 Shortage = Callable[[tier.Topology], str | None]
 
@@ -185,7 +190,14 @@ class Membership:
         )
 
     def _absent(self, ids: set[int], present: int) -> str:
-        names = ", ".join(f"client-{k}" for k in sorted(ids)[:NAMES_SHOWN]) or "others"
-        names += f" and {len(ids) - NAMES_SHOWN:,} more" * (len(ids) > NAMES_SHOWN)
-        lower = f", or set min-clients = {present} to begin without them" * bool(present)
-        return f"{names} did not join, and {self._least} clients are needed. Start them{lower}"
+        """Say who is missing at the start, and why."""
+        by_cause: dict[str, list[str]] = {}
+        for name in (f"client-{k}" for k in sorted(ids)):
+            state = self._sidelined[name].state if name in self._sidelined else AWAY
+            by_cause.setdefault(CAUSES.get(state, "cannot take part"), []).append(name)
+        parts = [f"{present} of {self._least} clients are ready"]
+        for cause, names in by_cause.items():
+            more = f" and {len(names) - NAMES_SHOWN:,} more" if names[NAMES_SHOWN:] else ""
+            parts.append(f"{', '.join(names[:NAMES_SHOWN])}{more} {cause}")
+        advice = f". Set min-clients = {present} to begin without the others" if present else ""
+        return "; ".join(parts) + advice

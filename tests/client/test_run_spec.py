@@ -41,7 +41,7 @@ def read(monkeypatch):
 
 @pytest.mark.parametrize("own_files", [False, True])
 def test_a_deployed_client_reads_no_setting_that_stays_at_the_cloud(own_files, read):
-    cloud = launch.cloud(LIGHT | {"fraction_evaluate": 1}, None, Terminal(quiet=True))
+    cloud = launch.cloud(resolve(LIGHT | {"fraction_evaluate": 1}), None, Terminal(quiet=True))
     InProcessGrid(client_app.app, 0)  # so that this process may build messages
     config = {"data": photos(Path("own"), **{"0": 0, "unlabelled": 99})} if own_files else {}
     host = ClientHost(Identity("client", 0), client_app.app, config)
@@ -50,7 +50,7 @@ def test_a_deployed_client_reads_no_setting_that_stays_at_the_cloud(own_files, r
         "brief": cloud.run_spec.record(),
     }
     content["config"] = ConfigRecord({"gradient-in-edge-round": 1})
-    deployed._build.cache_clear()
+    deployed._loaders.clear()
     read.clear()
     for kind in ("query", "train", "evaluate"):
         assert host.answer(Message(RecordDict(content), 2, kind)).has_content()
@@ -71,11 +71,7 @@ def test_a_deployed_edge_reads_no_setting_that_stays_at_the_cloud(read):
 
 def test_no_path_of_the_clouds_is_sent():
     given = {"data_dir": "data", "out": "run", "callbacks": "tensorboard"}
-    sent = launch.cloud(LIGHT | given, None, Terminal(quiet=True)).run_spec.record()["json"]
+    sent = launch.cloud(resolve(LIGHT | given), None, Terminal(quiet=True)).run_spec.record()[
+        "json"
+    ]
     assert str(Path.cwd()) not in sent
-
-
-@pytest.mark.parametrize(("given", "version"), [({}, 1), ({"optimizer": "adamw"}, 2)])
-def test_a_node_of_version_1_is_shut_out_only_where_it_would_train_otherwise(given, version):
-    cloud = launch.cloud(LIGHT | given, None, Terminal(quiet=True))
-    assert cloud.run_spec.record()["version"] == version

@@ -1,21 +1,24 @@
 """Changes of membership and untrusted replies, with a thread for each node."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 import fedflower
 from fedflower import RunError
-from fedflower.client.run_spec import marked
+from fedflower.client.deployed import deployed_client
+from fedflower.client.run_spec import marked, text_of
 from fedflower.data.files import images
 from fedflower.deployment import membership
+from fedflower.deployment.discovery import Sidelined
 from fedflower.deployment.membership import Census, Membership
 from fedflower.runs.deployment import Registration
 from fedflower.runs.status import Status
 from fedflower.strategies import tier
 from tests.deployment import threads
-from tests.deployment.test_runs import photos
+from tests.deployment.test_runs import answer, photos, told
 from tests.deployment.threads import deployed
 from tests.ports import free_port
 
@@ -42,14 +45,13 @@ THEIRS = {"app": "theirs.py:app"}
 @pytest.fixture(autouse=True)
 def _warm(monkeypatch):
     Path("theirs.py").write_text(APP)
-    threads.remember_all_devices(monkeypatch)
     monkeypatch.setattr(membership, "SETTLE_SECONDS", 0.5)
 
 
 def test_three_of_four_start_whichever_is_missing_and_else_the_advice_says_how():
     port = free_port()
     nodes = [threads.client(k, port, **THEIRS) for k in (0, 2, 3)]
-    with pytest.raises(RunError, match=r"client-1 did not join.*set min-clients = 3"):
+    with pytest.raises(RunError, match=r"client-1 did not join.*Set min-clients = 3"):
         threads.cloud(port, deadline=4, out="a").result(60)
     run = threads.cloud(port, min_clients=3, out="a", fraction_train=1).result(60)
     assert [node.result(30) for node in nodes] == [None] * 3
@@ -85,7 +87,68 @@ class Camera:
     )
     assert [line["participants"][-1]["examples"] for line in run.metrics] == [6, 7, 7]
     assert decoded.count(Path("a/dark/0.png").absolute()) == 1
-    assert "the earlier ones are used on" in capsys.readouterr().err
+    assert "training goes on without them" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "size"),
+    [
+        (lambda: Path("a/0/1.png").unlink(), 5),
+        (lambda: shutil.rmtree("a"), None),
+        (lambda: Path("a").rename("elsewhere"), None),
+        (lambda: shutil.rmtree("a/0"), None),
+        (lambda: Path("a/0/1.png").write_bytes(b""), None),
+        (lambda: (Path("a/0/1.png").unlink(), Path("a/0/half.jpg").touch()), None),
+    ],
+    ids=["an image", "the folder", "moved", "emptied", "wiped", "beside a bad file"],
+)
+def test_a_client_never_trains_on_a_deleted_image_even_within_a_round(change, size):
+    config, text = {"data": photos("a", **{"0": 0})}, text_of(told())
+    assert deployed_client(text, 0, config).size == 6
+    change()
+    if size:
+        assert deployed_client(text, 0, config).size == size
+        return
+    for kind in ("train", "evaluate", "query"):
+        with pytest.raises(RunError, match="cannot load the changed files"):
+            answer(told(kind), **config)
+    shutil.rmtree("a", ignore_errors=True)
+    photos("a", 3, **{"0": 9})
+    assert deployed_client(text, 0, config).size == 3
+
+
+def test_a_run_goes_on_without_a_client_whose_folder_is_deleted():
+    Path("eraser.py").write_text("""
+import shutil
+class Eraser:
+    def on_round_end(self, run, metrics):
+        shutil.rmtree("b", ignore_errors=True)
+""")
+    given = {"dataset": photos("cloud", dark=0, red=220), "method": "supervised", "rounds": 3}
+    configs = [{"data": photos(name, dark=0)} for name in "ab"]
+    run = deployed([None] * 2, configs, **given, fraction_train=1, callbacks="eraser.py:Eraser")
+    trained = ["client-1" in {x["party"] for x in line["participants"]} for line in run.metrics]
+    assert trained == [True, False, False]
+
+
+def test_the_cloud_tells_clients_that_are_absent_from_those_that_are_not_ready():
+    class Nodes:
+        real_edges = False
+
+        def census(self):
+            others = {"client-1": Sidelined("loading"), "client-2": Sidelined("unfit", "no labels")}
+            return Census([Registration(0, 0, 5)], others)
+
+    def reason(clients):
+        with pytest.raises(RunError) as error:
+            Membership(Nodes(), (clients, clients), 0.1, print, Status()).gather(lambda _: None)
+        return str(error.value)
+
+    assert reason(2) == (
+        "After deadline = 0.1 s, 1 of 2 clients are ready; client-1 still loading data. "
+        "Set min-clients = 1 to begin without the others."
+    )
+    assert "client-2 cannot take part; client-3 did not join (start them)" in reason(4)
 
 
 def test_a_client_that_hangs_costs_one_deadline():

@@ -65,7 +65,7 @@ def test_a_late_start_a_newcomer_failover_and_a_resume(fleet):
     fleet.edge(0), fleet.edge(1)
     fleet.hears("is listening", "edge-0")  # or the client would rightly take its second parent
     fleet.client(1, [0, 1], LIGHT)
-    fleet.until(lambda: "set min-clients = 1" in (fleet.status().get("detail") or ""))
+    fleet.until(lambda: "Set min-clients = 1" in (fleet.status().get("detail") or ""))
     fleet.shows("client-1", edge="edge-0")
     fleet.client(3, [1, 0], LIGHT)
     fleet.until(lambda: placed() == {1: 0, 3: 1})

@@ -1,5 +1,6 @@
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import fedflower
 from fedflower import InputError, RunError, client_app, launch, server_app
 from fedflower.callbacks.terminal import Terminal
 from fedflower.client import run_spec
+from fedflower.config.resolution import resolve
 from fedflower.deployment.client_host import ClientHost
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.in_process import InProcessGrid
@@ -24,11 +26,6 @@ from tests.ports import free_port
 
 FLOWER = "flwr.serverapp.strategy"
 ACCOUNT = ("participants", "abstained", "dropped", "aggregations", "bytes", "accuracy")
-
-
-@pytest.fixture(autouse=True)
-def _warm(monkeypatch):
-    threads.remember_all_devices(monkeypatch)
 
 
 def account(run):
@@ -48,7 +45,7 @@ def photos(folder, count=6, **classes):
 
 def told(message_type="query", change=dict, **settings):
     """Return the first message of a cloud with these settings."""
-    cloud = launch.cloud(LIGHT | settings, None, Terminal(quiet=True))
+    cloud = launch.cloud(resolve(LIGHT | settings), None, Terminal(quiet=True))
     InProcessGrid(client_app.app, 0)
     record = cloud.run_spec.model_copy(
         update={"settings": change(cloud.run_spec.settings)}
@@ -185,6 +182,36 @@ def test_a_finished_run_resumes_for_more_rounds_where_it_listened():
         threads.cloud(port, out=run.path, clients=2, lr=0.5, lr_schedule="constant").result(30)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "supervised"},
+        {"baseline": "no", "method": "alternate"},
+        {"strategy": "grouped", "cloud_momentum": 0},
+        {"min_clients": 2, "max_clients": 3},
+        {"clients_per_round": 1, "edges": 1, "fraction_train": None},
+    ],
+    ids=str,
+)
+def test_a_resume_and_a_repeated_command_keep_a_deployed_runs_settings(settings):
+    def saved():
+        return tomllib.loads(Path("a/config.toml").read_text()) | {"rounds": None}
+
+    port = free_port()
+    given = {"clients": 2, "out": "a"} | settings
+    clients = range(settings.get("max_clients", 2))
+    nodes = [threads.client(k, port) for k in clients]
+    threads.cloud(port, **given, rounds=1).result(60)
+    first = saved()
+    for rounds, go_on in (
+        (2, lambda: fedflower.resume("a", rounds=2, quiet=True)),
+        (3, lambda: threads.cloud(port, **given, rounds=3).result(60)),
+    ):
+        assert not any(node.result(30) for node in nodes)
+        nodes = [threads.client(k, port) for k in clients]
+        assert (len(go_on().metrics), saved()) == (rounds, first)
+
+
 def test_a_stray_edge_does_not_drive_out_the_clients_at_the_cloud():
     port = free_port()
     cloud, stray = threads.cloud(port, clients=2), threads.edge(0, port, free_port())
@@ -267,7 +294,7 @@ def test_other_classes_missing_labels_and_another_version_are_refused():
 
 def test_attacks_are_refused_in_a_deployment():
     with pytest.raises(InputError, match="this is for simulation"):
-        told(attack="nan", fraction_attackers=0.5)
+        threads.cloud(free_port(), attack="nan", fraction_attackers=0.5).result(30)
 
 
 class SuperNodes(InProcessGrid):

@@ -1,12 +1,10 @@
 """A whole deployment in one process: real gRPC on loopback, with a thread for each node."""
 
-import functools
 import threading
 
 from flwr.clientapp import ClientApp
 
 from fedflower import api, client_app
-from fedflower.client import deployed as deployed_client
 from fedflower.deployment.client_host import ClientHost
 from fedflower.deployment.discovery import is_query, registration_reply
 from fedflower.deployment.edge import serve_edge
@@ -43,13 +41,6 @@ def client(number, parent, app=None, **config):
 
     return in_thread(
         serve, parent, who, None, answer, patience=PATIENCE, is_between_rounds=is_query
-    )
-
-
-def remember_all_devices(monkeypatch):
-    """A process keeps one client warm, and here it plays several."""
-    monkeypatch.setattr(
-        deployed_client, "_build", functools.cache(deployed_client._build.__wrapped__)
     )
 
 
