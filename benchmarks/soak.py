@@ -1,21 +1,22 @@
 """A deployment under seeded kills, freezes, joins and leaves, as real processes with TLS.
 
-python benchmarks/soak.py [--rounds 300] [--faults 100] [--seed 0]
+python benchmarks/soak.py [--rounds 300] [--faults 100] [--seed 0] [--out DIR]
 
 3 edges and 12 clients, each of which lists all edges as parents. At two thirds of the rounds, one
 edge is lost for good. The cloud is killed only in the first third. Clients host a NumPy app, so
-that 16 processes fit on a small machine.
+that 16 processes fit on a small machine. Each node's log, and faults.log, stay in the folder that
+it prints.
 """
 
 import argparse
 import json
+import math
 import random
 import signal
 import socket
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -55,6 +56,7 @@ class Fleet:
     def __init__(self, folder: Path, rounds: int) -> None:
         self.folder, self.running = folder, dict[str, psutil.Popen]()
         self.due: dict[str, tuple[float, Callable[[str], None]]] = {}
+        self.disturbed: list[tuple[float, str]] = []  # when a node was stopped or frozen
         top, *ports = _free_ports(1 + EDGES)
         limits = f"--edges {EDGES} --min-clients 6 --max-clients {CLIENTS} --rounds {rounds}"
         self._commands = {"cloud": f"cloud --listen {top} --out run {limits} {SETTINGS}"}
@@ -69,15 +71,23 @@ class Fleet:
 
     def start(self, name: str) -> None:
         """Start a node."""
+        self._log(f"start {name}")
         self.running[name] = self._run(name, f"{self._commands[name]} --certs certs/{name}")
 
     def stop(self, name: str, how: signal.Signals = signal.SIGKILL) -> None:
         """End a node."""
+        self.disturbed.append((self._log(f"{how.name} {name}"), name))
         self.running[name].send_signal(how)
         self.running.pop(name).wait()
 
+    def freeze(self, name: str) -> None:
+        """Suspend a node."""
+        self.disturbed.append((self._log(f"freeze {name}"), name))
+        self.running[name].suspend()
+
     def thaw(self, name: str) -> None:
         """Let a frozen node go on."""
+        self._log(f"thaw {name}")
         self.running[name].resume()
 
     def lines(self) -> list[dict]:  # type: ignore[type-arg]
@@ -89,6 +99,11 @@ class Fleet:
         """Return an edge's clients in the last round that are not themselves in trouble."""
         names = {each["party"] for each in self.lines()[-1]["participants"] if each["tier"] == edge}
         return [name for name in names if name in self.running and name not in self.due]
+
+    def _log(self, event: str) -> float:
+        with (self.folder / "faults.log").open("a") as log:
+            print(time.strftime("%Y-%m-%d %H:%M:%S"), event, file=log)
+        return time.time()
 
     def _run(self, name: str, command: str) -> psutil.Popen:
         with (self.folder / f"{name}.log").open("a") as log:
@@ -122,7 +137,7 @@ def inject(fleet: Fleet, kind: str, rng: random.Random, lost: set[str]) -> str |
         fleet.stop(name)
         fleet.due[name] = time.time() + rng.uniform(1, 8), fleet.start
     else:
-        fleet.running[name].suspend()
+        fleet.freeze(name)
         fleet.due[name] = (
             time.time() + rng.uniform(*(10, 14) if role == "edge" else (1, 10)),
             fleet.thaw,
@@ -188,48 +203,68 @@ def report(
     is_whole = [line["round"] for line in lines] == [*range(1, rounds + 1)]
     print(f"every round once: {is_whole}; lost rounds: {sum(x['lost'] for x in lines)}")
     print(f"clients that counted twice: {twice}; exit codes: {dict(Counter(codes.values()))}")
-    for kind in ("kill edge", "freeze edge"):
-        waits = [
-            _back_at_work(fleet, name, when) - when
-            for each, when, _, names in deaths
-            for name in (names if each == kind else ())
-        ]
-        if waits:
-            each = f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
-            each += f"; {sum(wait >= 10 for wait in waits)} of {len(waits)} took 10 s or more"
-            print(f"{kind}: its clients train again after {each}")
+    stranded = sum(_report_failover(fleet, kind, deaths) for kind in ("kill edge", "freeze edge"))
     for role in ("cloud", "edge", "client"):
         own = max((each for (name, _), each in memory.items() if name.startswith(role)), key=len)
         (first, before), (last, after) = own[min(10, len(own) // 2)], own[-1]
         print(f"longest-lived {role}: {before:.0f} MB in round {first}, {after:.0f} in {last}")
-    if not is_whole or twice or any(codes.values()):
+    if not is_whole or twice or stranded or any(codes.values()):
         sys.exit(1)
+
+
+def _report_failover(
+    fleet: Fleet, kind: str, deaths: list[tuple[str, float, int, list[str]]]
+) -> int:
+    """Print how soon the clients of lost edges trained again, and return how many never did.
+
+    A client that the soak itself stopped or froze before that says nothing about failover.
+    """
+    waits, interrupted, stranded = [], 0, 0
+    for each, death, server_round, names in deaths:
+        for name in names if each == kind else ():
+            back = _back_at_work(fleet, name, death)
+            if any(who == name and death <= when < back for when, who in fleet.disturbed):
+                interrupted += 1
+            elif math.isinf(back):
+                stranded += 1
+                print(f"{name} never trained again after round {server_round}; see {name}.log")
+            else:
+                waits.append(back - death)
+    if waits:
+        print(
+            f"{kind}: its clients train again after median {statistics.median(waits):.1f} s, "
+            f"longest {max(waits):.1f} s; {sum(wait >= 10 for wait in waits)} of {len(waits)} "
+            "took 10 s or more"
+        )
+    print(f"{kind}: {stranded} never trained again; the soak stopped {interrupted} more first")
+    return stranded
 
 
 def _back_at_work(fleet: Fleet, name: str, death: float) -> float:
     """Return when a client first trained after its edge's death, beyond a message on its way."""
     rows = (fleet.folder / f"trained-{name.partition('-')[2]}").read_text().splitlines()
     times = (float(row.split()[0]) for row in rows)
-    return next((each for each in times if each > death + 0.05), float("inf"))
+    return next((each for each in times if each > death + 0.05), math.inf)
 
 
 def main() -> None:
-    """Run the soak in a temporary folder, or in ``--keep``."""
+    """Run the soak in a new folder."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--keep", type=Path, help="a new folder for the logs and the run")
+    parser.add_argument("--out", type=Path, help="a new folder for the logs; unset: under runs/")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        (folder := arguments.keep or Path(scratch)).mkdir(exist_ok=True)
-        fleet = Fleet(folder.absolute(), arguments.rounds)
-        try:
-            soak(fleet, arguments.rounds, arguments.faults, arguments.seed)
-        finally:
-            for process in fleet.running.values():
-                if process.poll() is None:
-                    process.kill()
+    folder = (arguments.out or Path("runs", time.strftime("soak-%Y%m%d-%H%M%S"))).absolute()
+    folder.mkdir(parents=True)
+    print(f"Logs: {folder}", flush=True)
+    fleet = Fleet(folder, arguments.rounds)
+    try:
+        soak(fleet, arguments.rounds, arguments.faults, arguments.seed)
+    finally:
+        for process in fleet.running.values():
+            if process.poll() is None:
+                process.kill()
 
 
 if __name__ == "__main__":

@@ -187,7 +187,7 @@ def test_a_finished_run_resumes_for_more_rounds_where_it_listened():
     [
         {"method": "supervised"},
         {"baseline": "no", "method": "alternate"},
-        {"strategy": "grouped", "cloud_momentum": 0},
+        {"strategy": "grouped", "cloud_momentum": 0, "fraction_train": 1},
         {"min_clients": 2, "max_clients": 3},
         {"clients_per_round": 1, "edges": 1, "fraction_train": None},
     ],
