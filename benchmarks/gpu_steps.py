@@ -20,10 +20,9 @@ from fedflower.core import registry
 from fedflower.data.builtin.digits import digits
 from fedflower.data.dataset import Split
 from fedflower.learning.augment.views import RandomViews
-from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
+from fedflower.learning.devices import Precision, Weights, load_weights, to_device, weights_of
 from fedflower.learning.evaluation import evaluate, logits_of
 from fedflower.learning.models import MODELS, build_model, norms
-from fedflower.learning.precision import Precision
 from fedflower.learning.training import Recipe, train
 from fedflower.methods import METHODS
 from fedflower.methods.base import LocalData

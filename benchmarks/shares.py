@@ -35,7 +35,7 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
         (training, "train"),
         (ClientTrainer, "_objective"),  # which makes the pseudo-labels, and any features
         (_Sums, "statistics"),
-        (GaussianMixture, "update_server"),
+        (GaussianMixture, "update_server_state"),
         (FrozenFeatures, "__call__"),
     ],
     "evaluation": [(ServerTrainer, "evaluate")],

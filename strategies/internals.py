@@ -7,8 +7,7 @@ from typing import Any
 from flwr.app import Array
 from flwr.clientapp import mod
 from flwr.serverapp import Grid
-from flwr.serverapp import strategy as flower
-from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, QFedAvg, Strategy
+from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
 
 SUPERLINK_NODE_ID = 1
@@ -86,16 +85,6 @@ def is_optimiser(strategy: object) -> bool:
 def only_averages(strategy: object) -> bool:
     """Tell whether, as far as is known, the strategy adds neither a step nor noise."""
     return not is_optimiser(strategy) and unwrapped(strategy) is strategy
-
-
-def accounted_for(strategy: object) -> tuple[str, ...]:
-    """Return the attributes that change between rounds, but need no saving by their owner."""
-    inner = unwrapped(strategy)
-    names: tuple[str, ...] = (*SAMPLING, *MOMENTS) if is_optimiser(strategy) else SAMPLING
-    if inner is not strategy and type(inner) in vars(flower).values():
-        names += ("strategy",)
-    keeps_model = isinstance(strategy, QFedAvg) or not only_averages(strategy)
-    return (*names, "current_arrays") if keeps_model else names
 
 
 def forget_model(strategy: object) -> None:

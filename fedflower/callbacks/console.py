@@ -170,7 +170,7 @@ def topology(experiment: Experiment, kind: str) -> Tree:
     tree = Tree(Text(f"{cloud}, {settings.strategy if kind == 'flat' else settings.cloud_rule}"))
     known = np.zeros(len(experiment.dataset.train), bool)
     known[partition.labelled] = True
-    if experiment.method.clients_have_all_labels:
+    if experiment.method.supervised:
         known = experiment.dataset.train.labels != UNLABELLED
 
     present = (

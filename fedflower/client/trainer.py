@@ -1,6 +1,5 @@
 """What a client does with a model. Nothing that this keeps between messages affects a result."""
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from fedflower.learning.devices import Weights, out_of_memory_advice, to_device
 from fedflower.learning.evaluation import evaluate, logits_of
 from fedflower.learning.objectives import Objective, PseudoLabels
 from fedflower.methods.base import LocalData
+from fedflower.methods.hooks import ClientHooks
 
 RESIDENT_BYTES = 2**30
 
@@ -45,7 +45,7 @@ class ClientTrainer:
     @out_of_memory_advice()
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self.learner = experiment, Learner(experiment, is_client=True)
-        self._route = self.learner.training
+        self._pipeline = self.learner.training
         self._resident: dict[int, LocalData] = {}
         self._room = RESIDENT_BYTES
         flips = flips_labels(experiment.settings.attack)
@@ -76,8 +76,8 @@ class ClientTrainer:
             rng = stream(experiment.settings.seed, "backdoor", client_id)
             images, labels = experiment.backdoor.poisoned(images, labels, unlabelled.images, rng)
         return LocalData(
-            unlabelled=self._route.samples(unlabelled.images, 1),
-            labelled=self._route.samples(images, 1),
+            unlabelled=self._pipeline.samples(unlabelled.images, 1),
+            labelled=self._pipeline.samples(images, 1),
             labels=to_device(labels, experiment.device),
             relabel=self._flipped if client_id in self._label_flippers else None,
         )
@@ -85,44 +85,39 @@ class ClientTrainer:
     @out_of_memory_advice()
     def train(self, task: Task, edge_round: int, proximal_mu: float = 0.0) -> Trained:
         """Train in one edge round. The weights are views, which last until the next call."""
-        experiment, settings, model = self._experiment, self._experiment.settings, self._route.model
+        experiment, settings = self._experiment, self._experiment.settings
         rng = stream(settings.seed, "client", task.server_round, edge_round, task.client_id)
-        objective = self._objective(task, rng)
+        hooks, objective = self._receive(task, rng)
         recipe = experiment.recipe(
             steps=settings.local_steps, epochs=settings.local_epochs, proximal_mu=proximal_mu
         )
         rate = experiment.rate(task.server_round, edge_round, settings.edge_rounds)
-        metrics = training.train(model, objective, recipe, rng, rate)
-        metrics["num-examples"] = weight = experiment.method.weight(objective)
-        statistics, state = (
-            (objective.statistics(model), objective.state()) if weight else ({}, None)
-        )
-        weights = self.learner.weights(copy=False)
-        return Trained(weights, metrics, statistics, state, objective.pseudo_labels())
+        result = hooks.train(objective, recipe, rng, rate)
+        return Trained(self.learner.weights(copy=False), *result)
 
     @out_of_memory_advice()
     def gradient(self, task: Task) -> Weights:
         """Return the gradient of the client's loss on all its data, for diagnostics."""
         settings = self._experiment.settings
         rng = stream(settings.seed, "client gradient", task.server_round, task.client_id)
-        objective = self._objective(task, rng)
-        return training.gradient(self._route.model, objective, settings.batch_size, rng)
+        _, objective = self._receive(task, rng)
+        return training.gradient(self._pipeline.model, objective, settings.batch_size, rng)
 
     @out_of_memory_advice()
     def evaluate(self, weights: Weights, client_id: int) -> dict[str, float]:
         """Evaluate ``weights`` on the client's share of the test split, which may be empty."""
-        experiment, route = self._experiment, self.learner.evaluation
+        experiment, pipeline = self._experiment, self.learner.evaluation
         share = experiment.evaluation_split.take(experiment.evaluation_shares[client_id])
         if not len(share):
             return {"num-examples": 0}
         self.learner.load(weights)
-        logits = logits_of(route.model, route.samples(share.images, 1), route.views.plain)
+        logits = logits_of(pipeline.model, pipeline.samples(share.images, 1), pipeline.views.plain)
         result = evaluate(logits, to_device(share.labels, experiment.device))
         return {"num-examples": len(share), "accuracy": result.accuracy, "loss": result.loss}
 
-    def _objective(self, task: Task, rng: np.random.Generator) -> Objective:
+    def _receive(self, task: Task, rng: np.random.Generator) -> tuple[ClientHooks, Objective]:
         self.learner.load(task.weights)
-        data = dataclasses.replace(
-            self.local_data(task.client_id), broadcast=task.broadcast, state=task.state
+        hooks = ClientHooks(
+            self._experiment.method, self._pipeline.model, task.broadcast, task.state
         )
-        return self._experiment.method.objective(self._route.model, data, self._route.views, rng)
+        return hooks, hooks.objective(self.local_data(task.client_id), self._pipeline.views, rng)

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from fedflower.config.settings import Settings
-from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.data.dataset import UNLABELLED, Dataset, Indices
@@ -30,8 +29,7 @@ from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.optimizers import build_optimizer
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
-from fedflower.methods import METHODS
-from fedflower.methods.plugins import method_plugin
+from fedflower.methods import build_method
 from fedflower.runs.deployment import Deployment
 
 Allocate = Callable[[Settings], tuple[Settings, Dataset, Partition]]
@@ -51,15 +49,10 @@ class Experiment:
         given = self.start.settings(given) if self.start else given
         # What needs no data is checked first, since data may take a download or a decode.
         self.device = pick_device(given.device)
-        if is_plugin(given.method):
-            self.method = method_plugin(given.method)
-            if flips_labels(given.attack) and self.method.uses_unlabelled:
-                advice = (
-                    "the method makes its own pseudo-labels, which cannot be flipped from here."
-                )
-                raise setting_error("attack", given.attack, advice)
-        else:
-            self.method = registry.build("method", given.method, METHODS)
+        self.method = build_method(given.method)
+        if is_plugin(given.method) and flips_labels(given.attack) and self.method.uses_unlabelled:
+            advice = "the method makes its own pseudo-labels, which cannot be flipped from here."
+            raise setting_error("attack", given.attack, advice)
         if self.method.works_on_features and given.attack not in ("none", "label-flip"):
             advice = f"{given.method} uses no client's update, so only label-flip can reach it."
             raise setting_error("attack", given.attack, advice)
@@ -84,9 +77,7 @@ class Experiment:
             advice = f"target is the number of a class, from 0 to {len(data.classes) - 1}."
             raise setting_error("attack", settings.attack, advice)
         self.clients_train = (
-            self.method.uses_unlabelled
-            or self.method.clients_have_all_labels
-            or settings.labels_at == "clients"
+            self.method.uses_unlabelled or self.method.supervised or settings.labels_at == "clients"
         )
         self.views = views(data)
         self.evaluation_split = self.partition.evaluation_split(data)
@@ -118,7 +109,7 @@ class Experiment:
     def samples_of(self, client_id: int) -> tuple[Indices, Indices]:
         """Return a client's unlabelled samples, and those whose labels it is meant to have."""
         held = self.partition.clients[client_id]
-        if self.method.clients_have_all_labels:
+        if self.method.supervised:
             known = self.dataset.train.labels[held] != UNLABELLED
         else:
             known = np.isin(held, self.partition.labelled)
@@ -162,7 +153,7 @@ class Experiment:
 
     def _require_labels(self) -> None:
         settings = self.settings
-        if self.method.clients_have_all_labels:
+        if self.method.supervised:
             return
         if not settings.num_labels:
             advice = f"{settings.method} learns the classes from labels; give one or more for each."

@@ -15,17 +15,17 @@ from fedflower.core.seeds import stream
 from fedflower.data.dataset import AnyImages
 from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
-from fedflower.learning import training
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
 from fedflower.learning.features import FrozenFeatures
 from fedflower.learning.models.trainable import frozen_names
 from fedflower.learning.samples import Samples, samples_on
 from fedflower.methods.base import LocalData, Method
+from fedflower.methods.hooks import ClientHooks
 
 
 @dataclass(frozen=True)
-class Route:
+class InputPipeline:
     """From 8-bit images to logits: through the whole model, or from kept features to its head.
 
     ``samples`` takes the images, and how many threads it may use.
@@ -42,7 +42,7 @@ class _AsTheyAre(Views):
 
 
 class Learner:
-    """The model, with a route for ``training`` and one for ``evaluation``.
+    """The model, with a pipeline for ``training`` and one for ``evaluation``.
 
     A client needs a timm model's weights only if some of them do not travel.
     """
@@ -57,11 +57,11 @@ class Learner:
             self.frozen -= self._not_really_frozen()
         self._guarded = is_plugin(settings.model) or is_plugin(settings.method)
         self._sums = self._frozen_sums()
-        self.training = self.evaluation = Route(
+        self.training = self.evaluation = InputPipeline(
             lambda images, _: samples_on(images, experiment.device), experiment.views, self.model
         )
         if features := self._features():
-            self.evaluation = Route(features, _AsTheyAre((), (), False), features.head)
+            self.evaluation = InputPipeline(features, _AsTheyAre((), (), False), features.head)
             is_same = type(experiment.views) is Views and features.stands_in_training
             if experiment.method.works_on_features or (is_same and not is_plugin(settings.method)):
                 self.training = self.evaluation
@@ -96,7 +96,7 @@ class Learner:
             for name, tensor in self.model.state_dict().items()
         }
 
-    def travelling(self, whole: Weights) -> Weights:
+    def shared_weights(self, whole: Weights) -> Weights:
         """Return a whole model without its frozen arrays, which must be this node's."""
         if self._digest_of(whole) != self.digest:
             advice = "its frozen part is not the one that the run was trained with. Restore the"
@@ -146,7 +146,8 @@ class Learner:
         data = LocalData(images, images, torch.arange(2, device=device))
         method = experiment.method if is_plugin(experiment.settings.method) else Method()
         with contextlib.suppress(Exception):  # the run itself reports it, with its cause
-            objective = method.objective(trial, data, experiment.views, rng)
-            training.train(trial, objective, experiment.recipe(steps=3, batch_size=2), rng)
+            hooks = ClientHooks(method, trial, {}, {})
+            objective = hooks.objective(data, experiment.views, rng)
+            hooks.train(objective, experiment.recipe(steps=3, batch_size=2), rng)
         ours, theirs = self.model.state_dict(), trial.state_dict()
         return {name for name in self.frozen if not torch.equal(ours[name], theirs[name])}

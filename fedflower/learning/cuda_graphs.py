@@ -16,10 +16,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedflower.learning.devices import tensors_of, to_device
+from fedflower.learning.devices import Precision, autocast, tensors_of, to_device
 from fedflower.learning.objectives import Batch, LossFunction, Outcome
 from fedflower.learning.optimizers import LocalSGD, StepOptions
-from fedflower.learning.precision import Precision, autocast
 
 MOST_GRAPHS = 8  # for one model; a client's data gives rise to two or three
 _graph_safe = {each for each in vars(nn).values() if isinstance(each, type)}

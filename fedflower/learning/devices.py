@@ -1,16 +1,18 @@
-"""Choosing the device, and moving arrays to and from it."""
+"""Choosing the device and its precision, and moving arrays to and from it."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from numpy.typing import NDArray
 
 from fedflower.errors import RunError, setting_error
 
 Weights = dict[str, NDArray[Any]]
+Precision = Literal["auto", "float32", "bfloat16"]
 
 # torch keeps pinned memory for good, so an array as large as a data set goes without.
 MOST_PINNED_BYTES = 2**25
@@ -31,6 +33,37 @@ def pick_device(name: str) -> torch.device:
             "device", name, "torch finds no such GPU on this machine; use cpu or auto."
         )
     return torch.device(name)
+
+
+def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[object]:
+    """Return the context for forward passes. ``auto`` is bfloat16 on a CUDA GPU that has it."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "float32" or (precision == "auto" and not native):
+        return nullcontext()
+    if device.type == "cuda" and not native:
+        raise setting_error(
+            "precision", precision, "this GPU has no bfloat16; use auto or float32."
+        )
+    # A cached cast would outlive a CUDA graph's capture, and one made without gradients
+    # would cut a later pass off from the weights.
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+@contextmanager
+def repeatable(device: torch.device, rng: Generator) -> Iterator[None]:
+    """Seed the generator that dropout draws from, and keep cuDNN to a fixed order of sums."""
+    seed = int(rng.integers(2**63))
+    if device.type == "cpu":
+        # torch.manual_seed formats a stack trace for each kind of GPU that has not started.
+        torch.default_generator.manual_seed(seed)
+        yield
+        return
+    torch.manual_seed(seed)
+    before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.deterministic = before
 
 
 @contextmanager

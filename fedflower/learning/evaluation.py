@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from torch.nn import functional
 from fedflower.core.class_metrics import class_metrics
 from fedflower.core.files import Record
 from fedflower.data.dataset import Indices
-from fedflower.learning.logits import as_logits
 from fedflower.learning.samples import Samples, values_in_one
 
 BATCH = 256
@@ -77,3 +77,12 @@ def evaluate(logits: Tensor, labels: Tensor) -> Evaluation:
     cells = (labels * classes + logits.argmax(dim=1)).cpu().numpy()
     confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
     return Evaluation(functional.cross_entropy(logits, labels).item(), confusion)
+
+
+def as_logits(output: Any) -> Tensor:
+    """Return a tensor as it is, the ``logits`` of a dict or an object, or a tuple's first entry."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output)
+    output = getattr(output, "logits", output)
+    logits: Tensor = output[0] if isinstance(output, tuple | list) and output else output
+    return logits

@@ -17,7 +17,7 @@ from fedflower.core.seeds import stream
 from fedflower.data.dataset import AnyImages, Images, Shape
 from fedflower.data.files.cache import cache_dir
 from fedflower.learning.devices import to_device
-from fedflower.learning.logits import as_logits
+from fedflower.learning.evaluation import as_logits
 from fedflower.learning.models.trainable import head_of
 
 # Every batch is filled up to this size. A kernel's order of sums follows the batch's shape, so

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.data.dataset import Indices
-from fedflower.learning.devices import Weights, to_device
-from fedflower.learning.logits import as_logits
+from fedflower.learning.devices import to_device
+from fedflower.learning.evaluation import as_logits
 from fedflower.learning.samples import Samples
 
 Batch = tuple[Tensor, ...]
@@ -25,6 +25,7 @@ Draws = Sequence[float | Tensor]
 Outcome = tuple[Tensor, Tensor | None]  # the loss, and any pseudo-labels that it made
 PseudoLabels = tuple[Tensor, Tensor]  # positions among a client's unlabelled images, and classes
 LossFunction = Callable[[nn.Module, Batch, Draws], Outcome]
+RandomView = Callable[[Tensor, Generator], Tensor]
 MASKED = -1  # in place of a pseudo-label that is not confident enough
 
 
@@ -32,17 +33,10 @@ class Objective(ABC):
     """A loss over ``images``, the set that a client or the server trains on. It may be empty.
 
     A subclass gives ``inputs``, and either ``loss`` or a ``loss_function``. With the latter, its
-    steps can be replayed as a CUDA graph.
+    steps can be replayed as a CUDA graph, which never calls ``loss``.
     """
 
     images: Samples
-    _is_pure = False
-
-    def __init_subclass__(cls) -> None:
-        # An inherited loss function says nothing about a loss that was written after it.
-        names = {"loss", "loss_function"}
-        last = next(vars(each) for each in cls.__mro__ if vars(each).keys() & names)
-        cls._is_pure = "loss_function" in last
 
     @property
     def size(self) -> int:
@@ -62,7 +56,7 @@ class Objective(ABC):
     def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
         """Return the loss on some rows of ``inputs``."""
         if (function := self.loss_function()) is None:
-            raise NotImplementedError(f"{type(self).__name__} has neither loss nor loss_function")
+            raise NotImplementedError("an objective needs either loss or loss_function")
         loss, labels = function(model, batch, self.draws(rng))
         self.record_pseudo_labels(labels)
         return loss
@@ -71,10 +65,6 @@ class Objective(ABC):
         """Return the loss as a pure function, if it has that form."""
         return None
 
-    def replayable(self) -> LossFunction | None:
-        """Return the loss function, if it is all that ``loss`` computes."""
-        return self.loss_function() if self._is_pure else None
-
     def draws(self, rng: Generator) -> tuple[float, ...]:
         """Return the random numbers that the loss function takes in one step."""
         return ()
@@ -82,19 +72,8 @@ class Objective(ABC):
     def record_pseudo_labels(self, labels: Tensor | None) -> None:  # noqa: B027
         """Record the pseudo-labels that the loss function made in one step."""
 
-    def after_step(self, model: nn.Module, lr: float) -> None:  # noqa: B027
-        """Act after the optimiser's step, while the parameters still have their gradients."""
-
     def pseudo_labels(self) -> PseudoLabels | None:
         """Return the pseudo-labels that were trained on, if any were made."""
-        return None
-
-    def statistics(self, model: nn.Module) -> Weights:
-        """Return the sums to send up with the trained model."""
-        return {}
-
-    def state(self) -> Weights | None:
-        """Return what the client keeps for its next message; ``None`` keeps what it had."""
         return None
 
     def metrics(self) -> dict[str, float]:
@@ -113,13 +92,13 @@ class CrossEntropy(Objective):
 
     images: Samples
     labels: Tensor
-    view: Callable[[Tensor, Generator], Tensor]
+    view: RandomView
 
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
         """Return the views and their labels."""
         return self.view(self.images[index], rng), self.labels[index]
 
-    def loss_function(self) -> LossFunction:
+    def loss_function(self) -> LossFunction | None:
         """Return ``cross_entropy``."""
         return cross_entropy
 
@@ -173,7 +152,7 @@ class WithLabels(Objective):
 
     def loss_function(self) -> LossFunction | None:
         """Return the sum of the two loss functions, if each loss has one."""
-        labelled, unlabelled = self._labelled.replayable(), self._unlabelled.replayable()
+        labelled, unlabelled = self._labelled.loss_function(), self._unlabelled.loss_function()
         if not self._both:
             return labelled
         return Sum(labelled, unlabelled) if labelled and unlabelled else None
@@ -189,7 +168,3 @@ class WithLabels(Objective):
     def pseudo_labels(self) -> PseudoLabels | None:
         """Return the unlabelled loss's pseudo-labels."""
         return self._unlabelled.pseudo_labels()
-
-    def statistics(self, model: nn.Module) -> Weights:
-        """Return the unlabelled loss's statistics."""
-        return self._unlabelled.statistics(model)

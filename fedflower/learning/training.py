@@ -10,10 +10,9 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.learning import cuda_graphs
-from fedflower.learning.devices import Weights, to_device
+from fedflower.learning.devices import Precision, Weights, autocast, repeatable, to_device
 from fedflower.learning.objectives import Batch, Objective
 from fedflower.learning.optimizers import LocalSGD, MakeOptimizer, StepOptions
-from fedflower.learning.precision import Precision, autocast, repeatable
 from fedflower.learning.samples import values_in_one
 
 # Views are made for many steps at once, since each operation has a fixed cost for a call.
@@ -61,6 +60,7 @@ def train(
     recipe: Recipe,
     rng: Generator,
     rate: Callable[[float], float] = lambda _: 1.0,
+    on_step_end: Callable[[nn.Module, float], None] = lambda _model, _lr: None,
 ) -> dict[str, float]:
     """Take steps from a fresh optimiser, and return the metrics to report.
 
@@ -74,8 +74,10 @@ def train(
     total = torch.zeros((), device=device)
     with repeatable(device, rng):
         for number, batch in enumerate(batches(objective, steps, recipe.batch_size, rng)):
-            total += step(batch, lr := recipe.lr * rate(number / steps))
-            objective.after_step(model, lr)
+            lr = recipe.lr * rate(number / steps)
+            total += step(batch, lr)
+            with torch.no_grad():
+                on_step_end(model, lr)
     return {"steps": steps, "loss": total.item() / steps} | objective.metrics()
 
 
@@ -113,7 +115,7 @@ def _stepper(
 ) -> Callable[[Batch, float], Tensor]:
     """Return a function that takes one step on a batch at a learning rate, and gives the loss."""
     precision = autocast(recipe.precision, objective.images.device)
-    loss_function = objective.replayable()
+    loss_function = objective.loss_function()
     is_sgd = recipe.optimizer is LocalSGD
     if loss_function and is_sgd and cuda_graphs.can_replay(model, objective.images.device):
         replays = cuda_graphs.restart(model, recipe.options, recipe.precision)

@@ -19,7 +19,7 @@ from fedflower.methods.base import LocalData, Method
 from fedflower.methods.pseudo_labels import FixedPseudoLabels, weak_probabilities
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Adaptive(Method):
     """The method. ``balance`` is that of ``alternate``, and is not in the paper."""
 
@@ -31,9 +31,10 @@ class Adaptive(Method):
         if not 0 <= self.balance <= 1:
             raise ValueError("balance must be from 0 (off) to 1.")
 
-    def _unlabelled(
+    def unlabelled_objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
+        """Return the loss on the pseudo-labels that reach their class's threshold."""
         probabilities = weak_probabilities(model, data, views, rng)
         return AdaptivePseudoLabels(probabilities, data, views, self.balance)
 

@@ -1,18 +1,20 @@
 """The method seam: what a client minimises, and what a method keeps and sends beside the model."""
 
-from dataclasses import dataclass, field
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.devices import Weights
 from fedflower.learning.objectives import CrossEntropy, Objective, WithLabels
 from fedflower.learning.samples import Samples
 
+Tensors = dict[str, Tensor]
+Values = Mapping[str, Any]  # tensors, arrays or numbers, by name
 # For each statistic: its shape, and the least and the most that one client's values may be.
-Ranges = dict[str, tuple[tuple[int, ...], float, float]]
+Ranges = Mapping[str, tuple[Sequence[int], float, float]]
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,13 @@ class LocalData:
     """One client's samples, on its device. The unlabelled ones have no labels to look at.
 
     ``relabel`` has an entry for each class. A client with one learns ``relabel[target]`` in
-    place of every label and pseudo-label, as a label-flipping attacker does. ``broadcast`` came
-    with the model, and ``state`` is what the client kept from its last message.
+    place of every label and pseudo-label, as a label-flipping attacker does.
     """
 
     unlabelled: Samples
     labelled: Samples
     labels: Tensor
     relabel: Tensor | None = None
-    broadcast: Weights = field(default_factory=dict)
-    state: Weights = field(default_factory=dict)
 
     @property
     def targets(self) -> Tensor:
@@ -38,65 +37,95 @@ class LocalData:
 
 
 @dataclass(frozen=True)
-class ServerSide:
-    """What a method has at the server: the model, which it may change, and the labelled samples."""
+class MethodContext:
+    """What a method has at the server: the global model, which it may change, and the labels.
+
+    ``labelled`` returns the server's samples and their labels. The first call may compute features.
+    """
 
     model: nn.Module
-    labelled: Samples
-    labels: Tensor
-    clients: int
+    classes: int
+    labelled: Callable[[], tuple[Samples, Tensor]]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Method:
     """A way to train. The base class learns from whatever labels clients hold, and keeps nothing.
 
-    A method holds only its options. Its state goes in and comes out as arrays, which checkpoints
-    keep. With ``works_on_features``, its model is the linear head on a frozen backbone, and its
-    samples are that backbone's features.
+    Each message, and each hook at the server, gets a fresh copy of the method. An attribute
+    therefore lasts for one message, unless ``state_dict`` returns it.
     """
 
-    uses_unlabelled: ClassVar[bool] = False
-    clients_have_all_labels: ClassVar[bool] = False
-    works_on_features: ClassVar[bool] = False
+    supervised = False  # clients have a label for every image
+    uses_unlabelled = False
+    works_on_features = False  # its model is a linear head, and its samples a backbone's features
+
+    spec = ""  # the setting that named the method
+    context: MethodContext  # set for the hooks at the server
+
+    @property
+    def baseline(self) -> str:
+        """The spec of the same learner without unlabelled images."""
+        return "labels-only"
+
+    # At a client, in the order of the calls.
+
+    def load_state_dict(self, state: Tensors) -> None:
+        """Take back what ``state_dict`` returned after this client's last message."""
+
+    def on_train_start(self, model: nn.Module, broadcast: Tensors) -> None:
+        """Receive the model, and what the server broadcast with it."""
 
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        """Return the loss of a client that has just received ``model``."""
+        """Return the loss to minimise: cross-entropy on any labels, plus the unlabelled loss."""
         labelled = CrossEntropy(data.labelled, data.targets, views.weak)
         if not (self.uses_unlabelled and len(data.unlabelled)):
             return labelled
-        unlabelled = self._unlabelled(model, data, views, rng)
+        unlabelled = self.unlabelled_objective(model, data, views, rng)
         return WithLabels(unlabelled, labelled) if labelled.size else unlabelled
 
-    def weight(self, objective: Objective) -> float:
-        """Return how much a client's update counts at its edge. With 0, the client abstains."""
+    def unlabelled_objective(
+        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
+    ) -> Objective:
+        """Return the loss on the unlabelled images, of which the client has some."""
+        raise NotImplementedError("a method that uses unlabelled images must give their loss")
+
+    def on_step_end(self, model: nn.Module, lr: float) -> None:
+        """Act after the optimiser's step, with the gradients still there and autograd off."""
+
+    def aggregation_weight(self, objective: Objective) -> float:
+        """Return how much the client's update counts at its edge. With 0, the client abstains."""
         return objective.size
 
-    def statistic_ranges(self, model: nn.Module, classes: int) -> Ranges:
-        """Return the statistics that clients send up."""
+    def on_train_end(self, model: nn.Module) -> Values:
+        """Return the statistics to send up with the trained model."""
         return {}
 
-    def initial_server_state(self, server: ServerSide) -> Weights:
+    def state_dict(self) -> Values:
+        """Return what the client keeps for its next message."""
+        return {}
+
+    # At the server.
+
+    def statistic_ranges(self, model: nn.Module) -> Ranges:
+        """Declare the statistics that clients send up."""
+        return {}
+
+    def initial_server_state(self, model: nn.Module) -> Values:
         """Return the server's state for round 1."""
         return {}
 
-    def broadcast(self, state: Weights) -> Weights:
+    def broadcast(self, state: Tensors) -> Values:
         """Return what clients get of the server's state."""
         return state
 
-    def update_server(self, server: ServerSide, state: Weights, sums: Weights) -> Weights:
+    def update_server_state(self, state: Tensors, sums: Tensors, clients: int) -> Values:
         """Return the server's next state, from the sums of a cloud round's statistics."""
         return state
 
-    def _unlabelled(
-        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
-    ) -> Objective:
-        raise NotImplementedError(f"{type(self).__name__} has no loss for unlabelled images")
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class PseudoLabelling(Method):
     """A method that learns from the pseudo-labels whose confidence reaches ``threshold``."""
 

@@ -8,6 +8,7 @@ makes the pseudo-labels anew. With p = softmax(model(weak(x))), and no gradient 
 The mean is over the whole batch, not over the images that the mask keeps.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.logits import as_logits
+from fedflower.learning.evaluation import as_logits
 from fedflower.learning.objectives import (
     MASKED,
     Batch,
@@ -25,22 +26,33 @@ from fedflower.learning.objectives import (
     Objective,
     Outcome,
     PseudoLabels,
+    RandomView,
 )
 from fedflower.methods.base import LocalData, PseudoLabelling
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class FixMatch(PseudoLabelling):
-    """The method. It holds only its threshold, so it is also the pure loss function."""
+    """The method."""
+
+    def unlabelled_objective(
+        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
+    ) -> Objective:
+        """Return the loss on a weak view and an independent strong one."""
+        loss = ConsistencyLoss(self.threshold)
+        return OnlinePseudoLabels(loss, data, (views.weak, views.strong))
+
+
+@dataclass(frozen=True)
+class ConsistencyLoss:
+    """The pure loss function."""
+
+    threshold: float
 
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
         """Return the loss and the pseudo-labels, from one forward pass over both views."""
         weak, strong = as_logits(model(torch.cat(batch[:2]))).chunk(2)
         return self._masked_loss(weak, strong, *batch[2:])
-
-    def views_of(self, images: Tensor, views: Views, rng: Generator) -> Batch:
-        """Return a weak view and an independent strong one."""
-        return views.weak(images, rng), views.strong(images, rng)
 
     def _masked_loss(
         self, teacher: Tensor, student: Tensor, relabel: Tensor | None = None
@@ -52,39 +64,42 @@ class FixMatch(PseudoLabelling):
         losses = functional.cross_entropy(student.float(), labels, reduction="none")
         return (losses * mask).mean(), labels.where(mask, MASKED)
 
-    def _unlabelled(
-        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
-    ) -> Objective:
-        return _OnlinePseudoLabels(self, data, views)
 
+class OnlinePseudoLabels(Objective):
+    """A loss that makes pseudo-labels in each step, from some ``views`` of each image."""
 
-class _OnlinePseudoLabels(Objective):
-    def __init__(self, method: FixMatch, data: LocalData, views: Views) -> None:
-        self.images, self._method, self._views = data.unlabelled, method, views
+    def __init__(self, loss: LossFunction, data: LocalData, views: Sequence[RandomView]) -> None:
+        self.images, self._loss, self._views = data.unlabelled, loss, views
         self._relabel = data.relabel
         self._positions: list[Tensor] = []
         self._labels: list[Tensor] = []  # they stay on the device, so that no step waits for it
 
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
+        """Return the views."""
         self._positions.append(index)
-        views = self._method.views_of(self.images[index], self._views, rng)
+        images = self.images[index]
+        views = tuple(view(images, rng) for view in self._views)
         # A loss function holds no tensor, so any relabelling is one more input.
         return views if self._relabel is None else (*views, self._relabel.expand(len(index), -1))
 
     def loss_function(self) -> LossFunction:
-        return self._method
+        """Return the loss."""
+        return self._loss
 
     def record_pseudo_labels(self, labels: Tensor | None) -> None:
+        """Keep the pseudo-labels of one step."""
         if labels is not None:
             self._labels.append(labels.clone())  # a CUDA graph's next step would overwrite them
 
     def pseudo_labels(self) -> PseudoLabels | None:
+        """Return the confident pseudo-labels of all steps."""
         if not self._labels:
             return None
         positions, labels = torch.cat(self._positions), torch.cat(self._labels)
         return positions[labels != MASKED], labels[labels != MASKED]
 
     def metrics(self) -> dict[str, float]:
+        """Report the share of pseudo-labels that were confident."""
         if not self._labels:
             return {}
         labels = torch.cat(self._labels)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.logits import as_logits
+from fedflower.learning.evaluation import as_logits
 from fedflower.learning.objectives import Batch, Objective
 from fedflower.methods.adaptive import Adaptive, AdaptivePseudoLabels
 from fedflower.methods.base import LocalData
@@ -28,7 +28,7 @@ from fedflower.methods.pseudo_labels import weak_probabilities
 LEAST_WEIGHT = 1e-6  # a client that is sure of every image does not abstain
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class FL2(Adaptive):
     """The method. ``rho`` is the perturbation's size, and ``threshold`` picks the images for it."""
 
@@ -40,14 +40,15 @@ class FL2(Adaptive):
         if self.rho < 0 or not 0 <= self.threshold <= 1:
             raise ValueError("rho must be 0 or more, and threshold from 0 to 1.")
 
-    def weight(self, objective: Objective) -> float:
+    def aggregation_weight(self, objective: Objective) -> float:
         """Return 1 - tau. A client with only labelled images has no tau, and counts 1."""
         tau = objective.metrics().get("threshold", 0.0)
         return max(1 - tau, LEAST_WEIGHT) if objective.size else 0
 
-    def _unlabelled(
+    def unlabelled_objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
+        """Return the loss of ``adaptive`` with the sharpness-aware term."""
         return _SharpnessAware(self, weak_probabilities(model, data, views, rng), data, views)
 
 
@@ -72,6 +73,9 @@ class _SharpnessAware(AdaptivePseudoLabels):
 
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
         return *super().inputs(index, rng), self._sure[index]
+
+    def loss_function(self) -> None:
+        return None  # the loss reads a value back from the device, so no CUDA graph can replay it
 
     def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
         strong, labels, sure = batch

@@ -17,23 +17,21 @@ variance on its diagonal. The head assumes no class shares, so a rare class is n
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.devices import Weights
 from fedflower.learning.objectives import Batch, Objective, PseudoLabels
-from fedflower.methods.base import LocalData, Method, Ranges, ServerSide
+from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
 from fedflower.methods.pseudo_labels import responsibilities
 
 MOST_IMAGES, LARGEST_SUM = 1e12, 1e20
 FITTED = "fitted"  # broadcast once the head has been fitted to any labels
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class GaussianMixture(Method):
     """The method."""
 
@@ -48,59 +46,79 @@ class GaussianMixture(Method):
         if min(self.temperature, self.shrinkage) <= 0 or not 0 < self.label_weight <= 1e6:
             raise ValueError("each option must be above 0, and label-weight at most 1e6.")
 
+    @property
+    def baseline(self) -> str:
+        """The same fit to the labels alone."""
+        return f"discriminant,shrinkage={self.shrinkage!r}"
+
+    def on_train_start(self, model: nn.Module, broadcast: Tensors) -> None:
+        """Learn whether the received head can pseudo-label yet."""
+        self._is_fitted = FITTED in broadcast
+
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        """Return a client's sums. Until the head is fitted, they are of its labels alone."""
+        """Weigh each sample in each class. Until the head is fitted, only labels count."""
         classes, positions = _head(model).out_features, torch.arange(0)
         features, weights = data.labelled[:], self._of_labels(data.targets, classes)
         labels = data.labels[:0]
-        if len(data.unlabelled) and FITTED in data.broadcast:
+        if self.uses_unlabelled and len(data.unlabelled) and self._is_fitted:
             with torch.no_grad():
                 q = responsibilities(model(data.unlabelled[:]) / self.temperature)
             if data.relabel is not None:
                 q = torch.zeros_like(q).index_add(1, data.relabel, q)
             features, weights = torch.cat([features, data.unlabelled[:]]), torch.cat([weights, q])
             positions, labels = torch.arange(len(q)), q.argmax(dim=1)
-        return _Sums(features, weights, (positions, labels))
+        self._features, self._weights = features, weights
+        return _NoSteps(features, (positions, labels))
 
-    def statistic_ranges(self, model: nn.Module, classes: int) -> Ranges:
-        """Return the three sums. The products are symmetric, so only their upper half is sent."""
-        size = _head(model).in_features
+    def on_train_end(self, model: nn.Module) -> Values:
+        """Return the client's sums."""
+        return sums_of(self._features, self._weights)
+
+    def statistic_ranges(self, model: nn.Module) -> Ranges:
+        """Declare the three sums. The products are symmetric, so only their upper half is sent."""
+        classes, size = _head(model).weight.shape
         return {
             "counts": ((classes,), 0, MOST_IMAGES),
             "features": ((classes, size), -LARGEST_SUM, LARGEST_SUM),
             "products": ((size * (size + 1) // 2,), -LARGEST_SUM, LARGEST_SUM),
         }
 
-    def initial_server_state(self, server: ServerSide) -> Weights:
+    def initial_server_state(self, model: nn.Module) -> Values:
         """Fit the head to the server's labels, if it has any."""
-        return self.update_server(server, {}, {})
+        return self.update_server_state({}, {}, 0)
 
-    def update_server(self, server: ServerSide, state: Weights, sums: Weights) -> Weights:
+    def update_server_state(self, state: Tensors, sums: Tensors, clients: int) -> Values:
         """Fit the head to the clients' sums and the server's."""
-        head = _head(server.model)
-        own = sums_of(server.labelled[:], self._of_labels(server.labels, head.out_features))
-        total = {name: torch.from_numpy(each + sums.get(name, 0)) for name, each in own.items()}
+        head, (features, labels) = _head(self.context.model), self.context.labelled()
+        of_server = sums_of(features[:], self._of_labels(labels, head.out_features))
+        total = {name: each + sums.get(name, 0) for name, each in of_server.items()}
         if not total["counts"].sum():
             return state
         with torch.no_grad():
             weight, bias = fit(**total, shrinkage=self.shrinkage)
             head.weight.copy_(weight)
             head.bias.copy_(bias)
-        return {FITTED: np.ones(1, np.float32)}
+        return {FITTED: torch.ones(1)}
 
     def _of_labels(self, labels: Tensor, classes: int) -> Tensor:
         return self.label_weight * functional.one_hot(labels, classes).float()
 
 
-def sums_of(features: Tensor, weights: Tensor) -> Weights:
+@dataclass(kw_only=True)
+class Discriminant(GaussianMixture):
+    """Linear discriminant analysis: the same classifier, fitted to the labels alone."""
+
+    uses_unlabelled = False
+
+
+def sums_of(features: Tensor, weights: Tensor) -> Tensors:
     """Return the sufficient statistics of features that have a weight in each class."""
     x, q = features.cpu().double(), weights.cpu().double()
     products = (x * q.sum(dim=1, keepdim=True)).T @ x
     upper = products[torch.ones_like(products, dtype=torch.bool).triu()]
-    sums = {"counts": q.sum(dim=0), "features": q.T @ x, "products": upper}
-    return {name: each.numpy() for name, each in sums.items()}
+    return {"counts": q.sum(dim=0), "features": q.T @ x, "products": upper}
 
 
 def fit(
@@ -125,22 +143,18 @@ def _head(model: nn.Module) -> nn.Linear:
     return next(layer for layer in model.modules() if isinstance(layer, nn.Linear))
 
 
-class _Sums(Objective):
-    """No sample to take a step on, and the statistics of all of them."""
+class _NoSteps(Objective):
+    """No sample to take a step on, though all count in the client's weight."""
 
-    def __init__(self, features: Tensor, weights: Tensor, pseudo_labels: PseudoLabels) -> None:
-        self.images, self._features, self._weights = features[:0], features, weights
-        self._pseudo_labels = pseudo_labels
+    def __init__(self, features: Tensor, pseudo_labels: PseudoLabels) -> None:
+        self.images, self._size, self._pseudo_labels = features[:0], len(features), pseudo_labels
 
     @property
     def size(self) -> int:
-        return len(self._features)
+        return self._size
 
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
         return (self.images[index],)
 
     def pseudo_labels(self) -> PseudoLabels:
         return self._pseudo_labels
-
-    def statistics(self, model: nn.Module) -> Weights:
-        return sums_of(self._features, self._weights)

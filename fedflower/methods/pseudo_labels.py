@@ -25,7 +25,7 @@ def weak_probabilities(model: nn.Module, data: LocalData, views: Views, rng: Gen
 
 
 def responsibilities(logits: Tensor) -> Tensor:
-    """Return the class probabilities under a client's own class shares, which EM estimates.
+    """Return the class probabilities under the client's class shares, which EM estimates.
 
     That is Saerens et al. 2002. Each class counts one image more than it has.
     """

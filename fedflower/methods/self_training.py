@@ -9,24 +9,28 @@ from dataclasses import dataclass
 
 import torch
 from numpy.random import Generator
-from torch import Tensor, nn
+from torch import nn
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.logits import as_logits
-from fedflower.learning.objectives import Batch, Draws, Outcome
-from fedflower.methods.fixmatch import FixMatch
+from fedflower.learning.evaluation import as_logits
+from fedflower.learning.objectives import Batch, Draws, Objective, Outcome
+from fedflower.methods.base import LocalData, PseudoLabelling
+from fedflower.methods.fixmatch import ConsistencyLoss, OnlinePseudoLabels
 
 
-@dataclass(frozen=True, kw_only=True)
-class SelfTraining(FixMatch):
-    """The method, and its pure loss function."""
+@dataclass(kw_only=True)
+class SelfTraining(PseudoLabelling):
+    """The method."""
 
+    def unlabelled_objective(
+        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
+    ) -> Objective:
+        """Return the loss on one weak view."""
+        return OnlinePseudoLabels(_SelfTrainingLoss(self.threshold), data, (views.weak,))
+
+
+class _SelfTrainingLoss(ConsistencyLoss):
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
-        """Return the loss and the pseudo-labels, which a pass in evaluation mode makes."""
         with torch.no_grad():
             teacher = as_logits(model.eval()(batch[0]))
         return self._masked_loss(teacher, as_logits(model.train()(batch[0])), *batch[1:])
-
-    def views_of(self, images: Tensor, views: Views, rng: Generator) -> Batch:
-        """Return one weak view."""
-        return (views.weak(images, rng),)

@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import to_device
-from fedflower.learning.logits import as_logits
+from fedflower.learning.evaluation import as_logits
 from fedflower.learning.objectives import (
     Batch,
     Draws,
@@ -37,7 +37,7 @@ from fedflower.methods.base import LocalData, PseudoLabelling
 from fedflower.methods.pseudo_labels import FixedPseudoLabels, weak_probabilities
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class SemiFL(PseudoLabelling):
     """Clients learn the received model's confident pseudo-labels, made once for a message."""
 
@@ -51,9 +51,10 @@ class SemiFL(PseudoLabelling):
         if not 0 <= self.balance <= 1:
             raise ValueError("balance must be from 0 (off) to 1.")
 
-    def _unlabelled(
+    def unlabelled_objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
+        """Return the loss on the received model's confident pseudo-labels."""
         probabilities = weak_probabilities(model, data, views, rng)
         accepted = probabilities.amax(dim=1) >= self.threshold
         if self.mix:
@@ -65,8 +66,8 @@ def _mixup_loss(model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
     loss, _ = cross_entropy(model, batch, draws)
     (_, labels, weak, partners, partner_labels), (share,) = batch, draws
     logits = as_logits(model(share * weak + (1 - share) * partners)).float()
-    own, other = (functional.cross_entropy(logits, each) for each in (labels, partner_labels))
-    return loss + share * own + (1 - share) * other, None
+    first, second = (functional.cross_entropy(logits, each) for each in (labels, partner_labels))
+    return loss + share * first + (1 - share) * second, None
 
 
 class _WithMixup(FixedPseudoLabels):
@@ -77,8 +78,8 @@ class _WithMixup(FixedPseudoLabels):
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
         fixed, offered, weak = super().inputs(index, rng), self._data.unlabelled, self._views.weak
         sampled = to_device(rng.integers(len(offered), size=len(index)), index.device)
-        own, partners = weak(self.images[index], rng), weak(offered[sampled], rng)
-        return *fixed, own, partners, self._all_labels[sampled]
+        images, partners = weak(self.images[index], rng), weak(offered[sampled], rng)
+        return *fixed, images, partners, self._all_labels[sampled]
 
     def draws(self, rng: Generator) -> tuple[float, ...]:
         return (float(rng.beta(self._mix, self._mix)),)

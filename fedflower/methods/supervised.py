@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from fedflower.methods.base import Method
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Supervised(Method):
     """Ordinary federated learning: clients have a label for every image."""
 
-    clients_have_all_labels = True
+    supervised = True
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class LabelsOnly(Method):
     """The baseline: the same steps on the same views of the labels, and no unlabelled image."""

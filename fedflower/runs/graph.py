@@ -12,7 +12,7 @@ from fedflower.core import files
 from fedflower.data.dataset import Shape
 from fedflower.errors import InputError
 from fedflower.learning.devices import Weights, load_weights
-from fedflower.learning.logits import as_logits
+from fedflower.learning.evaluation import as_logits
 
 GRAPH = "model.pt2"
 

@@ -15,7 +15,7 @@ from fedflower.errors import InputError
 from fedflower.learning import evaluation
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, pick_device
-from fedflower.learning.logits import as_logits
+from fedflower.learning.evaluation import as_logits
 from fedflower.learning.models import build_model, load_saved
 from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.samples import samples_on

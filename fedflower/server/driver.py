@@ -14,16 +14,15 @@ from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.faults.injector import SimulatedFaults
 from fedflower.learning.devices import Weights
-from fedflower.server.aggregation import LIMITS, build_rule, tier_options
+from fedflower.server.aggregation import LIMITS, tier_options
 from fedflower.server.callback import Callback
 from fedflower.server.method_state import MethodState
-from fedflower.server.plugin_state import PluginState
 from fedflower.server.privacy import budget_for
 from fedflower.server.privacy_checks import require_covered, wrapper_warnings
 from fedflower.server.sampling_risk import sampling_risk
 from fedflower.server.simulated_clients import SimulatedClients
 from fedflower.server.trainer import ServerTrainer
-from fedflower.strategies import base, errors, rules, sampling, tier
+from fedflower.strategies import base, errors, sampling, tier
 
 # Queued work keeps workers busy while a slow client holds up the head of the window.
 WINDOW_PER_WORKER, WINDOW_BYTES = 8, 2**27
@@ -46,8 +45,7 @@ class RoundDriver(ABC):
         self.warnings: list[str] = []
         self.server_metrics: dict[str, float] | None = None
         self.pseudo_label_accuracy: float | None = None
-        self.plugin_state = PluginState()
-        self._method = MethodState(experiment.method, trainer, len(experiment.dataset.classes))
+        self._method = MethodState(experiment.method, trainer, self._settings.clients)
         if (wanted := self._settings.clients_per_round or 0) > (clients := self._settings.clients):
             raise setting_error(
                 "clients-per-round", wanted, f"there are {clients} clients; use no more."
@@ -74,7 +72,6 @@ class RoundDriver(ABC):
                 "backbone and the preprocessing. Keep the earlier images in the data"
             )
         self.faults = SimulatedFaults(self._settings, experiment.attackers)
-        self.plugin_state.watch_attacks(self.faults.attacks)
         self.connect(range(clients))  # the checks need the topology, not its nodes
 
     @abstractmethod
@@ -114,6 +111,11 @@ class RoundDriver(ABC):
     def first_state(self, state: tier.RoundState) -> tier.RoundState:
         """Return the state for round 1: the pretrained model, and the method's own state."""
         return self._method.started(dataclasses.replace(state, arrays=self._trainer.first_model()))
+
+    def restore(self, state: tier.RoundState) -> None:
+        """Give the attacks the state that a checkpoint holds."""
+        for place, attack in enumerate(self.faults.attacks):
+            tier.load_state(attack, state.memory, f"attack/{place}")
 
     def run_round(
         self, grid: Grid | None, state: tier.RoundState, config: ConfigRecord, callback: Callback
@@ -162,7 +164,8 @@ class RoundDriver(ABC):
         if simulated and not report.lost:
             state = dataclasses.replace(state, memory=simulated.kept_in(state.memory))
         state = self._method.updated(state, report)
-        self.plugin_state.record(self.strategy, state.memory)
+        for place, attack in enumerate(self.faults.attacks):
+            tier.save_state(attack, state.memory, f"attack/{place}")
         adapters = (rule.adapter for rule in self.strategy.tier_rules.values() if rule.adapter)
         if ignored := {key for each in adapters for key in each.config_keys} - self._config_keys:
             self._config_keys |= ignored
@@ -200,7 +203,7 @@ class RoundDriver(ABC):
         advice = "given the settings (its __init__ must take and pass on *args and **kwargs), it"
         with self.plugin.wrap_errors(advice):
             strategy = self.plugin.target(*args, **options | self.plugin.options)
-        self.plugin_state.watch_subclass(strategy, kind(*args, **options), self.plugin.name)
+        vars(strategy)["__name__"] = self.plugin.name
         return strategy
 
     def _shared_options(self) -> dict[str, Any]:
@@ -212,10 +215,6 @@ class RoundDriver(ABC):
             "cloud_quorum": settings.cloud_quorum,
             "window": settings.clients if self._deployed else window,  # real ones all work at once
         }
-
-    def _rule(self, key: str, spec: str) -> rules.traits.AnyRule:
-        self.plugin_state.watch_rule(key, rule := build_rule(key, spec))
-        return rule
 
     def _require_unused(self, reasons: Mapping[str, tuple[object, str]]) -> None:
         """Refuse settings that this strategy has no use for, unless at their neutral value."""

@@ -15,7 +15,7 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
 from fedflower.core.specs import name_of
 from fedflower.errors import setting_error
-from fedflower.server.aggregation import edge_options, require_honoured
+from fedflower.server.aggregation import build_rule, edge_options, require_honoured
 from fedflower.server.callback import Callback
 from fedflower.server.driver import Outcome, RoundDriver
 from fedflower.strategies import base, flat, internals, messaging, sampling, tier
@@ -28,12 +28,11 @@ class Hierarchy(RoundDriver):
 
     def _build(self) -> Any:
         settings, of_edges = self._settings, edge_options(self._settings)
-        self.plugin_state.watch_rule("edge-rule", of_edges["edge_rule"])
         return self._instance(
             strategies.HierarchicalStrategy,
             settings.edges,
             of_edges.pop("edge_rounds"),  # by position, as a subclass may expect
-            cloud_rule=self._rule("cloud-rule", settings.cloud_rule),
+            cloud_rule=build_rule("cloud-rule", settings.cloud_rule),
             cloud_momentum=settings.cloud_momentum,
             **of_edges | self._shared_options(),
         )
@@ -62,8 +61,8 @@ class Groups(RoundDriver):
             settings.edges,
             settings.edge_rounds,
             server_train=self._beside_clients if self._trainer.has_labels else None,
-            group_rule=self._rule("edge-rule", settings.edge_rule),
-            cloud_rule=self._rule("cloud-rule", settings.cloud_rule),
+            group_rule=build_rule("edge-rule", settings.edge_rule),
+            cloud_rule=build_rule("cloud-rule", settings.cloud_rule),
             **self._shared_options(),
         )
 
@@ -120,7 +119,6 @@ class Flat(RoundDriver):
             "fraction_evaluate", settings.fraction_evaluate
         )
         self._pass_on_fractions(plugin, inner)
-        self.plugin_state.watch_rule("strategy", inner)
         return flat.FlatStrategy(inner, settings.edge_rounds, **options)
 
     def _pass_on_fractions(self, plugin: Plugin, outer: Strategy) -> None:

@@ -77,14 +77,14 @@ class Server:
 
     def restore(self, checkpoint: Checkpoint, kept: Checkpoints, lines: Sequence[Record]) -> None:
         """Go on from a checkpoint, which is one of those ``kept``, after these rounds."""
-        arrays = self.trainer.learner.travelling(checkpoint.model)
+        arrays = self.trainer.learner.shared_weights(checkpoint.model)
         saved = checkpoint.round, arrays, checkpoint.memory
         self.state = tier.RoundState(*saved, topology=self.state.topology)
         if self.early_stop and (best := best_round(lines)):
-            self.early_stop.arrays = self.trainer.learner.travelling(kept.load(best).model)
+            self.early_stop.arrays = self.trainer.learner.shared_weights(kept.load(best).model)
             self.early_stop.observe(lines, self.early_stop.arrays)
         if self.needs_clients:
-            self.warnings = self.driver.plugin_state.restore(checkpoint.memory)
+            self.driver.restore(self.state)
 
 
 def _send_what_clients_cannot_build(experiment: Experiment) -> None:

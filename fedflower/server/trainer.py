@@ -25,7 +25,7 @@ from fedflower.learning.models import norms
 from fedflower.learning.models.plugins import require_trainable
 from fedflower.learning.objectives import CrossEntropy
 from fedflower.learning.samples import Samples, subset
-from fedflower.methods.base import ServerSide
+from fedflower.methods.base import MethodContext
 
 CALIBRATION_BATCH = 250
 
@@ -37,7 +37,7 @@ class ServerTrainer:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, settings = experiment, experiment.settings
         self.learner = learner = Learner(experiment, is_client=False)
-        self._model, self._route = learner.model, learner.training
+        self._model, self._pipeline = learner.model, learner.training
         kinds, parameters = norms.layer_kinds(self._model), dict(self._model.named_parameters())
         self.layer_kinds = {name: kinds[name] for name, p in parameters.items() if p.requires_grad}
         self.buffers = self._model.state_dict().keys() - kinds.keys() - learner.frozen
@@ -93,18 +93,20 @@ class ServerTrainer:
             sub_round,
         )
 
-    @out_of_memory_advice()
-    def side(self, weights: Weights) -> ServerSide:
-        """Return what a method works with, from this model. ``weights`` then has any change."""
-        self.learner.load(weights)
-        own, clients = self._objective, self._experiment.settings.clients
-        return ServerSide(self._route.model, own.images, own.labels, clients)
+    @property
+    def method_context(self) -> MethodContext:
+        """What a method's hooks work with. Its model is the learner's."""
+        return MethodContext(
+            self._pipeline.model,
+            len(self._experiment.dataset.classes),
+            out_of_memory_advice()(lambda: (self._objective.images, self._objective.labels)),
+        )
 
     def gradient(self, weights: Weights, server_round: int) -> Weights:
         """Return the gradient on all the server's labels."""
         self.learner.load(weights)
         rng = stream(self._experiment.settings.seed, "server gradient", server_round)
-        return training.gradient(self._route.model, self._objective, self._batch_size, rng)
+        return training.gradient(self._pipeline.model, self._objective, self._batch_size, rng)
 
     def calibrated(self, weights: Weights) -> Weights:
         """Return the model with any static BatchNorm statistics taken from the server's images."""
@@ -121,9 +123,9 @@ class ServerTrainer:
     def test(self, weights: Weights) -> Evaluation:
         """Evaluate a model on the test split, in a run whose rounds use a validation split."""
         self.learner.load(weights)
-        route, split = self.learner.evaluation, self._experiment.dataset.test
-        samples = route.samples(split.images, self._threads)
-        logits = logits_of(route.model, samples, route.views.plain)
+        pipeline, split = self.learner.evaluation, self._experiment.dataset.test
+        samples = pipeline.samples(split.images, self._threads)
+        logits = logits_of(pipeline.model, samples, pipeline.views.plain)
         return evaluate(logits, to_device(split.labels, logits.device))
 
     def evaluate_edge(self, weights: Weights, edge: str) -> dict[str, float]:
@@ -131,9 +133,9 @@ class ServerTrainer:
         logits, labels = self._logits(self.calibrated(weights)), self._evaluation_labels
         result = {"accuracy": evaluate(logits, labels).accuracy}
         if len(self._edge_shares.get(edge, ())):  # a group has no lasting clients
-            own = to_device(self._edge_shares[edge], labels.device)
-            result["members_accuracy"] = evaluate(logits[own], labels[own]).accuracy
-            result["members_examples"] = len(own)
+            rows = to_device(self._edge_shares[edge], labels.device)
+            result["members_accuracy"] = evaluate(logits[rows], labels[rows]).accuracy
+            result["members_examples"] = len(rows)
         return result
 
     @functools.cached_property
@@ -141,9 +143,9 @@ class ServerTrainer:
         experiment = self._experiment
         labelled = experiment.dataset.train.take(experiment.partition.server)
         return CrossEntropy(
-            self._route.samples(labelled.images, self._threads),
+            self._pipeline.samples(labelled.images, self._threads),
             to_device(labelled.labels, experiment.device),
-            getattr(self._route.views, experiment.settings.server_views),
+            getattr(self._pipeline.views, experiment.settings.server_views),
         )
 
     @functools.cached_property
@@ -155,13 +157,13 @@ class ServerTrainer:
     def _edge_shares(self) -> dict[str, Indices]:
         shares, edge = self._experiment.evaluation_shares, self._experiment.partition.edge
         clients = {f"edge-{each}": np.flatnonzero(edge == each) for each in np.unique(edge)}
-        return {name: np.concatenate([shares[k] for k in own]) for name, own in clients.items()}
+        return {name: np.concatenate([shares[k] for k in ids]) for name, ids in clients.items()}
 
     @out_of_memory_advice()
     def _logits(self, weights: Weights) -> torch.Tensor:
         self.learner.load(weights)
-        route, images = self.learner.evaluation, self._evaluation_samples
-        logits = functools.partial(logits_of, route.model, view=route.views.plain)
+        pipeline, images = self.learner.evaluation, self._evaluation_samples
+        logits = functools.partial(logits_of, pipeline.model, view=pipeline.views.plain)
         size = batch_size(images)
         if self._threads == 1 or len(images) <= size:
             return logits(images)
@@ -189,7 +191,7 @@ class ServerTrainer:
         settings = self._experiment.settings
         self.learner.load(weights)
         rng = stream(settings.seed, "server", server_round, sub_round)
-        metrics = training.train(self._route.model, self._objective, recipe, rng, rate)
+        metrics = training.train(self._pipeline.model, self._objective, recipe, rng, rate)
         trained = self._finished()
         if not all(np.isfinite(array).all() for array in trained.values()):
             raise RunError(

@@ -9,6 +9,7 @@ import safetensors.numpy
 import fedflower
 from fedflower import InputError, RunError
 from fedflower.core.specs import steps_of
+from fedflower.runs.checkpoints import Checkpoints
 from tests.helpers import ROOT, model_bytes, python, tiny_run
 
 FLOWER = "flwr.serverapp.strategy"
@@ -42,14 +43,13 @@ def resumed(**changes):
     return fedflower.resume(run.path, rounds=2, quiet=True)
 
 
-def test_all_kinds_at_once_on_both_engines_and_after_a_resume_elsewhere(capsys):
+def test_all_kinds_at_once_on_both_engines_and_after_a_resume_elsewhere():
     whole, half = light(**EVERYTHING), light(**EVERYTHING, rounds=1)
     assert whole.summary["classes"] == ["0", "1"]
     assert not whole.metrics[-1]["dropped"]
     code = f"import fedflower; fedflower.resume({str(half.path)!r}, rounds=2, engine='simulation')"
     python(code, cwd="/")
     assert model_bytes(half.path) == model_bytes(whole.path)
-    assert "cannot restore" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -64,20 +64,16 @@ def test_all_kinds_at_once_on_both_engines_and_after_a_resume_elsewhere(capsys):
     ],
     ids=str,
 )
-def test_state_that_is_offered_survives_a_resume(settings, capsys):
+def test_state_that_is_offered_survives_a_resume(settings):
     whole = model_bytes(light(**settings).path)
     assert whole != model_bytes(light().path)
     assert model_bytes(resumed(**settings).path) == whole
-    assert "cannot restore" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["Heavy", "Slotted", "Torchy", "heavy"])
-def test_each_edge_has_its_own_state_and_a_resume_names_what_was_not_offered(name, capsys):
-    own, offered = (light(edge_rule=f"mine.py:{each}") for each in (name, "Saved"))
-    assert model_bytes(own.path) == model_bytes(offered.path)
-    fedflower.resume(own.path, rounds=3, quiet=True)
-    words = f"edge-rule mine.py:{name} holds state that the checkpoint cannot restore (velocity)"
-    assert words in capsys.readouterr().err
+def test_each_edge_has_its_own_state(name):
+    plain, offered = (light(edge_rule=f"mine.py:{each}") for each in (name, "Saved"))
+    assert model_bytes(plain.path) == model_bytes(offered.path)
 
 
 def test_what_our_clients_would_not_do_is_refused_or_announced():
@@ -91,10 +87,14 @@ def test_what_our_clients_would_not_do_is_refused_or_announced():
     assert notes == [["fedflower's own clients ignore these config keys: lr"], []]
 
 
-def test_a_resume_names_state_in_a_module_too(capsys):
-    Path("counting.py").write_text("seen = []\ndef rule(u, c):\n seen.append(1)\n return u[0]")
-    resumed(cloud_rule="counting.py:rule")
-    assert "cannot restore (seen)" in capsys.readouterr().err
+def test_a_checkpoint_that_marks_unsaved_state_resumes():
+    whole, half = (light(edge_rule="mine.py:Saved", rounds=each) for each in (2, 1))
+    checkpoints = Checkpoints(half.path / "checkpoints")
+    marked = checkpoints.load(1)
+    marked.memory["unsaved/cloud-rule mine.py:Heavy"] = np.frombuffer(b"velocity", np.uint8)
+    checkpoints.save(marked, keep=0)
+    fedflower.resume(half.path, rounds=2, quiet=True)
+    assert model_bytes(half.path) == model_bytes(whole.path)
 
 
 @pytest.mark.parametrize(
@@ -199,10 +199,9 @@ def test_a_rule_that_raises_is_named_with_its_line():
 
 
 @pytest.mark.parametrize("key", ["strategy", "edge_rule", "cloud_rule"])
-def test_qfedavg_gets_the_clients_loss_at_any_tier_and_resumes_without_a_warning(key, capsys):
+def test_qfedavg_gets_the_clients_loss_at_any_tier_and_resumes(key):
     spec = f"{FLOWER}:QFedAvg,client_learning_rate=0.1"
     run = tiny_run(**{key: spec}, method="supervised", cloud_momentum=0, rounds=1, out="a")
     assert all(each["metrics"]["train_loss"] > 0 for each in run.metrics[0]["participants"])
     assert run.metrics[0]["aggregations"][-1]["tier"] == "cloud"
-    fedflower.resume("a", rounds=2, quiet=True)
-    assert "holds state" not in capsys.readouterr().err
+    assert len(fedflower.resume("a", rounds=2, quiet=True).metrics) == 2

@@ -17,7 +17,7 @@ EVERY_METHOD = [
     f"{name},threshold=0" if hasattr(build(), "threshold") else name
     for name, build in METHODS.items()
     # The first is consistency, the second has no CUDA graph, and the last takes no step.
-    if name not in ("fixmatch", "fl2", "gaussian-mixture")
+    if name not in ("fixmatch", "fl2", "gaussian-mixture", "discriminant")
 ]
 
 
@@ -33,6 +33,7 @@ def objective_for(model, spec, rng, labelled=0, count=96):
     # A client with some labels also relabels, so that two cases cover every branch.
     relabel = to_device(np.roll(np.arange(10), count), device) if labelled else None
     data = LocalData(images[len(labels) :], images[: len(labels)], labels, relabel)
+    method.on_train_start(model, {})
     return method.objective(model, data, VIEWS, rng)
 
 

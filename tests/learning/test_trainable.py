@@ -174,8 +174,10 @@ def test_an_images_features_do_not_depend_on_its_batch_or_on_the_cache(model, mo
     monkeypatch.setenv("XDG_CACHE_HOME", "file")  # so nothing can be kept
     size = {"image_size": 32} if "timm" in model else {}
     setup = tiny_experiment(model=model, trainable="head", **size)
-    route, images = Learner(setup, is_client=False).evaluation, setup.dataset.train.images[:40]
-    assert torch.equal(route.samples(images, 1)[[39, 5, 18]], route.samples(images[[39, 5, 18]], 2))
+    pipeline, images = Learner(setup, is_client=False).evaluation, setup.dataset.train.images[:40]
+    assert torch.equal(
+        pipeline.samples(images, 1)[[39, 5, 18]], pipeline.samples(images[[39, 5, 18]], 2)
+    )
 
 
 def test_random_views_and_dropout_go_through_the_whole_model():

@@ -41,7 +41,7 @@ def test_a_rare_class_passes_with_less_confidence():
     method, made = objective("adaptive")
     assert [each.tolist() for each in made.pseudo_labels()] == [[0, 1, 3], [0, 0, 1]]
     assert made.metrics() == pytest.approx({"accepted": 0.75, "threshold": 0.7})
-    assert method.weight(made) == 3
+    assert method.aggregation_weight(made) == 3
 
 
 @pytest.mark.parametrize("count", range(1, 40))
@@ -52,7 +52,7 @@ def test_equal_images_all_pass(count):
 
 def test_a_less_certain_client_counts_more():
     method, made = objective("fl2")
-    assert method.weight(made) == pytest.approx(0.3)
+    assert method.aggregation_weight(made) == pytest.approx(0.3)
 
 
 def test_the_perturbation():

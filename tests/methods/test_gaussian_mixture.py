@@ -6,7 +6,7 @@ import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fedflower import InputError
-from fedflower.methods.gaussian_mixture import fit, responsibilities, sums_of
+from fedflower.methods.gaussian_mixture import GaussianMixture, fit, responsibilities, sums_of
 from tests.helpers import tiny_run
 
 FROZEN = {"model": "mlp", "trainable": "head", "method": "gaussian-mixture", "server_steps": 0}
@@ -15,7 +15,7 @@ FROZEN |= {"pretrain_steps": 0, "edge_rounds": 1, "fraction_train": 1, "num_labe
 
 def fitted(x, labels, classes, shrinkage):
     sums = sums_of(torch.tensor(x), torch.eye(classes)[labels])
-    return fit(**{name: torch.tensor(each) for name, each in sums.items()}, shrinkage=shrinkage)
+    return fit(**sums, shrinkage=shrinkage)
 
 
 def test_the_fit_is_scikit_learns_discriminant_analysis():
@@ -42,7 +42,7 @@ def test_a_clients_class_shares_settle_its_doubtful_images():
 @pytest.mark.parametrize("labels_at", ["server", "clients"])
 def test_unlabelled_digits_improve_the_head(labels_at):
     run = tiny_run(**FROZEN, labels_at=labels_at, rounds=5, partition="dirichlet,alpha=0.3")
-    alone = {"method": "gaussian-mixture,label-weight=1e6", "rounds": 1}
+    alone = {"method": "discriminant", "rounds": 1}
     assert run.accuracy > tiny_run(**FROZEN | alone).accuracy + 0.03
     assert run.metrics[-1]["pseudo_label_accuracy"] > 0.7
 
@@ -72,3 +72,11 @@ def test_what_it_cannot_do_is_refused(changes, words):
 def test_a_robust_rule_is_warned_of(capsys):
     tiny_run(**FROZEN, rounds=1, edge_rule="median")
     assert "trims this method's class sums" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("labels_at", ["server", "clients"])
+def test_the_baseline_is_the_same_fit_without_the_unlabelled_images(labels_at):
+    settings = FROZEN | {"labels_at": labels_at, "rounds": 2}
+    alone = tiny_run(**settings | {"method": GaussianMixture(shrinkage=0.2).baseline})
+    drowned = tiny_run(**settings | {"method": "gaussian-mixture,shrinkage=0.2,label-weight=1e6"})
+    assert alone.summary["loss"] == pytest.approx(drowned.summary["loss"], rel=0.01)

@@ -16,14 +16,21 @@ from tests.methods.test_state import memory
 LOGITS = torch.tensor([[9.0, 0]] * 20 + [[0, 0.5]])
 
 
-def objective(**given):
-    data = LocalData(LOGITS, LOGITS[:0], torch.zeros(0, dtype=torch.int64), **given)
-    return LabelShift().objective(nn.Identity(), data, Unchanged((), (), False), RNG)
+def objective(broadcast=None, relabel=None, method=None):
+    method = method or LabelShift()
+    method.on_train_start(nn.Identity(), broadcast or {})
+    data = LocalData(LOGITS, LOGITS[:0], torch.zeros(0, dtype=torch.int64), relabel)
+    return method.objective(nn.Identity(), data, Unchanged((), (), False), RNG)
+
+
+def shares_sent(relabel):
+    objective(relabel=relabel, method=(method := LabelShift()))
+    return method.on_train_end(nn.Identity())["shares"].numpy()
 
 
 def test_a_doubtful_image_follows_the_clients_shares_and_the_servers_offsets():
     assert objective().labels.tolist() == [0] * 21
-    assert objective(broadcast={"offsets": np.float32([-2, 2])}).labels.tolist() == [0] * 20 + [1]
+    assert objective(broadcast={"offsets": torch.Tensor([-2, 2])}).labels.tolist() == [0] * 20 + [1]
 
 
 def test_the_loss_credits_the_model_with_the_clients_shares():
@@ -33,9 +40,7 @@ def test_the_loss_credits_the_model_with_the_clients_shares():
 
 
 def test_the_shares_that_are_sent_follow_flipped_labels():
-    honest, flipped = (
-        objective(relabel=each).statistics(None)["shares"] for each in (None, torch.tensor([1, 0]))
-    )
+    honest, flipped = (shares_sent(each) for each in (None, torch.tensor([1, 0])))
     assert honest[0] > 0.99
     assert honest.sum() == pytest.approx(1)
     assert flipped.tolist() == honest[::-1].tolist()
@@ -43,8 +48,8 @@ def test_the_shares_that_are_sent_follow_flipped_labels():
 
 @pytest.mark.parametrize(("shares", "gap"), [([3, 1], 3), ([2, 2], 1), ([4, 0], 6), ([0, 0], 1)])
 def test_offsets_move_against_a_common_class_by_a_bounded_step(shares, gap):
-    before = {"offsets": np.float32([1, -1])}
-    after = LabelShift().update_server(None, before, {"shares": np.float32(shares)})["offsets"]
+    before = {"offsets": torch.Tensor([1, -1])}
+    after = LabelShift().update_server_state(before, {"shares": torch.Tensor(shares)}, 2)["offsets"]
     assert after[0] - after[1] == pytest.approx(2 - np.log(gap), abs=1e-6)
 
 

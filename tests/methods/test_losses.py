@@ -4,7 +4,6 @@ import torch
 
 from fedflower.core import registry
 from fedflower.learning.augment.views import Views
-from fedflower.learning.objectives import CrossEntropy, WithLabels
 from fedflower.learning.training import gradient
 from fedflower.methods import METHODS
 from fedflower.methods.base import LocalData
@@ -126,24 +125,15 @@ def test_a_loss_function_is_the_loss_and_serves_another_client_too(method, label
     one, other = (objective_for(model, method, rng(), labelled, count) for count in (30, 40))
     batch = other.inputs(torch.arange(8), rng())
     draws = torch.tensor(other.draws(rng())).unbind()
-    assert len({one.replayable(), other.replayable()}) == 1
-    loss, _ = one.replayable()(model, batch, draws)
+    assert len({one.loss_function(), other.loss_function()}) == 1
+    loss, _ = one.loss_function()(model, batch, draws)
     torch.testing.assert_close(loss, other.loss(model, batch, rng()))
 
 
-def test_a_loss_of_ones_own_inherits_no_loss_function():
-    class Doubling:
-        def loss(self, model, batch, rng):
-            return 2 * super().loss(model, batch, rng)
-
-    class Doubled(Doubling, CrossEntropy):
-        pass
-
-    plain, doubled = (
-        kind(pixels(9), torch.tensor([0]), PLAIN.weak) for kind in (CrossEntropy, Doubled)
-    )
-    assert WithLabels(plain, plain).replayable() is not None
-    assert doubled.replayable() is WithLabels(doubled, plain).replayable() is None
+def test_a_loss_that_reads_the_device_is_never_replayed():
+    model = model_on("cpu")
+    assert objective_for(model, "fl2", rng(), 0, 30).loss_function() is None
+    assert objective_for(model, "fl2", rng(), 20, 30).loss_function() is None
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ ALL_DIAGNOSTICS = "diversity+gradient-diversity+divergence+edge-accuracy+snapsho
 
 @pytest.mark.parametrize("labels_at", ["server", "clients"])
 @pytest.mark.parametrize("strategy", [{}, GROUPED], ids=["hierarchical", "grouped"])
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "gaussian-mixture"])
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if not METHODS[name]().works_on_features]
+)
 def test_every_method_runs_under_both_strategies(method, strategy, labels_at):
     built = METHODS[method]()
     spec = method + ",threshold=0.1" * hasattr(built, "threshold")

@@ -16,9 +16,10 @@ from fedflower.client.trainer import Trained
 from fedflower.data.dataset import Split
 from fedflower.experiment.components import Experiment
 from fedflower.learning.augment.views import Views
-from fedflower.learning.training import Recipe, train
-from fedflower.methods.base import LocalData, ServerSide
-from fedflower.methods.plugins import method_plugin
+from fedflower.learning.training import Recipe
+from fedflower.methods import build_method
+from fedflower.methods.base import LocalData
+from fedflower.methods.hooks import ClientHooks, ServerHooks
 from fedflower.runs.checkpoints import Checkpoints
 from fedflower.runs.report.pages import page_for
 from tests.deployment import threads
@@ -71,22 +72,23 @@ def memory(run):
 
 
 def test_a_step_of_scaffold_by_hand():
-    method, rng = method_plugin(SCAFFOLD), np.random.default_rng(0)
+    method, rng = build_method(SCAFFOLD), np.random.default_rng(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(1, 2, bias=False))
     nn.init.zeros_(model[1].weight)
     white = torch.full((1, 1, 1, 1), 255)
     broadcast = {"c": np.float32([0.3, 0.1]), "round": np.array(2)}
-    own = {"c_i": np.float32([0.1, 0.2]), "round": np.array(1)}
-    data = LocalData(white[:0], white, torch.tensor([0]), None, broadcast, own)
-    objective = method.objective(model, data, Views((0,), (1,), False), rng)
-    train(model, objective, Recipe(steps=1, batch_size=1, lr=0.1), rng)
+    kept = {"c_i": np.float32([0.1, 0.2]), "round": np.array(1)}
+    hooks = ClientHooks(method, model, broadcast, kept)
+    data = LocalData(white[:0], white, torch.tensor([0]))
+    objective = hooks.objective(data, Views((0,), (1,), False), rng)
+    result = hooks.train(objective, Recipe(steps=1, batch_size=1, lr=0.1), rng)
 
     # g = (-0.5, 0.5), and the step is -lr * (g + c - c_i).
     assert model[1].weight.flatten().tolist() == pytest.approx([0.03, -0.04])
-    sent = objective.statistics(model)
+    sent = result.statistics
     assert sent["change"] == pytest.approx([-0.6, 0.3])
-    assert objective.state()["c_i"] == pytest.approx([-0.5, 0.5])
-    after = method.update_server(ServerSide(model, white, data.labels, 3), data.broadcast, sent)
+    assert result.state["c_i"] == pytest.approx([-0.5, 0.5])
+    after = ServerHooks(method, None).next_state(broadcast, sent, 3)
     assert after["c"] == pytest.approx([0.1, 0.2])
 
 
@@ -164,12 +166,27 @@ def test_each_client_has_its_own_instance_of_a_class():
     assert not run.metrics[0]["notes"]
 
 
-def test_state_that_is_not_offered_lasts_one_message_and_the_run_says_so():
+def test_state_that_is_not_offered_lasts_one_message():
     Path("mine.py").write_text(COUNTING)
     settings = {"method": "mine.py:Counting", "lr_schedule": "constant"}
-    assert "give it state_dict()" in tiny_run(**settings, rounds=1, out="a").metrics[0]["notes"][0]
+    tiny_run(**settings, rounds=1, out="a")
     fedflower.resume("a", rounds=2, quiet=True)
     assert model_bytes("a") == model_bytes(tiny_run(**settings, rounds=2).path)
+
+
+def test_a_plugin_can_be_a_built_in_method_with_hooks_of_its_own():
+    Path("mine.py").write_text(
+        "from fedflower.methods.semifl import SemiFL\n"
+        "class Counted(SemiFL):\n"
+        "    def statistic_ranges(self, model): return {'clients': ((), 0, 1)}\n"
+        "    def on_train_end(self, model): return {'clients': 1.0}\n"
+        "    def update_server_state(self, state, sums, clients): return sums\n"
+    )
+    settings = {"rounds": 1, "fraction_train": 1}
+    counted = tiny_run(method="mine.py:Counted,threshold=0", **settings)
+    assert memory(counted)["method/clients"] == 6 * 2
+    built_in = tiny_run(method="alternate,threshold=0", **settings)
+    assert model_bytes(counted.path) == model_bytes(built_in.path)
 
 
 def test_hooks_that_do_not_fit_are_named():

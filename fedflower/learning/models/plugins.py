@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fedflower.core.plugins import Plugin, load, parameters_of
 from fedflower.data.dataset import Shape
 from fedflower.learning.devices import load_weights, weights_of
-from fedflower.learning.logits import as_logits
+from fedflower.learning.evaluation import as_logits
 
 FLOATS = (torch.float16, torch.float32, torch.float64)
 DTYPE_REMEDY = " It must take float32 images of this shape; see image-size, and model.float()."
