@@ -109,7 +109,9 @@ def _guess(text: str) -> object:
 
 
 def tables_of(spec: str) -> tuple[list[str], str]:
-    """Return the CSV files of ``FILE[+FILE...][,key=value...]``, and the text after them."""
+    """Return the files of ``FILE[+FILE...][,key=value...]``, and the text after them."""
     start = None if os.path.lexists(spec) else re.search(r",\s*[\w-]+\s*=", spec)
     files, options = (spec[: start.start()], spec[start.start() :]) if start else (spec, "")
-    return re.split(r"(?<=\.[ct][sx][vt])\+", files.strip(), flags=re.I), options
+    return re.split(
+        r"(?:(?<=\.csv|\.tsv|\.txt)|(?<=\.xls[xm]))\+", files.strip(), flags=re.I
+    ), options

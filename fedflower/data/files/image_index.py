@@ -1,6 +1,9 @@
 """Finding the image that a table's cell names: by its path, its bare name or its id."""
 
+import os
+import posixpath
 import re
+import unicodedata
 import urllib.parse
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -10,7 +13,10 @@ from fedflower.data.files.names import Folders
 from fedflower.data.files.walk import Found, as_text
 
 # What Label Studio puts before an uploaded file's name, and before a local file's path.
-LABEL_STUDIO = re.compile(r"(https?://[^/]+)?/data/(upload/\d+/[0-9a-f]{8}-|local-files/\?d=)")
+UPLOAD = re.compile(r"(?:https?://[^/]+)?/data/upload/\d+/([0-9a-f]{8}-(.+))")
+LOCAL_FILE = re.compile(r"(?:https?://[^/]+)?/data/local-files/\?d=(.+)")
+URL = re.compile(r"[a-z][a-z0-9]+://([^?#]+).*")
+MAX_PATH = 1000
 
 
 class ImageIndex:
@@ -20,7 +26,10 @@ class ImageIndex:
         self.paths = [(*folders, as_text(path.name)) for path, folders in images]
         self._by_ending: dict[Folders, list[int]] = defaultdict(list)
         self._by_path: dict[Folders, list[int]] = defaultdict(list)
+        self._by_upload: dict[str, list[int]] = defaultdict(list)
         for number, (*folders, name) in enumerate(self.paths):
+            # Label Studio replaces the spaces in an upload's name, and drops its signs.
+            self._by_upload[re.sub(r"[^-\w.]", "", name.replace(" ", "_"))].append(number)
             for form in {_loose((*folders, x)) for x in (name, name.rpartition(".")[0])}:
                 self._by_path[form].append(number)
                 for start in range(len(form)):
@@ -32,15 +41,20 @@ class ImageIndex:
         A cell may leave out the path's beginning. Or it begins above the root, on any machine,
         and calls the root by one of ``root_names``.
         """
+        if upload := UPLOAD.fullmatch(cell):
+            stored, original = (_parts(urllib.parse.unquote(name)) for name in upload.groups())
+            found = self._within(stored, folder) or self._by_upload.get("/".join(original), [])
+            near = [k for k in found if folder and self.paths[k][: len(folder)] == folder]
+            return near or found or self._within(original, folder)
         given = _parts(cell)
-        starts = (k for k in range(1, len(given)) if given[k - 1].casefold() in root_names)
-        found = self._within(given, folder) or next(
-            filter(None, (self._by_path.get(_loose(given[k:])) for k in starts)), []
-        )
-        exact = [
-            k for k in found if given[-1] in (name := self.paths[k][-1], name.rpartition(".")[0])
-        ]
-        return exact or found
+        found = self._within(given, folder)
+        for start in range(1, len(given)):
+            if not found and given[start - 1].casefold() in root_names:
+                found = self._by_path.get(_loose(given[start:]), [])
+        if len(found) < 2:
+            return found
+        names = {k: self.paths[k][-1] for k in found}
+        return [k for k, x in names.items() if given[-1] in (x, x.rpartition(".")[0])] or found
 
     def root_names(self, root: Path, cells: Iterable[str]) -> set[str]:
         """Return the root's name; and the one that all these cells give it, if it was renamed."""
@@ -48,24 +62,29 @@ class ImageIndex:
         for given in (each for each in map(_parts, cells) if not self._within(each, ())):
             starts = [k for k in range(1, len(given)) if _loose(given[k:]) in self._by_path]
             used |= {given[k - 1] for k in starts[:1]}
-        is_renamed = len(used) == 1 and not (root.parent / min(used)).is_dir()  # nor a neighbour
+        is_renamed = len(used) == 1 and not os.path.isdir(root.parent / min(used))  # noqa: PTH112
         return {name.casefold() for name in (as_text(root.name), *(used if is_renamed else ()))}
 
-    def _within(self, given: Folders, folder: Folders) -> list[int] | None:
+    def _within(self, given: Folders, folder: Folders) -> list[int]:
+        from_folder = (*folder, *given)
+        if ".." in given:
+            from_folder = tuple(posixpath.normpath("/".join(from_folder)).split("/"))
         return (
-            self._by_path.get(_loose((*folder, *given)))
+            self._by_path.get(_loose(from_folder))
             or self._by_path.get(_loose(given))
-            or self._by_ending.get(_loose(given))
+            or self._by_ending.get(_loose(given), [])
         )
 
 
 def _parts(cell: str) -> Folders:
-    if served := LABEL_STUDIO.match(cell):
-        cell = urllib.parse.unquote(cell[served.end() :])
-    return tuple(part for part in cell.replace("\\", "/").split("/") if part not in ("", "."))
+    if served := LOCAL_FILE.fullmatch(cell) or URL.fullmatch(cell):
+        cell = urllib.parse.unquote(served[1])
+    path = unicodedata.normalize("NFC", cell[-MAX_PATH:]).replace("\\", "/")
+    return tuple(part for part in path.split("/") if part not in ("", "."))
 
 
 def _loose(path: Folders) -> Folders:
-    """Ignore letter case as Windows does, and leading zeros as a spreadsheet does."""
+    """Ignore letter case as Windows does, and tell 42 from neither 0042 nor 42.0, as Excel does."""
     *folders, name = [part.casefold() for part in path] or [""]
-    return *folders, name.lstrip("0") or "0" if name.isdigit() else name
+    number = name.removesuffix(".0")
+    return *folders, (number.lstrip("0") or "0") if number.isdigit() else name

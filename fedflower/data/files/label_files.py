@@ -1,61 +1,48 @@
-"""A folder whose labels are in a CSV: matching its rows to images, clients and splits."""
+"""A folder whose labels are in a table: matching its rows to images, clients and splits."""
 
 import contextlib
-import re
+import dataclasses
+import filecmp
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from fedflower.data.files import layouts, names
+from fedflower.core.spreadsheets import from_text
+from fedflower.data.files import label_cells, layouts, names
 from fedflower.data.files.image_index import ImageIndex
-from fedflower.data.files.label_table import Options, Row, Table, parse_spec, read_table
+from fedflower.data.files.label_table import OFF, Options, Row, Spec, Table
 from fedflower.data.files.names import Folders
-from fedflower.data.files.reading import TEST, TRAIN, VALIDATION, Listing, Reading, Sample
+from fedflower.data.files.reading import TEST, TRAIN, Listing, Reading, Sample
 from fedflower.data.files.walk import Contents, as_text
-from fedflower.errors import InputError, listed, setting_error
+from fedflower.errors import InputError, listed
 
 TABLES, MOST_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods"), 8
-SPLIT_WORDS = names.SPLITS | {"": TRAIN, "dev": VALIDATION, "trainval": TRAIN}
+MOST_FAULTS = 100
 
 
 def list_labelled(
     root: Path, contents: Contents, reading: Reading, *, of_one_client: bool
 ) -> Listing:
     """Return every image under ``root``. Those that the tables do not list are unlabelled."""
-    tables, options = parse_spec(reading.labels or "")
-    index, listing = ImageIndex(contents.images), Listing()
-    rows = _matched(root, tables, options, index, listing.notes)
+    spec, listing = Spec.parse(reading.labels or ""), Listing()
+    if of_one_client and not reading.fraction_test and not spec.options.group:  # nothing is split
+        spec = spec._replace(options=dataclasses.replace(spec.options, group=OFF))
+    tables = _read_tables(spec, reading.classes, listing.notes)
+    rows, twins = _match(root, contents, tables, spec.options.folder)
     clients = sorted({row.client for row in rows.values() if row.client}, key=names.natural)
     if of_one_client and len(clients) > 1:
-        advice = f"it lists several clients. Say which this is: {tables[0].name},only={clients[0]}"
-        raise setting_error("labels", reading.labels, advice)
-    folders = [above for _, above in contents.images]
-    plain = layouts.unwrapped(set(folders), reading)
-    splits = layouts.paired_splits({name for path in plain.values() for name in path[:2]})
-    tops = {plain[folders[k]][0] for k in rows if plain[folders[k]]}
-    if tops - {*filter(names.split_named, tops)}:  # a lone test folder beside the other images
-        splits |= {x: each[0] for x in tops if (each := names.split_named(x)) and not each[1]}
-    by_folder = _clients_of_folders(rows, folders)
-    for number, (path, above) in enumerate(contents.images):
-        row = rows.get(number, Row("", "", (), "", ""))
-        split = next((splits[name] for name in plain[above][:2] if name in splits), TRAIN)
-        split = SPLIT_WORDS[row.split.casefold()] if row.split else split
-        owner = row.client or next(filter(None, map(by_folder.get, _upwards(above))), None)
-        if reading.layout == "clients":
-            own = [name for name in plain[above] if name not in splits]
-            owner = own[0] if own and not names.UNLABELLED.search(own[0]) else None
-        label = row.labels[0] if row.labels else None
-        listing.samples.append(Sample(path, split if label else TRAIN, label, owner))
-    if not reading.validation:
-        _without_validation(listing)
+        question = "The labels are of several clients. Which is this one?"
+        raise spec.ask(question, *(f"only={client}" for client in clients[:12]))
+    samples = _samples(contents, rows, reading)
+    listing.skip([samples[k].path for k in sorted(twins)], "that are copies of a listed image")
+    _keep_usable([sample for k, sample in enumerate(samples) if k not in twins], reading, listing)
     loose = [s.path for s in listing.samples if not s.owner and s.split == TRAIN]
     if loose and any(s.owner for s in listing.samples) and not of_one_client:
         listing.notes.append(
             f"{len(loose):,} image(s) such as {loose[0]} have no client, and are shared out among "
             "the clients. With --layout clients, each top folder is one"
         )
-    unread = [p for p in contents.others if p not in tables]
-    listing.skip(unread, "of no known image type")
+    listing.skip([p for p in contents.others if p not in spec.paths], "of no known image type")
     return listing
 
 
@@ -65,42 +52,30 @@ def require_agreement(root: Path, contents: Contents, samples: Sequence[Sample])
     tables = _tables_in(contents)
     index = ImageIndex(contents.images if tables else [])
     for path in tables:
-        table = _of_labels(path)
-        rows, near = (
-            [row for row in table.rows if row.labels] if table else [],
-            _folder_of(path, root),
-        )
-        root_names, pairs = index.root_names(root, (row.file for row in rows)), set()
-        for row in rows:
-            found = (
-                classes.get(contents.images[k][0]) for k in index.find(row.file, near, root_names)
-            )
-            folders = set(filter(None, found))
-            pairs |= {(folder, row.labels) for folder in folders & set(row.labels) or folders}
-        if len(pairs) > min(len({x for x, _ in pairs}), len({y for _, y in pairs})):
+        agreements, near = [], _inside(path.parent, root)
+        for labelling in _labellings(path):
+            root_names, pairs = index.root_names(root, (file for file, _ in labelling)), set()
+            for file, label in labelling:
+                found = index.find(file, near, root_names) if label else []
+                folders = {classes.get(contents.images[k][0]) for k in found} - {None}
+                pairs |= {(folder, label) for folder in folders & {label} or folders}
+            if pairs:  # they agree if each folder has one label, and each label one folder
+                agreements.append(len(pairs) == len(dict(pairs)) == len({y for _, y in pairs}))
+        if not agreements:
+            notes.append(f"the classes are the folders, not what {path} says; see --labels")
+        elif not any(agreements):
             raise layouts.UnclearError(
                 f"its folders do not agree with the labels in {path.name}. Give --labels to use "
                 "those, or set --layout to classes or clients to use the folders."
             )
-        if not pairs:
-            notes.append(f"the classes are the folders, not what {path} says; see --labels")
     return notes
 
 
 def hint(contents: Contents) -> str:
     """Return a sentence that offers the tables of labels that lie with the images, if any do."""
-    usable = [table for table in _tables_in(contents) if _of_labels(table)]
+    usable = [table for table in _tables_in(contents) if _labellings(table)]
     chosen = [table for table in usable if table.name == usable[0].name]
     return f" Try: --labels {'+'.join(map(str, chosen))}" if chosen else ""
-
-
-def _of_labels(path: Path) -> Table | None:
-    """Return a table that was found with the images, if it says that it holds their labels."""
-    with contextlib.suppress(InputError):
-        table = read_table(path, Options())
-        are_guesses = "submission" in path.name.casefold() or "confidence" in table.header
-        return table if table.is_named and not are_guesses else None
-    return None
 
 
 def _tables_in(contents: Contents) -> list[Path]:
@@ -108,77 +83,152 @@ def _tables_in(contents: Contents) -> list[Path]:
     return sorted(tables, key=lambda path: len(path.parts))[:MOST_TABLES]
 
 
-def _folder_of(table: Path, root: Path) -> Folders:
-    inside = table.parent.relative_to(root).parts if table.is_relative_to(root) else ()
-    return tuple(map(as_text, inside))
+def _labellings(path: Path) -> list[list[tuple[str, str]]]:
+    """Return the labels in a table that lies with the images, unless they are predictions."""
+    with contextlib.suppress(InputError):
+        table = Table(path, Spec(str(path), [path], Options(unlabeled=("0",))), [])
+        header = [column.name for column in table.columns]
+        if "submission" not in path.name.casefold() and "confidence" not in header:
+            return table.labellings()
+    return []
 
 
-def _matched(
-    root: Path, tables: Sequence[Path], options: Options, index: ImageIndex, notes: list[str]
-) -> dict[int, Row]:
-    """Return each listed image's row. The bad rows are named together, to be mended at once."""
-    matched: dict[int, Row] = {}
-    faults, splits = [], layouts.paired_splits(table.stem for table in tables)
-    for table in tables:
-        rows, _, _, is_one_hot = read_table(table, options)
-        rows = [row._replace(split=row.split or splits.get(table.stem, "")) for row in rows]
-        if is_one_hot and (blank := [row for row in rows if not row.labels]):
-            notes.append(
-                f"{len(blank):,} row(s) have no class marked, such as {blank[0].place}, and "
-                "count as unlabelled. If they are a class, give it a column"
-            )
-        if options.only:
-            rows = [row for row in rows if row.client.casefold() == options.only.casefold()]
-        if not rows:
-            of = f" of the client {options.only!r}" if options.only else ""
-            raise InputError(f"{table} has no row{of} below its header.")
-        near = _folder_of(root / options.folder / "x" if options.folder else table, root)
-        classes = {label for row in rows for label in row.labels}
-        root_names = index.root_names(root, (row.file for row in rows))
-        for row in rows:
+def _read_tables(spec: Spec, known: Collection[str], notes: list[str]) -> dict[Path, list[Row]]:
+    """Return the rows of each table, in which every label is the name of one class, or empty."""
+    tables = {path: Table(path, spec, notes).rows() for path in spec.paths}
+    every_row = [row for rows in tables.values() for row in rows]
+    no_label = {label_cells.tidy(cell) for cell in spec.options.unlabeled}
+    if spec.options.verbatim == "no":
+        labels = {row.label for row in every_row} - no_label - {""}
+        no_label |= label_cells.signs_for_no_label({*labels, *known}) - set(known)
+        if "-1" in labels & no_label:
+            notes.append("the label -1 means unlabelled; to make it a class, add verbatim=yes")
+        _require_plain_names([row for row in every_row if row.label not in no_label], known)
+    splits = layouts.paired_splits(path.stem for path in tables)
+    for path, rows in tables.items():
+        for k, row in enumerate(rows):
+            if row.label in no_label or splits:
+                label = "" if row.label in no_label else row.label
+                rows[k] = row._replace(label=label, split=row.split or splits.get(path.stem, ""))
+    return tables
+
+
+def _require_plain_names(rows: Sequence[Row], known: Collection[str]) -> None:
+    labels = {row.label: row.place for row in reversed(rows)}
+    clients = {row.client: row.place for row in reversed(rows)}
+    doubts = [
+        *label_cells.doubts_about(labels, sum(bool(row.label) for row in rows), known),
+        *label_cells.second_spellings(clients),
+    ]
+    if doubts:
+        raise InputError(
+            f"some cells may not be what they should be, one name each:{listed(doubts, 10)}\n"
+            "Correct them. Or add to --labels: unlabeled=FIRST/SECOND/... for those that mean no "
+            "label, or verbatim=yes if each is a name as it stands."
+        )
+
+
+def _match(
+    root: Path, contents: Contents, tables: dict[Path, list[Row]], folder: str | None
+) -> tuple[dict[int, Row], set[int]]:
+    """Return each listed image's row, and the unlisted copies that a row names just as well.
+
+    The bad rows are named together, to be mended at once.
+    """
+    index, matched, twins, faults = ImageIndex(contents.images), dict[int, Row](), set(), []
+    for path, rows in tables.items():
+        near = _inside(root / folder if folder else path.parent, root)
+        files = _files_of(rows, index, root, near)
+        root_names = index.root_names(root, files)
+        for row, file in zip(rows, files, strict=True):
             try:
-                _require_plain(row, classes)
-                number = _image_of(row, index, index.find(row.file, near, root_names))
-                matched[number] = _merged(matched.get(number, row), row)
+                number, *copies = _images_of(
+                    row, file, index.find(file, near, root_names), contents
+                )
+                matched[number] = _merged(matched[number], row) if number in matched else row
+                twins.update(copies)
             except ValueError as error:
                 faults.append(f"{row.place}: {error}.")
+            if len(faults) == MOST_FAULTS:
+                raise InputError(f"Many rows of labels cannot be used:{listed(faults[:5])}")
     if faults:
         raise InputError(f"{len(faults):,} row(s) of labels cannot be used:{listed(faults)}")
-    return matched
+    return matched, twins - matched.keys()
 
 
-def _require_plain(row: Row, classes: set[str]) -> None:
-    parts = [part.strip() for label in row.labels for part in re.split(r"[|;,\n]", label)]
-    if len(row.labels) > 1 or (len(parts) > 1 and classes & set(parts)):
-        raise ValueError(f"{row.file} has the labels {' and '.join(parts)}; keep one")
-    if row.split.casefold() not in SPLIT_WORDS:
-        advice = "use train, val or test, or add split=none to --labels"
-        raise ValueError(f"{row.split!r} is no split; {advice}")
+def _inside(folder: Path, root: Path) -> Folders:
+    parts = folder.relative_to(root).parts if folder.is_relative_to(root) else ()
+    return tuple(map(as_text, parts))
 
 
-def _image_of(row: Row, index: ImageIndex, found: list[int]) -> int:
+def _files_of(rows: Sequence[Row], index: ImageIndex, root: Path, near: Folders) -> list[str]:
+    """Return each row's file, within its folder if the table has a column of the folders."""
+    files = [from_text(row.file) for row in rows]
+    joined = (f"{row.folder}/{row.file}" for row in rows if row.folder)
+    if any(index.find(path, near, {as_text(root.name).casefold()}) for path in joined):
+        return [f"{row.folder}/{file}" for row, file in zip(rows, files, strict=True)]
+    return files
+
+
+def _images_of(row: Row, file: str, found: list[int], contents: Contents) -> list[int]:
+    """Return the one image that a row names, or several that have the same bytes."""
+    images = contents.images
     for word in (row.client, row.split):  # cameras at different sites give the same names
-        inside = [k for k in found if word.casefold() in map(str.casefold, index.paths[k][:-1])]
-        found = inside or found
+        if word and len(found) > 1:
+            found = [k for k in found if _lies_in(images[k][1], word)] or found
     if not found:
-        raise ValueError(f"{row.file!r} names no image in the data's folder")
-    if len(found) > 1:
-        first, second = ("/".join(index.paths[k]) for k in found[:2])
-        advice = "write more of its path, or add folder=FOLDER to --labels"
-        raise ValueError(f"{row.file!r} could be {first} or {second}; {advice}")
-    return found[0]
+        raise ValueError(f"{file[:200]!r} names no image in the data's folder")
+    for other in found[1:]:
+        if not _are_copies(images[found[0]][0], images[other][0]):
+            first, second = (
+                "/".join((*images[k][1], images[k][0].name)) for k in (found[0], other)
+            )
+            advice = "write more of its path, or add folder=FOLDER to --labels"
+            raise ValueError(f"{file!r} could be {first} or {second}; {advice}")
+    return found
+
+
+def _lies_in(folders: Folders, word: str) -> bool:
+    return any(word.casefold() in (x.casefold(), label_cells.split_of(x)) for x in folders)
+
+
+def _are_copies(first: Path, second: Path) -> bool:
+    try:
+        return filecmp.cmp(first, second, shallow=False)
+    except OSError:
+        return False
 
 
 def _merged(first: Row, second: Row) -> Row:
     """Return what two rows say of one image, where one may leave a cell empty."""
     cells = {}
-    for what in ("labels", "client", "split"):
+    for what in ("label", "client", "split", "group"):
         old, new = getattr(first, what), getattr(second, what)
         if old and new and old != new:
-            old, new, where = "".join(old), "".join(new), first.place.rpartition("/")[2]
+            where = first.place.rpartition("/")[2]
             raise ValueError(f"{second.file} has {new!r} here, and {old!r} in {where}; keep one")
         cells[what] = old or new
     return first._replace(**cells)
+
+
+def _samples(contents: Contents, rows: dict[int, Row], reading: Reading) -> list[Sample]:
+    """Return a sample for each image. Where no row gives a split or a client, folders do."""
+    folders = [above for _, above in contents.images]
+    plain = layouts.unwrapped(set(folders), reading)
+    splits = layouts.paired_splits({name for path in plain.values() for name in path[:2]})
+    tops = {plain[folders[k]][0] for k in rows if plain[folders[k]]}
+    if tops - {*filter(names.split_named, tops)}:  # a lone test folder beside the other images
+        splits |= {x: each[0] for x in tops if (each := names.split_named(x)) and not each[1]}
+    by_folder, samples = _clients_of_folders(rows, folders), []
+    for number, (path, above) in enumerate(contents.images):
+        row = rows.get(number, Row())
+        split = row.split or next((splits[x] for x in plain[above][:2] if x in splits), TRAIN)
+        owner = row.client or next(filter(None, map(by_folder.get, _upwards(above))), None)
+        if reading.layout == "clients":
+            rest = [name for name in plain[above] if name not in splits]
+            owner = rest[0] if rest and not names.UNLABELLED.search(rest[0]) else None
+        samples.append(Sample(path, split, row.label or None, owner, row.group or None))
+    return samples
 
 
 def _upwards(folders: Folders) -> Iterator[Folders]:
@@ -196,12 +246,20 @@ def _clients_of_folders(rows: dict[int, Row], folders: Sequence[Folders]) -> dic
     return named | {folder: min(each) for folder, each in seen.items() if len(each) == 1}
 
 
-def _without_validation(listing: Listing) -> None:
-    """Have validation images serve as the test split, or leave them out if there is one."""
-    samples = listing.samples
-    if any(sample.split == TEST for sample in samples):
-        spare = [sample.path for sample in samples if sample.split == VALIDATION]
-        listing.skip(spare, "of the validation split, which only --early-stop uses")
-        listing.samples = [sample for sample in samples if sample.split != VALIDATION]
-    else:
-        listing.samples = [s._replace(split=TEST) if s.split == VALIDATION else s for s in samples]
+def _keep_usable(samples: Sequence[Sample], reading: Reading, listing: Listing) -> None:
+    """Add the samples that a run can use. Without test images, the validation images are those."""
+    labelled = {sample.split for sample in samples if sample.label}
+    spare, held_out = [], []
+    for sample in samples:
+        if sample.split not in labelled or sample.split == TRAIN:  # such as Kaggle's test images
+            listing.samples.append(sample._replace(split=TRAIN))
+        elif not sample.label:
+            held_out.append(sample.path)
+        elif sample.split == TEST or reading.validation:
+            listing.samples.append(sample)
+        elif TEST in labelled:
+            spare.append(sample.path)
+        else:
+            listing.samples.append(sample._replace(split=TEST))
+    listing.skip(held_out, "of the test or validation split that have no label")
+    listing.skip(spare, "of the validation split, which only --early-stop uses")

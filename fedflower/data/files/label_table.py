@@ -1,60 +1,54 @@
-"""Reading a CSV of labels as spreadsheets and labelling tools save it."""
+"""Which columns of a table hold the files, the labels, the clients, the splits and the groups.
 
-import contextlib
-import csv
-import io
+A column is taken only if no other could be meant. Otherwise the error shows the option to add.
+"""
+
+import functools
 import itertools
-import json
 import re
+import shlex
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PureWindowsPath
+from typing import Literal, NamedTuple
 
 from fedflower.core import registry
 from fedflower.core.specs import tables_of
+from fedflower.data.files import names
 from fedflower.data.files.images import SUFFIXES
-from fedflower.data.files.names import UNLABELLED
-from fedflower.errors import InputError, setting_error
+from fedflower.data.files.label_cells import MAX_NAME, NO_LABEL, flag_of, label_of, split_of, tidy
+from fedflower.data.files.reading import TEST, TRAIN
+from fedflower.data.files.table_file import MAX_COLUMNS, Line, read_sheets, require_shape
+from fedflower.errors import InputError, plain
 
-DELIMITERS, HEADER_WITHIN, OFF = ",;\t", 50, "none"
-# Headers in lower case and without signs. An earlier pattern wins over a later one.
-HEADERS = {
-    "file": (
-        r"(image|img|photo|relative|rel)?(file|path|filepath|filename|pathname|url)|fname",
-        r"(image|img|photo|picture)(name|id|index)?",
-        r"id|idcode|name",
-    ),
-    "label": (
-        r"labels?|labelname|class|classes|classname",
-        r"category|target|species|breed|diagnosis|dx|choice|tags?|findinglabels|(label|class)id",
-    ),
-    "client": (r"client(id|name)?", r"site(id|name)?"),
-    "split": (r"split|subset|set",),
-}
-NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "nan", "NaN", "null", "NULL", "?"}
-SIGNED = {"-1": {"-1", "1"}, "-": {"-", "+"}}  # no label, except as one of these classes
-ONE, ZERO = re.compile(r"1([.,]0*)?|true|yes|x", re.I), re.compile(r"|0([.,]0*)?|false|no", re.I)
-
-
-class Row(NamedTuple):
-    """What a row says. ``place`` names its file and its number, as a spreadsheet counts."""
-
-    place: str
-    file: str
-    labels: tuple[str, ...]
-    client: str
-    split: str
-
-
-class Table(NamedTuple):
-    """The rows below the header, without empty ones. ``is_named``: the header says "labels"."""
-
-    rows: list[Row]
-    header: list[str]
-    is_named: bool
-    is_one_hot: bool
+OFF, MOST_SHOWN, LEAST_UNNAMED_GROUPS = "none", 12, 10
+# These patterns match a whole header, in lower case and without spaces or signs.
+FILE = re.compile(
+    r"(image|img|photo|relative|rel)?(file|path|filepath|filename|pathname|url)|fname"
+    r"|(image|img|photo|picture)(name|id|index)?"
+)
+FILE_IF_NO_OTHER = re.compile(r"id|idcode|name")
+FOLDER = re.compile(r"rel(ative)?path|(image|img|file|sub)?(path|folder|dir|directory)(name|path)?")
+LABEL = re.compile(
+    r"labels?|classes|(label|class)(name|id)?|category|target|species|breed|diagnosis|dx|choice"
+    r"|findinglabels|groundtruth(label)?"
+)
+MAYBE_LABEL = re.compile(
+    r".*(label(?!l?e[dr]|l?ing)|class|categor|truth|correct).*|tags?|gt|actual"
+    r"|.*(species|diagnosis|target|choice)\d*"
+)
+NOT_LABEL = re.compile(rf"id|idcode|{FILE.pattern}|{FOLDER.pattern}")
+CLIENT = re.compile(r"(client|site)(id|name)?")
+SPLIT = re.compile(r"split|subset|set")
+MAYBE_SPLIT = re.compile(r".*(split|holdout|heldout).*|partition|(k|cv)?fold(id)?")
+GROUP = re.compile(
+    r"(lesion|patient|subject|participant|person|individual|case|study|series|exam|visit|session"
+    r"|specimen|slide|sample|group|video|clip|seq|sequence|burst|event|scene|object|item|part|unit"
+    r"|serial|batch|lot)(id|uid|instanceuid|no|nr|num|number|name|code)?|mrn|pid"
+)
+ID = re.compile(r".+([\W_](?i:u?u?id)|[a-z]I[dD])")  # this one matches the header as written
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,179 +59,301 @@ class Options:
     label: str | None = None
     client: str | None = None
     split: str | None = None
+    group: str | None = None
     folder: str | None = None
     only: str | None = None
-    encoding: str = "utf-8-sig"
+    sheet: str | None = None
+    encoding: str | None = None
+    unlabeled: tuple[str, ...] = ()
+    verbatim: Literal["yes", "no"] = "no"
 
 
-def parse_spec(spec: str) -> tuple[list[Path], Options]:
-    """Return the files that ``FILE[+FILE...][,key=value...]`` names, and its options."""
-    files, options = tables_of(spec)
-    return [*map(Path, files)], registry.build("labels", f"CSV{options}", {"CSV": Options})
+class Spec(NamedTuple):
+    """The setting ``labels``: ``FILE[+FILE...][,key=value...]``."""
+
+    text: str
+    paths: list[Path]
+    options: Options
+
+    @classmethod
+    def parse(cls, text: str) -> "Spec":
+        """Return the files and the options that a setting names."""
+        files, rest = tables_of(text)
+        options = registry.build("labels", f"table{rest}", {"table": Options})
+        return cls(text, [*map(Path, files)], options)
+
+    def ask(self, question: str, *answers: str) -> InputError:
+        """Return an error that lists the options that would settle a question."""
+        command = f"--labels {shlex.quote(f'{self.text},{answers[0]}')}"
+        return InputError(plain(f"{question} Add {' or '.join(answers)}, as in {command}"))
 
 
-def read_table(path: Path, options: Options) -> Table:
-    """Return what a file says."""
-    table = _table(path, options)
-    header, body = table[0][1], [(n, cells) for n, cells in table[1:] if cells != table[0][1]]
-    width = max(place for place, name in enumerate(header, 1) if name)
-    for number, cells in body:
-        if any(cells[len(header) :]):
-            advice = "has more cells than the header; put quotes around a cell with a separator"
-            raise InputError(f"{path}, row {number}: it {advice}.")
-        cells += [""] * (width - len(cells))
-    file, client, split = (
-        _column(path, header, key, options) for key in ("file", "client", "split")
-    )
-    assert file is not None
-    # Beside a column of file names, one called id counts the rows.
-    with_files = [
-        k for k in range(width) if any(Path(c[k]).suffix.lower() in SUFFIXES for _, c in body[:9])
-    ]
-    if len(with_files) == 1 and not options.file and file != with_files[0]:
-        header[file], [file] = "", with_files
-    free = [k for k, name in enumerate(header) if _key(name) and k not in (file, client, split)]
-    free = [k for k in free if not header[k].startswith("Unnamed: ")]  # pandas' index
-    columns = _label_columns(path, header, free, [cells for _, cells in body], options)
-    rows = []
-    for number, cells in body:
-        labels = _choices(cells[columns[0]])
-        if len(columns) > 1:
-            if odd := [k for k in columns if not _is_flag(cells[k])]:
-                found = f"the column {header[odd[0]]!r} has {cells[odd[0]]!r}"
-                raise InputError(f"{path}, row {number}: {found}, where one-hot has 0 or 1.")
-            labels = [header[k] for k in columns if ONE.fullmatch(cells[k])]
-        named = (x for x in labels if x not in NO_LABEL and not UNLABELLED.search(x))
-        more = ("" if k is None else _whole(cells[k]) for k in (client, split))
-        rows.append(Row(f"{path}, row {number}", cells[file], (*map(_whole, named),), *more))
-    classes = {label for row in rows for label in row.labels}
-    none = [
-        (x,)
-        for x, pair in SIGNED.items()
-        if not (pair == classes or (x == "-" and pair <= classes))
-    ]
-    rows = [row._replace(labels=()) if row.labels in none else row for row in rows]
-    is_named = len(columns) > 1 or bool(_matches(header, "label", options))
-    return Table(rows, header, is_named, len(columns) > 1)
+class Row(NamedTuple):
+    """What one row says. An empty string stands for an empty cell, or for no such column."""
+
+    place: str = ""
+    file: str = ""
+    label: str = ""
+    client: str = ""
+    split: str = ""
+    group: str = ""
+    folder: str = ""
 
 
-def _table(path: Path, options: Options) -> list[tuple[int, list[str]]]:
-    """Return the numbered rows from the header on. The header shows which separator is used."""
-    text = _text_of(path, options.encoding)
-    try:
-        found = [
-            (-_likeness(cells, options), number, delimiter)
-            for delimiter in DELIMITERS
-            for number, cells in itertools.islice(_rows(text, delimiter), HEADER_WITHIN)
-        ]
-        if not found:
-            raise InputError(f"{path} is empty.")
-        likeness, first, delimiter = min(found)
-        if not likeness:
-            wanted = f"the column {options.file!r}" if options.file else "a column such as file"
-            raise InputError(
-                f"{path}: no row is a header with {wanted} and another beside it; row {first} is "
-                f"{text.strip().splitlines()[0][:80]!r}. Add a header like file,label, or name its "
-                f"columns: --labels {path.name},file=COLUMN,label=COLUMN"
-            )
-        return [
-            (number, cells)
-            for number, cells in _rows(text, delimiter, strict=True)
-            if number >= first
-        ]
-    except csv.Error as error:
-        raise InputError(f"{path} is no CSV ({error}); look for a quote left open.") from None
+class Column:
+    """A header and the cells below it. ``values`` are the different cells that are not empty."""
+
+    def __init__(self, name: str, cells: Sequence[str]) -> None:
+        self.name, self.key, self.cells = tidy(name), _key(name), cells
+        self.values = set(cells) - NO_LABEL
+
+    def holds_images(self) -> bool:
+        """Tell whether most of the cells end as the name of an image does."""
+        return 2 * sum(map(_is_image, self.cells)) > len(self.cells)
+
+    def holds_flags(self) -> bool:
+        """Tell whether most of the cells are yes or no. So a slip can be refused by its row."""
+        flags = (n for cell, n in Counter(self.cells).items() if flag_of(cell) is not None)
+        return 2 * sum(flags) > len(self.cells)
+
+    def holds_splits(self) -> bool:
+        """Tell whether the cells are train, one or two other splits, and nothing else."""
+        return all(map(split_of, self.values)) and {TRAIN} < set(map(split_of, self.values))
+
+    def holds_fractions(self) -> bool:
+        """Tell whether the cells are measurements or probabilities, or all empty."""
+        return all(re.fullmatch(r"\d*[.,]\d{2,}", value) for value in self.values)
 
 
-def _text_of(path: Path, encoding: str) -> str:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".json"):
-        raise setting_error("labels", str(path), "save it as CSV, in UTF-8.")
-    try:
-        return unicodedata.normalize("NFC", path.read_text(encoding))
-    except OSError as error:
-        raise setting_error("labels", str(path), f"cannot read it ({error.strerror}).") from None
-    except LookupError:
-        raise setting_error("labels", str(path), f"there is no encoding {encoding!r}.") from None
-    except UnicodeError as error:
-        line = getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(
-            f"{path}: line {line} is not {encoding.removesuffix('-sig').upper()}. Save it as CSV "
-            f"UTF-8, or name its encoding, as in --labels {path.name},encoding=cp1252 or utf-16."
-        ) from None
+class Table:
+    """A table of labels. Its columns are chosen one role after another, among those left."""
 
+    def __init__(self, path: Path, spec: Spec, notes: list[str]) -> None:
+        self.path, self._spec, options = path, spec, spec.options
+        score = functools.partial(_header_score, file=options.file)
+        (_, header), *body = self._sheet(read_sheets(path, options.encoding, score, notes))
+        body = [line for line in body if line[1] != header]  # tables that were pasted together
+        if not body:
+            raise InputError(f"{path} has no row below its header.")
+        require_shape(path, len(body), len(header))
+        for number, cells in body:
+            if any(cells[len(header) :]):
+                advice = "has more cells than the header; put quotes around a cell with a separator"
+                raise InputError(f"{path}, row {number}: it {advice}.")
+            cells += [""] * (len(header) - len(cells))
+        self._numbers = [number for number, _ in body]
+        self.columns = [Column(name, [x[k] for _, x in body]) for k, name in enumerate(header)]
+        # pandas writes its index without a header, and calls it Unnamed when it reads it back.
+        self._left = [c for c in self.columns if c.name and not c.name.startswith("Unnamed: ")]
+        self._given_labels = self._given_label_columns()
+        self._left = [column for column in self._left if column not in self._given_labels]
+        self._file = self._take("file", self._file_candidates())
+        if self._file is None:
+            raise self._ask("Which column names the images?", "file", self._left or self.columns)
 
-def _rows(text: str, delimiter: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    number, lines = 0, io.StringIO(text)
-    try:
-        for number, cells in enumerate(
-            csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
-        ):
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield number, stripped
-    except csv.Error as error:
-        raise csv.Error(f"from row {number + 1} on: {error}") from None
-
-
-def _likeness(cells: list[str], options: Options) -> int:
-    """Return 0 for a row that is no header, and most for one that names both columns."""
-    if sum(map(bool, cells)) < 2 or not _matches(cells, "file", options):
-        return 0
-    return 1 + bool(_matches(cells, "label", options))
-
-
-def _matches(header: Sequence[str], role: str, options: Options) -> list[int]:
-    if given := getattr(options, role):
-        return [k for k, name in enumerate(header) if name.casefold() == given.casefold()]
-    each = ([k for k, x in enumerate(header) if re.fullmatch(p, _key(x))] for p in HEADERS[role])
-    return next(filter(None, each), [])
-
-
-def _column(path: Path, header: list[str], role: str, options: Options) -> int | None:
-    given, found = getattr(options, role), _matches(header, role, options)
-    if len(found) > 1:
-        raise InputError(
-            f"{path}: the columns {' and '.join(repr(header[k]) for k in found)} could each hold "
-            f"the {role}. Say which: --labels {path.name},{role}={header[found[0]]}"
+    def rows(self) -> list[Row]:
+        """Return what each row says."""
+        client = self._take("client", self._named(CLIENT))
+        by_cells = [c for c in self._left if c.holds_splits() and not SPLIT.fullmatch(c.key)]
+        split = self._take("split", self._named(SPLIT) + by_cells)
+        group = self._take("group", [])
+        labels = self._labels(self._label_columns())
+        if split is None and self._spec.options.split is None:
+            self._refuse_unused("split", _may_be_split, "say which images are for the test")
+        if self._spec.options.group is None:
+            why = "name what several images have in common, so that they must stay on one side of "
+            self._refuse_unused("group", lambda c: _may_be_group(c, labels), f"{why}the split")
+        folders = sorted(self._named(FOLDER), key=lambda c: (not c.key.startswith("rel"), c.key))
+        cells = (
+            self._cells(self._file, str),
+            labels,
+            self._cells(client, tidy),
+            self._splits(split),
+            self._cells(group, lambda cell: "" if cell in NO_LABEL else tidy(cell).casefold()),
+            self._cells(folders[0] if folders else None, str),
         )
-    if given not in (None, OFF) and not found:
-        raise InputError(f"{path} has no column {given!r}; it has {', '.join(header)}.")
-    return found[0] if found else None
+        rows = [Row(*row) for row in zip(self._places(), *cells, strict=True) if row[1] or row[2]]
+        if only := self._spec.options.only:
+            rows = [row for row in rows if row.client.casefold() == only.casefold()]
+            if not rows:
+                raise InputError(f"{self.path} has no row of the client {only!r}.")
+        for row in rows:
+            if max(len(row.label), len(row.client)) > MAX_NAME:
+                limit = f"{MAX_NAME} characters, the limit for the name of a class or a client"
+                raise InputError(f"{row.place}: a cell has over {limit}.")
+        return rows
+
+    def labellings(self) -> list[list[tuple[str, str]]]:
+        """Return the files and their labels, once for each column that says it holds labels."""
+        choices = [[column] for column in self._named(LABEL) if not column.holds_splits()]
+        if not choices and len(self._left) > 1 and all(c.holds_flags() for c in self._left):
+            choices = [self._left]
+        files = self._cells(self._file, str)
+        return [list(zip(files, self._labels(columns), strict=True)) for columns in choices]
+
+    def _sheet(self, sheets: dict[str, list[Line]]) -> list[Line]:
+        wanted = self._spec.options.sheet
+        if not sheets:
+            question = (
+                f"{self.path}: no row is a header with a column of files and another beside it. "
+                "Put one like file,label above the rows, or name the columns."
+            )
+            raise self._spec.ask(question, "file=COLUMN,label=COLUMN")
+        if wanted in sheets or (wanted is None and len(sheets) == 1):
+            return sheets[wanted or min(sheets)]
+        question = f"{self.path}: which sheet holds the labels?"
+        raise self._spec.ask(question, *(f"sheet={name}" for name in sheets))
+
+    def _named(self, pattern: re.Pattern[str]) -> list[Column]:
+        return [column for column in self._left if pattern.fullmatch(column.key)]
+
+    def _called(self, name: str) -> list[Column]:
+        exact = [column for column in self.columns if column.name == tidy(name)]
+        return exact or [column for column in self.columns if column.key == (_key(name) or None)]
+
+    def _given(self, name: str) -> Column:
+        found = self._called(name)
+        if len(found) != 1:
+            header = ", ".join(column.name for column in self.columns[:50] if column.name)
+            count = "more than one" if found else "no"
+            raise InputError(plain(f"{self.path} has {count} column {name!r}; it has {header}."))
+        return found[0]
+
+    def _given_label_columns(self) -> list[Column]:
+        given = self._spec.options.label
+        if not given:
+            return []
+        return [
+            self._given(name) for name in ([given] if self._called(given) else given.split("/"))
+        ]
+
+    def _take(self, role: str, candidates: list[Column]) -> Column | None:
+        """Return the column that the option ``role`` names, or else the only candidate."""
+        if given := getattr(self._spec.options, role):
+            candidates = [] if given == OFF else [self._given(given)]
+        if len(candidates) > 1:
+            raise self._ask(f"Which column holds the {role}?", role, candidates)
+        self._left = [column for column in self._left if column not in candidates]
+        return candidates[0] if candidates else None
+
+    def _ask(self, question: str, role: str, columns: Sequence[Column], *more: str) -> InputError:
+        answers = [f"{role}={c.key if ',' in c.name else c.name}" for c in columns]
+        return self._spec.ask(f"{self.path}: {question}", *answers[:MOST_SHOWN], *more)
+
+    def _refuse_unused(self, role: str, may_be: Callable[[Column], bool], what: str) -> None:
+        if found := [column for column in self._left if column.values and may_be(column)]:
+            question = f"The column {found[0].name!r} may {what}."
+            raise self._ask(question, role, found, f"{role}={OFF}")
+
+    def _file_candidates(self) -> list[Column]:
+        named, with_images = self._named(FILE), [c for c in self.columns if c.holds_images()]
+        found = [column for column in named if column in with_images] or named + with_images
+        if len(found) > 1:  # a path and a bare name may well be the same file's
+            rows = zip(*(column.cells for column in found), strict=True)
+            if all(len({PureWindowsPath(cell).stem for cell in row}) == 1 for row in rows):
+                return [max(found, key=lambda column: sum(map(len, column.cells)))]
+        return found or self._named(FILE_IF_NO_OTHER)
+
+    def _label_columns(self) -> list[Column]:
+        """Return the column of labels, or the one-hot columns."""
+        if self._given_labels:
+            return self._given_labels
+        named = self._named(LABEL)
+        rivals = [c for c in self._named(MAYBE_LABEL) if c not in named and not c.holds_fractions()]
+        others = [c for c in self._left if not NOT_LABEL.fullmatch(c.key)] or self._left
+        if len(named) == 1 and not rivals:
+            found = named
+        elif not named and (len(others) == 1 or (others and all(c.holds_flags() for c in others))):
+            found = others
+        else:
+            likely = named + rivals if named else rivals + [c for c in others if c not in rivals]
+            question = "Which column holds the labels? For one-hot columns, write label=A/B/C."
+            raise self._ask(question, "label", likely or self.columns)
+        self._left = [column for column in self._left if column not in found]
+        return found
+
+    def _labels(self, columns: list[Column]) -> list[str]:
+        if len(columns) == 1:
+            return self._cells(columns[0], label_of)
+        labels, classes = [], [label_of(column.name) for column in columns]
+        rows = zip(*(column.cells for column in columns), strict=True)
+        for place, cells in zip(self._places(), rows, strict=True):
+            flags = [flag_of(cell) for cell in cells]
+            if None in flags:
+                odd = flags.index(None)
+                found = f"the column {columns[odd].name!r} has {cells[odd][:80]!r}"
+                raise InputError(f"{place}: {found}, where one-hot has 0 or 1.")
+            if any(cells) and not any(flags) and "0" not in self._spec.options.unlabeled:
+                question = (
+                    f"{place} has 0 for every class. If such images are a class, give it a column. "
+                    "Or are they unlabelled?"
+                )
+                raise self._spec.ask(question, "unlabeled=0")
+            labels.append("|".join(sorted(filter(None, itertools.compress(classes, flags)))))
+        return labels
+
+    def _splits(self, column: Column | None) -> list[str]:
+        """Return each row's split. A column such as ``is_test`` may say it by yes and no."""
+        if column is None:
+            return self._cells(None, str)
+        meanings = {cell: split_of(cell) for cell in column.values}
+        if marked := names.split_named(column.name):
+            answers = {True: marked[0], False: TEST if marked[0] == TRAIN else TRAIN, None: None}
+            meanings = {cell: split or answers[flag_of(cell)] for cell, split in meanings.items()}
+        for place, cell in zip(self._places(), column.cells, strict=True):
+            if meanings.get(cell, "") is None:
+                question = f"{place}: {cell[:80]!r} is no split; write train, val or test."
+                raise InputError(f"{question} To ignore the column, add split={OFF} to --labels.")
+        return [meanings.get(cell) or "" for cell in column.cells]
+
+    def _cells(self, column: Column | None, read: Callable[[str], str]) -> list[str]:
+        if column is None:
+            return [""] * len(self._numbers)
+        return list(map(functools.cache(read), column.cells))
+
+    def _places(self) -> Iterator[str]:
+        return (f"{self.path}, row {number}" for number in self._numbers)
 
 
-def _label_columns(
-    path: Path, header: list[str], free: list[int], body: list[list[str]], options: Options
-) -> list[int]:
-    """Return the column of labels, or the one-hot columns."""
-    if options.label and "/" in options.label and not _matches(header, "label", options):
-        each = (_column(path, header, "label", Options(label=x)) for x in options.label.split("/"))
-        return [k for k in each if k is not None]
-    if (named := _column(path, header, "label", options)) is not None:
-        return [named]
-    # A slip in one cell leaves a column one-hot, so that the error can name the row.
-    flags = [k for k in free if 2 * sum(_is_flag(cells[k]) for cells in body) > len(body)]
-    if len(free) == 1 or (free and flags == free):
-        return free
-    raise InputError(
-        f"{path}: which of its columns ({', '.join(filter(None, header))}) holds the labels? Say "
-        f"--labels {path.name},label=COLUMN; or for one-hot columns, label=FIRST/SECOND/..."
+def _header_score(cells: list[str], file: str | None) -> int:
+    """Return 0 for a row that is no header, and most for one that names the files and labels."""
+    is_title = not any(cells[1:])
+    if is_title or any(map(_is_image, cells)):
+        return 0
+    keys = [_key(cell) for cell in cells[: MAX_COLUMNS + 1]]
+    weights = {FILE: 2, FILE_IF_NO_OTHER: 1, LABEL: 1}
+    score = sum(weight for pattern, weight in weights.items() if any(map(pattern.fullmatch, keys)))
+    return score + 5 if file and _key(file) in keys else score
+
+
+def _may_be_split(column: Column) -> bool:
+    if MAYBE_SPLIT.fullmatch(column.key):
+        return True
+    if names.split_named(column.name) and column.holds_flags():
+        return True
+    return len(column.values) < 8 and (
+        2 * sum(bool(names.split_named(value)) for value in column.values) >= len(column.values)
     )
 
 
-def _choices(cell: str) -> list[str]:
-    """Return a cell's label; or all of them, where Label Studio has written several as JSON."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        return [*map(str, json.loads(cell)["choices"])] if cell.startswith("{") else [cell]
-    return [cell]
+def _may_be_group(column: Column, labels: Sequence[str]) -> bool:
+    """Tell whether values recur, and either the header or the labels say that they are groups."""
+    sizes = [size for cell, size in Counter(column.cells).items() if cell in column.values]
+    recurring = [size for size in sizes if size > 1]
+    if not recurring or len(sizes) == 1:
+        return False
+    if GROUP.fullmatch(column.key) or ID.fullmatch(column.name):
+        return True
+    # Under any header: there are far more values than classes, and each gives the label away.
+    pairs = {pair for pair in zip(column.cells, labels, strict=True) if all(pair)}
+    is_telling = len(pairs) == len({cell for cell, _ in pairs})
+    are_many = len(recurring) >= max(LEAST_UNNAMED_GROUPS, 2 * len(set(labels)))
+    return is_telling and are_many and 2 * sum(recurring) > len(labels)
 
 
-def _is_flag(cell: str) -> bool:
-    return bool(ONE.fullmatch(cell) or ZERO.fullmatch(cell))
+def _is_image(cell: str) -> bool:
+    return cell[cell.rfind(".") :].lower() in SUFFIXES
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
-def _whole(cell: str) -> str:
-    """Return 3 for 3.0, as pandas writes a column of whole numbers that has a gap."""
-    return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", cell)
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name[:200]).casefold())
