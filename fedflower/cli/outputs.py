@@ -1,5 +1,11 @@
-"""The file that a command's ``--out`` names."""
+"""The file that a command's ``--out`` names, which never replaces a user's work.
 
+Beside each such file lies a hidden one with its checksum. A file is replaced only if it still has
+that checksum, so that fedflower wrote all of it and nobody has edited it since.
+"""
+
+import contextlib
+import hashlib
 from pathlib import Path
 
 from fedflower.core import files
@@ -7,16 +13,43 @@ from fedflower.errors import setting_error
 
 
 def output_path(out: str, *suffixes: str) -> Path:
-    """Return the path, if it has one of these endings."""
-    if (path := files.absolute(out)).suffix.lower() not in suffixes:
+    """Return the path, if it has one of these endings and may be written. Call this first."""
+    path = files.absolute(out)
+    if path.suffix.lower() not in suffixes:
         raise setting_error("out", out, f"give a file that ends in {suffixes[0]}.")
+    _require_replaceable(path)
     return path
 
 
-def write_output(path: Path, content: bytes) -> None:
-    """Write the file in one step, with any folders above it."""
+def write_output(path: Path, content: bytes, *, in_run_folder: bool = False) -> None:
+    """Write the file in one step, with any folders above it.
+
+    A file with its usual name ``in_run_folder`` belongs to the run, and is always replaced.
+    """
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folder(path.parent)
+        if in_run_folder:
+            files.replace(path, content)
+            return
+        _require_replaceable(path)  # again, as the user may have saved it in the meantime
         files.replace(path, content)
     except OSError as error:
         raise setting_error("out", str(path), f"cannot write it ({error.strerror}).") from None
+    with contextlib.suppress(OSError):  # without its checksum, the file is only safer
+        files.replace(_checksum_of(path), hashlib.sha256(content).hexdigest().encode())
+
+
+def _require_replaceable(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        if not path.exists() or (path.is_file() and not path.stat().st_size):
+            return
+        recorded = _checksum_of(path).read_bytes()
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest().encode() == recorded:
+                return
+    advice = "this file exists, and may hold your own work. Choose another name, or delete it."
+    raise setting_error("out", str(path), advice)
+
+
+def _checksum_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.sha256")

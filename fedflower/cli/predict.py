@@ -10,7 +10,7 @@ import click
 from fedflower.cli.options import model_flags
 from fedflower.cli.outputs import output_path, write_output
 from fedflower.core.spreadsheets import as_text
-from fedflower.errors import InputError, plain, setting_error
+from fedflower.errors import InputError, plain
 from fedflower.runs.result import Prediction
 
 HEADER = ["path", "class", "confidence"]
@@ -28,7 +28,7 @@ def predict(
 
     Without --out, prints a line for each image: path, class and confidence, separated by tabs.
     """
-    target = _target(out) if out else None
+    target = output_path(out, ".csv") if out else None
     from fedflower.data.files.walk import images_at
     from fedflower.runs.model import SavedModel  # torch would slow down --help
 
@@ -48,16 +48,6 @@ def predict(
         click.echo(f"Wrote {len(results):,} prediction(s) to {plain(target)}")
     if faults:
         raise InputError("\n".join(faults))
-
-
-def _target(out: str) -> Path:
-    """Return the file to write, which may replace earlier predictions but never a user's labels."""
-    target = output_path(out, ".csv")
-    if target.is_file() and target.stat().st_size:
-        with target.open(encoding="utf-8-sig", errors="replace") as file:
-            if not file.readline(100).startswith(",".join(HEADER)):
-                raise setting_error("out", out, "this file holds something else; choose another.")
-    return target
 
 
 def _as_csv(classes: Sequence[str], results: Sequence[Prediction]) -> bytes:
