@@ -13,11 +13,13 @@ from fedflower.callbacks.run_files import Checkpointing, MetricsFile, SummaryFil
 from fedflower.callbacks.status import StatusFile
 from fedflower.callbacks.terminal import Terminal
 from fedflower.config.settings import Settings
+from fedflower.core.files import Record
 from fedflower.deployment.cloud import Cloud
 from fedflower.deployment.cloud_data import allocate_at_cloud
 from fedflower.engines.launch import launch
 from fedflower.errors import FedflowerError
 from fedflower.experiment.allocation import allocate
+from fedflower.experiment.baseline import baseline_settings
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import BASELINE, CONFIG, MODEL, Run
 from fedflower.server.callback import Callback, CallbackList
@@ -38,7 +40,8 @@ class Launcher:
         self._resumed = resumed
         chosen_diagnostics(settings)  # before the data is loaded, like the next
         own = chosen_callbacks(settings.callbacks)
-        self._terminal, self._where, deployed = terminal, where, where == "deployed"
+        self._terminal, self._where = terminal, where
+        self._deployed = deployed = where == "deployed"
         self.server = server = Server(
             settings,
             allocate_at_cloud if deployed else allocate,
@@ -89,17 +92,13 @@ class Launcher:
             loop.run(engine, lambda: self._baseline(folder.path / BASELINE))
             return Run.load(folder.path)
 
-    def _baseline(self, path: Path) -> float | None:
-        """Return what the labels alone reach, from a run of its own inside this one's folder."""
+    def _baseline(self, path: Path) -> Record | None:
+        """Return the baseline's method and accuracy, from a run inside this one's folder."""
         if self.server.settings.baseline == "no":
             return None
         self._terminal.say("Training on the labels alone, to compare")
-        changes = {"method": "labels-only", "baseline": "no", "report": "no"}
-        changes |= {"diagnostics": "none", "callbacks": "none", "engine": "in-process"}
-        settings = self.server.settings.model_copy(
-            update=changes | {"ray_address": None, "out": str(path)}
-        )
         try:
+            settings = baseline_settings(self.server.experiment, path, deployed=self._deployed)
             resumed = path if (path / CONFIG).exists() else None
             alone = Launcher(settings, Terminal(silent=True), self._where, resumed)
             run = alone.run(alone.engine())
@@ -113,7 +112,7 @@ class Launcher:
                 self._terminal.warn(f"no baseline, as the labels alone trained nothing: {notes[0]}")
                 return None
             self._terminal.warn(f"on the labels alone, {notes[-1]}")
-        return run.accuracy
+        return {"method": settings.method, "accuracy": run.accuracy}
 
 
 def cloud(settings: Settings, resumed: Path | None, terminal: Terminal) -> Cloud:

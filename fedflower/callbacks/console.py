@@ -11,6 +11,7 @@ from rich.tree import Tree
 
 from fedflower.callbacks import guarantees
 from fedflower.callbacks.terminal import Terminal
+from fedflower.core.class_metrics import shown_accuracy, shown_gain, shown_means
 from fedflower.core.files import Record
 from fedflower.data.dataset import UNLABELLED
 from fedflower.errors import plain
@@ -62,6 +63,10 @@ class Console(Callback):
                 f"{'x'.join(map(str, data.shape))} in {len(data.classes)} classes: "
                 f"{_listed(data.classes)}"
             )
+            if hidden := _unused_labels(experiment):
+                self._out.print(
+                    f"An experiment: num-labels and labels-at leave {_many(hidden, 'label')} unused"
+                )
             if data.pixel_range:
                 self._out.print(
                     "Pixels from {:g} to {:g} are black to white".format(*data.pixel_range)
@@ -93,18 +98,15 @@ class Console(Callback):
             self._bar.start()
 
     def on_round_end(self, run: Run, metrics: Record) -> None:
-        server_round, accuracy, warnings = (
-            metrics["round"],
-            metrics["accuracy"],
-            self._server.warnings,
-        )
+        server_round, warnings = metrics["round"], self._server.warnings
         if (hidden := len(warnings) - MAX_WARNINGS_SHOWN) > 0:
             # The last ones say what became of the round, so the cut is in the middle.
             warnings = [*warnings[:3], f"{hidden} more in metrics.jsonl", *warnings[3 + hidden :]]
         for warning in warnings:
             self._terminal.warn(f"round {server_round}, {warning}")
         self._times.append(time.monotonic())
-        label, detail = f"round {server_round}/{self._rounds}", f"accuracy {_percent(accuracy, 1)}"
+        label = f"round {server_round}/{self._rounds}"
+        detail = f"accuracy {shown_accuracy(metrics['accuracy'], metrics['examples'])}"
         detail += guarantees.progress(metrics)
         if len(self._times) > 1:  # the first round includes start-up, and would mislead
             pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
@@ -138,23 +140,25 @@ class Console(Callback):
         if best := summary["best_round"]:
             ended = f"Stopped early after round {summary['round']}. " * summary["stopped_early"]
             self._out.print(f"{ended}The model of round {best} is kept, the best on validation")
+        examples = summary["examples"]
         self._out.print(
-            f"{SPLITS[run.summary['split']]} accuracy {_percent(run.accuracy, 2)} after "
+            f"{SPLITS[summary['split']]} accuracy {shown_accuracy(run.accuracy, examples)} after "
             f"{_many(best or summary['round'], 'round')}, in {_clock(seconds)}",
             style="bold green",
         )
         if summary["macro_f1"] is not None:
-            self._out.print(_means(summary).capitalize().replace("f1", "F1"))
+            self._out.print(shown_means(summary))
         if test := summary["test"]:
-            self._out.print(f"Test accuracy {test['accuracy']:.2%}, {_means(test)}", style="bold")
-        if (alone := run.summary["baseline_accuracy"]) is not None and run.accuracy is not None:
-            gain = f"{100 * (run.accuracy - alone):+.2f} points"
-            source = (
-                "clients, attackers included" if run.summary["attackers"] else "unlabelled images"
+            accuracy = shown_accuracy(test["accuracy"], test["examples"])
+            self._out.print(f"Test accuracy {accuracy}. {shown_means(test)}", style="bold")
+        if (alone := summary["baseline_accuracy"]) is not None and run.accuracy is not None:
+            labels = "The labels alone"
+            if self._server.experiment.deployment:
+                labels = "The cloud's labels alone, without the clients' images and labels,"
+            self._out.print(
+                f"{labels} reach {shown_accuracy(alone, examples)} by "
+                f"{summary['baseline_method']}. This run: {shown_gain(run.accuracy, alone)}"
             )
-            if self._server.experiment.method.works_on_features:
-                source += " and from fitting the head without gradient steps"
-            self._out.print(f"The labels alone reach {alone:.2%}: {gain} from {source}")
         for line in guarantees.closing_lines(self._server, run):
             self._out.print(line)
         if (run.path / REPORT).exists():
@@ -208,6 +212,15 @@ def topology(experiment: Experiment, kind: str) -> Tree:
     return tree
 
 
+def _unused_labels(experiment: Experiment) -> int:
+    partition, is_unused = experiment.partition, experiment.dataset.train.labels != UNLABELLED
+    if experiment.deployment:  # the cloud's copy of a client's folder is no label of its own
+        return 0
+    at_clients = partition.clients if experiment.method.supervised else [partition.labelled]
+    is_unused[np.concatenate([partition.server, partition.validation, *at_clients])] = False
+    return int(is_unused.sum())
+
+
 def _many(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -215,16 +228,6 @@ def _many(count: int, noun: str) -> str:
 def _listed(names: Sequence[str]) -> str:
     shown = (f'"{name}"' if "," in name else name for name in names[:NAMES_SHOWN])
     return plain(", ".join(shown) + ", ..." * (len(names) > NAMES_SHOWN))
-
-
-def _means(metrics: Record) -> str:
-    return (
-        f"macro F1 {metrics['macro_f1']:.2%}, balanced accuracy {metrics['balanced_accuracy']:.2%}"
-    )
-
-
-def _percent(share: float | None, digits: int) -> str:
-    return "unknown" if share is None else f"{share:.{digits}%}"
 
 
 def _clock(seconds: float) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fedflower.data.dataset import Dataset
     from fedflower.data.partition.indices import Partition
 
-CLASSES_IN_COLUMNS, LARGEST_SHOWN = 12, 4
+CLASSES_IN_COLUMNS, LARGEST_SHOWN, CLIENTS_SHOWN = 12, 4, 1000
 
 
 @click.command(context_settings=PASS_UNKNOWN)
@@ -46,9 +46,8 @@ def partition(
     )
     _show(dataset, partition, all_labelled=all_labelled(settings))
     clients = partition.class_counts(dataset)
-    edges = np.stack(
-        [clients[partition.edge == edge].sum(axis=0) for edge in range(settings.edges)]
-    )
+    edges = np.zeros((settings.edges, clients.shape[1]), np.int64)
+    np.add.at(edges, partition.edge, clients)
     for name, counts in (("clients", clients), ("edges", edges)):
         if (skew := measured_skew(counts)) is not None:
             click.echo(f"Measured skew between {name}: R = {skew:.3f}")
@@ -70,23 +69,25 @@ def _show(dataset: "Dataset", partition: "Partition", *, all_labelled: bool) -> 
 
     from fedflower.data.partition.indices import class_counts
 
-    held = (partition.server, *partition.clients)
-    names = ["server", *(f"client-{k}" for k in range(len(partition.clients)))]
-    for k, folder in enumerate(dataset.client_names[: len(partition.clients)], 1):
+    held = (partition.server, *partition.clients[:CLIENTS_SHOWN])
+    names = ["server", *(f"client-{k}" for k in range(len(held) - 1))]
+    for k, folder in enumerate(dataset.client_names[: len(held) - 1], 1):
         names[k] += "" if folder == names[k] else f" ({folder})"
-    few = len(dataset.classes) <= CLASSES_IN_COLUMNS
-    rows = []
+    has_label = np.zeros(len(dataset.train), bool)
+    has_label[np.append(partition.server, partition.labelled)] = True
+    few, rows = len(dataset.classes) <= CLASSES_IN_COLUMNS, []
     for place, counts in enumerate(class_counts(held, dataset)):
-        own = held[place]
-        labelled = (
-            counts.sum() if all_labelled or not place else np.isin(own, partition.labelled).sum()
-        )
+        labelled = counts.sum() if all_labelled else has_label[held[place]].sum()
         largest = [k for k in np.argsort(-counts, kind="stable")[:LARGEST_SHOWN] if counts[k]]
         in_short = [
             np.count_nonzero(counts),
             ", ".join(f"{dataset.classes[k]}: {counts[k]}" for k in largest),
         ]
         edge = partition.edge[place - 1] if place else "-"
-        rows.append([names[place], edge, len(own), labelled, *(counts if few else in_short)])
+        rows.append(
+            [names[place], edge, len(held[place]), labelled, *(counts if few else in_short)]
+        )
     classes = dataset.classes if few else ("classes", "largest")
     print_table(["holder", "edge", "images", "labelled", *classes], rows)
+    if len(partition.clients) > CLIENTS_SHOWN:
+        click.echo(f"and {len(partition.clients) - CLIENTS_SHOWN:,} more clients; --out saves all")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from fedflower.cli.outputs import write_output
 from fedflower.core import files
 from fedflower.errors import plain, setting_error
 from fedflower.runs.result import CONFIG, REPORT, Run
@@ -27,12 +28,7 @@ def report(folders: tuple[str, ...], out: str | None) -> None:
         raise setting_error("out", out, "give a file that ends in .html.")
     from fedflower.runs.report.pages import page_for  # matplotlib takes a second
 
-    page = page_for(runs)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        files.replace(target, page)
-    except OSError as error:
-        raise setting_error("out", str(target), f"cannot write it ({error.strerror}).") from None
+    write_output(target, page_for(runs))
     click.echo(plain(target))
 
 

@@ -11,20 +11,24 @@ from fedflower.engines.fallback import with_available_engine
 from fedflower.errors import InputError, RunError, plain, setting_error, timed
 from fedflower.sweeps import results
 from fedflower.sweeps.grid import Cell, read_sweep
-from fedflower.sweeps.locks import sweep_lock
 from fedflower.sweeps.markdown import as_markdown
 from fedflower.sweeps.running import CSV, LOGS, MARKDOWN, PLOT, run_cells
+
+MAX_JOBS = 1024
 
 
 @click.command(context_settings=PASS_UNKNOWN, options_metavar="FILE [OPTIONS] [--SETTING VALUE]...")
 @click.option("--out", metavar="DIR", help="Output folder; unset: runs/ plus FILE's name.")
-@click.option("--jobs", type=click.IntRange(1), default=1, metavar="N", help="Parallel runs.")
+@click.option(
+    "--jobs", type=click.IntRange(1, MAX_JOBS), default=1, metavar="N", help="Parallel runs."
+)
 @click.pass_context
 def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     """Run a grid of settings and seeds, and give the mean and spread over the seeds.
 
     FILE is a TOML file of settings in which a list is an axis, like seeds = [0, 1, 2]. Run the
-    same command again to go on: finished runs are skipped, and the others resumed.
+    same command again to go on: runs that finished on the same data are skipped, and the
+    others resumed.
     """
     named: list[str] = []
     flags = with_unknown({}, context.args, named)
@@ -34,8 +38,8 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     _require_a_valid_cell(cells)
     folder = files.absolute(out or its_out or Path("runs", Path(named[0]).stem))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with sweep_lock(folder):
+        files.make_folder(folder)
+        with files.locked(folder, wait=False):
             outcomes = run_cells(cells, folder, jobs, lambda text: click.echo(timed(text)))
             rows = results.rows_of(outcomes)
             print_table(*results.table(rows))

@@ -3,10 +3,23 @@
 Each function returns values for ``Settings.with_defaults``, so none overrides what the user gave.
 """
 
-from fedflower.config.settings import FIELDS, USUAL_ATTACKERS, Layer
+from typing import NamedTuple
+
+from fedflower.config.paths import NO_DATA
+from fedflower.config.settings import FIELDS, USUAL_ATTACKERS, Layer, Settings
 from fedflower.core.specs import name_of
 
 FOR_ONE_TIER = {"edges": 1, "edge-rounds": 1}  # a Flower strategy knows no edges
+
+
+class Holdings(NamedTuple):
+    """What a data set has to partition. ``server_labels`` is ``None`` without a server folder."""
+
+    classes: int
+    images: int
+    labels: int
+    server_labels: int | None
+    client_folders: int
 
 
 def for_settings(given: Layer) -> dict[str, object]:
@@ -25,3 +38,47 @@ def for_groups(given: Layer) -> dict[str, object]:
     if "local-epochs" in given:
         return values | {"server-epochs": given["local-epochs"]}
     return values | {"server-steps": given.get("local-steps", FIELDS["local-steps"].default)}
+
+
+def for_data(settings: Settings, data: Holdings, *, is_supervised: bool) -> dict[str, object]:
+    """Return the defaults of a simulation.
+
+    A named data set is an experiment with a few labels. Of the user's data every label is used,
+    and stays with whoever has it. A supervised method gives clients their labels by itself.
+    """
+    given = settings.given
+    if not settings.own_data:
+        holders = 2 if settings.labels_at == "both" else 1
+        few = 0 if is_supervised else max(settings.num_labels, holders * data.classes)
+        return {"num-labels": few, "edges": min(settings.edges, settings.clients)}
+    labels_at, labels = settings.labels_at, 0
+    if data.server_labels or not is_supervised:
+        labels_at = labels_at if "labels-at" in given else _holder(data, "num-labels" in given)
+        labels = data.labels
+    if labels and data.server_labels is not None and labels_at != "both":
+        labels = data.server_labels if labels_at == "server" else labels - data.server_labels
+    labels = settings.num_labels if "num-labels" in given else labels
+    at_server = {"server": labels, "both": max(labels // 2, data.classes), "clients": 0}[labels_at]
+    clients = data.client_folders or max(1, min(settings.clients, data.images - at_server))
+    edges = min(settings.edges, settings.clients if "clients" in given else clients)
+    return {"labels-at": labels_at, "num-labels": labels, "clients": clients, "edges": edges}
+
+
+def _holder(data: Holdings, is_experiment: bool) -> str:
+    """Return who holds the labels of the user's data."""
+    if data.server_labels is not None:
+        if not data.server_labels:
+            return "clients"
+        return "server" if is_experiment or data.server_labels == data.labels else "both"
+    has_unlabelled = data.labels < data.images
+    if data.client_folders:
+        return "server" if is_experiment and not has_unlabelled else "clients"
+    return "server" if is_experiment or has_unlabelled else "clients"
+
+
+def for_cloud(settings: Settings, labels: int) -> dict[str, object]:
+    """Return the defaults of a cloud with this many labels, whose clients bring their own files."""
+    values: dict[str, object] = {"edges": min(settings.edges, settings.clients)}
+    if settings.dataset == NO_DATA:
+        return values | {"labels-at": "clients", "fraction-evaluate": 1.0}
+    return values | {"labels-at": "both", "num-labels": labels}

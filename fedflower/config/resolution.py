@@ -53,14 +53,19 @@ def resolve(given: Layer, config: str | Path | None = None) -> Settings:
     return Settings.of(merged, defaults.for_settings(merged))
 
 
-def _presets(value: object) -> list[dict[str, object]]:
+def _presets(value: object) -> list[Layer]:
     """Return the values of the presets that a text joins by ``+``, or that a list names."""
     texts = value if isinstance(value, list | tuple) else [value]
     names, known = [name.strip() for text in texts for name in str(text).split("+")], preset_names()
     for name in names:
         if name not in known:
             raise setting_error("preset", name, choose_from(name, known))
-    return [read_file(PRESETS / f"{name}.toml") for name in names]
+    return list(map(_preset, names))
+
+
+@functools.cache
+def _preset(name: str) -> Layer:
+    return read_file(PRESETS / f"{name}.toml")
 
 
 def key_of(name: str) -> str:

@@ -192,10 +192,10 @@ class PartitionSettings(FederationSettings):
         ge=1,
     )
     num_labels: Annotated[int, PARTITION] = _setting(
-        10, "Samples that keep their label; under supervised 0; own data may decide.", ge=0
+        10, "Labels that an experiment keeps; for your own data, all; under supervised, 0.", ge=0
     )
-    labels_at: Annotated[Literal["server", "clients"], PARTITION] = _setting(
-        "server", "Who holds the labelled samples."
+    labels_at: Annotated[Literal["server", "clients", "both"], PARTITION] = _setting(
+        "server", "Who holds the labels; for your own data, whoever has them."
     )
     label_partition: Annotated[Pluggable, PARTITION] = _setting(
         "iid", "Partition of the labelled samples over clients: iid or two-classes."

@@ -47,7 +47,7 @@ def _with_a_share_for_each(settings: Settings) -> Settings:
     least, most = settings.client_limits
     if most == settings.clients or (settings.own_data and most > settings.clients):
         return settings
-    return settings.model_copy(update={"clients": most, "min_clients": least, "max_clients": most})
+    return settings.changed({"clients": most, "min-clients": least, "max-clients": most})
 
 
 class Cloud:

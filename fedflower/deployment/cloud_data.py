@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fedflower.config import defaults
 from fedflower.config.paths import NO_DATA
 from fedflower.config.settings import Settings
 from fedflower.data.dataset import Dataset, Split
@@ -10,13 +11,10 @@ from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import choose_labels, label_candidates, set_aside
 from fedflower.errors import setting_error
 from fedflower.experiment.allocation import (
-    all_labelled,
     allocate,
     dataset_of,
-    reading_of,
     side_of,
     start_shape,
-    unless_given,
 )
 
 USUAL_MEAN, USUAL_STD = 0.5, 0.25
@@ -28,19 +26,18 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
         return allocate(settings)
     nothing = server = validation = np.empty(0, np.int64)
     if settings.dataset == NO_DATA:
-        settings, dataset = _without_data(settings)
+        settings = settings.with_defaults(defaults.for_cloud(settings, 0))
+        dataset = _without_data(settings)
     else:
         dataset = dataset_of(settings)
         pool, validation = set_aside(dataset, settings.fraction_validation, settings.seed)
         candidates = label_candidates(dataset, pool, "server")
-        usual = 0 if all_labelled(settings) else len(candidates)
-        settings = unless_given(settings, {"num_labels": usual})
-        if settings.labels_at == "server":
+        settings = settings.with_defaults(defaults.for_cloud(settings, len(candidates)))
+        if settings.labels_at != "clients":
             if settings.num_labels > len(candidates):
                 advice = f"the cloud has {len(candidates)} labelled training images."
                 raise setting_error("num-labels", settings.num_labels, advice)
             server = choose_labels(dataset, candidates, settings.num_labels, settings.seed)
-    settings = unless_given(settings, {"edges": min(settings.edges, settings.clients)})
     if settings.edges > settings.clients:
         raise setting_error(
             "edges", settings.edges, f"each needs one of the {settings.clients} clients."
@@ -50,16 +47,14 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
     return settings, dataset, partition
 
 
-def _without_data(settings: Settings) -> tuple[Settings, Dataset]:
+def _without_data(settings: Settings) -> Dataset:
     classes = tuple(name.strip() for name in (settings.classes or "").split(",") if name.strip())
     if len(classes) < 2 or len(set(classes)) < len(classes):
         advice = "a cloud without data must list two or more, each once, as in cat,dog."
         raise setting_error("classes", settings.classes or "", advice)
-    settings = unless_given(settings, {"labels_at": "clients", "fraction_evaluate": 1.0})
-    if settings.labels_at == "server":
-        raise setting_error(
-            "labels-at", "server", "a cloud without data has no labels; use clients."
-        )
+    if settings.labels_at != "clients":
+        advice = "a cloud without data has no labels; use clients."
+        raise setting_error("labels-at", settings.labels_at, advice)
     if "edge-accuracy" in settings.diagnostics:
         raise setting_error(
             "diagnostics", settings.diagnostics, "edge-accuracy needs data at the cloud."
@@ -68,5 +63,5 @@ def _without_data(settings: Settings) -> tuple[Settings, Dataset]:
     shape = start_shape(settings) or (channels, side, side)
     empty = Split(np.empty((0, *shape), np.uint8), np.empty(0, np.int64))
     mean, std = (USUAL_MEAN,) * shape[0], (USUAL_STD,) * shape[0]
-    pixel_range = reading_of(settings).pixel_range
-    return settings, Dataset(empty, empty, classes, mean, std, False, pixel_range=pixel_range)
+    pixel_range = settings.pixel_bounds
+    return Dataset(empty, empty, classes, mean, std, False, pixel_range=pixel_range)

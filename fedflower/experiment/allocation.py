@@ -5,12 +5,13 @@ images are too few for the default ten clients. Such a setting follows the data 
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
+from fedflower.config import defaults
 from fedflower.config.paths import NO_DATA
-from fedflower.config.settings import DataSettings, Settings
+from fedflower.config.settings import DataSettings, Layer, Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check
@@ -24,8 +25,6 @@ from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS
 from fedflower.errors import setting_error
 from fedflower.runs.result import PARTITION
 from fedflower.runs.start import Start
-
-OWN_LABEL_SHARE = 0.1
 
 
 def dataset_of(settings: Settings) -> Dataset:
@@ -111,11 +110,13 @@ def all_labelled(settings: Settings) -> bool:
 def _warnings(settings: Settings, dataset: Dataset, partition: Partition) -> Iterator[str]:
     """Yield a warning for each setting that the user's files override or leave without effect."""
     train, held = dataset.train, np.concatenate(partition.clients)
-    if "partition" in settings.model_fields_set and settings.partition != "iid":
+    if "partition" in settings.given and settings.partition != "iid":
         if dataset.client_names:
             yield f"partition = {settings.partition!r} is not used: the client folders replace it"
         elif UNLABELLED in train.labels[held]:
             yield f"partition = {settings.partition!r} needs classes: other images are split IID"
+    if settings.label_partition != "iid" and len(held) - len(partition.labelled) < settings.clients:
+        yield "label-partition is not used: nearly all images have a label, so partition decides"
     used = np.concatenate([held, partition.server, partition.validation])
     if train.owners is not None and (unused := np.sum(np.delete(train.owners, used) == SERVER)):
         yield f"{unused:,} images of the server folder go unused; num-labels and labels-at decide"
@@ -126,59 +127,38 @@ def _warnings(settings: Settings, dataset: Dataset, partition: Partition) -> Ite
 
 
 def _as_saved(settings: Settings, partition: Partition, dataset: Dataset) -> Settings:
+    at_server, at_clients = len(partition.server), len(partition.labelled)
     facts: dict[str, object] = {
         "clients": len(partition.clients),
         "edges": int(partition.edge.max()) + 1,
-        "num_labels": len(partition.server) + len(partition.labelled),
+        "num-labels": at_server + at_clients,
     }
-    if facts["num_labels"]:
-        facts["labels_at"] = "clients" if len(partition.labelled) else "server"
+    if at_server or at_clients:
+        facts["labels-at"] = "clients" if not at_server else "both" if at_clients else "server"
     if bool(settings.fraction_validation) != bool(len(partition.validation)):
-        facts["fraction_validation"] = round(len(partition.validation) / len(dataset.train), 4)
-    return _fixed(settings, facts, "the saved partition has")
+        facts["fraction-validation"] = round(len(partition.validation) / len(dataset.train), 4)
+    _require_as_given(settings, facts, "the saved partition has")
+    return settings.with_defaults(facts)
 
 
 def _fitted(settings: Settings, dataset: Dataset) -> Settings:
     if dataset.client_names:
-        settings = _fixed(settings, {"clients": len(dataset.client_names)}, "the folders make it")
-    owners = dataset.train.owners
-    if owners is not None and SERVER not in owners and UNLABELLED in dataset.train.labels:
-        settings = unless_given(settings, {"labels_at": "clients"})  # where the user put them
+        _require_as_given(settings, {"clients": len(dataset.client_names)}, "the folders make it")
     pool, _ = set_aside(dataset, settings.fraction_validation, settings.seed)
-    fitting = {"num_labels": _default_num_labels(settings, dataset, pool)}
-    labels = (
-        settings.num_labels if "num_labels" in settings.model_fields_set else fitting["num_labels"]
+    has_server = dataset.train.owners is not None and SERVER in dataset.train.owners
+    holdings = defaults.Holdings(
+        classes=len(dataset.classes),
+        images=len(pool),
+        labels=len(label_candidates(dataset, pool, "both")),
+        server_labels=len(label_candidates(dataset, pool, "server")) if has_server else None,
+        client_folders=len(dataset.client_names),
     )
-    if settings.own_data:
-        fitting["clients"] = max(1, min(settings.clients, len(pool) - labels))
-    settings = unless_given(settings, fitting)
-    return unless_given(settings, {"edges": min(settings.edges, settings.clients)})
+    values = defaults.for_data(settings, holdings, is_supervised=all_labelled(settings))
+    return settings.with_defaults(values)
 
 
-def _default_num_labels(
-    settings: Settings, dataset: Dataset, pool: np.typing.NDArray[np.int64]
-) -> int:
-    """Return all the labels where the user set images apart themselves, and else a few."""
-    classes, train = len(dataset.classes), dataset.train
-    if all_labelled(settings):
-        return 0
-    if not settings.own_data:
-        return max(settings.num_labels, classes)
-    candidates = len(label_candidates(dataset, pool, settings.labels_at))
-    has_server = train.owners is not None and SERVER in train.owners
-    if UNLABELLED in train.labels or (has_server and settings.labels_at == "server"):
-        return candidates
-    return max(classes, round(OWN_LABEL_SHARE * candidates))
-
-
-def _fixed(settings: Settings, facts: dict[str, object], source: str) -> Settings:
-    for name, fact in facts.items():
-        if name in settings.model_fields_set and getattr(settings, name) != fact:
-            advice = f"{source} {fact!r}; use that, or leave the setting out."
-            raise setting_error(name.replace("_", "-"), getattr(settings, name), advice)
-    return unless_given(settings, facts)
-
-
-def unless_given(settings: Settings, values: Mapping[str, object]) -> Settings:
-    """Return the settings with these values for those that the user left alone."""
-    return settings.with_defaults({name.replace("_", "-"): v for name, v in values.items()})
+def _require_as_given(settings: Settings, facts: Layer, source: str) -> None:
+    for key, value in settings.given.items():
+        if facts.get(key, value) != value:
+            advice = f"{source} {facts[key]!r}; use that, or leave the setting out."
+            raise setting_error(key, value, advice)

@@ -1,9 +1,13 @@
 """The baseline: the run's learner on all of its labels, without the unlabelled images."""
 
+from pathlib import Path
+
 from fedflower.config.settings import Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.errors import setting_error
 from fedflower.experiment.components import Experiment
+from fedflower.runs.result import CONFIG
+from fedflower.runs.settings import run_settings
 
 
 def with_baseline(experiment: Experiment, *, deployed: bool) -> Settings:
@@ -14,8 +18,23 @@ def with_baseline(experiment: Experiment, *, deployed: bool) -> Settings:
     if settings.baseline != "auto":
         return settings
     # A plug-in's loss cannot be run without its unlabelled images, so its learner would differ.
-    is_wanted = not obstacle and not is_plugin(settings.method)
-    return settings.changed({"baseline": "yes" if is_wanted else "no"})
+    is_same_learner = not is_plugin(settings.method)
+    partition = experiment.partition
+    has_more = deployed or sum(map(len, partition.clients)) > len(partition.labelled)
+    is_wanted = is_same_learner and has_more and len(experiment.evaluation_split) > 0
+    return settings.changed({"baseline": "yes" if is_wanted and not obstacle else "no"})
+
+
+def baseline_settings(experiment: Experiment, folder: Path, *, deployed: bool) -> Settings:
+    """Return the settings of the baseline's own run. One that has begun keeps its method."""
+    method = experiment.method.baseline
+    if (folder / CONFIG).exists():
+        method = run_settings(folder, {}).method
+    changes = {"method": method, "out": folder, "engine": "in-process", "ray-address": None}
+    changes |= {"baseline": "no", "report": "no", "diagnostics": "none", "callbacks": "none"}
+    if deployed:  # the clients' labels are out of reach
+        changes["labels-at"] = "server"
+    return experiment.settings.changed(changes)
 
 
 def _obstacle(experiment: Experiment, deployed: bool) -> str | None:

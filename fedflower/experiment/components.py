@@ -77,7 +77,7 @@ class Experiment:
             advice = f"target is the number of a class, from 0 to {len(data.classes) - 1}."
             raise setting_error("attack", settings.attack, advice)
         self.clients_train = (
-            self.method.uses_unlabelled or self.method.supervised or settings.labels_at == "clients"
+            self.method.uses_unlabelled or self.method.supervised or settings.labels_at != "server"
         )
         self.views = views(data)
         self.evaluation_split = self.partition.evaluation_split(data)

@@ -10,10 +10,8 @@ from fedflower.config.paths import NO_DATA
 from fedflower.config.resolution import OF_A_MODEL
 from fedflower.config.settings import UNSET, Settings
 from fedflower.core.files import Record
-from fedflower.core.specs import name_of
 from fedflower.data.dataset import Dataset
 from fedflower.errors import setting_error
-from fedflower.experiment.allocation import unless_given
 from fedflower.learning.devices import Weights
 from fedflower.learning.models.transfer import transfer
 from fedflower.runs.start import Start, start_weights
@@ -29,14 +27,12 @@ class WarmStart:
     def settings(self, given: Settings) -> Settings:
         """Return the settings, with that model's in place of those that the user left alone."""
         start = self._start
-        values = {key.replace("-", "_"): v for key, v in start.settings.items() if v != UNSET}
-        if name_of(given.model) == "timm":
-            values = {"resize": "crop"} | values
+        values = {key: v for key, v in start.settings.items() if v != UNSET}
         if start.input and start.input.get("range"):
-            values["pixel_range"] = "{!r}/{!r}".format(*start.input["range"])
+            values["pixel-range"] = "{!r}/{!r}".format(*start.input["range"])
         if given.dataset == NO_DATA and start.classes:
             values["classes"] = ",".join(start.classes)
-        return unless_given(given, values)
+        return given.with_defaults(values)
 
     def normalised(self, dataset: Dataset) -> Dataset:
         """Return the data set with the mean and deviation that the model was trained with."""

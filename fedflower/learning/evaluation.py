@@ -44,7 +44,7 @@ class Evaluation:
     @functools.cached_property
     def class_metrics(self) -> Record:
         """Each class's precision, recall and F1, macro F1 and balanced accuracy."""
-        return class_metrics(self.confusion.tolist())
+        return class_metrics(self.confusion)
 
     @property
     def only_prediction(self) -> int | None:

@@ -32,7 +32,7 @@ class RoundLoop:
     path: Path
     lines: list[Record]
 
-    def run(self, engine: Engine, baseline: Callable[[], float | None]) -> None:
+    def run(self, engine: Engine, baseline: Callable[[], Record | None]) -> None:
         """Run the rounds, and then ``baseline``. ``engine`` is entered only if it is needed."""
         server, finished = self.server, None
         with _as_run_errors():

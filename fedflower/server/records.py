@@ -18,6 +18,7 @@ from fedflower.server.setup import Server
 from fedflower.strategies import messaging, tier
 
 LINKS = ("client_to_edge", "edge_to_cloud", "cloud_to_edge", "edge_to_client")
+MAX_CLASSES_IN_A_MATRIX = 100  # a confusion matrix grows with the square of the classes
 
 
 def line(
@@ -28,9 +29,11 @@ def line(
 ) -> Record:
     """Return the line for one cloud round. A cloud that cannot evaluate takes the clients' word."""
     pooled: Record = dict(evaluated.metrics or {})
+    examples = round(sum(result.examples for result in evaluated.results))
     record: Record = {
         "round": server.state.round,
         "accuracy": evaluation.accuracy if evaluation else _number(pooled.get("accuracy")),
+        "examples": evaluation.class_metrics["examples"] if evaluation else examples,
         "loss": evaluation.loss if evaluation else _number(pooled.get("loss")),
         "per_class_accuracy": evaluation.per_class if evaluation else None,
         **_class_metrics(evaluation, class_metrics.MEANS),
@@ -102,7 +105,7 @@ def summary(
     evaluation: Evaluation | None = None,
     test: Evaluation | None = None,
     error: str | None = None,
-    baseline: float | None = None,
+    baseline: Record | None = None,
 ) -> Record:
     """Return the summary of a run. Its figures are those of the model that it keeps."""
     experiment, driver = server.experiment, server.driver
@@ -112,6 +115,9 @@ def summary(
     kept = next(line for line in lines if line["round"] == best) if best else last
     split = "test" if len(experiment.evaluation_split) else "clients"
     split = "validation" if len(experiment.partition.validation) else split
+    accuracy = evaluation.accuracy if evaluation else kept.get("accuracy")
+    examples = len(experiment.evaluation_split) or kept.get("examples")
+    has_matrix = len(data.classes) <= MAX_CLASSES_IN_A_MATRIX
     return {
         "format": FORMAT,
         "status": status,
@@ -120,13 +126,16 @@ def summary(
         "best_round": best,
         "stopped_early": server.is_finished and server.state.round < server.settings.rounds,
         "missing_rounds": missing_rounds(lines, done),
-        "accuracy": evaluation.accuracy if evaluation else kept.get("accuracy"),
-        "baseline_accuracy": baseline,
+        "accuracy": accuracy,
+        "baseline_accuracy": baseline and baseline["accuracy"],
+        "baseline_method": baseline and baseline["method"],
         "loss": evaluation.loss if evaluation else kept.get("loss"),
         "per_class_accuracy": evaluation.per_class if evaluation else None,
         **_class_metrics(evaluation, class_metrics.KEYS),
+        "examples": examples,
+        "accuracy_interval": class_metrics.interval(accuracy, examples),
         "test": test and {"accuracy": test.accuracy, "loss": test.loss, **test.class_metrics},
-        "confusion": evaluation.confusion.tolist() if evaluation else None,
+        "confusion": evaluation.confusion.tolist() if evaluation and has_matrix else None,
         "split": split,
         "data": data.fingerprint,
         "classes": data.classes,

@@ -12,11 +12,10 @@ from pathlib import Path
 from fedflower.config import defaults
 from fedflower.config.resolution import normalise, read_toml, resolve
 from fedflower.config.settings import Settings, Tag, overlay, tagged
-from fedflower.core.import_paths import is_plugin
-from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import InputError, setting_error
+from fedflower.sweeps import inputs
 
-CASE, MOST_CELLS, LONGEST_NAME = "case", 100_000, 80
+CASE, MOST_CELLS, LONGEST_NAME = "case", 10_000, 80
 # These say where a cell runs and not what it learns, so changing them repeats nothing.
 INCIDENTAL = {*tagged(Tag.RESUMABLE), "keep-checkpoints"} - {
     "rounds",
@@ -48,17 +47,22 @@ class Cell:
         return label_of(self.row | {"seed": self.given.get("seed", 0)})
 
     def folder(self, out: Path) -> Path:
-        """Return its run folder. The name ends in a digest, so a change gets another."""
+        """Return the folder of its run on today's data, which is a new one if there is none.
+
+        The name ends in a digest of the settings and of the files that they name.
+        """
         settings = self.settings()
-        values = settings.as_config()
-        stated = {k: values[k] for k in (*settings.given, *defaults.for_settings(settings.given))}
-        learnt = {"seed": 0} | {k: stated[k] for k in stated.keys() - (INCIDENTAL - self.varied)}
-        steps = (step for value in learnt.values() for step in steps_of(str(value)))
-        files = {Path(name_of(s).rpartition(":")[0]) for s in steps if is_plugin(s)}
-        learnt |= {str(f): hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.is_file()}
+        values, keys = settings.as_config(), settings.given | defaults.for_settings(settings.given)
+        learnt = {"seed": 0} | {k: values[k] for k in keys.keys() - (INCIDENTAL - self.varied)}
+        learnt |= inputs.digests(settings, learnt)
         digest = hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()[:10]
+        earlier = sorted(out.glob(f"*-{digest}"), reverse=True)
+        for folder in earlier:
+            if inputs.has_same_data(folder, settings):
+                return folder
         name = re.sub(r"[^a-z0-9.]+", "-", self.label.lower())[-LONGEST_NAME:].strip("-.")
-        return next(out.glob(f"*-{digest}"), out / f"{name}-{digest}")
+        names = itertools.chain([name], (f"{name}-v{count}" for count in itertools.count(2)))
+        return next(new for each in names if (new := out / f"{each}-{digest}") not in earlier)
 
 
 def label_of(row: Mapping[str, object]) -> str:
@@ -77,17 +81,27 @@ def read_sweep(path: Path, flags: Mapping[str, object]) -> tuple[list[Cell], str
     try:
         shared, last = _layer(values), normalise(flags)
         out = shared.pop("out", None)
-        if "baseline" in shared | last:
+        if (shared | last).get("baseline", "no") != "no":
             raise InputError('leave out baseline, and list method = ["alternate", "labels-only"].')
-        merged = {name: _over(_over(shared, _layer(case)), last) for name, case in cases.items()}
+        merged, count = {}, 0
+        for name, case in cases.items():
+            merged[name] = _over(_over(shared, _layer(case)), last)
+            count += math.prod(len(x) for x in merged[name].values() if isinstance(x, list))
+            _require_few(count)
         cells = [cell for name, case in merged.items() for cell in _cells(name, case)]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     keys = {key for cell in cells for key in cell.given}
     varied = frozenset(key for key in keys if len({str(c.given.get(key)) for c in cells}) > 1)
     cells = [Cell(cell.row, cell.given, varied) for cell in cells]
-    seeds = list(dict.fromkeys(cell.given.get("seed") for cell in cells))
-    return sorted(cells, key=lambda c: seeds.index(c.given.get("seed"))), str(out) if out else None
+    seeds = dict.fromkeys(cell.given.get("seed") for cell in cells)
+    place = {seed: number for number, seed in enumerate(seeds)}
+    return sorted(cells, key=lambda c: place[c.given.get("seed")]), str(out) if out else None
+
+
+def _require_few(cells: int) -> None:
+    if cells > MOST_CELLS:
+        raise InputError(f"it has {cells:,} cells or more; the limit is {MOST_CELLS:,}.")
 
 
 def _layer(values: Mapping[str, object]) -> dict[str, object]:
@@ -103,6 +117,7 @@ def _over(lower: dict[str, object], upper: dict[str, object]) -> dict[str, objec
     merged = overlay(lower, upper)
     if "preset" in lower and "preset" in upper:
         axes = [x if isinstance(x, list) else [x] for x in (lower["preset"], upper["preset"])]
+        _require_few(math.prod(map(len, axes)))
         joined = [f"{first}+{second}" for first, second in itertools.product(*axes)]
         merged["preset"] = joined[0] if len(joined) == 1 else joined
     return merged
@@ -115,12 +130,10 @@ def _cells(case: str, values: dict[str, object]) -> Iterator[Cell]:
         )
     axes = {key: value for key, value in values.items() if isinstance(value, list)}
     for key, axis in axes.items():
-        if not axis or any(isinstance(each, list | dict) for each in axis):
+        if not axis:
             raise setting_error(key, axis, "an axis is a list of one or more plain values.")
         if len(set(axis)) < len(axis):
             raise setting_error(key, axis, "a value stands twice.")
-    if (count := math.prod(map(len, axes.values()))) > MOST_CELLS:
-        raise InputError(f"it has {count:,} cells; the limit is {MOST_CELLS:,}.")
     for point in itertools.product(*axes.values()):
         chosen = dict(zip(axes, point, strict=True))
         row = ({CASE: case} if case else {}) | {k: v for k, v in chosen.items() if k != "seed"}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fedflower.core.class_metrics import shown_interval
 from fedflower.core.spreadsheets import as_text
 from fedflower.runs.result import Run
 from fedflower.sweeps.grid import label_of
@@ -20,7 +21,7 @@ class Measure(NamedTuple):
     name: str
 
     def of(self, run: Run) -> float | None:
-        """Return a run's value, from 0 to 1. Older runs have only their accuracy."""
+        """Return a run's value, from 0 to 1, if it has one."""
         value = run.accuracy if self == ACCURACY else run.summary.get(self.key)
         return value if isinstance(value, int | float) else None
 
@@ -42,16 +43,29 @@ class Row:
         """Return the value of each finished run that has one."""
         return [value for value in map(measure.of, self.runs.values()) if value is not None]
 
+    def doubt(self, measure: Measure) -> tuple[list[float] | None, int | None]:
+        """Return the mean of the runs' 95% intervals, and the fewest images that one rests on."""
+        key = f"{measure.key}_interval"
+        known = [run.summary for run in self.runs.values() if run.summary.get(key)]
+        if not known:
+            return None, None
+        ends = [statistics.fmean(summary[key][end] for summary in known) for end in (0, 1)]
+        return ends, min(summary["examples"] for summary in known)
+
     def text(self, measure: Measure = ACCURACY, seeds: int | None = None) -> str:
         """Return the mean ± the sample standard deviation, in percent.
 
-        The number of values follows if it is less than ``seeds``, by default the row's runs.
+        An accuracy's interval follows, and the number of values if it is less than ``seeds``,
+        which by default is the row's runs.
         """
         mean, spread = _mean_and_spread(values := self.measured(measure))
         if mean is None:
             return "-"
         text = f"{100 * mean:.2f}" + ("" if spread is None else f" ± {100 * spread:.2f}")
-        return text + f" (n = {len(values)})" * (len(values) < (seeds or len(self.runs)))
+        notes = [shown_interval(*self.doubt(measure))]
+        if len(values) < (seeds or len(self.runs)):
+            notes.append(f"{len(values)} of {seeds or len(self.runs)} runs")
+        return f"{text} ({', '.join(filter(None, notes))})" if any(notes) else text
 
 
 def rows_of(outcomes: Sequence[Outcome]) -> list[Row]:
@@ -88,14 +102,15 @@ def as_csv(rows: Sequence[Row]) -> bytes:
     for measure in BY_CLASS:
         header += [f"{measure.key.replace('_', '-')}-{each}" for each in ("mean", "std", "runs")]
     writer = csv.writer(file)
-    writer.writerow(header)
+    writer.writerow([*header, "examples", "ci-low", "ci-high"])
     for row in rows:
         line = [as_text(row.values.get(axis, "")) for axis in axes]
         line += [*_mean_and_spread(row.measured(ACCURACY)), len(row.runs), row.failed]
         line += [row.runs[seed].accuracy if seed in row.runs else None for seed in seeds]
         for values in map(row.measured, BY_CLASS):
             line += [*_mean_and_spread(values), len(values)]
-        writer.writerow(line)
+        ends, examples = row.doubt(ACCURACY)
+        writer.writerow([*line, examples, *(ends or (None, None))])
     return file.getvalue().encode()
 
 

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
+
 from fedflower.config.settings import Tag, tagged
+from fedflower.core import files
+from fedflower.core.class_metrics import shown_accuracy
 from fedflower.errors import InputError
 from fedflower.runs.result import CONFIG, Run
 from fedflower.sweeps.grid import Cell
-from fedflower.sweeps.locks import in_use
 
 POLL_SECONDS, RETRY_SECONDS, STOP_SECONDS = 0.05, 0.5, 30.0
 REFUSED = 2  # the exit code of a run whose folder is taken, as for any wrong input
@@ -116,8 +119,21 @@ class _Scheduler:
     def _note(self, place: int, run: Run | None, error: str | None, how: str = "") -> None:
         cell = self._cells[place]
         self._outcomes[place] = Outcome(cell, run, error)
-        result = f"failed: {error}" if run is None else f"{run.accuracy or 0:.2%}{how}"
+        result = f"failed: {error}"
+        if run:
+            result = shown_accuracy(run.accuracy, run.summary.get("examples")) + how
         self._say(f"[{len(self._outcomes)}/{len(self._cells)}] {cell.label}: {result}")
+
+
+def in_use(folder: Path) -> bool:
+    """Tell whether a process is writing a run folder."""
+    if not (folder / files.LOCK).exists():
+        return False
+    try:
+        with filelock.FileLock(folder / files.LOCK).acquire(blocking=False):
+            return False
+    except OSError as error:  # for any other fault, the cell's own process names the cause
+        return isinstance(error, filelock.Timeout)
 
 
 def _finished(folder: Path) -> Run | None:
@@ -137,8 +153,8 @@ def _start(cell: Cell, folder: Path) -> subprocess.Popen[bytes]:
             {k: given[k] for k in tagged(Tag.RESUMABLE) if k in given},
         )
     flags = [f"--{key}={value}" for key, value in given.items()]
-    _log(folder).parent.mkdir(exist_ok=True)
-    with _log(folder).open("ab") as log:
+    files.make_folder(_log(folder).parent)
+    with open(_log(folder), "ab", opener=files.open_private) as log:
         return subprocess.Popen(
             # -P: as under the fedflower command, the user's files shadow no module.
             [sys.executable, "-P", "-m", "fedflower", *command, *flags],

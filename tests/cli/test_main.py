@@ -6,6 +6,7 @@ import torch
 import fedflower
 from fedflower.cli.main import main
 from fedflower.config.settings import FIELDS
+from fedflower.core.class_metrics import shown_accuracy
 from tests.helpers import TINY, flags
 
 
@@ -83,7 +84,7 @@ def test_run_and_resume_show_the_topology_the_progress_and_the_result(capsys):
     shown, run = capsys.readouterr(), fedflower.Run.load(folder)
     for words in ("edge-0: 3 clients", "round 3/4: accuracy", " left", folder):
         assert words in shown.out
-    assert f"Test accuracy {run.accuracy:.2%} after 5 rounds" in shown.out
+    assert f"Test accuracy {shown_accuracy(run.accuracy, 450)} after 5 rounds" in shown.out
     assert "trims none of 2 updates" in shown.err
 
 

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from sklearn import metrics
 
-from fedflower.core.class_metrics import class_metrics
+from fedflower.core.class_metrics import class_metrics, interval, shown_accuracy
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -18,3 +19,33 @@ def test_they_agree_with_scikit_learns(pairs):
     for key, values in zip(("precision", "recall", "f1"), theirs, strict=False):
         assert [each or 0 for each in ours[f"per_class_{key}"]] == pytest.approx(values)
     assert [k for k in range(5) if ours["per_class_f1"][k] is not None] == sorted({*true, *said})
+
+
+@pytest.mark.parametrize(("right", "examples"), [(0, 1), (6, 6), (3, 7), (375, 450), (1, 10**6)])
+def test_the_interval_is_wilsons(right, examples):
+    theirs = stats.binomtest(right, examples).proportion_ci(method="wilson")
+    assert interval(right / examples, examples) == pytest.approx(list(theirs))
+
+
+def test_the_interval_of_balanced_accuracy_covers_the_truth_beside_a_rare_class():
+    rng, sizes, truth = np.random.default_rng(0), np.array([5, 400, 400]), np.array([0.6, 0.9, 1])
+    covered = []
+    for right in rng.binomial(sizes, truth, (400, 3)):
+        confusion = np.diag(right) + np.roll(np.diag(sizes - right), 1, axis=1)
+        low, high = class_metrics(confusion)["balanced_accuracy_interval"]
+        covered.append(low <= truth.mean() <= high)
+    assert 0.93 < np.mean(covered) < 1
+
+
+def test_an_accuracy_shows_no_more_digits_than_its_images_give():
+    assert shown_accuracy(1, 6) == "100% (95% CI 61-100%, n=6)"
+    assert shown_accuracy(375 / 450, 450) == "83.3% (95% CI 79.6-86.5%, n=450)"
+    assert shown_accuracy(0.9734, 10_000) == "97.34% (95% CI 97.01-97.64%, n=10,000)"
+    assert (shown_accuracy(None, 0), shown_accuracy(7.0, 5)) == ("unknown", "700%")
+
+
+def test_the_commonest_mistakes_come_first():
+    assert class_metrics([[9, 1, 0], [0, 9, 3], [0, 0, 9]])["most_confused"] == [
+        [1, 2, 3],
+        [0, 1, 1],
+    ]

@@ -11,6 +11,7 @@ import pytest
 import fedflower
 from fedflower import InputError, Run, RunError
 from fedflower.cli.main import main
+from fedflower.core.class_metrics import class_metrics
 from fedflower.runs.preview import Preview
 from fedflower.runs.report.pages import page_for
 from tests.helpers import model_bytes, tiny_run
@@ -29,7 +30,7 @@ def full(tmp_path_factory):
     shown = {"baseline": True, "report": True, "diagnostics": "diversity", "out": home / "<b>a"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(home))
-        own = {"dataset": home / "own.npz", "clients": 12, "fraction_train": 1}
+        own = {"dataset": home / "own.npz", "clients": 12, "fraction_train": 1, "num_labels": 16}
         return tiny_run(**LIGHT, **faults, **shown, **own)
 
 
@@ -58,7 +59,7 @@ def test_in_a_browser_it_needs_no_network_shows_every_panel_and_runs_no_name(ful
         page.goto(address)
         assert [url for url in asked if not url.startswith("data:")] == [address]
         assert page.inner_text("h1") == "<b>a"
-        assert f"{full.accuracy:.1%}" in page.inner_text(".figure")
+        assert f"{full.accuracy:.0%}" in page.inner_text(".figure")
         assert page.locator("h2").all_inner_texts()[:5] == [
             "Topology",
             "Accuracy and loss",
@@ -88,7 +89,7 @@ def test_the_baseline_is_the_labels_only_run(capsys):
     )
     assert model_bytes(run.path / "labels-only") == model_bytes(alone.path)
     assert run.summary["baseline_accuracy"] == alone.accuracy
-    assert f"The labels alone reach {alone.accuracy:.2%}" in capsys.readouterr().out
+    assert f"The labels alone reach {alone.accuracy:.1%} (95% CI " in capsys.readouterr().out
     assert model_bytes(run.path) == model_bytes(tiny_run(**LIGHT).path)
     longer = fedflower.resume(run.path, rounds=3, quiet=True)
     assert len(Run.load(longer.path / "labels-only").metrics) == 3
@@ -120,7 +121,8 @@ def test_a_run_in_progress_with_ten_thousand_clients_and_a_hundred_classes_stays
     np.savez(folder / "partition.npz", edge=np.arange(clients) // 100, server=np.arange(5))
     Preview(np.full(clients, 6), rng.poisson(0.06, (clients, 100)), np.empty(0)).save(folder)
     summary = full.summary | {"classes": list(map(str, range(100))), "status": "running"}
-    (folder / "summary.json").write_text(json.dumps(summary | {"confusion": np.eye(100).tolist()}))
+    summary |= class_metrics(np.eye(100, dtype=int)) | {"confusion": np.eye(100).tolist()}
+    (folder / "summary.json").write_text(json.dumps(summary))
     shares = {f"client-{k}": 0.9 if k == 7777 else 0.1 for k in range(clients)}
     line = full.metrics[0] | {"aggregations": [{"trimmed_share": shares}]}
     (folder / "metrics.jsonl").write_text(json.dumps(line) + '\n{"round": 2, "accur')

@@ -33,7 +33,7 @@ def test_a_second_sweep_is_refused_at_once_and_the_first_goes_on(cell, monkeypat
 
     monkeypatch.setattr("fedflower.cli.sweep.run_cells", meanwhile)
     main(["sweep", "s.toml", "--out", "out"])
-    assert "out is in use by another sweep" in capsys.readouterr().err
+    assert "out is in use by another fedflower process" in capsys.readouterr().err
     [row] = csv.DictReader((OUT / "results.csv").read_text().splitlines())
     assert (row["runs"], row["failed"]) == ("1", "0")
     main(["sweep", "s.toml", "--out", "out"])  # the lock is free again

@@ -40,21 +40,24 @@ def test_all_three_measures_reach_the_terminal_and_both_files(capsys):
         seed = cell.given["seed"]
         run = tiny_run(**LIGHT | {"rounds": 1}, seed=seed, out=cell.folder(Path("out")))
         older = {key: value for key, value in run.summary.items() if key not in edits[0]}
+        del older["balanced_accuracy_interval"]
         (run.path / "summary.json").write_text(json.dumps(older | edits[seed]))
     main(["sweep", "s.toml", "--out", "out"])
 
     shown = capsys.readouterr().out
     assert re.search(r"accuracy % +macro F1 % +balanced accuracy % +runs +failed", shown)
-    assert re.search(r"50\.00 ± 35\.36 \(n = 2\) +50\.00 \(n = 1\) +3", shown)
+    assert re.search(r"n=450\) +50\.00 ± 35\.36 \(2 of 3 runs\) +50\.00 \(1 of 3 runs\) +3", shown)
     header, line = Path("out/results.csv").read_text().splitlines()
     assert header == (
         "mean,std,runs,failed,seed-0,seed-1,seed-2,macro-f1-mean,macro-f1-std,macro-f1-runs,"
-        "balanced-accuracy-mean,balanced-accuracy-std,balanced-accuracy-runs"
+        "balanced-accuracy-mean,balanced-accuracy-std,balanced-accuracy-runs,examples,ci-low,ci-high"
     )
-    assert line.split(",")[7:] == ["0.5", str(0.125**0.5), "2", "0.5", "", "1"]
+    assert line.split(",")[7:14] == ["0.5", str(0.125**0.5), "2", "0.5", "", "1", "450"]
+    mean, low, high = (float(line.split(",")[k]) for k in (0, 14, 15))
+    assert mean - 0.05 < low < mean < high < mean + 0.05
     assert rendered(Path("out/results.md").read_bytes())[1:] == [
-        [["macro F1 %"], ["50.00 ± 35.36 (n = 2)"]],
-        [["balanced accuracy %"], ["50.00 (n = 1)"]],
+        [["macro F1 %"], ["50.00 ± 35.36 (2 of 3 runs)"]],
+        [["balanced accuracy %"], ["50.00 (1 of 3 runs)"]],
     ]
     main(["report", *map(str, Path("out").glob("[!.]*"))])  # as a shell gives out/*
     assert Path("comparison.html").exists()
@@ -65,7 +68,7 @@ def test_all_three_measures_reach_the_terminal_and_both_files(capsys):
     [
         (
             [row(0.5, 0.7, lr=1), row(0.5, failed=1, lr=2), row(failed=2, lr=3)],
-            "lr|accuracy %/1|60.00 ± 14.14/2|50.00 (n = 1) (1 failed)/3|- (2 failed)",
+            "lr|accuracy %/1|60.00 ± 14.14/2|50.00 (1 of 2 runs) (1 failed)/3|- (2 failed)",
         ),
         (
             [row(a / 10 + b / 100, a=a, b=b) for a in (1, 2) for b in (3, 4)],

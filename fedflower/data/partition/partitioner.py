@@ -53,9 +53,9 @@ def set_aside(dataset: Dataset, fraction: float, seed: int) -> tuple[Indices, In
 
 
 def label_candidates(dataset: Dataset, pool: Indices, labels_at: str) -> Indices:
-    """Return the samples that may keep their label: a server folder's, if there is one."""
+    """Return the samples that may keep their label. A server folder's are the server's alone."""
     may, owners = dataset.train.labels != UNLABELLED, dataset.train.owners
-    if owners is not None and SERVER in owners:
+    if owners is not None and SERVER in owners and labels_at != "both":
         may &= (owners == SERVER) == (labels_at == "server")
     return pool[np.flatnonzero(may[pool])]
 
@@ -69,33 +69,44 @@ def choose_labels(dataset: Dataset, candidates: Indices, count: int, seed: int) 
 
 def make_partition(dataset: Dataset, plan: Plan) -> Partition:
     """Return the partition. Images in a client's own folder stay with that client."""
-    labels, owners = dataset.train.labels, dataset.train.owners
     pool, validation = set_aside(dataset, plan.fraction_validation, plan.seed)
     candidates = label_candidates(dataset, pool, plan.labels_at)
     if len(validation) and len(pool) < len(dataset.classes) + plan.clients:
         advice = f"it leaves {len(pool)} samples for labels and {plan.clients} clients; lower it."
         raise setting_error("fraction-validation", plan.fraction_validation, advice)
-    _check_sizes(plan, len(pool), len(candidates), len(dataset.classes))
+    _check_labels(plan, len(pool), len(candidates), len(dataset.classes))
     chosen = choose_labels(dataset, candidates, plan.num_labels, plan.seed)
-    nothing = np.empty(0, np.int64)
-    server, labelled = (chosen, nothing) if plan.labels_at == "server" else (nothing, chosen)
+    server = _at_server(dataset, chosen, plan)
+    labelled, at_clients = np.setdiff1d(chosen, server), np.setdiff1d(pool, server)
+    _check_clients(plan, len(pool), len(at_clients))
+    unlabelled = np.setdiff1d(at_clients, labelled)
 
-    if owners is None:
-        held = _partition_pool(dataset, np.setdiff1d(pool, chosen), plan)
-        if len(labelled):
-            arguments = labels[labelled], plan.clients, stream(plan.seed, "label partition")
-            assigned = _partition("label-partition", plan.label_partition, *arguments)
-            held = [
-                np.append(own, labelled[more]) for own, more in zip(held, assigned, strict=True)
-            ]
-    else:
-        held = _by_owner(dataset, owners, np.setdiff1d(pool, server), plan)
+    if dataset.train.owners is not None:
+        held = _by_owner(dataset, dataset.train.owners, at_clients, plan)
+    elif len(labelled) and len(unlabelled) >= plan.clients:
+        held = _partition_pool(dataset, unlabelled, plan)
+        rng = stream(plan.seed, "label partition")
+        labels = dataset.train.labels[labelled]
+        assigned = _partition("label-partition", plan.label_partition, labels, plan.clients, rng)
+        held = [np.append(rest, labelled[more]) for rest, more in zip(held, assigned, strict=True)]
+    else:  # the clients' images are all of one kind, or nearly
+        held = _partition_pool(dataset, at_clients, plan)
     clients = tuple(np.sort(each) for each in held)
     counts, rng = class_counts(clients, dataset), stream(plan.seed, "edges")
     edge = registry.build(
         "edge-assignment", plan.edge_assignment, ASSIGNMENTS, counts, plan.edges, rng
     )
     return Partition(server, clients, edge, labelled, validation)
+
+
+def _at_server(dataset: Dataset, chosen: Indices, plan: Plan) -> Indices:
+    """Return the server's share of the labels. Under ``both``, that is its folder's, or half."""
+    owners = dataset.train.owners
+    if plan.labels_at != "both":
+        return chosen if plan.labels_at == "server" else chosen[:0]
+    if owners is not None and SERVER in owners:
+        return chosen[np.flatnonzero(owners[chosen] == SERVER)]
+    return choose_labels(dataset, chosen, max(len(chosen) // 2, len(dataset.classes)), plan.seed)
 
 
 def _partition_pool(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices]:
@@ -130,22 +141,21 @@ def _by_owner(dataset: Dataset, owners: Indices, pool: Indices, plan: Plan) -> l
     return held
 
 
-def _check_sizes(plan: Plan, samples: int, labelled: int, classes: int) -> None:
-    clients, wanted = plan.clients, plan.num_labels
-    if 0 < wanted < classes:
-        raise setting_error("num-labels", wanted, f"use at least {classes}, one for each class.")
-    if wanted > labelled or wanted >= samples:
-        most = max(min(labelled, samples - clients), 0)
-        raise setting_error(
-            "num-labels",
-            wanted,
-            f"{labelled} of the {samples} training samples can keep a label, and each of the "
-            f"{clients} clients needs a sample; use at most {most}.",
-        )
-    if clients + wanted > samples:
-        raise setting_error(
-            "clients",
-            clients,
-            f"each needs a sample, and num-labels = {wanted} leaves {samples - wanted} of the "
-            f"{samples} training samples; use at most {samples - wanted}.",
-        )
+def _check_labels(plan: Plan, samples: int, candidates: int, classes: int) -> None:
+    wanted, least = plan.num_labels, min(classes, candidates)
+    if 0 < wanted < least:
+        raise setting_error("num-labels", wanted, f"use at least {least}, one for each class.")
+    advice = f"{candidates} of the {samples} training samples can keep a label"
+    if plan.labels_at == "server" and (wanted > candidates or wanted >= samples):
+        most = max(min(candidates, samples - plan.clients), 0)
+        advice += f", and each of the {plan.clients} clients needs a sample; use at most {most}"
+        raise setting_error("num-labels", wanted, f"{advice}, or labels-at = 'clients'.")
+    if wanted > candidates:
+        raise setting_error("num-labels", wanted, f"{advice}; use no more.")
+
+
+def _check_clients(plan: Plan, samples: int, left: int) -> None:
+    if plan.clients > left:
+        advice = f"the server's labels leave {left} of the {samples} training samples"
+        advice = f"each needs a sample, and {advice}; use at most {left}."
+        raise setting_error("clients", plan.clients, advice)

@@ -150,7 +150,7 @@ class ClientPanels:
 
 
 def confusion(run: Run) -> Picture | None:
-    """Return the confusion matrix, once the run is complete."""
+    """Return the confusion matrix, once the run is complete, unless it has too many classes."""
     if not run.summary.get("confusion"):
         return None
     counts = np.array(run.summary["confusion"])

@@ -1,14 +1,17 @@
 """Putting the panels together: the page of one run, and the page that compares several."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from fedflower.config.resolution import resolve
 from fedflower.config.settings import FIELDS, UNSET, Tag, Value, tagged
 from fedflower.core import class_metrics
+from fedflower.core.specs import name_of
 from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import ACCOMPLICES, DEPLOYMENT, Deployment
 from fedflower.runs.preview import Preview
@@ -19,6 +22,8 @@ from fedflower.runs.settings import saved_settings
 
 MAIN_SETTINGS = ("dataset", "model", "method", "num-labels", "clients", "edges", "rounds", "seed")
 MOST_NOTES, MOST_IN_A_LABEL, MOST_CLASSES = 8, 4, 50
+ON_LABELS_ALONE = ("labels-only", "discriminant")
+CLASS_COLUMNS = ("examples", "precision", "recall", "f1")
 BORDERS = {"-": "solid", "--": "dashed", ":": "dotted", "-.": "double"}
 
 
@@ -28,7 +33,9 @@ def page_for(runs: Sequence[Run]) -> bytes:
         template, content = (
             ("run", _of_one(runs[0])) if len(runs) == 1 else ("runs", _of_many(runs))
         )
-    except (KeyError, TypeError, IndexError, AttributeError) as error:
+    except InputError:
+        raise
+    except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
         folders = ", ".join(str(run.path) for run in runs)
         raise InputError(f"the records in {folders} are damaged ({error!r}).") from error
     environment = jinja2.Environment(
@@ -37,19 +44,22 @@ def page_for(runs: Sequence[Run]) -> bytes:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: plain(value) if type(value) is str else value,
     )
-    environment.filters["percent"] = lambda share: "-" if share is None else f"{share:.1%}"
-    environment.filters["number"] = "{:,}".format
+    environment.filters |= {
+        "percent": lambda share: "-" if share is None else f"{share:.1%}",
+        "number": "{:,}".format,
+        "share": class_metrics.shown_share,
+        "accuracy": class_metrics.shown_accuracy,
+        "interval": class_metrics.interval,
+        "doubt": class_metrics.shown_interval,
+        "gain": class_metrics.shown_gain,
+    }
     return environment.get_template(template).render(content).encode()
 
 
 def settings_of(run: Run) -> dict[str, Value]:
-    """Return a run's settings. What its version did not know has the default."""
-    saved: dict[str, Any] = saved_settings(run.path)
-    unset = dict.fromkeys(("local-steps", "server-steps", "fraction-train"))
-    values = {key: field.default for key, field in FIELDS.items() if key != "out"} | unset | saved
-    if (run.path / DEPLOYMENT).exists():  # its engine setting had no effect
-        values["engine"] = "deployed"
-    return {key: UNSET if value is None else value for key, value in values.items()}
+    """Return a run's settings. A deployment's ``engine`` had no effect, and says so."""
+    values = resolve(saved_settings(run.path)).as_config()
+    return values | {"engine": "deployed"} if (run.path / DEPLOYMENT).exists() else values
 
 
 def _of_one(run: Run) -> dict[str, Any]:
@@ -59,12 +69,12 @@ def _of_one(run: Run) -> dict[str, Any]:
     shown = {str(settings["method"]): run}
     if settings["baseline"] == "yes" and (run.path / BASELINE / CONFIG).exists():
         shown["labels only"] = Run.load(run.path / BASELINE)
+    method = name_of(str(settings["method"]))
     notes = [f"Round {line['round']}: {note}" for line in run.metrics for note in line["notes"]]
-    has_clients = settings["method"] != "labels-only" or settings["labels-at"] == "clients"
+    has_clients = method not in ON_LABELS_ALONE or settings["labels-at"] != "server"
     return _curves(shown) | {
         "title": run.path.name,
         "run": _result(run),
-        "baseline": run.summary.get("baseline_accuracy"),
         "settings": settings,
         "main": _main(settings),
         "topology": topology,
@@ -102,7 +112,7 @@ def _main(settings: Mapping[str, Value]) -> list[str]:
     return [
         key
         for key, value in settings.items()
-        if key in MAIN_SETTINGS or value not in (FIELDS[key].default, UNSET)
+        if key in MAIN_SETTINGS or (key != "baseline" and value not in (FIELDS[key].default, UNSET))
     ]
 
 
@@ -128,42 +138,30 @@ def _curves(
     }
 
 
-def _class_metrics(run: Run) -> dict[str, Any]:
-    confusion = run.summary.get("confusion")
-    return class_metrics.class_metrics(confusion) if confusion else {}
-
-
 def _classes(run: Run) -> tuple[list[tuple[Any, ...]], int]:
     """Return each class's name, images, precision, recall and F1; of many, only the worst."""
-    if not (metrics := _class_metrics(run)):
+    columns = [run.summary.get(f"per_class_{key}") for key in CLASS_COLUMNS]
+    if not all(columns):  # the run has not completed, or the cloud has no images
         return [], 0
-    each = (metrics[f"per_class_{key}"] for key in ("precision", "recall", "f1"))
-    rows = list(zip(run.summary["classes"], map(sum, run.summary["confusion"]), *each, strict=True))
+    rows = list(zip(run.summary["classes"], *columns, strict=True))
     if len(rows) > MOST_CLASSES:
         rows.sort(key=lambda row: 2 if row[-1] is None else row[-1])
     return rows[:MOST_CLASSES], max(0, len(rows) - MOST_CLASSES)
 
 
 def _result(run: Run) -> dict[str, Any]:
-    lines, best = run.metrics, run.summary.get("best_round")
-    kept = next((line for line in reversed(lines) if best in (None, line["round"])), {})
+    """Return a run's summary with the totals of its rounds. A damaged summary's keys are None."""
+    lines, summary = run.metrics, defaultdict(lambda: None, run.summary)
+    kept = next((x for x in reversed(lines) if summary["best_round"] in (None, x["round"])), {})
     spent = max(each.get("epsilon") or 0 for each in (run.summary, *lines))
-    return {
+    return summary | {
         "accuracy": run.accuracy,
-        "split": run.summary.get("split", "test"),
-        "status": run.summary.get("status", "running"),
-        "error": run.summary.get("error"),
+        "examples": summary["examples"] or kept.get("examples"),
+        "status": summary["status"] or "running",
         "rounds": lines[-1]["round"] if lines else 0,
-        "best_round": best,
-        "test": run.summary.get("test"),
-        **{key: _class_metrics(run).get(key) for key in class_metrics.MEANS},
         "seconds": round(sum(line["seconds"] for line in lines)),
         "to_edges": sum(line["bytes"]["client_to_edge"] for line in lines) / 1e6,
         "to_cloud": sum(line["bytes"]["edge_to_cloud"] for line in lines) / 1e6,
-        "device": run.summary.get("device", ""),
-        "versions": run.summary.get("versions", {}),
         "epsilon": shown_epsilon(spent) if spent else None,
-        "delta": run.summary.get("delta"),
         "backdoor": kept.get("backdoor_success"),
-        "tolerated": run.summary.get("tolerated"),
     }

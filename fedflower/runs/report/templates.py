@@ -68,30 +68,37 @@ tr.suspect .bar i { background: #d55e00 }
 
 RUN = """{% extends "frame" %}{% block content %}
 <div class="row">
-<div class="figure"><b>{{ run.accuracy | percent }}</b>{{ run.split }} accuracy
-{%- if run.best_round %}, round {{ run.best_round }}{% endif %}</div>
-{% if run.test %}<div class="figure"><b>{{ run.test.accuracy | percent }}</b>test accuracy</div>
-{% endif %}{% if run.macro_f1 is not none %}
-<div class="figure"><b>{{ run.macro_f1 | percent }}</b>macro F1</div>
-<div class="figure"><b>{{ run.balanced_accuracy | percent }}</b>balanced accuracy</div>{% endif %}
-{% if baseline is not none and run.accuracy is not none %}
-<div class="figure"><b>{{ baseline | percent }}</b>with the labels alone</div>
-<div class="figure"><b>{{ "%+.1f" | format(100 * (run.accuracy - baseline)) }} points</b>
-from {{ "clients, attackers included" if settings.attack != "none" else "unlabelled images" }}
-</div>{% endif %}
+{% macro figure(value, examples, ends=none) %}<div class="figure">
+<b>{{ value | share(examples) }}</b>{{ caller() }}<br>
+<small>{{ (ends or value | interval(examples)) | doubt(examples) }}</small></div>{% endmacro %}
+{% call figure(run.accuracy, run.examples) %}{{ run.split or "" }} accuracy
+{%- if run.best_round %}, round {{ run.best_round }}{% endif %}{% endcall %}
+{% if run.test %}{% call figure(run.test.accuracy, run.test.get("examples")) %}test accuracy
+{% endcall %}{% endif %}{% if run.macro_f1 is not none %}
+<div class="figure"><b>{{ run.macro_f1 | share(run.examples) }}</b>macro F1</div>
+{% call figure(run.balanced_accuracy, run.examples, run.balanced_accuracy_interval) %}
+balanced accuracy{% endcall %}{% endif %}
+{% if run.baseline_accuracy is not none and run.accuracy is not none %}
+{% call figure(run.baseline_accuracy, run.examples) %}with the
+{{ "cloud's" if settings.engine == "deployed" else "" }} labels alone, by {{ run.baseline_method }}
+{% endcall %}
+<div class="figure"><b>{{ run.accuracy | gain(run.baseline_accuracy) }}</b>with the clients'
+{{ "images and labels" if settings.engine == "deployed" else "unlabelled images" }}
+{%- if settings.attack != "none" %},<br>attackers included{% endif %}
+<br><small>by {{ settings.method }}</small></div>{% endif %}
 {% if run.epsilon %}<div class="figure"><b>{{ run.epsilon }}</b>epsilon, at delta {{ run.delta }}
 {%- if settings.engine != "deployed" %}<br>simulated: the noise is not secret{% endif %}</div>
 {% endif %}{% if run.backdoor is not none %}
 <div class="figure"><b>{{ run.backdoor | percent }}</b>backdoor success</div>{% endif %}
 <div class="figure"><b>{{ run.rounds }} of {{ settings.rounds }}</b>rounds, {{ run.status }}</div>
-<div class="figure"><b>{{ run.seconds | number }} s</b>in rounds, on {{ run.device }}</div>
+<div class="figure"><b>{{ run.seconds | number }} s</b>in rounds, on {{ run.device or "?" }}</div>
 {% if run.to_edges %}<div class="figure"><b>{{ "%.1f" | format(run.to_edges) }} MB</b>from clients
 {%- if run.to_cloud %}, {{ "%.1f" | format(run.to_cloud) }} from edges{% endif %}</div>{% endif %}
 </div>
 {% if run.error %}<p class="problem">{{ run.error }}</p>{% endif %}
 {{ pairs(settings, main) }}
 <details><summary>All settings and versions</summary>
-{{ pairs(settings, settings) }}{{ pairs(run.versions, run.versions) }}</details>
+{{ pairs(settings, settings) }}{{ pairs(run.versions, run.versions or ()) }}</details>
 
 {% if branches[0] %}<h2>Topology</h2>
 <div class="cloud"><b>cloud</b><br>{{ labels | number }} labelled images,
@@ -125,7 +132,8 @@ title="{{ client.name }}: {{ client.size | number }} images{{ ', away' * client.
 {% if classes[0] %}<div class="scroll"><table>
 <tr><th>Class<th>Images<th>Precision<th>Recall<th>F1</tr>
 {% for row in classes[0] %}<tr><td>{{ row[0] }}<td>{{ row[1] | number }}
-{% for share in row[2:] %}<td>{{ share | percent }}{% endfor %}</tr>{% endfor %}</table></div>
+<td>{{ row[2] | percent }}<td>{{ row[3] | accuracy(row[1]) if row[1] else "-" }}
+<td>{{ row[4] | percent }}</tr>{% endfor %}</table></div>
 {% if classes[1] %}<p class="quiet">And {{ classes[1] | number }} classes with a higher F1, in
 summary.json.</p>{% endif %}{% endif %}
 
@@ -162,8 +170,9 @@ RUNS = """{% extends "frame" %}{% block content %}
 {% for key in differing %}<th>{{ key }}{% endfor %}
 <th>Rounds<th>Seconds<th>MB from clients<th>MB from edges</tr>
 {% for folder, run, settings in runs %}<tr><td>{{ line(legend[loop.index0]) }}<td>{{ folder }}
-<td><b>{{ run.accuracy | percent }}</b> <small>{{ run.split }}</small>
-<td>{{ run.macro_f1 | percent }}<td>{{ run.balanced_accuracy | percent }}
+<td><b>{{ run.accuracy | accuracy(run.examples) }}</b> <small>{{ run.split or "" }}</small>
+<td>{{ run.macro_f1 | share(run.examples) }}
+<td>{{ run.balanced_accuracy | accuracy(run.examples, run.balanced_accuracy_interval) }}
 {% for key in differing %}<td>{{ settings[key] }}{% endfor %}
 <td>{{ run.rounds }}{% if run.status != "completed" %}, {{ run.status }}{% endif %}
 <td>{{ run.seconds | number }}<td>{{ "%.1f" | format(run.to_edges) }}

@@ -104,7 +104,7 @@ def test_a_folder_for_each_client_fixes_who_holds_what(tmp_path, folders, client
     assert settings.clients == 2
     for k, held in enumerate(partition.clients):
         assert set(dataset.train.owners[held]) == {k}
-    assert len(partition.server) == (4 if "server/apple" in folders else 2)
+    assert len(partition.server) == (4 if "server/apple" in folders else 0)
     assert_labels_match_colours(dataset)
     with pytest.raises(InputError, match="clients = 5: the folders make it 2"):
         allocate(resolve({"dataset": tmp_path / "d", "clients": 5}))
@@ -136,8 +136,8 @@ def test_a_loose_image_never_turns_clients_into_classes(tmp_path):
         (["site1/apple", "site2/Apple"], {"method": "supervised"}, "are separate classes"),
         (["site1/apple", "site2/pear"], {"partition": "dirichlet"}, "is not used"),
         (["apple", "pear", "unlabeled"], {"partition": "dirichlet"}, "split IID"),
-        (["server/apple", "site1/apple", "site1/pear"], {}, "class 'pear' is kept"),
-        (["server/apple", "site1/pear"], {"method": "supervised"}, "2 images of the server"),
+        (["server/apple", "site1/apple", "site1/pear"], {"labels-at": "server"}, "'pear' is kept"),
+        (["server/pear", "site1/apple", "site1/pear"], {"labels-at": "clients"}, "of the server"),
     ],
 )
 def test_what_may_not_be_meant_is_noted(tmp_path, folders, settings, words):
