@@ -13,7 +13,7 @@ from fedflower.errors import choose_from
 WORDS = {"true": True, "false": False, "none": None}
 # The folders of a plug-in's file may have a comma or a plus in their names.
 FILE = r"\s*(?:[.~]*/|[A-Za-z]:\\).*?\.py:[\w.]+"
-STEP = re.compile(rf"(?:{FILE})?(?:[^+]|(?<=\d[eE])\+(?=\d))*")
+STEP = re.compile(rf"(?:^|\+)((?:{FILE})?(?:[^+]|(?<=\d[eE])\+(?=\d))*)")
 
 
 def name_of(spec: str) -> str:
@@ -30,11 +30,7 @@ def pairs_of(spec: str) -> list[str]:
 
 def steps_of(spec: str) -> list[str]:
     """Return the specs that a ``+`` joins. The plus of 1e+3 joins nothing."""
-    steps, start = [], 0
-    while start <= len(spec) and (step := STEP.match(spec, start)):
-        steps.append(step[0].strip())
-        start = step.end() + 1
-    return steps
+    return [step.strip() for step in STEP.findall(spec)]
 
 
 def options_of(

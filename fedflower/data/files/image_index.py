@@ -59,7 +59,8 @@ class ImageIndex:
     def root_names(self, root: Path, cells: Iterable[str]) -> set[str]:
         """Return the root's name; and the one that all these cells give it, if it was renamed."""
         used = set()
-        for given in (each for each in map(_parts, cells) if not self._within(each, ())):
+        paths = (_parts(cell) for cell in cells if "/" in cell or "\\" in cell)
+        for given in (path for path in paths if not self._within(path, ())):
             starts = [k for k in range(1, len(given)) if _loose(given[k:]) in self._by_path]
             used |= {given[k - 1] for k in starts[:1]}
         is_renamed = len(used) == 1 and not os.path.isdir(root.parent / min(used))  # noqa: PTH112
@@ -84,7 +85,7 @@ def _parts(cell: str) -> Folders:
 
 
 def _loose(path: Folders) -> Folders:
-    """Ignore letter case as Windows does, and tell 42 from neither 0042 nor 42.0, as Excel does."""
+    """Ignore letter case as Windows does, and take 0042 and 42.0 for 42 as Excel does."""
     *folders, name = [part.casefold() for part in path] or [""]
     number = name.removesuffix(".0")
     return *folders, (number.lstrip("0") or "0") if number.isdigit() else name

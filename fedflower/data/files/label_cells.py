@@ -25,7 +25,7 @@ DOUBTS = {
     "a spreadsheet's error or formula": r'#[A-Z/0_]+[!?]|#NV|Err:\d+|=([A-Z]+\(|").*',
     "a program's value": r"""[\[(<].*[\])>]|\{.*|(tensor|array|np\.\w+)\(.*|b?'.*'|".*"$""",
     "a date": rf"\d{{4}}-\d\d-\d\d.*|\d\d?[./]\d\d?[./]\d{{4}}|\d\d?[-.] ?(?i:{MONTH})",
-    "a measurement or a probability": r"-?(0[.,]\d\d+|\d+[.,]\d{3,}|[\d.,]+[eE][-+]\d+|inf)",
+    "a measurement or a probability": r"-?(0[.,]\d\d+|\d+[.,]\d{3,}|[\d.,]+[eE][-+]\d+|inf)|\d+-",
     "text in the wrong encoding": r".*([ÂÃ][\x80-\xbf]|â€|[\x00-\x1f\x7f-\x9f\ufffd]).*",
 }
 
@@ -34,6 +34,9 @@ def tidy(cell: str) -> str:
     """Return a name in one form, where a spreadsheet shows several alike, such as 3 and 3.0."""
     text = INVISIBLE.sub("", unicodedata.normalize("NFC", from_text(cell)))
     text = re.sub(r"[^\S\n]+", " ", text).strip()
+    text = re.sub(r"^[\u2212\u2013](?=[0-9.,]+$)", "-", text)
+    if re.fullmatch(r"-?[0-9]\.[0-9]+[eE]\+0[0-3]", text) and float(text).is_integer():
+        return str(int(float(text)))  # as NumPy's savetxt writes whole numbers
     return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", text)
 
 
@@ -53,9 +56,9 @@ def label_of(cell: str) -> str:
 @functools.lru_cache(256)
 def flag_of(cell: str) -> bool | None:
     """Return what a cell of a one-hot column says, or ``None`` if it is neither yes nor no."""
-    if YES.fullmatch(cell):
+    if YES.fullmatch(tidy(cell)):
         return True
-    return False if NO.fullmatch(cell) else None
+    return False if NO.fullmatch(tidy(cell)) else None
 
 
 def split_of(cell: str) -> str | None:
@@ -119,5 +122,5 @@ def _resemblance(label: str, classes: Collection[str]) -> str | None:
 
 def _spelling(name: str) -> str:
     text = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-    text = text.replace("\u2019", "'").replace("\u2212", "-")
+    text = text.replace("\u2019", "'")
     return re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)|^0+(?=\d+$)", "", text)

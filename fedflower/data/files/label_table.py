@@ -7,48 +7,21 @@ import functools
 import itertools
 import re
 import shlex
-import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fedflower.core import registry
 from fedflower.core.specs import tables_of
-from fedflower.data.files import names
-from fedflower.data.files.images import SUFFIXES
+from fedflower.data.files import label_columns, names
 from fedflower.data.files.label_cells import MAX_NAME, NO_LABEL, flag_of, label_of, split_of, tidy
+from fedflower.data.files.label_columns import Column, header_score, key_of
 from fedflower.data.files.reading import TEST, TRAIN
-from fedflower.data.files.table_file import MAX_COLUMNS, Line, read_sheets, require_shape
+from fedflower.data.files.table_file import Line, read_sheets, require_shape
 from fedflower.errors import InputError, plain
 
-OFF, MOST_SHOWN, LEAST_UNNAMED_GROUPS = "none", 12, 10
-# These patterns match a whole header, in lower case and without spaces or signs.
-FILE = re.compile(
-    r"(image|img|photo|relative|rel)?(file|path|filepath|filename|pathname|url)|fname"
-    r"|(image|img|photo|picture)(name|id|index)?"
-)
-FILE_IF_NO_OTHER = re.compile(r"id|idcode|name")
-FOLDER = re.compile(r"rel(ative)?path|(image|img|file|sub)?(path|folder|dir|directory)(name|path)?")
-LABEL = re.compile(
-    r"labels?|classes|(label|class)(name|id)?|category|target|species|breed|diagnosis|dx|choice"
-    r"|findinglabels|groundtruth(label)?"
-)
-MAYBE_LABEL = re.compile(
-    r".*(label(?!l?e[dr]|l?ing)|class|categor|truth|correct).*|tags?|gt|actual"
-    r"|.*(species|diagnosis|target|choice)\d*"
-)
-NOT_LABEL = re.compile(rf"id|idcode|{FILE.pattern}|{FOLDER.pattern}")
-CLIENT = re.compile(r"(client|site)(id|name)?")
-SPLIT = re.compile(r"split|subset|set")
-MAYBE_SPLIT = re.compile(r".*(split|holdout|heldout).*|partition|(k|cv)?fold(id)?")
-GROUP = re.compile(
-    r"(lesion|patient|subject|participant|person|individual|case|study|series|exam|visit|session"
-    r"|specimen|slide|sample|group|video|clip|seq|sequence|burst|event|scene|object|item|part|unit"
-    r"|serial|batch|lot)(id|uid|instanceuid|no|nr|num|number|name|code)?|mrn|pid"
-)
-ID = re.compile(r".+([\W_](?i:u?u?id)|[a-z]I[dD])")  # this one matches the header as written
+OFF, MOST_SHOWN = "none", 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,37 +73,12 @@ class Row(NamedTuple):
     folder: str = ""
 
 
-class Column:
-    """A header and the cells below it. ``values`` are the different cells that are not empty."""
-
-    def __init__(self, name: str, cells: Sequence[str]) -> None:
-        self.name, self.key, self.cells = tidy(name), _key(name), cells
-        self.values = set(cells) - NO_LABEL
-
-    def holds_images(self) -> bool:
-        """Tell whether most of the cells end as the name of an image does."""
-        return 2 * sum(map(_is_image, self.cells)) > len(self.cells)
-
-    def holds_flags(self) -> bool:
-        """Tell whether most of the cells are yes or no. So a slip can be refused by its row."""
-        flags = (n for cell, n in Counter(self.cells).items() if flag_of(cell) is not None)
-        return 2 * sum(flags) > len(self.cells)
-
-    def holds_splits(self) -> bool:
-        """Tell whether the cells are train, one or two other splits, and nothing else."""
-        return all(map(split_of, self.values)) and {TRAIN} < set(map(split_of, self.values))
-
-    def holds_fractions(self) -> bool:
-        """Tell whether the cells are measurements or probabilities, or all empty."""
-        return all(re.fullmatch(r"\d*[.,]\d{2,}", value) for value in self.values)
-
-
 class Table:
     """A table of labels. Its columns are chosen one role after another, among those left."""
 
     def __init__(self, path: Path, spec: Spec, notes: list[str]) -> None:
         self.path, self._spec, options = path, spec, spec.options
-        score = functools.partial(_header_score, file=options.file)
+        score = functools.partial(header_score, file=options.file)
         (_, header), *body = self._sheet(read_sheets(path, options.encoding, score, notes))
         body = [line for line in body if line[1] != header]  # tables that were pasted together
         if not body:
@@ -153,17 +101,23 @@ class Table:
 
     def rows(self) -> list[Row]:
         """Return what each row says."""
-        client = self._take("client", self._named(CLIENT))
-        by_cells = [c for c in self._left if c.holds_splits() and not SPLIT.fullmatch(c.key)]
-        split = self._take("split", self._named(SPLIT) + by_cells)
+        client = self._take("client", self._named(label_columns.CLIENT))
+        by_cells = [
+            c for c in self._left if c.holds_splits() and not label_columns.SPLIT.fullmatch(c.key)
+        ]
+        split = self._take("split", self._named(label_columns.SPLIT) + by_cells)
         group = self._take("group", [])
+        if group and not group.values:
+            raise InputError(f"{self.path}: the column of groups, {group.name!r}, is empty.")
         labels = self._labels(self._label_columns())
         if split is None and self._spec.options.split is None:
-            self._refuse_unused("split", _may_be_split, "say which images are for the test")
+            self._refuse_unused("split", Column.may_be_split, "say which images are for the test")
         if self._spec.options.group is None:
-            why = "name what several images have in common, so that they must stay on one side of "
-            self._refuse_unused("group", lambda c: _may_be_group(c, labels), f"{why}the split")
-        folders = sorted(self._named(FOLDER), key=lambda c: (not c.key.startswith("rel"), c.key))
+            what = "name groups of similar images, which must each stay on one side of the split"
+            self._refuse_unused("group", lambda column: column.may_be_group(labels), what)
+        folders = sorted(
+            self._named(label_columns.FOLDER), key=lambda c: (not c.key.startswith("rel"), c.key)
+        )
         cells = (
             self._cells(self._file, str),
             labels,
@@ -185,7 +139,9 @@ class Table:
 
     def labellings(self) -> list[list[tuple[str, str]]]:
         """Return the files and their labels, once for each column that says it holds labels."""
-        choices = [[column] for column in self._named(LABEL) if not column.holds_splits()]
+        choices = [
+            [column] for column in self._named(label_columns.LABEL) if not column.holds_splits()
+        ]
         if not choices and len(self._left) > 1 and all(c.holds_flags() for c in self._left):
             choices = [self._left]
         files = self._cells(self._file, str)
@@ -209,7 +165,7 @@ class Table:
 
     def _called(self, name: str) -> list[Column]:
         exact = [column for column in self.columns if column.name == tidy(name)]
-        return exact or [column for column in self.columns if column.key == (_key(name) or None)]
+        return exact or [column for column in self.columns if column.key == (key_of(name) or None)]
 
     def _given(self, name: str) -> Column:
         found = self._called(name)
@@ -241,34 +197,46 @@ class Table:
         return self._spec.ask(f"{self.path}: {question}", *answers[:MOST_SHOWN], *more)
 
     def _refuse_unused(self, role: str, may_be: Callable[[Column], bool], what: str) -> None:
-        if found := [column for column in self._left if column.values and may_be(column)]:
+        found = [column for column in self._left if column.values and may_be(column)]
+        if found:
             question = f"The column {found[0].name!r} may {what}."
             raise self._ask(question, role, found, f"{role}={OFF}")
 
     def _file_candidates(self) -> list[Column]:
-        named, with_images = self._named(FILE), [c for c in self.columns if c.holds_images()]
-        found = [column for column in named if column in with_images] or named + with_images
-        if len(found) > 1:  # a path and a bare name may well be the same file's
-            rows = zip(*(column.cells for column in found), strict=True)
-            if all(len({PureWindowsPath(cell).stem for cell in row}) == 1 for row in rows):
-                return [max(found, key=lambda column: sum(map(len, column.cells)))]
-        return found or self._named(FILE_IF_NO_OTHER)
+        named, with_images = (
+            self._named(label_columns.FILE),
+            [c for c in self.columns if c.holds_images()],
+        )
+        both = [column for column in named if column in with_images]
+        if len(both) > 1:  # a path and a bare name may be the same file's
+            path = max(both, key=lambda column: sum(map(len, column.cells)))
+            if all(all(map(str.endswith, path.cells, other.cells)) for other in both):
+                return [path]
+        return both or named + with_images or self._named(label_columns.FILE_IF_NO_OTHER)
 
     def _label_columns(self) -> list[Column]:
         """Return the column of labels, or the one-hot columns."""
         if self._given_labels:
             return self._given_labels
-        named = self._named(LABEL)
-        rivals = [c for c in self._named(MAYBE_LABEL) if c not in named and not c.holds_fractions()]
-        others = [c for c in self._left if not NOT_LABEL.fullmatch(c.key)] or self._left
+        named = self._named(label_columns.LABEL)
+        rivals = [
+            c
+            for c in self._named(label_columns.MAYBE_LABEL)
+            if c not in named and not c.holds_fractions()
+        ]
+        others = [
+            c for c in self._left if not label_columns.NOT_LABEL.fullmatch(c.key)
+        ] or self._left
         if len(named) == 1 and not rivals:
             found = named
         elif not named and (len(others) == 1 or (others and all(c.holds_flags() for c in others))):
             found = others
         else:
             likely = named + rivals if named else rivals + [c for c in others if c not in rivals]
-            question = "Which column holds the labels? For one-hot columns, write label=A/B/C."
-            raise self._ask(question, "label", likely or self.columns)
+            flags = [column.name for column in others if column.values and column.holds_flags()]
+            one_hot = [f"label={'/'.join(flags)}"] if len(flags) > 1 else []
+            question = "Which column, or which one-hot columns, hold the labels?"
+            raise self._ask(question, "label", likely or self.columns, *one_hot)
         self._left = [column for column in self._left if column not in found]
         return found
 
@@ -313,47 +281,3 @@ class Table:
 
     def _places(self) -> Iterator[str]:
         return (f"{self.path}, row {number}" for number in self._numbers)
-
-
-def _header_score(cells: list[str], file: str | None) -> int:
-    """Return 0 for a row that is no header, and most for one that names the files and labels."""
-    is_title = not any(cells[1:])
-    if is_title or any(map(_is_image, cells)):
-        return 0
-    keys = [_key(cell) for cell in cells[: MAX_COLUMNS + 1]]
-    weights = {FILE: 2, FILE_IF_NO_OTHER: 1, LABEL: 1}
-    score = sum(weight for pattern, weight in weights.items() if any(map(pattern.fullmatch, keys)))
-    return score + 5 if file and _key(file) in keys else score
-
-
-def _may_be_split(column: Column) -> bool:
-    if MAYBE_SPLIT.fullmatch(column.key):
-        return True
-    if names.split_named(column.name) and column.holds_flags():
-        return True
-    return len(column.values) < 8 and (
-        2 * sum(bool(names.split_named(value)) for value in column.values) >= len(column.values)
-    )
-
-
-def _may_be_group(column: Column, labels: Sequence[str]) -> bool:
-    """Tell whether values recur, and either the header or the labels say that they are groups."""
-    sizes = [size for cell, size in Counter(column.cells).items() if cell in column.values]
-    recurring = [size for size in sizes if size > 1]
-    if not recurring or len(sizes) == 1:
-        return False
-    if GROUP.fullmatch(column.key) or ID.fullmatch(column.name):
-        return True
-    # Under any header: there are far more values than classes, and each gives the label away.
-    pairs = {pair for pair in zip(column.cells, labels, strict=True) if all(pair)}
-    is_telling = len(pairs) == len({cell for cell, _ in pairs})
-    are_many = len(recurring) >= max(LEAST_UNNAMED_GROUPS, 2 * len(set(labels)))
-    return is_telling and are_many and 2 * sum(recurring) > len(labels)
-
-
-def _is_image(cell: str) -> bool:
-    return cell[cell.rfind(".") :].lower() in SUFFIXES
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name[:200]).casefold())

@@ -150,11 +150,11 @@ def _require_small_workbook(path: Path, archive: zipfile.ZipFile) -> None:
     """Measure a workbook before calamine reads it, which ends the process if memory runs out.
 
     Calamine allocates the whole rectangle around a sheet's cells, and a copy of a shared string
-    for each cell that uses it. So a file of a few kilobytes can ask for terabytes.
+    for each cell that uses it. So a file of a few kilobytes can ask for gigabytes.
     """
     size = sum(member.file_size for member in archive.infolist())
     _require_at_most(path, size, MAX_BYTES, "bytes when unpacked")
-    parts = {name: archive.read(name) for name in set(archive.namelist())}
+    parts = {name: archive.open(name).read(MAX_BYTES) for name in set(archive.namelist())}
     strings = b"".join(xml for name, xml in parts.items() if "sharedstrings" in name.lower())
     lengths = [len(string) for string in re.split(rb"<(?:\w+:)?si\b", strings)[1:]]
     cells = 0

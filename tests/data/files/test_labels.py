@@ -75,6 +75,7 @@ def test_options_name_the_columns_the_folder_and_the_encoding(read):
 def test_numbers_are_labels_as_pandas_writes_them(read):
     assert [*read("file,label\nCafé,1.0\n42,0.0\nnorth/may/0,-1").values()] == ["1", "0"]
     assert [*read("file,label\nCafé,1\n42,-1").values()] == ["1", "-1"]
+    assert [*read("file,label\nCafé,1.200000e+01\n42,\u22121").values()] == ["12"]
     assert [*read("file,label\nCafé,+\n42,-\nnorth/may/0,Na").values()] == ["Na", "+", "-"]
 
 
@@ -97,7 +98,7 @@ def test_numbers_are_labels_as_pandas_writes_them(read):
         ("file,a,b\n42,1,0\nCafé,0,1\nnorth/may/0,2,0", "row 4: the column 'a' has '2'"),
         ("file,label\n42,oak,old", "row 2: it has more cells"),
         ("file,label,split\n42,oak,later", "row 2: 'later' is no split"),
-        ("file,label,label\n42,oak,elm", "Which column holds the labels"),
+        ("file,label,label\n42,oak,elm", "hold the labels"),
         ("Café.PNG,oak\n42,elm", "no row is a header"),
         ("file,label\n", "no row below its header"),
         ("", "is empty"),
@@ -159,8 +160,11 @@ def test_a_lone_test_folder_or_a_second_table_is_the_test_split(tmp_path, read):
         ("filepath,tags,tree\n42,seen,oak", "label=tree", "oak"),
         ("file,tree,height\n42,oak,12", "label=tree", "oak"),
         ("image_id,mask,label\n42,0.png,oak", "file=image_id", "oak"),
+        ("image_id,mask,label\n0042,masks/0042.png,oak", "file=image_id", "oak"),
+        ("file,Art,notes\n42,oak,\nCafé,,\nnorth/may/0,,", "label=Art", "oak"),
         ("old,new,label\na.png,0042.png,oak", "file=new", "oak"),
         ("file,label,client,site\n42,oak,acme,south", "client=site", "oak"),
+        ("file,oak,elm,age\n42,1,0,7", "label=oak/elm", "oak"),
         ("file,label,fold\n42,oak,3", "split=none", "oak"),
         ("file,label,Usage\n42,oak,PublicTest", "split=none", "oak"),
         ("file,oak,elm\n42,1,0\nCafé,0,0", "unlabeled=0", "oak"),
@@ -266,6 +270,8 @@ def test_a_column_that_looks_like_a_group_is_asked_about(tmp_path, header):
     groups = [each.group for each in listing_of(tmp_path, rows, f",group={header}").samples]
     assert groups == [f"g{k // 2}" for k in range(24)]
     assert {each.group for each in listing_of(tmp_path, rows, ",group=none").samples} == {None}
+    with pytest.raises(InputError, match="is empty"):
+        listing_of(tmp_path, [rows[0], "0,a,", "1,b,NA"], f",group={header}")
 
 
 def test_other_columns_are_no_groups(tmp_path):
