@@ -35,7 +35,7 @@ def tidy(cell: str) -> str:
     text = INVISIBLE.sub("", unicodedata.normalize("NFC", from_text(cell)))
     text = re.sub(r"[^\S\n]+", " ", text).strip()
     text = re.sub(r"^[\u2212\u2013](?=[0-9.,]+$)", "-", text)
-    if re.fullmatch(r"-?[0-9]\.[0-9]+[eE]\+0[0-3]", text) and float(text).is_integer():
+    if re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-3]", text) and float(text).is_integer():
         return str(int(float(text)))  # as NumPy's savetxt writes whole numbers
     return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", text)
 

@@ -110,14 +110,14 @@ class Table:
         if group and not group.values:
             raise InputError(f"{self.path}: the column of groups, {group.name!r}, is empty.")
         labels = self._labels(self._label_columns())
+        folders = self._named(label_columns.FOLDER)
+        folders.sort(key=lambda column: (not column.key.startswith("rel"), column.key))
+        self._left = [column for column in self._left if column not in folders]
         if split is None and self._spec.options.split is None:
             self._refuse_unused("split", Column.may_be_split, "say which images are for the test")
         if self._spec.options.group is None:
             what = "name groups of similar images, which must each stay on one side of the split"
             self._refuse_unused("group", lambda column: column.may_be_group(labels), what)
-        folders = sorted(
-            self._named(label_columns.FOLDER), key=lambda c: (not c.key.startswith("rel"), c.key)
-        )
         cells = (
             self._cells(self._file, str),
             labels,
@@ -132,9 +132,10 @@ class Table:
             if not rows:
                 raise InputError(f"{self.path} has no row of the client {only!r}.")
         for row in rows:
-            if max(len(row.label), len(row.client)) > MAX_NAME:
+            name = max(row.label, row.client, key=len)
+            if len(name) > MAX_NAME:
                 limit = f"{MAX_NAME} characters, the limit for the name of a class or a client"
-                raise InputError(f"{row.place}: a cell has over {limit}.")
+                raise InputError(f"{row.place}: {name[:40]!r}... has over {limit}.")
         return rows
 
     def labellings(self) -> list[list[tuple[str, str]]]:
@@ -237,6 +238,9 @@ class Table:
             one_hot = [f"label={'/'.join(flags)}"] if len(flags) > 1 else []
             question = "Which column, or which one-hot columns, hold the labels?"
             raise self._ask(question, "label", likely or self.columns, *one_hot)
+        if found[0].key == "tags" and any(" " in value for value in found[0].values):
+            question = "Spaces may separate several tags. Is each cell the name of one class?"
+            raise self._ask(question, "label", found)
         self._left = [column for column in self._left if column not in found]
         return found
 

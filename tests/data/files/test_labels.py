@@ -158,6 +158,7 @@ def test_a_lone_test_folder_or_a_second_table_is_the_test_split(tmp_path, read):
         ("file,predicted_label,actual\n42,oak,elm", "label=actual", "elm"),
         ("filepath,tags,ground_truth.label\n42,seen,oak", "label=ground_truth.label", "oak"),
         ("filepath,tags,tree\n42,seen,oak", "label=tree", "oak"),
+        ("image_name,tags\n42,red oak", "label=tags", "red oak"),
         ("file,tree,height\n42,oak,12", "label=tree", "oak"),
         ("image_id,mask,label\n42,0.png,oak", "file=image_id", "oak"),
         ("image_id,mask,label\n0042,masks/0042.png,oak", "file=image_id", "oak"),
