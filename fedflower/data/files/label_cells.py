@@ -26,7 +26,7 @@ DOUBTS = {
     "a program's value": r"""[\[(<].*[\])>]|\{.*|(tensor|array|np\.\w+)\(.*|b?'.*'|".*"$""",
     "a date": rf"\d{{4}}-\d\d-\d\d.*|\d\d?[./]\d\d?[./]\d{{4}}|\d\d?[-.] ?(?i:{MONTH})",
     "a measurement or a probability": r"-?(0[.,]\d\d+|\d+[.,]\d{3,}|[\d.,]+[eE][-+]\d+|inf)|\d+-",
-    "text in the wrong encoding": r".*([ÂÃ][\x80-\xbf]|â€|[\x00-\x1f\x7f-\x9f\ufffd]).*",
+    "text in the wrong encoding": r".*([ÂÃ][\x80-\xbf]|â€|[À-ÿ]{4}|[\x00-\x1f\x7f-\x9f\ufffd]).*",
 }
 
 

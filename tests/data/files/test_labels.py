@@ -192,7 +192,7 @@ def test_two_readings_are_refused_with_the_option_that_settles_it(read, text, op
             "[" * 190 + "]",
         ),
         *("#REF!", "#VALUE!", "=VLOOKUP(A2)", "02-Jan", "2026-01-02 00:00:00", "1.2E+11", "0.83"),
-        *("None", "TBD", "--", "???", "oak?", "Oak", "oak.", "FÃ¶hre", "o\x00k"),
+        *("None", "TBD", "--", "???", "oak?", "Oak", "oak.", "FÃ¶hre", "ëèñà", "o\x00k"),
     ],
 )
 def test_a_cell_that_is_not_one_plain_name_is_no_class(read, cell):
