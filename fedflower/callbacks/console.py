@@ -53,8 +53,7 @@ class Console(Callback):
             style="bold",
         )
         if sent:
-            layers = dict.fromkeys(name.rpartition(".")[0] or name for name in trainer.layer_kinds)
-            self._out.print(f"Trained: {_listed(list(layers))}")
+            self._out.print(f"Trained: {_listed(trainer.trained_layers)}")
         if settings.own_data:  # so that a misread layout shows at once
             data, held = experiment.dataset, len(experiment.partition.validation)
             self._out.print(

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from flwr.app import ConfigRecord
 
 from fedflower.core.files import Record
-from fedflower.experiment.exported import save_graph
 from fedflower.experiment.preview import preview_of
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
@@ -63,7 +62,7 @@ class Checkpointing(Callback):
         self._folder = RunFolder(run.path)
         if self.server.state.arrays:  # a resume, which may have gone back a round
             self._folder.write_model(self.server.trainer.learner.whole(self.server.result))
-        elif warning := save_graph(self.server.experiment, run.path):
+        elif warning := self.server.experiment.save_graph(run.path):
             self.warn(warning)
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:

@@ -107,7 +107,7 @@ def _build(text: str, client_id: int, data: str, local: Mapping[str, Value]) -> 
         experiment = Experiment(settings, lambda given: (given, dataset, partition))
     else:
         settings, named, partition = allocate(settings)
-        dataset = dataclasses.replace(named, mean=spec.mean, std=spec.std)
+        dataset = dataclasses.replace(named, classes=spec.classes, mean=spec.mean, std=spec.std)
         experiment = Experiment(settings, lambda _: (settings, dataset, partition))
         if experiment.dataset.fingerprint != spec.data:
             raise InputError(f"this node's copy of {settings.dataset} differs from the cloud's.")

@@ -19,9 +19,11 @@ def require_consistent(settings: Any) -> None:
         raise setting_error(
             "keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0."
         )
-    if settings.classes and settings.dataset != NO_DATA:
+    if settings.classes and settings.dataset != NO_DATA and not settings.init:
         raise setting_error(
-            "classes", settings.classes, "the data names them; this is for dataset = 'none'."
+            "classes",
+            settings.classes,
+            "the data names them; this is for dataset = 'none', or init.",
         )
     for key in ("fraction-attackers", "hostile-edges"):
         if settings.attack == "none" and (value := settings.as_config()[key]):

@@ -40,7 +40,7 @@ def load_dataset(
 
     folder = Path(data_dir) if data_dir else cache_dir()
     if is_plugin(spec) and not os.path.lexists(spec):
-        return dataset_plugin(spec, folder, read)
+        return dataset_plugin(spec, folder, read, reading.data_reader)
     if (path := Path(spec)).is_absolute():
         if not path.exists():
             raise setting_error("dataset", spec, "there is no such folder or file.")

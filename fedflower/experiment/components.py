@@ -24,13 +24,14 @@ from fedflower.faults.placement import attackers
 from fedflower.learning.augment.plugins import build_views
 from fedflower.learning.devices import Weights, pick_device
 from fedflower.learning.models import build_model, check_model, load_saved
-from fedflower.learning.models.pretrained import timm_model
+from fedflower.learning.models.pretrained import NO_WEIGHTS, timm_model
 from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.optimizers import build_optimizer
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
 from fedflower.methods import build_method
 from fedflower.runs.deployment import Deployment
+from fedflower.runs.graph import GRAPH, write_graph
 
 Allocate = Callable[[Settings], tuple[Settings, Dataset, Partition]]
 
@@ -66,7 +67,7 @@ class Experiment:
             mean, std = self._timm.moments(self.dataset.shape[0])
             self.dataset = dataclasses.replace(self.dataset, mean=mean, std=std)
         if self.start:
-            self.dataset = self.start.normalised(self.dataset)
+            self.dataset = self.start.continued(self.dataset, self.settings)
         settings, data = self.settings, self.dataset
         self._require_labels()
         self.sizes: Sequence[int | None] = [len(held) for held in self.partition.clients]
@@ -90,6 +91,7 @@ class Experiment:
             clip_norm=settings.clip_norm,
             precision=settings.precision,
             optimizer=optimizer,
+            classes=len(data.classes),
         )
 
     @functools.cached_property
@@ -129,7 +131,7 @@ class Experiment:
             torch.manual_seed(int(rng.integers(2**63)))
             model = build_model(
                 *(settings.model, data.shape, len(data.classes), self.device),
-                side=settings.image_size,
+                image_size=settings.image_size,
                 pretrained=pretrained and not saved,
             )
         set_trainable(model, settings.trainable, len(data.classes))
@@ -139,11 +141,36 @@ class Experiment:
             load_saved(model, settings.model, saved, self.saved_model)
         return model
 
+    @functools.cached_property
+    def loaded_weights(self) -> list[str]:
+        """The weights that a plug-in model loads: under two seeds, those come out the same."""
+        if not is_plugin(self.settings.model):
+            return []
+        first, second = (self.new_model(purpose=each, fresh=True) for each in ("model", "another"))
+        pairs = zip(first.named_parameters(), second.parameters(), strict=False)
+        return [
+            name
+            for (name, p), q in pairs
+            if p.ndim > 1 and p.min() < p.max() and "lora_" not in name and torch.equal(p, q)
+        ]
+
+    @property
+    def starts_pretrained(self) -> bool:
+        """Whether the first model has weights that a recipe for random ones could ruin."""
+        if self.start and not self.start.has_settings:
+            return True
+        return self._timm.weights != NO_WEIGHTS if self._timm else bool(self.loaded_weights)
+
+    def save_graph(self, folder: Path) -> str | None:
+        """Save the graph of a plug-in that loads weights, or return why that is not possible."""
+        if (folder / GRAPH).exists() or not self.loaded_weights:
+            return None
+        return write_graph(self.new_model(fresh=True).cpu(), self.dataset.shape, folder)
+
     def _saved_weights(self) -> Weights | None:
         if self._timm and self.saved_model:
-            with contextlib.suppress(
-                OSError, safetensors.SafetensorError
-            ):  # then the source serves
+            # Without the file, the weights come from their source.
+            with contextlib.suppress(OSError, safetensors.SafetensorError):
                 return safetensors.numpy.load_file(self.saved_model)
         return None
 

@@ -1,6 +1,5 @@
-"""A node's own copy of the model: the part that travels, and the frozen part that stays."""
+"""A node's copy of the model: the shared weights that messages carry, and the frozen ones."""
 
-import contextlib
 import functools
 import hashlib
 from collections.abc import Callable
@@ -11,22 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from fedflower.core.import_paths import is_plugin
-from fedflower.core.seeds import stream
+from fedflower.core.specs import name_of
 from fedflower.data.dataset import AnyImages
 from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
+from fedflower.experiment.rehearsal import unstable_tensors
 from fedflower.learning.augment.views import Views
-from fedflower.learning.devices import Weights, load_weights, to_device, weights_of
+from fedflower.learning.devices import Weights, load_weights, weights_of
 from fedflower.learning.features import FrozenFeatures
 from fedflower.learning.models.trainable import frozen_names
 from fedflower.learning.samples import Samples, samples_on
-from fedflower.methods.base import LocalData, Method
-from fedflower.methods.hooks import ClientHooks
+
+MOST_FEATURES = 8192  # for a method that works on them: a client then sends 270 MB
 
 
 @dataclass(frozen=True)
 class InputPipeline:
-    """From 8-bit images to logits: through the whole model, or from kept features to its head.
+    """From 8-bit images to logits: through the whole model, or from cached features to its head.
 
     ``samples`` takes the images, and how many threads it may use.
     """
@@ -36,57 +36,54 @@ class InputPipeline:
     model: nn.Module
 
 
-class _AsTheyAre(Views):
+class _NoViews(Views):
     def plain(self, images: Tensor) -> Tensor:
         return images
 
 
 class Learner:
-    """The model, with a pipeline for ``training`` and one for ``evaluation``.
+    """The model, with an input pipeline for ``training`` and one for ``evaluation``.
 
-    A client needs a timm model's weights only if some of them do not travel.
+    A client needs a timm model's weights only if some of them are not sent.
     """
 
     def __init__(self, experiment: Experiment, *, is_client: bool) -> None:
         self._experiment, settings = experiment, experiment.settings
         torch.set_num_threads(settings.threads)
-        all_travels = settings.send_frozen == "yes" or settings.trainable == "all"
-        self.model = experiment.new_model(pretrained=not (is_client and all_travels))
-        self.frozen = set() if settings.send_frozen == "yes" else frozen_names(self.model)
-        if self.frozen and is_plugin(settings.model):
-            self.frozen -= self._not_really_frozen()
+        all_are_sent = settings.send_frozen == "yes" or settings.trainable == "all"
+        self.model = experiment.new_model(pretrained=not (is_client and all_are_sent))
+        self.frozen = self._frozen_names()
         self._guarded = is_plugin(settings.model) or is_plugin(settings.method)
         self._sums = self._frozen_sums()
         self.training = self.evaluation = InputPipeline(
             lambda images, _: samples_on(images, experiment.device), experiment.views, self.model
         )
-        if features := self._features():
-            self.evaluation = InputPipeline(features, _AsTheyAre((), (), False), features.head)
-            is_same = type(experiment.views) is Views and features.stands_in_training
+        features = self._features()
+        if experiment.method.works_on_features:
+            self._require_linear_head(features)
+        if features:
+            self.evaluation = InputPipeline(features, _NoViews((), (), False), features.head)
+            is_same = name_of(settings.augment) == "none" and features.stands_in_training
             if experiment.method.works_on_features or (is_same and not is_plugin(settings.method)):
                 self.training = self.evaluation
-        if experiment.method.works_on_features and not (features and features.has_bias):
-            advice = "it fits a linear head to a frozen backbone; use a pretrained model that ends"
-            advice += " in a linear layer with a bias, and trainable = 'head'."
-            raise setting_error("method", settings.method, advice)
 
     def weights(self, *, copy: bool = True) -> Weights:
-        """Return the arrays that travel. Without ``copy``, they may share the model's memory."""
+        """Return the shared weights. Without ``copy``, they may share the model's memory."""
         for name, total in self._frozen_sums().items():
             if total != self._sums[name]:
                 raise RunError(
-                    f"a plug-in changed the frozen tensor {name!r}, which does not travel. Leave "
+                    f"a plug-in changed the frozen tensor {name!r}, which is never sent. Leave "
                     "it as it is, or start a run with send-frozen = 'yes'."
                 )
         return weights_of(self.model, self.frozen, copy=copy)
 
     def load(self, weights: Weights) -> None:
-        """Take the arrays that travel."""
+        """Take the shared weights."""
         torch.set_num_threads(self._experiment.settings.threads)
         load_weights(self.model, weights, self.frozen)
 
     def whole(self, weights: Weights) -> Weights:
-        """Return the arrays that travel, together with the frozen ones."""
+        """Return the shared weights, together with the frozen ones."""
         if not self.frozen:
             return weights
         return {
@@ -97,7 +94,7 @@ class Learner:
         }
 
     def shared_weights(self, whole: Weights) -> Weights:
-        """Return a whole model without its frozen arrays, which must be this node's."""
+        """Return a whole model without its frozen part, which must equal this node's."""
         if self._digest_of(whole) != self.digest:
             advice = "its frozen part is not the one that the run was trained with. Restore the"
             raise setting_error(
@@ -115,9 +112,10 @@ class Learner:
         """Refuse to train on another frozen part than the cloud's."""
         if digest != self.digest:
             advice = "its frozen part here differs from the cloud's. Give both the same weights"
-            raise setting_error(
-                "model", self._experiment.settings.model, f"{advice}, or set send-frozen = 'yes'."
-            )
+            settings = self._experiment.settings
+            if not (settings.is_private or self._experiment.method.works_on_features):
+                advice += ", or set send-frozen = 'yes'"
+            raise setting_error("model", settings.model, f"{advice}.")
 
     def _digest_of(self, arrays: Weights) -> str:
         digest = hashlib.sha256()
@@ -127,7 +125,10 @@ class Learner:
 
     def _frozen_sums(self) -> dict[str, float]:
         state = self.model.state_dict() if self.frozen and self._guarded else {}
-        return {name: state[name].sum().nan_to_num().item() for name in self.frozen & state.keys()}
+        return {
+            name: state[name].nan_to_num(0, 0, 0).sum().nan_to_num().item()
+            for name in self.frozen & state.keys()
+        }
 
     def _features(self) -> FrozenFeatures | None:
         data, views = self._experiment.dataset, self._experiment.views
@@ -136,18 +137,36 @@ class Learner:
             return None
         return FrozenFeatures.of(self.model, len(data.classes), views.plain, data.shape)
 
-    def _not_really_frozen(self) -> set[str]:
-        """Return what a second build and a few steps change, such as an averaged teacher."""
-        experiment, rng = self._experiment, stream(0, "trial")
-        trial, device = experiment.new_model(), experiment.device
-        images = to_device(
-            rng.integers(256, size=(2, *experiment.dataset.shape), dtype="B"), device
-        )
-        data = LocalData(images, images, torch.arange(2, device=device))
-        method = experiment.method if is_plugin(experiment.settings.method) else Method()
-        with contextlib.suppress(Exception):  # the run itself reports it, with its cause
-            hooks = ClientHooks(method, trial, {}, {})
-            objective = hooks.objective(data, experiment.views, rng)
-            hooks.train(objective, experiment.recipe(steps=3, batch_size=2), rng)
-        ours, theirs = self.model.state_dict(), trial.state_dict()
-        return {name for name in self.frozen if not torch.equal(ours[name], theirs[name])}
+    def _frozen_names(self) -> set[str]:
+        """Return the tensors that no message holds. An attention mask's -inf never could be."""
+        settings = self._experiment.settings
+        frozen = set() if settings.send_frozen == "yes" else frozen_names(self.model)
+        if not is_plugin(settings.model):
+            return frozen
+        state = self.model.state_dict(keep_vars=True)
+        infinite = {name for name, tensor in state.items() if not tensor.isfinite().all()}
+        frozen |= {name for name in infinite if not state[name].requires_grad}
+        if frozen:
+            frozen -= unstable_tensors(self._experiment, self.model)
+        if infinite - frozen:
+            advice = (
+                f"{min(infinite - frozen)!r} holds NaN or infinity and changes in training, so it "
+                "cannot be averaged. Start it at a finite value, or keep it out of the state_dict."
+            )
+            raise setting_error("model", settings.model, advice)
+        return frozen
+
+    def _require_linear_head(self, features: FrozenFeatures | None) -> None:
+        settings = self._experiment.settings
+        if not (features and features.has_bias):
+            advice = (
+                "it fits a linear head to a frozen backbone. Use a pretrained model that ends in "
+                "a linear layer with a bias, with trainable = 'head' and send-frozen = 'no'."
+            )
+            raise setting_error("method", settings.method, advice)
+        if features.size > MOST_FEATURES:
+            advice = (
+                f"it needs the covariance of the head's {features.size:,} inputs, and the limit is "
+                f"{MOST_FEATURES:,}. Use a model with fewer, or another method."
+            )
+            raise setting_error("method", settings.method, advice)

@@ -23,6 +23,12 @@ class WarmStart:
     def __init__(self, init: str) -> None:
         self._init, self._start = init, Start.read(init)
         self.taken: Record = self._start.taken or {}
+        self._kept: list[str] = []
+
+    @property
+    def has_settings(self) -> bool:
+        """Whether the weights are a run's, and not those of a bare file."""
+        return self._start.classes is not None
 
     def settings(self, given: Settings) -> Settings:
         """Return the settings, with that model's in place of those that the user left alone."""
@@ -34,8 +40,11 @@ class WarmStart:
             values["classes"] = ",".join(start.classes)
         return given.with_defaults(values)
 
-    def normalised(self, dataset: Dataset) -> Dataset:
-        """Return the data set with the mean and deviation that the model was trained with."""
+    def continued(self, dataset: Dataset, settings: Settings) -> Dataset:
+        """Return the data set with the model's normalisation, and with the classes that it lacks.
+
+        Those come last, so that every label keeps its number.
+        """
         if not (known := self._start.input):
             return dataset
         if known["shape"][0] != dataset.shape[0]:
@@ -43,7 +52,24 @@ class WarmStart:
                 f"its images have {known['shape'][0]} channel(s), and these {dataset.shape[0]}."
             )
             raise setting_error("init", self._init, advice)
-        return dataclasses.replace(dataset, mean=tuple(known["mean"]), std=tuple(known["std"]))
+        self._kept = self._classes_to_keep(dataset.classes, settings.classes)
+        return dataclasses.replace(
+            dataset,
+            mean=tuple(known["mean"]),
+            std=tuple(known["std"]),
+            classes=(*dataset.classes, *self._kept),
+        )
+
+    def _classes_to_keep(self, present: tuple[str, ...], listed: str | None) -> list[str]:
+        earlier = self._start.classes or []
+        lacking = [name for name in earlier if name not in present]
+        if listed is None:
+            return lacking if len(lacking) < len(earlier) else []  # else it is another task
+        names = [name.strip() for name in listed.split(",") if name.strip()]
+        if unknown := [name for name in names if name not in (*present, *earlier)]:
+            advice = f"neither the data nor the model of init has the class {unknown[0]!r}."
+            raise setting_error("classes", listed, advice)
+        return [name for name in lacking if name in names]
 
     def load_into(self, model: nn.Module, settings: Settings, classes: tuple[str, ...]) -> None:
         """Give a new model the weights. A class that is new keeps its fresh output."""
@@ -54,7 +80,7 @@ class WarmStart:
             if value != settings.as_config()[key] and key != "trainable"
         }
         try:
-            kept = transfer(model, weights, classes, known)
+            taken = transfer(model, weights, classes, known)
         except ValueError as error:
             had = ", ".join(f"{key} = {value!r}" for key, value in changed.items())
             remedy = (
@@ -65,8 +91,9 @@ class WarmStart:
         self.taken = self.taken or {
             "from": self._init,
             "by_name": known is not None,
-            "classes": kept,
-            "new_classes": [name for name in classes if name not in kept],
+            "classes": taken,
+            "kept_classes": self._kept,
+            "new_classes": [name for name in classes if name not in taken],
             "dropped_classes": [name for name in known or () if name not in classes],
             "changed": changed,
         }
@@ -81,15 +108,18 @@ class WarmStart:
         taken = self.taken
         what = "weights and preprocessing" if taken["by_name"] else "weights"
         yield f"Started from the {what} of {taken['from']}"
-        kept = (
-            "Classes taken" if taken["by_name"] else "Outputs taken by position, as it names none"
-        )
+        how = "Classes taken" if taken["by_name"] else "Outputs taken by position, as it names none"
         for title, key in (
-            (kept, "classes"),
+            (how, "classes"),
+            (
+                "Classes kept, with no label here to train or test them on",
+                "kept_classes",
+            ),
             ("New classes", "new_classes"),
-            ("Classes dropped, as this data lacks them", "dropped_classes"),
+            ("Classes dropped", "dropped_classes"),
         ):
-            if names := taken[key]:
-                yield f"{title}: {', '.join(names[:20])}" + ", ..." * (len(names) > 20)
+            if names := taken.get(key):
+                shown = names if len(names) <= 20 else [*names[:20], "..."]
+                yield f"{title}: {', '.join(shown)}"
         for key, value in taken["changed"].items():
             yield f"Not taken, as you set another: {key} = {value!r}"

@@ -2,9 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch.nn import functional
 from fedflower.core.class_metrics import class_metrics
 from fedflower.core.files import Record
 from fedflower.data.dataset import Indices
+from fedflower.learning.heads import as_logits
 from fedflower.learning.samples import Samples, values_in_one
 
 BATCH = 256
@@ -68,7 +68,14 @@ def logits_of(model: nn.Module, images: Samples, view: Callable[[Tensor], Tensor
     views = (view(images[i : i + size]) for i in range(0, len(images), size))
     at_once = max(1, PIXELS_IN_A_PASS // pixels)
     batches = (each[i : i + at_once] for each in views for i in range(0, len(each), at_once))
-    return torch.cat([as_logits(model(batch)) for batch in batches])
+    return torch.cat([batch_logits(model, batch) for batch in batches])
+
+
+def batch_logits(model: nn.Module, images: Tensor) -> Tensor:
+    """Return a batch's logits. A single image goes twice, or squeeze() would drop its row."""
+    if images.shape[0] == 1:
+        return as_logits(model(torch.cat([images, images])))[:1]
+    return as_logits(model(images))
 
 
 def evaluate(logits: Tensor, labels: Tensor) -> Evaluation:
@@ -77,12 +84,3 @@ def evaluate(logits: Tensor, labels: Tensor) -> Evaluation:
     cells = (labels * classes + logits.argmax(dim=1)).cpu().numpy()
     confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
     return Evaluation(functional.cross_entropy(logits, labels).item(), confusion)
-
-
-def as_logits(output: Any) -> Tensor:
-    """Return a tensor as it is, the ``logits`` of a dict or an object, or a tuple's first entry."""
-    if isinstance(output, Mapping):
-        output = output.get("logits", output)
-    output = getattr(output, "logits", output)
-    logits: Tensor = output[0] if isinstance(output, tuple | list) and output else output
-    return logits

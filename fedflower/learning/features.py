@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedflower.core import files
 from fedflower.core.seeds import stream
 from fedflower.data.dataset import AnyImages, Images, Shape
 from fedflower.data.files.cache import cache_dir
 from fedflower.learning.devices import to_device
-from fedflower.learning.evaluation import as_logits
-from fedflower.learning.models.trainable import head_of
+from fedflower.learning.heads import as_logits, head_of
 
 # Every batch is filled up to this size. A kernel's order of sums follows the batch's shape, so
 # an image's features then do not depend on which images happened to be computed with it.
@@ -32,7 +32,7 @@ View = Callable[[Tensor], Tensor]
 class FrozenFeatures:
     """A model in two parts: a backbone that never changes, and a linear ``head`` on its output.
 
-    ``head`` shares the model's parameters, under their own names. It ``stands_in_training`` for
+    ``head`` shares the model's parameters, under the same names. It ``stands_in_training`` for
     the model unless the backbone has dropout or the like.
     """
 
@@ -47,6 +47,7 @@ class FrozenFeatures:
             self.head.add_module(name, inner)
         probe = stream(0, "probe").integers(256, size=(BATCH, *shape), dtype=np.uint8)
         self._probe = self._computed(probe)
+        self.size = self._probe[0].size
         with torch.no_grad():
             images = view(to_device(probe[:2], self._device))
             logits = self.head(as_logits(self._backbone(images)))
@@ -105,7 +106,8 @@ def _pieces(rows: Sequence[int], size: int) -> Iterator[Sequence[int]]:
 
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[sqlite3.Connection]:
-    file.parent.mkdir(parents=True, exist_ok=True)
+    files.make_folder(file.parent)
+    file.touch(files.PRIVATE_FILE)  # which also marks it as used
     with contextlib.closing(sqlite3.connect(file, timeout=LOCK_SECONDS)) as table, table:
         table.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
         yield table

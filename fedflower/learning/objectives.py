@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from fedflower.data.dataset import Indices
 from fedflower.learning.devices import to_device
-from fedflower.learning.evaluation import as_logits
+from fedflower.learning.heads import as_logits
 from fedflower.learning.samples import Samples
 
 Batch = tuple[Tensor, ...]

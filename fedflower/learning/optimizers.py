@@ -4,6 +4,7 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, described, load
 from fedflower.errors import RunError
+from fedflower.learning.heads import new_parameters
 
 
 class StepOptions(NamedTuple):
@@ -27,6 +29,7 @@ class StepOptions(NamedTuple):
     weight_decay: float
     clip_norm: float
     proximal_mu: float
+    classes: int = 0  # by which the head is found
 
 
 class LocalOptimizer(ABC):
@@ -35,6 +38,11 @@ class LocalOptimizer(ABC):
     def __init__(self, model: nn.Module, options: StepOptions) -> None:
         self._parameters, self._options = list(model.parameters()), options
         self._anchors = [p.detach().clone() for p in self._parameters if options.proximal_mu]
+
+    @property
+    def optimized(self) -> set[Tensor]:
+        """The parameters that a step moves, if they have a gradient."""
+        return set(self._parameters)
 
     def step(self, loss: Tensor, lr: float | Tensor) -> Tensor:
         """Take a step, and return the loss with any proximal term."""
@@ -98,31 +106,60 @@ class LocalSGD(LocalOptimizer):
 
 
 class _AdamW(LocalOptimizer):
-    def __init__(
-        self, betas: tuple[float, float], eps: float, model: nn.Module, options: StepOptions
-    ) -> None:
+    def __init__(self, adam: "AdamW", model: nn.Module, options: StepOptions) -> None:
         super().__init__(model, options)
-        self._betas, self._eps = betas, eps
+        self._adam = adam
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+        self._new = set(new_parameters(model, options.classes))
 
     def _move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
+        self._move_group([p for p in parameters if p in self._new], lr)
+        self._move_group([p for p in parameters if p not in self._new], lr * self._adam.backbone)
+
+    def _move_group(self, parameters: list[Tensor], lr: float | Tensor) -> None:
+        if not parameters:
+            return
         for p in (p for p in parameters if p not in self._state):
             self._state[p] = torch.zeros_like(p), torch.zeros_like(p), torch.tensor(0.0)
         means, squares, steps = map(list, zip(*(self._state[p] for p in parameters), strict=True))
+        gradients = [p.grad.to_dense() for p in parameters if p.grad is not None]
         adamw(
-            *(parameters, [each.to_dense() for each in gradients], means, squares, [], steps),
+            *(parameters, gradients, means, squares, [], steps),
             foreach=True,
             amsgrad=False,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
+            beta1=self._adam.beta1,
+            beta2=self._adam.beta2,
             lr=lr,
             weight_decay=self._options.weight_decay,
-            eps=self._eps,
+            eps=self._adam.eps,
             maximize=False,
         )
 
 
-class _Own(LocalOptimizer):
+@dataclass(frozen=True, kw_only=True)
+class AdamW:
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019, arXiv 1711.05101).
+
+    ``backbone`` is a factor on the learning rate of all but the head and LoRA's adapters.
+    """
+
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    backbone: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.beta1 < 1 and 0 <= self.beta2 < 1):
+            raise ValueError("beta1 and beta2 must be at least 0 and below 1.")
+        if not (1e-30 <= self.eps <= 1e6 and 0 < self.backbone <= 1):
+            raise ValueError("eps must be from 1e-30 to 1e6, and backbone above 0 and at most 1.")
+
+    def __call__(self, model: nn.Module, options: StepOptions) -> LocalOptimizer:
+        """Return a fresh optimiser for the model."""
+        return _AdamW(self, model, options)
+
+
+class _PluginOptimizer(LocalOptimizer):
     """The user's ``torch.optim.Optimizer``. It is built with lr = 1, which each step scales."""
 
     def __init__(self, plugin: Plugin, model: nn.Module, options: StepOptions) -> None:
@@ -143,6 +180,10 @@ class _Own(LocalOptimizer):
             raise plugin.refusal("its step() needs a closure; choose one that works on a gradient.")
         self._factors = [group["lr"] for group in self._optimizer.param_groups]
 
+    @property
+    def optimized(self) -> set[Tensor]:
+        return {p for group in self._optimizer.param_groups for p in group["params"]}
+
     def _move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
         for group, factor in zip(self._optimizer.param_groups, self._factors, strict=True):
             group["lr"] = lr * factor
@@ -157,14 +198,7 @@ class _Own(LocalOptimizer):
 MakeOptimizer = Callable[[nn.Module, StepOptions], LocalOptimizer]
 
 
-def adam_w(*, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8) -> MakeOptimizer:
-    """Adam with decoupled weight decay (Loshchilov and Hutter 2019, arXiv 1711.05101)."""
-    if not (0 <= beta1 < 1 and 0 <= beta2 < 1 and eps > 0):
-        raise ValueError("beta1 and beta2 must be at least 0 and below 1, and eps above 0.")
-    return functools.partial(_AdamW, (beta1, beta2), eps)
-
-
-OPTIMIZERS: registry.Registry[MakeOptimizer] = {"sgd": lambda: LocalSGD, "adamw": adam_w}
+OPTIMIZERS: registry.Registry[MakeOptimizer] = {"sgd": lambda: LocalSGD, "adamw": AdamW}
 
 
 def build_optimizer(spec: str) -> MakeOptimizer:
@@ -176,4 +210,4 @@ def build_optimizer(spec: str) -> MakeOptimizer:
         raise plugin.refusal(
             "give the learning rate by the setting lr, so that its schedule applies."
         )
-    return functools.partial(_Own, plugin)
+    return functools.partial(_PluginOptimizer, plugin)

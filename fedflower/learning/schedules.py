@@ -27,8 +27,8 @@ def cosine(begin: float, end: float) -> Schedule:
 
 def ssfl_cosine(begin: float, end: float, *, c: float = 7 / 16, floor: float = 1e-4) -> Schedule:
     """Follow max(floor, cos(pi * c * progress)), as SSFL does. Past c = 1.5 it climbs back."""
-    if c <= 0 or not 0 <= floor <= 1:
-        raise ValueError("c must be above 0, and floor from 0 to 1.")
+    if not (0 < c <= 1000 and 0 <= floor <= 1):
+        raise ValueError("c must be above 0 and at most 1000, and floor from 0 to 1.")
     return lambda position: max(floor, math.cos(math.pi * c * (position - begin) / (end - begin)))
 
 
@@ -69,11 +69,11 @@ def build_schedule(spec: str, warmup: float, rounds: int) -> Schedule:
 
 def _schedule_plugin(spec: str, rounds: int) -> Schedule:
     plugin = load("lr-schedule", spec)
-    own = plugin.bound(("position", "rounds"))
+    function = plugin.bound(("position", "rounds"))
 
     def schedule(position: float) -> float:
         with plugin.wrap_errors(f"at position {position:g}, it"):
-            factor = float(own(position, rounds))
+            factor = float(function(position, rounds))
         if not 0 <= factor < math.inf:
             raise plugin.refusal(f"at position {position:g} it gave {factor}, not 0 or more.")
         return factor

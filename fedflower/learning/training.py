@@ -39,11 +39,14 @@ class Recipe:
     proximal_mu: float = 0.0
     precision: Precision = "auto"
     optimizer: MakeOptimizer = LocalSGD
+    classes: int = 0
 
     @property
     def options(self) -> StepOptions:
         """What the optimiser needs beside the learning rate."""
-        return StepOptions(self.momentum, self.weight_decay, self.clip_norm, self.proximal_mu)
+        return StepOptions(
+            self.momentum, self.weight_decay, self.clip_norm, self.proximal_mu, self.classes
+        )
 
     def steps_for(self, samples: int) -> int:
         """Return the number of steps on a set of this size."""

@@ -37,6 +37,18 @@ class LocalData:
 
 
 @dataclass(frozen=True)
+class EarlierModel:
+    """The model that ``init`` named: its classes by number, and any linear head on features.
+
+    The data has the ``shared`` classes too, and no label of the ``kept`` ones.
+    """
+
+    shared: list[int]
+    kept: list[int]
+    head: tuple[Tensor, Tensor] | None
+
+
+@dataclass(frozen=True)
 class MethodContext:
     """What a method has at the server: the global model, which it may change, and the labels.
 
@@ -46,6 +58,7 @@ class MethodContext:
     model: nn.Module
     classes: int
     labelled: Callable[[], tuple[Samples, Tensor]]
+    earlier: EarlierModel | None = None
 
 
 class Method:

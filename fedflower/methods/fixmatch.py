@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.evaluation import as_logits
+from fedflower.learning.heads import as_logits
 from fedflower.learning.objectives import (
     MASKED,
     Batch,

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.evaluation import as_logits
+from fedflower.learning.heads import as_logits
 from fedflower.learning.objectives import Batch, Objective
 from fedflower.methods.adaptive import Adaptive, AdaptivePseudoLabels
 from fedflower.methods.base import LocalData
@@ -37,8 +37,8 @@ class FL2(Adaptive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.rho < 0 or not 0 <= self.threshold <= 1:
-            raise ValueError("rho must be 0 or more, and threshold from 0 to 1.")
+        if not (0 <= self.rho <= 1000 and 0 <= self.threshold <= 1):
+            raise ValueError("rho must be from 0 to 1000, and threshold from 0 to 1.")
 
     def aggregation_weight(self, objective: Objective) -> float:
         """Return 1 - tau. A client with only labelled images has no tau, and counts 1."""

@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.objectives import Batch, Objective, PseudoLabels
-from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
+from fedflower.methods.base import EarlierModel, LocalData, Method, Ranges, Tensors, Values
 from fedflower.methods.pseudo_labels import responsibilities
 
 MOST_IMAGES, LARGEST_SUM = 1e12, 1e20
@@ -43,8 +43,10 @@ class GaussianMixture(Method):
     label_weight: float = 16.0
 
     def __post_init__(self) -> None:
-        if min(self.temperature, self.shrinkage) <= 0 or not 0 < self.label_weight <= 1e6:
-            raise ValueError("each option must be above 0, and label-weight at most 1e6.")
+        if not all(
+            1e-12 <= x <= 1e6 for x in (self.temperature, self.shrinkage, self.label_weight)
+        ):
+            raise ValueError("each option must be from 1e-12 to 1e6.")
 
     @property
     def baseline(self) -> str:
@@ -98,6 +100,8 @@ class GaussianMixture(Method):
             return state
         with torch.no_grad():
             weight, bias = fit(**total, shrinkage=self.shrinkage)
+            if self.context.earlier:
+                _carry_over(self.context.earlier, total["counts"] > 1e-6, weight, bias)
             head.weight.copy_(weight)
             head.bias.copy_(bias)
         return {FITTED: torch.ones(1)}
@@ -137,6 +141,15 @@ def fit(
     bias = -(weight * (means + centre)).sum(dim=1) / 2
     seen = counts > 1e-6  # a class that nobody has is never predicted
     return weight * seen[:, None], bias.where(seen, -1e4)
+
+
+def _carry_over(earlier: EarlierModel, seen: Tensor, weight: Tensor, bias: Tensor) -> None:
+    """Give a class without images the margins that it had over the classes of both models."""
+    anchors = [k for k in earlier.shared if seen[k]]
+    lacking = [*earlier.kept, *(k for k in earlier.shared if not seen[k])]
+    if anchors and earlier.head:
+        for new, old in zip((weight, bias), earlier.head, strict=True):
+            new[lacking] = old[lacking] + (new[anchors] - old[anchors]).mean(dim=0)
 
 
 def _head(model: nn.Module) -> nn.Linear:

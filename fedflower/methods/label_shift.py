@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.evaluation import as_logits
+from fedflower.learning.heads import as_logits
 from fedflower.learning.objectives import Batch, Draws, LossFunction, Objective, Outcome
 from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
 from fedflower.methods.pseudo_labels import FixedPseudoLabels, responsibilities, weak_logits
@@ -72,9 +72,13 @@ class LabelShift(Method):
     def update_server_state(self, state: Tensors, sums: Tensors, clients: int) -> Values:
         """Lower the offsets of the classes that got more than an even share."""
         shares = sums["shares"]
-        if not shares.any():
+        expected = torch.ones_like(shares, dtype=torch.bool)
+        if self.context.earlier:  # a class that the data lacks is owed no share
+            expected[self.context.earlier.kept] = False
+        if not shares[expected].any():
             return state
-        ratios = (shares / shares.mean()).clamp(1 / LARGEST_RATIO, LARGEST_RATIO)
+        ratios = (shares / shares[expected].mean()).clamp(1 / LARGEST_RATIO, LARGEST_RATIO)
+        ratios[~expected] = 1
         offsets = state.get("offsets", 0) - self.align * ratios.log()
         return {"offsets": offsets - offsets.mean()}
 

@@ -12,7 +12,7 @@ from numpy.random import Generator
 from torch import nn
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.evaluation import as_logits
+from fedflower.learning.heads import as_logits
 from fedflower.learning.objectives import Batch, Draws, Objective, Outcome
 from fedflower.methods.base import LocalData, PseudoLabelling
 from fedflower.methods.fixmatch import ConsistencyLoss, OnlinePseudoLabels

@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import to_device
-from fedflower.learning.evaluation import as_logits
+from fedflower.learning.heads import as_logits
 from fedflower.learning.objectives import (
     Batch,
     Draws,
@@ -46,8 +46,8 @@ class SemiFL(PseudoLabelling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.mix < 0:
-            raise ValueError("mix must be 0 (off) or more; SemiFL uses 0.75.")
+        if not 0 <= self.mix <= 1000:
+            raise ValueError("mix must be from 0 (off) to 1000; SemiFL uses 0.75.")
         if not 0 <= self.balance <= 1:
             raise ValueError("balance must be from 0 (off) to 1.")
 

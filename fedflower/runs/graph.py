@@ -12,7 +12,7 @@ from fedflower.core import files
 from fedflower.data.dataset import Shape
 from fedflower.errors import InputError
 from fedflower.learning.devices import Weights, load_weights
-from fedflower.learning.evaluation import as_logits
+from fedflower.learning.heads import as_logits
 
 GRAPH = "model.pt2"
 
@@ -66,7 +66,7 @@ class _Logits(nn.Module):
 
 
 class _Exported(nn.Module):
-    """A graph has no modes, and was traced for batches of two or more."""
+    """A graph has no modes."""
 
     def __init__(self, graph: nn.Module) -> None:
         super().__init__()
@@ -77,7 +77,5 @@ class _Exported(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Tensor:
-        count = images.shape[0]
-        batch = torch.cat([images, images]) if count == 1 else images
-        logits: Tensor = self.graph(batch.contiguous())
-        return logits[:count]
+        logits: Tensor = self.graph(images.contiguous())
+        return logits

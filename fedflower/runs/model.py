@@ -15,7 +15,6 @@ from fedflower.errors import InputError
 from fedflower.learning import evaluation
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, pick_device
-from fedflower.learning.evaluation import as_logits
 from fedflower.learning.models import build_model, load_saved
 from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.samples import samples_on
@@ -41,7 +40,11 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalise, and classify."""
-        return as_logits(self.model((images - self.mean) / self.std)).float().softmax(dim=1)
+        return (
+            evaluation.batch_logits(self.model, (images - self.mean) / self.std)
+            .float()
+            .softmax(dim=1)
+        )
 
 
 class SavedModel:
@@ -98,7 +101,7 @@ class SavedModel:
         settings, classes = self.settings, len(self.classes)
         what = settings.model, self.shape, classes, self.device
         try:
-            model = build_model(*what, side=settings.image_size, pretrained=False)
+            model = build_model(*what, image_size=settings.image_size, pretrained=False)
             set_trainable(model, settings.trainable, classes)  # for LoRA's tensors
         except InputError:
             if not (self.run.path / GRAPH).exists():

@@ -19,14 +19,12 @@ def require_covered(settings: Settings, trainer: ServerTrainer, *, has_statistic
         )
         raise setting_error("method", settings.method, advice)
     if _normalisation_statistics(trainer) and not norms.static_layers(trainer.learner.model):
-        advice = (
-            "with privacy, BatchNorm's statistics cannot leave the clients. Use norm=group or "
-            "norm=static-batch, or freeze those layers with trainable."
-        )
+        remedy = norms.without_batch_norm(settings.model)
+        advice = f"with privacy, BatchNorm's statistics cannot leave the clients; {remedy}."
         raise setting_error("model", settings.model, advice)
     if settings.send_frozen == "yes" and frozen_names(trainer.learner.model):
         advice = (
-            "with privacy, frozen tensors that travel would get noise. Use no; in a deployment, "
+            "with privacy, frozen tensors that are sent would get noise. Use no; in a deployment, "
             "init must then have the frozen part that clients build themselves."
         )
         raise setting_error("send-frozen", "yes", advice)
@@ -38,7 +36,8 @@ def wrapper_warnings(trainer: ServerTrainer, *, deployed: bool) -> list[str]:
     if trainer.buffers:
         warnings.append(
             f"the privacy wrapper neither clips the model's buffers, such as "
-            f"{min(trainer.buffers)!r}, nor adds noise to them; use norm=group"
+            f"{min(trainer.buffers)!r}, nor adds noise to them; "
+            f"{norms.without_batch_norm(trainer.model_spec)}"
         )
     if not deployed:
         warnings.append("in a simulation the privacy wrapper's noise follows the seed: no secret")

@@ -46,7 +46,7 @@ class Server:
         self.trainer = ServerTrainer(self.experiment)
         self.driver = kind(self.experiment, self.trainer, plugin, deployed)
         self.state = tier.RoundState(0, {})
-        self.warnings: list[str] = []
+        self.warnings = list(self.trainer.warnings)
 
     @property
     def needs_clients(self) -> bool:

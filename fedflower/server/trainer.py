@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import stream
+from fedflower.core.specs import name_of
 from fedflower.data.dataset import Indices
-from fedflower.errors import RunError, setting_error
+from fedflower.errors import InputError, RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.experiment.learner import Learner
+from fedflower.experiment.rehearsal import rehearse
 from fedflower.learning import training
 from fedflower.learning.devices import (
     Weights,
@@ -22,16 +24,16 @@ from fedflower.learning.devices import (
 )
 from fedflower.learning.evaluation import Evaluation, batch_size, evaluate, logits_of
 from fedflower.learning.models import norms
-from fedflower.learning.models.plugins import require_trainable
+from fedflower.learning.models.pretrained import TIMM
 from fedflower.learning.objectives import CrossEntropy
 from fedflower.learning.samples import Samples, subset
-from fedflower.methods.base import MethodContext
+from fedflower.methods.base import EarlierModel, MethodContext
 
 CALIBRATION_BATCH = 250
 
 
 class ServerTrainer:
-    """The cloud's own data and model."""
+    """The cloud's data and model. ``warnings`` are for the start of the run."""
 
     @out_of_memory_advice()
     def __init__(self, experiment: Experiment) -> None:
@@ -39,33 +41,54 @@ class ServerTrainer:
         self.learner = learner = Learner(experiment, is_client=False)
         self._model, self._pipeline = learner.model, learner.training
         kinds, parameters = norms.layer_kinds(self._model), dict(self._model.named_parameters())
+        self.model_spec = settings.model
         self.layer_kinds = {name: kinds[name] for name, p in parameters.items() if p.requires_grad}
         self.buffers = self._model.state_dict().keys() - kinds.keys() - learner.frozen
         self.parameters = sum(parameter.numel() for parameter in parameters.values())
         self.sent = sum(p.numel() for name, p in parameters.items() if name not in learner.frozen)
         self.has_labels = len(experiment.partition.server) > 0
-        # A method of the user's own gets the model's whole output, whatever that is.
-        if is_plugin(settings.model) and (settings.num_labels or not is_plugin(settings.method)):
-            images = torch.rand(2, *experiment.dataset.shape, device=experiment.device)
-            require_trainable(settings.model, self._model, images, len(experiment.dataset.classes))
-        recipe = experiment.recipe(steps=0)
-        recipe.optimizer(self._model, recipe.options)  # a plug-in that does not fit is refused now
+        self._batch_size = settings.server_batch_size or settings.batch_size
+        self._require_usable_norms()
+        idle = self._idle_parameters()
+        self.trained_layers = _layers(name for name in self.layer_kinds if name not in idle)
+        self.warnings = [_idle_warning(idle)] if idle else []
+        self._earlier = self._earlier_model()  # now, while the model is still that one
+        on_local_cores = settings.engine == "simulation" and not settings.cluster_address
+        shareable = experiment.device.type == "cpu" and not is_plugin(settings.model)
+        self._threads = settings.num_workers if on_local_cores and shareable else 1
+        self._evaluation_labels = to_device(experiment.evaluation_split.labels, experiment.device)
+
+    def _require_usable_norms(self) -> None:
+        settings = self._experiment.settings
         if norms.static_layers(self._model) and not self.has_labels:
             advice = "static-batch takes its statistics from the server's images, and it has none."
             raise setting_error(
                 "model", settings.model, f"{advice} Give it labels, or use norm=group."
             )
-        self._batch_size = settings.server_batch_size or settings.batch_size
-        if norms.uses_batch_statistics(self._model) and 1 in (
-            settings.batch_size,
-            self._batch_size,
-        ):
-            key = "batch-size" if settings.batch_size == 1 else "server-batch-size"
-            raise setting_error(key, 1, "BatchNorm needs 2 or more; raise it, or use norm=group.")
-        on_local_cores = settings.engine == "simulation" and not settings.cluster_address
-        shareable = experiment.device.type == "cpu" and not is_plugin(settings.model)
-        self._threads = settings.num_workers if on_local_cores and shareable else 1
-        self._evaluation_labels = to_device(experiment.evaluation_split.labels, experiment.device)
+        sizes = {"batch-size": settings.batch_size, "server-batch-size": self._batch_size}
+        for key, size in sizes.items():
+            if size == 1 and norms.uses_batch_statistics(self._model):
+                remedy = norms.without_batch_norm(settings.model)
+                raise setting_error(key, 1, f"BatchNorm needs 2 or more. Raise it; or {remedy}.")
+
+    def _idle_parameters(self) -> list[str]:
+        """Return the trainable parameters that get no gradient, or that the optimiser omits."""
+        experiment, settings = self._experiment, self._experiment.settings
+        recipe = experiment.recipe(steps=0)
+        optimized = recipe.optimizer(self._model, recipe.options).optimized
+        is_partly_trained = settings.trainable not in ("all", "head")
+        unreached: set[str] = set()
+        if is_plugin(settings.model) or (name_of(settings.model) == TIMM and is_partly_trained):
+            try:
+                unreached = rehearse(experiment)
+            except InputError:
+                if not experiment.saved_model:  # a run that has begun may always go on
+                    raise
+        return [
+            name
+            for name, parameter in self._model.named_parameters()
+            if parameter.requires_grad and (name in unreached or parameter not in optimized)
+        ]
 
     def weights(self) -> Weights:
         """Return the model as it stands: until the first training, the seed's initial one."""
@@ -100,7 +123,20 @@ class ServerTrainer:
             self._pipeline.model,
             len(self._experiment.dataset.classes),
             out_of_memory_advice()(lambda: (self._objective.images, self._objective.labels)),
+            self._earlier,
         )
+
+    def _earlier_model(self) -> EarlierModel | None:
+        experiment = self._experiment
+        if not (experiment.start and experiment.start.taken["by_name"]):
+            return None
+        taken, number = experiment.start.taken, experiment.dataset.classes.index
+        kept = list(map(number, taken.get("kept_classes", ())))
+        shared = [number(name) for name in taken["classes"] if number(name) not in kept]
+        if not experiment.method.works_on_features:
+            return EarlierModel(shared, kept, None)
+        weight, bias = (p.detach().cpu().double() for p in self._pipeline.model.parameters())
+        return EarlierModel(shared, kept, (weight, bias))
 
     def gradient(self, weights: Weights, server_round: int) -> Weights:
         """Return the gradient on all the server's labels."""
@@ -200,3 +236,16 @@ class ServerTrainer:
                 "edge-rule if clients may be bad; --init takes this run's last good model."
             )
         return trained, metrics
+
+
+def _layers(parameters: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name.rpartition(".")[0] or name for name in parameters))
+
+
+def _idle_warning(idle: list[str]) -> str:
+    layers = _layers(idle)
+    more = f" and {len(layers) - 5} more" if len(layers) > 5 else ""
+    return (
+        f"a trial did not train {', '.join(layers[:5])}{more}: the loss has no gradient there, or "
+        "the optimizer leaves it out"
+    )

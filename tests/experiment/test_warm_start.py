@@ -10,6 +10,9 @@ import fedflower
 from fedflower import InputError
 from fedflower.cli.main import main
 from fedflower.config.resolution import resolve
+from fedflower.data.loading import load_dataset
+from fedflower.experiment.evaluation import evaluate
+from fedflower.runs.model import SavedModel
 from tests.data.samples import write_tree
 from tests.helpers import TINY, model_bytes, tiny_experiment, tiny_run
 
@@ -38,10 +41,10 @@ def test_classes_are_matched_by_name_and_the_preprocessing_is_kept(may, capsys):
     head = [name for name in before if before[name].shape != after[name].shape]
     assert len(head) == 2
     for name in before:
-        rows = ([0, 2], [1, 2]) if name in head else (..., ...)
+        rows = ([0, 2, 1], [1, 2, 4]) if name in head else (..., ...)
         np.testing.assert_array_equal(before[name][rows[0]], after[name][rows[1]])
     shown = capsys.readouterr().out
-    for line in ("Classes taken: apple, pear", "New classes: acorn, plum", "lacks them: kiwi"):
+    for line in ("Classes taken: apple, pear", "New classes: acorn, plum", "test them on: kiwi"):
         assert line in shown
 
 
@@ -98,3 +101,58 @@ def test_what_does_not_fit_is_refused_before_a_folder_is_made(may, changes, word
     with pytest.raises(InputError, match=words):
         next_run(out="new", **changes)
     assert not Path("new").exists()
+
+
+def test_a_class_that_the_data_lacks_lasts_through_a_resume_and_the_month_after(may):
+    tiny_run(**may)
+    june = next_run(init="old", out="june-run")
+    resumed = fedflower.resume(june.path, rounds=3)
+    assert resumed.summary["classes"] == ["acorn", "apple", "pear", "plum", "kiwi"]
+    assert resumed.summary["init"]["kept_classes"] == ["kiwi"]
+    assert evaluate(SavedModel(june.path, None, "cpu"), {})["accuracy"] == resumed.accuracy
+    july = next_run(init="june-run", dataset="may")
+    assert july.summary["classes"] == ["apple", "kiwi", "pear", "acorn", "plum"]
+    assert july.summary["init"]["new_classes"] == []
+
+
+def test_classes_are_dropped_only_on_request_or_for_another_task(may, tmp_path):
+    tiny_run(**may)
+    write_tree(tmp_path / "cars", "bus", "van", count=6)
+    assert next_run(init="old", dataset="cars").summary["classes"] == ["bus", "van"]
+    chosen = next_run(init="old", classes="acorn,apple,pear,plum")
+    assert chosen.summary["init"]["dropped_classes"] == ["kiwi"]
+    with pytest.raises(InputError, match="has the class 'kiwis'"):
+        next_run(init="old", classes="kiwis")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "supervised", "model": "logistic"},
+        {"method": "label-shift", "model": "logistic", "num_labels": 90},
+        {"method": "gaussian-mixture", "model": "mlp", "trainable": "head", "server_steps": 0},
+    ],
+    ids=lambda settings: settings["method"],
+)
+def test_a_kept_class_is_still_recognised(settings):
+    digits = load_dataset("digits").train
+    x, y = digits.images[:], digits.labels
+    np.savez("first.npz", x_train=x[:700], y_train=y[:700])
+    np.savez("later.npz", x_train=x[700:][y[700:] != 4], y_train=y[700:][y[700:] != 4])
+    common = {"partition": "iid", "local_steps": 20, "augment": "none", "cloud_momentum": 0}
+    tiny_run(**common | settings, dataset="first.npz", pretrain_steps=100, out="old")
+    later = tiny_run(**common | settings, dataset="later.npz", init="old")
+    guesses = later.model()(torch.tensor(x / 255).float()).argmax(dim=1).numpy()
+    is_four = np.array(later.summary["classes"])[guesses] == "4"
+    assert is_four[700:][y[700:] == 4].mean() > 0.6
+    assert is_four[y != 4].mean() < 0.03
+
+
+@pytest.mark.parametrize("prefix", ["module.", "model._orig_mod.", "net."])
+def test_a_bare_file_may_have_its_names_under_a_prefix(may, prefix):
+    tiny_run(**may)
+    weights = load_file("old/model.safetensors")
+    save_file({prefix + name: array for name, array in weights.items()}, "bare.safetensors")
+    model = tiny_experiment(init="bare.safetensors", dataset="may", image_size=20).new_model()
+    for name, tensor in model.state_dict().items():
+        np.testing.assert_array_equal(tensor, weights[name])

@@ -3,9 +3,11 @@ import pytest
 import torch
 from torch import nn
 
+from fedflower import InputError
 from fedflower.learning.augment.views import RandomViews
 from fedflower.learning.models import MODELS, build_model
 from fedflower.learning.models.norms import FilterResponseNorm, calibrate, layer_kinds, norm_layer
+from tests.helpers import tiny_run
 
 CPU = torch.device("cpu")
 NORMS = ["batch", "static-batch", "group", "filter-response"]
@@ -65,3 +67,31 @@ def test_static_batch_norm_tracks_nothing_until_it_is_calibrated():
     for _ in range(2):  # the batches' means are 1 and 5, and their variances 2 and 8
         calibrate(model, batches)
         assert (model[1].running_mean, model[1].running_var) == (3, 5)
+
+
+@pytest.mark.parametrize(
+    ("key", "spec", "words"),
+    [
+        ("model", "cnn,depth=1000000000", "depth from 1 to 10"),
+        ("model", f"cnn,width={10**30}", "width must be from 1 to 65,536"),
+        ("model", "cnn,width=60000", "the limit is 500,000,000"),
+        ("model", "mlp,hidden=60000/60000", "3,616,080,010 parameters"),
+        ("model", "mlp,hidden=" + "1/" * 100 + "1", "at most 100 widths"),
+        ("model", "wrn28,width=1000", "from 1 to 32"),
+        ("trainable", "lora,rank=1000000", "from 1 to 1024"),
+        ("augment", "standard,operations=1000000000", "from 0 to 100"),
+        ("method", "alternate,mix=1e308", "to 1000"),
+        ("method", "fl2,rho=1e308", "to 1000"),
+        ("method", "gaussian-mixture,temperature=1e-300", "from 1e-12"),
+        ("optimizer", "adamw,eps=1e-300", "from 1e-30"),
+        ("lr_schedule", "ssfl-cosine,c=1e308", "at most 1000"),
+    ],
+)
+def test_an_option_past_its_limit_is_refused(key, spec, words):
+    with pytest.raises(InputError, match=words):
+        tiny_run(**{key: spec})
+
+
+def test_too_many_features_for_a_covariance_are_refused():
+    with pytest.raises(InputError, match="9,000 inputs, and the limit is 8,192"):
+        tiny_run(model="mlp,hidden=9000", trainable="head", method="gaussian-mixture")

@@ -1,5 +1,6 @@
 """timm's models. They are its tiny test models, with random weights from a file."""
 
+import argparse
 import shutil
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tests.deployment import threads
 from tests.deployment.test_runs import answer, photos, told
 from tests.helpers import model_bytes, tiny_experiment, tiny_run
 
+ONE = torch.ones(1)
 SHORT = {"rounds": 1, "pretrain_steps": 2, "image_size": 32, "clients": 2, "edges": 1}
 
 
@@ -78,7 +80,7 @@ def test_a_finished_run_needs_its_source_no_more(name, trainable):
         ("name=hf-hub:timm/resnet18", "lists no model"),
         ("name=local-dir:resnet18", "lists no model"),
         ("name=test_vit,weights=absent.pt", "there is no file"),
-        ("name=test_vit,weights=weights.safetensors", "holds no weights of it"),
+        ("name=test_vit,weights=weights.safetensors", "does not hold the weights of test_vit"),
         ("name=test_vit,weights=none,blocks=99", "Check blocks"),
         ("weights=none", "needs the option name"),
     ],
@@ -134,3 +136,65 @@ def test_resize_serves_any_model_and_predict_follows_it():
         [Path("wide.png"), Path("square.png")]
     )
     assert wide[1:] == same[1:]
+
+
+def under(prefix, weights):
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+def loaded(model):
+    return tiny_experiment(model=model, image_size=32).new_model().state_dict()
+
+
+@pytest.mark.parametrize(
+    ("save", "option"),
+    [
+        (lambda w, other: {"epoch": 3, "state_dict": under("model.", w)}, ""),
+        (lambda w, other: {"state_dict": under("net.encoder.", w) | {"loss.weight": ONE}}, ""),
+        (lambda w, other: {"model_state_dict": w, "optimizer": {"state": {0: {"m": ONE}}}}, ""),
+        (lambda w, other: {"net": under("_orig_mod.module.", w), "args": argparse.Namespace()}, ""),
+        (lambda w, other: {"state_dict": other, "state_dict_ema": w}, ""),
+        (lambda w, other: {name: w[name] for name in w if not name.startswith("fc")}, ""),
+        (lambda w, other: {"student": other, "teacher": w}, ",prefix=teacher."),
+    ],
+)
+def test_weights_are_found_in_a_training_scripts_checkpoint(save, option):
+    weights, other = (timm.create_model("test_resnet", num_classes=7).state_dict() for _ in "ab")
+    torch.save(save(weights, other), "last.ckpt")
+    model = loaded(f"timm,name=test_resnet,weights=last.ckpt{option}")
+    assert all(torch.equal(model[name], weights[name]) for name in model if "fc" not in name)
+
+
+@pytest.mark.parametrize(
+    ("save", "words"),
+    [
+        (lambda m: {"a": m.state_dict(), "b": m.state_dict()}, "add prefix=a. or prefix=b."),
+        (lambda m: m, r"torch.save\(model.state_dict"),
+        (lambda m: dict(m.named_parameters()), "it lacks .*running_var"),
+        (lambda m: m.state_dict() | {"layer1.7.conv1.weight": ONE}, "also has layer1.7.conv1"),
+        (lambda m: {"epoch": 3}, "holds no tensors"),
+    ],
+)
+def test_a_checkpoint_that_does_not_give_the_model_is_refused(save, words):
+    torch.save(save(timm.create_model("test_resnet")), "last.ckpt")
+    with pytest.raises(InputError, match=words):
+        loaded("timm,name=test_resnet,weights=last.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "remedy"),
+    [
+        ("timm,name=test_resnet,weights=none", "trainable = 'head'", {"trainable": "head"}),
+        ("timm,name=test_resnet,weights=none", "or 'lora'", {"trainable": "lora"}),
+        ("cnn,norm=batch", "norm=group", {"model": "cnn,norm=group"}),
+    ],
+)
+@pytest.mark.parametrize(
+    "cause", [{"privacy": "gaussian,clip=1,noise=1,delta=1e-5"}, {"batch_size": 1}], ids=str
+)
+def test_the_advice_against_batchnorm_works(model, words, remedy, cause):
+    settings = SHORT | cause | {"dataset": photos("p", a=0, b=99), "method": "supervised"}
+    with pytest.raises(InputError, match=words) as refusal:
+        tiny_run(**settings, model=model)
+    assert ("norm=group" in str(refusal.value)) == ("timm" not in model)
+    assert tiny_run(**settings | {"model": model} | remedy).summary["status"] == "completed"

@@ -1,5 +1,6 @@
 """Frozen tensors stay as they are, do not travel, and are not computed twice."""
 
+import copy
 import shutil
 import tomllib
 from pathlib import Path
@@ -43,6 +44,36 @@ class Teacher(nn.Module):
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
     def forward(self, x):
         return self.student(x.flatten(1))
+
+class Reading(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.hidden, self.out = nn.Conv2d(1, 8, 16), nn.Linear(8, 8), nn.Linear(8, 10)
+    def forward(self, x):
+        return self.out(torch.conv2d(x, self.conv.weight).flatten(1) @ self.hidden.weight.T)
+
+def attending():
+    layer = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True)
+    return nn.Sequential(nn.Identity(), nn.Flatten(1, 2), layer, nn.Flatten(), nn.Linear(256, 10))
+
+class Idle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fixed = nn.Linear(256, 256).requires_grad_(False)
+        self.cut, self.used = nn.Linear(256, 8), nn.Linear(8, 8)
+        self.out, self.auxiliary = nn.Linear(8, 10), nn.Linear(8, 10)
+    def forward(self, x):
+        return self.out(self.used(self.cut(self.fixed(x.flatten(1))).detach()))
+
+class Cosine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.centres = nn.Linear(256, 8), nn.Parameter(torch.randn(8, 10))
+    def forward(self, x):
+        return self.fc(x.flatten(1)) @ self.centres
+
+def few(parameters, lr):
+    return torch.optim.SGD(parameters[2:4], lr)
 
 def averaging(model, weak, strong, labels):
     model.teacher.weight.data.lerp_(model.student.weight.data, 0.5)
@@ -107,12 +138,59 @@ def test_a_part_that_is_not_there_is_refused(trainable, words):
 def test_an_adapter_adds_b_times_a_to_the_weight(layer):
     x = torch.rand(2, 3, 8, 8)
     before = layer(x)
+    merged = copy.deepcopy(layer)
     lora.adapt(layer, "layer", 2)
     assert torch.equal(layer(x), before)
     nn.init.normal_(layer.lora_b)
-    adapted = layer(x)
-    layer.weight.data += torch.tensordot(layer.lora_b, layer.lora_a, 1)
-    assert torch.allclose(adapted, layer.forward(x), atol=1e-5)
+    merged.weight.data += torch.tensordot(layer.lora_b, layer.lora_a, 1)
+    assert torch.allclose(layer(x), merged(x), atol=1e-5)
+    assert layer.state_dict().keys() == merged.state_dict().keys() | {"lora_a", "lora_b"}
+
+
+@pytest.mark.parametrize(
+    ("model", "parts"),
+    [("nets.py:Reading", "conv/hidden"), ("nets.py:attending", "2.linear1/2.linear2")],
+)
+@pytest.mark.parametrize("method", ["supervised", "fl2,threshold=0"])
+def test_an_adapter_trains_where_the_model_reads_the_layers_weight(model, parts, method):
+    run = tiny_run(model=model, trainable=f"lora,rank=2,parts={parts}", method=method, rounds=1)
+    weights = load_file(run.path / "model.safetensors")
+    assert all(weights[f"{part}.lora_b"].any() for part in parts.split("/"))
+    trained = SavedModel(run.path, None, "cpu")
+    assert evaluate(trained, {})["loss"] == pytest.approx(run.summary["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("trainable", "words"),
+    [
+        ("head", "the head would never change.*'auxiliary.weight'"),
+        ("out+cut", "cut would never change"),
+        ("lora,parts=cut+out", "LoRA in cut would never change"),
+    ],
+)
+def test_a_named_part_that_would_never_change_is_refused(trainable, words):
+    with pytest.raises(InputError, match=f"{words}|no gradient.*auxiliary.weight"):
+        tiny_run(model="nets.py:Idle", trainable=trainable)
+
+
+@pytest.mark.parametrize(
+    ("changes", "trained", "idle"),
+    [({}, "used, out", "cut, auxiliary"), ({"optimizer": "nets.py:few"}, "used", "cut, out, aux")],
+)
+def test_what_does_not_train_is_not_listed_as_trained(changes, trained, idle, capsys):
+    run = tiny_run(model="nets.py:Idle", rounds=1, quiet=False, **changes)
+    shown = capsys.readouterr()
+    assert f"Trained: {trained}\n" in shown.out
+    assert f"a trial did not train {idle}" in shown.err
+    moved = {name.partition(".")[0] for name in changed(run, model="nets.py:Idle")}
+    assert moved == set(trained.split(", "))
+
+
+def test_lora_without_a_head_says_how_to_name_one_and_that_works():
+    with pytest.raises(InputError, match=r"as in lora\+fc"):
+        tiny_run(model="nets.py:Cosine", trainable="lora")
+    settings = {"model": "nets.py:Cosine", "trainable": "lora+centres"}
+    assert changed(tiny_run(**settings, rounds=1), **settings).keys() == {"centres", "fc.lora_b"}
 
 
 def test_a_run_that_sent_whole_models_resumes_so_with_its_momentum():

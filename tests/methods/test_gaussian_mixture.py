@@ -55,7 +55,7 @@ def test_unlabelled_digits_improve_the_head(labels_at):
         ({"attack": "sign-flip"}, "only label-flip"),
         ({"edge_rule": "net.py:private"}, "would pass the privacy wrapper"),
         ({"strategy": "grouped", "cloud_momentum": 0}, "use hierarchical"),
-        ({"method": "gaussian-mixture,shrinkage=0"}, "above 0"),
+        ({"method": "gaussian-mixture,shrinkage=0"}, "from 1e-12"),
     ],
 )
 def test_what_it_cannot_do_is_refused(changes, words):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fedflower import InputError
-from fedflower.methods.base import LocalData
+from fedflower.methods.base import LocalData, MethodContext
 from fedflower.methods.label_shift import LabelShift
 from tests.helpers import tiny_run
 from tests.methods.test_adaptive import RNG, Unchanged
@@ -48,8 +48,10 @@ def test_the_shares_that_are_sent_follow_flipped_labels():
 
 @pytest.mark.parametrize(("shares", "gap"), [([3, 1], 3), ([2, 2], 1), ([4, 0], 6), ([0, 0], 1)])
 def test_offsets_move_against_a_common_class_by_a_bounded_step(shares, gap):
+    method = LabelShift()
+    method.context = MethodContext(None, 2, None)
     before = {"offsets": torch.Tensor([1, -1])}
-    after = LabelShift().update_server_state(before, {"shares": torch.Tensor(shares)}, 2)["offsets"]
+    after = method.update_server_state(before, {"shares": torch.Tensor(shares)}, 2)["offsets"]
     assert after[0] - after[1] == pytest.approx(2 - np.log(gap), abs=1e-6)
 
 

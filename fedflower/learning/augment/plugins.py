@@ -18,7 +18,7 @@ from fedflower.learning.augment.views import AUGMENTATIONS, Views
 
 
 @dataclass(frozen=True)
-class _OwnViews(Views):
+class _PluginViews(Views):
     """One call for each image, since torchvision's transforms draw once for a whole batch."""
 
     plugin: Plugin
@@ -50,14 +50,14 @@ def build_views(spec: str) -> Callable[[Dataset], Views]:
         plugin = load("augment", spec)
         if not callable(augment := plugin.bound(("image", "strong"))):
             raise plugin.refusal("it must be a function (image, strong) -> image.")
-        make = functools.partial(_OwnViews, plugin=plugin, augment=augment)
+        make = functools.partial(_PluginViews, plugin=plugin, augment=augment)
     else:
         registry.check("augment", spec, AUGMENTATIONS)
         make = functools.partial(registry.build, "augment", spec, AUGMENTATIONS)
 
     def views_of(data: Dataset) -> Views:
         views = make(data.mean, data.std, data.mirror)
-        if isinstance(views, _OwnViews):  # one that does not fit is refused before training
+        if isinstance(views, _PluginViews):  # one that does not fit is refused before training
             for view in (views.weak, views.strong):
                 view(torch.full((1, *data.shape), 128, dtype=torch.uint8), stream(0, "trial"))
         return views

@@ -58,8 +58,8 @@ class RandomViews(Views):
     turn: Literal["yes", "no"] = "no"
 
     def __post_init__(self) -> None:
-        if self.operations < 0:
-            raise ValueError("operations must be 0 or more.")
+        if not 0 <= self.operations <= 100:
+            raise ValueError("operations must be from 0 to 100.")
         if not (0 <= self.chance <= 1 and 0 <= self.cutout <= 1):
             raise ValueError("chance and cutout must be from 0 to 1.")
 

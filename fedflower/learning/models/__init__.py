@@ -5,6 +5,7 @@ from torch import nn
 
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
+from fedflower.core.specs import name_of
 from fedflower.data.dataset import Shape
 from fedflower.errors import setting_error
 from fedflower.learning.devices import Weights, load_weights
@@ -23,6 +24,9 @@ MODELS: registry.Registry[nn.Module] = {
     "resnet18": residual.resnet18,
     "wrn28": residual.wrn28,
 }
+# The models whose dense layers grow with their options, or with the images.
+GROWING = ("cnn", "lenet", "logistic", "mlp", "emnist-cnn", "cifar-cnn")
+MOST_PARAMETERS = 500_000_000
 
 
 def check_model(spec: str) -> None:
@@ -37,20 +41,22 @@ def build_model(
     classes: int,
     device: torch.device,
     *,
-    side: int | None = None,
+    image_size: int | None = None,
     pretrained: bool = True,
 ) -> nn.Module:
     """Build a model on the CPU, so that every device starts from the same weights, and move it.
 
-    The keywords are for a timm model: the side that it sees, and whether to load its weights.
+    The keywords are for a timm model: the size that it sees, and whether to load its weights.
     """
     if named := timm_model(spec):
         try:
-            return named.build(shape, classes, side, pretrained).to(device)
+            return named.build(shape, classes, image_size, pretrained).to(device)
         except ValueError as error:
             raise setting_error("model", spec, str(error)) from None
     if is_plugin(spec):
         return model_plugin(spec, shape, classes).to(device)
+    if name_of(spec) in GROWING:
+        _require_bounded_size(spec, shape, classes)
     model = registry.build("model", spec, MODELS, shape, classes)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
@@ -64,3 +70,15 @@ def load_saved(model: nn.Module, spec: str, weights: Weights, source: object) ->
         raise setting_error(
             "model", spec, f"the weights in {source} are another model's."
         ) from None
+
+
+def _require_bounded_size(spec: str, shape: Shape, classes: int) -> None:
+    with torch.device("meta"):  # which allocates and draws nothing
+        outline = registry.build("model", spec, MODELS, shape, classes)
+    size = sum(parameter.numel() for parameter in outline.parameters())
+    if size > MOST_PARAMETERS:
+        advice = (
+            f"on images of {shape[1]}x{shape[2]} it would have {size:,} parameters, and the limit "
+            f"is {MOST_PARAMETERS:,}. Use smaller options or images, or resnet18."
+        )
+        raise setting_error("model", spec, advice)

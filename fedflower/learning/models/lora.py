@@ -18,19 +18,49 @@ from fedflower.core.seeds import stream
 def can_adapt(layer: nn.Module) -> bool:
     """Tell whether a layer is linear, or a convolution over all its channels."""
     if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
-        return False  # torch's attention reads its weight, and never calls it
+        return False  # it belongs to torch's attention, whose other weights are no layers
     return isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
 
 
 def adapt(layer: nn.Linear | nn.Conv2d, path: str, rank: int) -> None:
-    """Give a layer ``lora_a`` and ``lora_b``. Its own tensors keep their names."""
+    """Give a layer ``lora_a`` and ``lora_b``, unless it has them. Its tensors keep their names."""
+    if hasattr(layer, "lora_b"):
+        return
     outputs, *inputs = layer.weight.shape
     limit = math.sqrt(3 / math.prod(inputs))  # so that A keeps its input's variance
     # NumPy draws the same bits on any processor, as the digest of the frozen part needs.
     a = stream(0, f"lora {path}").uniform(-limit, limit, (rank, *inputs)).astype(np.float32)
     layer.lora_a = nn.Parameter(torch.from_numpy(a).to(layer.weight), requires_grad=False)
     layer.lora_b = nn.Parameter(layer.weight.new_zeros(outputs, rank))
-    layer.register_forward_hook(_with_adapter)
+    if type(layer) in ADAPTED and "weight" in layer._parameters:
+        layer.__class__ = ADAPTED[type(layer)]  # as torch's parametrizations do
+    else:  # a subclass may do anything with its weight
+        layer.register_forward_hook(_with_adapter)
+
+
+def _adapted_weight(layer: Any) -> Tensor:
+    """Return W + BA, for a model that reads a layer's weight and never calls the layer."""
+    weight: Tensor = layer._parameters["weight"]
+    return weight + torch.tensordot(layer.lora_b, layer.lora_a, 1)
+
+
+class _AdaptedLinear(nn.Linear):
+    weight = property(_adapted_weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = functional.linear(input, self._parameters["weight"], self.bias)  # type: ignore[arg-type]
+        return _with_adapter(self, (input,), output)
+
+
+class _AdaptedConv2d(nn.Conv2d):
+    weight = property(_adapted_weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = self._conv_forward(input, self._parameters["weight"], self.bias)  # type: ignore[arg-type]
+        return _with_adapter(self, (input,), output)
+
+
+ADAPTED: dict[type, Any] = {nn.Linear: _AdaptedLinear, nn.Conv2d: _AdaptedConv2d}
 
 
 def _with_adapter(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedflower.core.import_paths import is_plugin
+from fedflower.core.specs import name_of
 from fedflower.learning.cuda_graphs import graph_safe
 
 Norm = Literal["batch", "static-batch", "group", "filter-response"]
@@ -77,8 +79,19 @@ def activation(norm: Norm) -> nn.Module:
 def uses_batch_statistics(model: nn.Module) -> bool:
     """Tell whether training normalises across the samples of a batch."""
     return any(
-        isinstance(each, nn.BatchNorm2d) and each.training for each in model.train().modules()
+        isinstance(each, nn.modules.batchnorm._BatchNorm) and each.training
+        for each in model.train().modules()
     )
+
+
+def without_batch_norm(spec: str) -> str:
+    """Return the advice that rids this model of a BatchNorm that trains."""
+    freeze = "freeze those layers with trainable = 'head' or 'lora'"
+    if is_plugin(spec):
+        return f"build it with GroupNorm, or {freeze}"
+    if name_of(spec) == "timm":
+        return f"name a model without it, such as convnext_tiny, or {freeze}"
+    return "give the model norm=group"
 
 
 def static_layers(model: nn.Module) -> list[StaticBatchNorm]:

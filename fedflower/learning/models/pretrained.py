@@ -4,6 +4,7 @@ timm takes seconds to import, so only a run that names it does.
 """
 
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fedflower.core.specs import name_of
 from fedflower.data.dataset import Shape
 from fedflower.errors import nearest
 from fedflower.learning.evaluation import SEEN_PIXELS
+from fedflower.learning.models.weight_files import prefixes_of, read_tensors, without_prefix
 
 TIMM, NO_WEIGHTS = "timm", "none"
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
@@ -25,10 +27,14 @@ Moments = tuple[tuple[float, ...], tuple[float, ...]]
 
 @dataclass(frozen=True, kw_only=True)
 class Timm:
-    """A model that timm's own registry lists. With ``blocks``, its head also sees those blocks."""
+    """A model that timm's own registry lists. With ``blocks``, its head also sees those blocks.
+
+    ``prefix`` chooses among several models in the file of ``weights``.
+    """
 
     name: str
     weights: str | None = None
+    prefix: str | None = None
     blocks: tuple[int, ...] = ()
 
     @functools.cached_property
@@ -67,11 +73,10 @@ class Timm:
         if self._config.fixed_input_size and side != self.side:
             options["img_size"] = side
         pretrained = pretrained and self.weights != NO_WEIGHTS
-        with torch.random.fork_rng(devices=[]):
-            blank = self._created(options, False) if pretrained and self.weights else None
-        model = self._created(options, pretrained)
-        if blank and (missing := _still_random(model, blank)):
-            raise ValueError(f"{self.weights} holds no weights of it (it lacks {missing}).")
+        if pretrained and self.weights:
+            model = self._from_file(self.weights, options)
+        else:
+            model = self._downloaded(options) if pretrained else self._blank(options)
         wanted = self.moments(len(self._config.mean))
         fit = functools.partial(_fitted, side, self.moments(shape[0]), wanted)
         try:
@@ -87,27 +92,65 @@ class Timm:
         setattr(model, SEEN_PIXELS, side * side)
         return model.train()
 
-    def _created(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
+    def _blank(self, options: dict[str, Any]) -> nn.Module:
         import timm
 
-        if pretrained and not (self.weights or self._config.has_weights):
-            raise ValueError("timm has no weights for it; add weights=FILE, or weights=none.")
-        if pretrained and self.weights and not Path(self.weights).is_file():
-            raise ValueError(f"there is no file {self.weights}.")
-        if pretrained and (file := self.weights or self._downloaded()):
-            options = options | {"pretrained_cfg_overlay": {"file": file}}
         try:
-            return timm.create_model(self.name, pretrained=pretrained, **options)
+            return timm.create_model(self.name, **options)
         except Exception as error:
             cause = described(error)[:200]
-            if not pretrained:
-                raise ValueError(f"timm raised {cause}. Try image-size = {self.side}.") from error
-            if self.weights:
-                raise ValueError(f"{self.weights} holds no weights of it ({cause}).") from error
+            raise ValueError(f"timm raised {cause}. Try image-size = {self.side}.") from error
+
+    def _loaded(self, options: dict[str, Any], **source: object) -> nn.Module:
+        import timm
+
+        return timm.create_model(
+            self.name, pretrained=True, pretrained_cfg_overlay=source, **options
+        )
+
+    def _downloaded(self, options: dict[str, Any]) -> nn.Module:
+        if not self._config.has_weights:
+            raise ValueError("timm has no weights for it; add weights=FILE, or weights=none.")
+        try:
+            file = self._cached_file()
+            return self._loaded(options, file=file) if file else self._loaded(options)
+        except Exception as error:
+            self._blank(options)  # which raises if the size is at fault
             raise ValueError(
                 f"its weights could not be downloaded ({type(error).__name__}). On a machine with "
                 f"a network, fetch {self._address}, and add weights=FILE."
             ) from error
+
+    def _from_file(self, file: str, options: dict[str, Any]) -> nn.Module:
+        if not Path(file).is_file():
+            raise ValueError(f"there is no file {file}.")
+        with torch.random.fork_rng(devices=[]):
+            blank = self._blank(options)
+        weights = {} if file.endswith(".npz") else self._weights_in(file, blank)  # that is JAX's
+        try:
+            model = self._loaded(options, file=file, state_dict=weights)
+        except Exception as error:
+            fault: str | None = described(error)[:200]
+        else:
+            fault = _misfit(model, blank, weights)
+        if fault:
+            raise ValueError(
+                f"{file} does not hold the weights of {self.name} ({fault}). Name the model that "
+                "it was saved from."
+            )
+        return model
+
+    def _weights_in(self, file: str, blank: nn.Module) -> dict[str, Tensor]:
+        if not (weights := read_tensors(file)):
+            raise ValueError(f"{file} holds no tensors; name a file with the model's state_dict.")
+        found = prefixes_of(weights, blank.state_dict().keys())
+        choices = " or ".join(f"prefix={each}" for each in found)
+        if self.prefix is None and len(found) > 1:
+            raise ValueError(f"{file} holds the model more than once; add {choices}")
+        prefix = found[0] if self.prefix is None else f"{self.prefix.rstrip('.')}.".lstrip(".")
+        if not (weights := without_prefix(weights, prefix)):
+            raise ValueError(f"no name in {file} begins with {prefix!r}; add {choices}")
+        return weights
 
     @property
     def _address(self) -> str:
@@ -119,7 +162,7 @@ class Timm:
     def _file_name(self) -> str:
         return str(self._config.hf_hub_filename or "model.safetensors")
 
-    def _downloaded(self) -> str | None:
+    def _cached_file(self) -> str | None:
         """Return the hub's file if it is here already, so that nobody asks the network again."""
         from huggingface_hub import try_to_load_from_cache
 
@@ -156,15 +199,29 @@ class _WithBlocks(nn.Module):
         return torch.cat([functional.normalize(part, dim=1) for part in parts], dim=1)
 
 
-def _still_random(model: Any, blank: nn.Module) -> str | None:
-    """Name a weight outside the head that was not loaded, which timm lets pass."""
+def _misfit(model: Any, blank: nn.Module, weights: dict[str, Tensor]) -> str | None:
+    """Name a tensor outside the head that the file lacks or has to spare, which timm lets pass."""
     heads = model.pretrained_cfg["classifier"]
     heads = (heads,) if isinstance(heads, str) else tuple(heads)
     for (name, p), initial in zip(model.named_parameters(), blank.parameters(), strict=True):
         is_random = p.ndim > 1 and p.min() < p.max() and torch.equal(p, initial)
         if is_random and not name.startswith(heads):
-            return str(name)
+            return f"it lacks {name}"
+    names = [name for name in model.state_dict() if not name.startswith(heads)]
+    for name in names:
+        layer, _, kind = name.rpartition(".")
+        if kind == "running_var" and f"{layer}.weight" in weights and name not in weights:
+            return f"it lacks {name}"
+    # A deeper model of the same family has all these names, and more numbered blocks.
+    layers, patterns = set(map(_layer_of, names)), {re.sub(r"\d+", "#", name) for name in names}
+    for name in weights if weights.keys() >= set(names) else ():
+        if _layer_of(name) not in layers and re.sub(r"\d+", "#", name) in patterns:
+            return f"it also has {name}"
     return None
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _fitted(

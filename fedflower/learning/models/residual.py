@@ -65,8 +65,8 @@ def resnet18(shape: Shape, classes: int, *, norm: Norm = "group") -> nn.Module:
 
 def wrn28(shape: Shape, classes: int, *, width: int = 2, norm: Norm = "group") -> nn.Module:
     """Build the pre-activation WRN-28-k of SemiFL, where k is ``width``."""
-    if width < 1:
-        raise ValueError("width must be 1 or more.")
+    if not 1 <= width <= 32:
+        raise ValueError("width must be from 1 to 32.")
 
     def block(before: int, after: int, stride: int) -> nn.Module:
         prepare = [norm_layer(norm, before), activation(norm)]

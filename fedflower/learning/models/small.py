@@ -8,13 +8,15 @@ from torch import nn
 from fedflower.data.dataset import Shape
 from fedflower.learning.models.norms import Norm, activation, norm_layer
 
+MOST_WIDTH = 65_536
+
 
 def cnn(
     shape: Shape, classes: int, *, width: int = 16, depth: int = 2, norm: Norm = "group"
 ) -> nn.Module:
     """Build ``depth`` normalised convolutions, doubling from ``width``, and two dense layers."""
-    if width < 1 or depth < 1:
-        raise ValueError("width and depth must be 1 or more.")
+    if not (1 <= width <= MOST_WIDTH and 1 <= depth <= 10):
+        raise ValueError(f"width must be from 1 to {MOST_WIDTH:,}, and depth from 1 to 10.")
     channels, rows, columns = shape
     need_side(shape, 2**depth)
     layers: OrderedDict[str, nn.Module] = OrderedDict()
@@ -63,8 +65,8 @@ def logistic(shape: Shape, classes: int) -> nn.Module:
 
 def mlp(shape: Shape, classes: int, *, hidden: tuple[int, ...] = (500, 500)) -> nn.Module:
     """Build dense layers of the ``hidden`` widths."""
-    if min(hidden) < 1:
-        raise ValueError("each hidden width must be 1 or more.")
+    if len(hidden) > 100 or not 1 <= min(hidden) <= max(hidden) <= MOST_WIDTH:
+        raise ValueError(f"hidden must be at most 100 widths, each from 1 to {MOST_WIDTH:,}.")
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     before = math.prod(shape)
     for number, width in enumerate(hidden, 1):
@@ -126,5 +128,5 @@ def need_side(shape: Shape, least: int) -> None:
     if min(shape[1:]) < least:
         raise ValueError(
             f"it needs images of at least {least}x{least} pixels, and these have "
-            f"{shape[1]}x{shape[2]}; use a shallower model."
+            f"{shape[1]}x{shape[2]}; use a shallower model, such as mlp."
         )

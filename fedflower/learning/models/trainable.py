@@ -8,24 +8,37 @@ from torch import Tensor, nn
 from fedflower.core import registry
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import InputError, setting_error
+from fedflower.learning.heads import head_parameters
 from fedflower.learning.models import lora
 
-Choice = Callable[[nn.Module, int], list[nn.Parameter]]
+MOST_RANK = 1024
+Parts = dict[str, list[nn.Parameter]]
+Choice = Callable[[nn.Module, int], Parts]
 
 
 def set_trainable(model: nn.Module, spec: str, classes: int) -> None:
     """Freeze all that the setting ``trainable`` does not name, normalisation statistics too."""
-    try:
-        chosen = {p for step in steps_of(spec) for p in _choice(step)(model, classes)}
-    except InputError:
-        raise
-    except ValueError as error:
-        raise setting_error("trainable", spec, str(error)) from None
+    chosen = {p for part in trainable_parts(model, spec, classes).values() for p in part}
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in chosen and parameter.is_floating_point())
     for _, layer in _frozen_layers(model):
         if getattr(layer, "track_running_stats", False):
             layer.eval().train = _stay_in_evaluation_mode  # type: ignore[method-assign, assignment]
+
+
+def trainable_parts(model: nn.Module, spec: str, classes: int) -> Parts:
+    """Return the parameters of each part that the setting names. LoRA's are added if need be."""
+    steps, parts = steps_of(spec), {}
+    try:
+        for step in steps:
+            parts |= _choice(step)(model, classes)
+        if list(map(name_of, steps)) == ["lora"] and "the head" not in parts:
+            raise ValueError(f"no layer has {classes} outputs; name the head, as in lora+fc.")
+    except InputError:
+        raise
+    except ValueError as error:
+        raise setting_error("trainable", spec, str(error)) from None
+    return parts
 
 
 def frozen_names(model: nn.Module) -> set[str]:
@@ -38,26 +51,6 @@ def frozen_names(model: nn.Module) -> set[str]:
         if not tensor.requires_grad
         and (isinstance(tensor, nn.Parameter) or name.rpartition(".")[0] in owners)
     }
-
-
-def head_of(model: nn.Module, classes: int) -> tuple[str, nn.Module] | None:
-    """Return the last linear or convolutional layer with an output for each class, and its name."""
-    layers = [
-        (path, layer)
-        for path, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == classes
-    ]
-    return layers[-1] if layers else None
-
-
-def head_parameters(model: nn.Module, classes: int) -> list[nn.Parameter]:
-    """Return the head's parameters, if a head is found."""
-    if (head := head_of(model, classes)) is None:
-        return []
-    # A distilled model averages two heads, and timm lists both.
-    own = getattr(model, "get_classifier", lambda: None)()
-    heads: Any = own if isinstance(own, tuple) else [head[1]]
-    return [parameter for each in heads if each is not None for parameter in each.parameters()]
 
 
 def _stay_in_evaluation_mode(_mode: bool = True) -> None:
@@ -79,7 +72,7 @@ def _frozen_layers(
 def _choice(step: str) -> Choice:
     if name_of(step) in CHOICES:
         return registry.build("trainable", step, CHOICES)
-    return lambda model, _: [each for _, each in _named(model, step, model.named_parameters())]
+    return lambda model, _: {step: [p for _, p in _named(model, step, model.named_parameters())]}
 
 
 def _named(
@@ -99,30 +92,35 @@ def _named(
     )
 
 
-def _all(model: nn.Module, _classes: int) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+def _all(model: nn.Module, _classes: int) -> Parts:
+    return {"the model": [parameter for parameter in model.parameters() if parameter.requires_grad]}
 
 
-def _head(model: nn.Module, classes: int) -> list[nn.Parameter]:
+def _head(model: nn.Module, classes: int) -> Parts:
     if not (parameters := head_parameters(model, classes)):
         raise ValueError(f"no layer of the model has {classes} outputs; name the part to train.")
-    return parameters
+    return {"the head": parameters}
 
 
 def _lora(*, rank: int = 8, parts: tuple[str, ...] = ()) -> Choice:
-    if not 1 <= rank <= 1024:
-        raise ValueError("rank must be from 1 to 1024.")
+    if not 1 <= rank <= MOST_RANK:
+        raise ValueError(f"rank must be from 1 to {MOST_RANK}.")
 
-    def choose(model: nn.Module, classes: int) -> list[nn.Parameter]:
-        head: set[Tensor] = set(chosen := _head(model, classes))
-        named = [pair for part in parts for pair in _named(model, part, model.named_modules())]
-        layers: dict[str, Any] = dict(named or model.named_modules())
-        layers = {p: x for p, x in layers.items() if lora.can_adapt(x) and x.weight not in head}
-        if not layers:
+    def choose(model: nn.Module, classes: int) -> Parts:
+        head = head_parameters(model, classes)
+        in_head: set[Tensor] = set(head)
+        named: dict[str, list[tuple[str, Any]]] = {
+            part: _named(model, part, model.named_modules()) for part in parts
+        }
+        adapters: Parts = {}
+        for part, layers in (named or {"the model": list(model.named_modules())}).items():
+            for path, layer in layers:
+                if lora.can_adapt(layer) and in_head.isdisjoint(layer.parameters()):
+                    lora.adapt(layer, path, rank)
+                    adapters.setdefault(f"LoRA in {part}", []).append(layer.lora_b)
+        if not adapters:
             raise ValueError("there is no linear or convolutional layer to adapt; use head.")
-        for path, layer in layers.items():
-            lora.adapt(layer, path, rank)
-        return chosen + [layer.lora_b for layer in layers.values()]
+        return adapters | ({"the head": head} if head else {})
 
     return choose
 
