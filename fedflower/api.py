@@ -87,7 +87,6 @@ def _serve(
     telemetry.switch_off_reporting()
     from fedflower import launch
     from fedflower.callbacks.terminal import Terminal
-    from fedflower.deployment.grpc_cloud import serve_cloud
 
     terminal = Terminal(quiet=quiet, is_log=True)
 
@@ -95,7 +94,7 @@ def _serve(
         warning = text.removeprefix("Warning: ")
         (terminal.say if warning == text else terminal.warn)(warning)
 
-    return serve_cloud(launch.cloud(settings, resumed, terminal), listen, certs, say)
+    return launch.cloud(settings, resumed, terminal).serve(listen, certs, say)
 
 
 def _simulate(

@@ -46,9 +46,9 @@ def evaluate(message: Message, context: Context) -> Message:
 def query(message: Message, context: Context) -> Message:
     """Check that this deployed client fits the run, and say who it is and how much it holds."""
     client_id = _client_id(message, context)
-    deployed = deployed_client(
-        run_spec.text_of(message) or "", client_id or 0, context.node_config, takes_new_files=True
-    )
+    if (spec := run_spec.training_spec_of(message)) is None:
+        raise InputError("only the cloud of a fedflower deployment can query this ClientApp.")
+    deployed = deployed_client(spec, client_id or 0, context.node_config, takes_new_files=True)
     known = client_id is not None or "data" in context.node_config
     registration = Registration(
         client_id, _stated("edge", context), deployed.size if known else None
@@ -95,9 +95,9 @@ def _unpack(message: Message, context: Context) -> tuple[ClientTrainer, Weights,
     client_id = _client_id(message, context)
     if client_id is None:
         raise InputError("this node's config has no partition-id.")
-    text = run_spec.text_of(message)  # a simulation has none, and shares the run-config instead
+    spec = run_spec.training_spec_of(message)  # a simulation shares the run-config instead
     trainer = (
-        deployed_client(text, client_id, context.node_config).trainer if text else prepare(context)
+        deployed_client(spec, client_id, context.node_config).trainer if spec else prepare(context)
     )
     arrays = messaging.records_of(message.content, ArrayRecord)["arrays"]
     return trainer, messaging.from_record(arrays), client_id

@@ -61,8 +61,8 @@ def _serve_app(
     certs: str | None,
     quiet: bool,
 ) -> None:
-    stated = settings.model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
-    for key in (key for key in stated if key not in (*FOR_AN_APP, "baseline")):
+    stated = settings.given
+    for key in sorted(stated.keys() - set(FOR_AN_APP)):
         advice = f"an app has its own --run-config; of ours it takes {', '.join(FOR_AN_APP)}."
         raise setting_error(key, stated[key], advice)
     telemetry.switch_off_reporting()

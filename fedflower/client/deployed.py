@@ -1,4 +1,4 @@
-"""A deployed client: its own files or its share of a named set, trained as its parent says."""
+"""A deployed client: its local files or its share of a named set, trained as its parent says."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedflower.client import run_spec
+from fedflower.client.run_spec import TrainingSpec
 from fedflower.client.trainer import ClientTrainer
 from fedflower.config.settings import Settings, Tag, Value, tagged
 from fedflower.core.files import absolute
@@ -59,7 +59,11 @@ _loaders: dict[int, tuple[object, _Loader]] = {}  # by client id, with what each
 
 
 def deployed_client(
-    text: str, client_id: int, node_config: Mapping[str, Value], *, takes_new_files: bool = False
+    spec: TrainingSpec,
+    client_id: int,
+    node_config: Mapping[str, Value],
+    *,
+    takes_new_files: bool = False,
 ) -> DeployedClient:
     """Return the client that a run spec asks for, or raise ``InputError`` if it does not fit.
 
@@ -70,9 +74,9 @@ def deployed_client(
     local = {key: node_config[key] for key in tagged(Tag.NODE) if key in node_config}
     data, labels = (str(node_config.get(key, "")) for key in ("data", "labels"))
     purpose, loader = _loaders.get(client_id, (None, None))
-    if loader is None or purpose != (text, data, local):
-        loader = _Loader(functools.partial(_build, text, client_id, data, local), data, labels)
-        _loaders[client_id] = (text, data, local), loader
+    if loader is None or purpose != (spec, data, local):
+        loader = _Loader(functools.partial(_build, spec, client_id, data, local), data, labels)
+        _loaders[client_id] = (spec, data, local), loader
     return loader.current(takes_new_files=takes_new_files)
 
 
@@ -82,8 +86,9 @@ def digest_of(weights: Weights) -> str:
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 
-def _build(text: str, client_id: int, data: str, local: Mapping[str, Value]) -> DeployedClient:
-    spec = run_spec.read(text)
+def _build(
+    spec: TrainingSpec, client_id: int, data: str, local: Mapping[str, Value]
+) -> DeployedClient:
     settings = spec.settings_for(Tag.CLIENT if data else Tag.CLIENT | Tag.PARTITION, local)
     if not 0 <= client_id < (most := settings.client_limits[1]):
         advice = f"the cloud has max-clients = {most}, so ids end at {most - 1}."
@@ -94,7 +99,7 @@ def _build(text: str, client_id: int, data: str, local: Mapping[str, Value]) -> 
         )
         raise setting_error("client-id", client_id, advice)
     if data:
-        dataset = _own_files(absolute(data), settings, spec, client_id)
+        dataset = _local_dataset(absolute(data), settings, spec, client_id)
         labelled = np.flatnonzero(dataset.train.labels != UNLABELLED)
         if all_labelled(settings) and not len(labelled):
             advice = f"the cloud's method is {settings.method}, and none of its images has a label."
@@ -120,7 +125,7 @@ def _build(text: str, client_id: int, data: str, local: Mapping[str, Value]) -> 
     return DeployedClient(trainer, size)
 
 
-def _own_files(path: Path, settings: Settings, spec: run_spec.RunSpec, client_id: int) -> Dataset:
+def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id: int) -> Dataset:
     reading = dataclasses.replace(
         reading_of(settings),
         classes=spec.classes,

@@ -1,12 +1,12 @@
-"""The run spec, which a parent sends with each message: a restarted node needs nothing else.
+"""The spec that a parent sends with each message, so that a restarted node needs nothing else.
 
-A node takes only plain values from it. Where the cloud has a plug-in or a path, the run spec
-has a mark, and the node's own operator must name the code or the files.
+A node takes only plain values from it. Where the cloud has a plug-in or a path, the spec has a
+placeholder, and the node's operator must name the code or the files.
 """
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,17 +19,16 @@ from fedflower.config.resolution import resolve
 from fedflower.config.settings import FIELDS, Settings, Tag, Value, tagged
 from fedflower.core.import_paths import is_plugin, pinned
 from fedflower.core.specs import name_of, pairs_of, steps_of
+from fedflower.engines.grpc.codec import ROOM
 from fedflower.errors import InputError, plain
 from fedflower.strategies import messaging
 
-RECORD, VERSION = "brief", 3  # version 3 adds privacy, which an older node would pass over
-# A node that speaks version 1 would pass over other values of these, and a method's hooks.
-IN_VERSION_1 = {"optimizer": "sgd", "resize": "stretch", "trainable": "all"}
-OWN = "own "  # and then a plug-in's name without its folder, or "files"
+RECORD = "fedflower-run"
+USER_PREFIX = "user's "  # and then a plug-in's name without its folder, or "files"
 PLAIN = re.compile(r"[\w ,=+./-]*")  # without a colon, no text names a plug-in
 
 
-class RunSpec(BaseModel):
+class TrainingSpec(BaseModel):
     """The training settings, and what the model and its images look like.
 
     ``data`` is the fingerprint of a named set, and ``arrays`` a digest of the model's shapes.
@@ -50,92 +49,111 @@ class RunSpec(BaseModel):
     frozen: str = ""
     pixel_range: tuple[float, float] | None = None
 
-    def record(self) -> ConfigRecord:
-        """Return the run spec as a message carries it, under the lowest version that serves."""
-        is_plain = all(self.settings.get(key, v) == v for key, v in IN_VERSION_1.items())
-        is_plain = is_plain and self.pixel_range in (None, (0, 65535))
-        is_plain = is_plain and not str(self.settings.get("method")).startswith(OWN)
-        is_private = self.settings.get("privacy", "none") != "none"
-        version = 3 if is_private else 1 if is_plain else 2
-        return ConfigRecord({"version": version, "json": self.model_dump_json()})
-
-    def settings_for(self, tags: Tag, own: Mapping[str, object]) -> Settings:
-        """Return the parent's settings with these tags, and the node's ``own`` in their place."""
-        own = {key: value for key, value in own.items() if value not in (None, "")}
+    def settings_for(self, tags: Tag, local: Mapping[str, object]) -> Settings:
+        """Return the cloud's settings with these tags, and the node's ``local`` ones over them."""
+        local = {key: value for key, value in local.items() if value not in (None, "")}
         taken: dict[str, object] = {}
         for key in tagged(tags):
-            value = self.settings.get(key, "")
-            if key in own and FIELDS[key].annotation is str:  # a component must be the same
-                if marked(key, pinned(str(own[key]))) != value:
-                    theirs = plain(str(value).removeprefix(OWN))
-                    raise InputError(f"{key} = {own[key]!r}, but the cloud's is {theirs}.")
-            elif key not in own and not _is_plain(key, value):
-                theirs = plain(str(value).removeprefix(OWN))
-                what = key if key in tagged(Tag.CLIENT | Tag.EDGE) else "data"
+            value = taken[key] = self.settings.get(key, "")
+            shown = plain(str(value).removeprefix(USER_PREFIX))
+            if key in local and FIELDS[key].annotation is str:  # a component must be the same
+                if public_value(key, pinned(str(local[key]))) != value:
+                    raise InputError(f"{key} = {local[key]!r}, but the cloud's is {shown}.")
+            elif key not in local and not _is_plain(key, value):
+                flag = key if key in tagged(Tag.CLIENT) else "data"
                 raise InputError(
-                    f"the cloud's {key} is its own ({theirs}), and a node loads no code or path "
-                    f"because a message names it. Give this node its {what} with --{what}."
+                    f"the cloud's {key} is not built in ({shown}), and a node loads no code or "
+                    f"path because a message names it. Give this node its {flag} with --{flag}."
                 )
-            taken[key] = value
-        return resolve(taken | own)
+        return resolve(taken | local)
+
+
+class AppSpec(BaseModel):
+    """A user's Flower app: its name, if it has one, and its run config."""
+
+    name: str | None
+    run_config: dict[str, Value]
+
+
+class NodeSpec(BaseModel):
+    """What every node knows of a run: fedflower's ``training``, or else a user's ``app``."""
+
+    run_id: int
+    max_clients: int | None
+    deadline: float
+    training: TrainingSpec | None = None
+    app: AppSpec | None = None
+
+    @classmethod
+    def of(cls, message: Message) -> "NodeSpec":
+        """Return a message's spec, or raise ``InputError``."""
+        return _parsed(_text_of(message))
+
+    def records(self) -> dict[str, ConfigRecord]:
+        """Return the records that carry it, and that give an app room for large replies."""
+        records = {RECORD: ConfigRecord({"json": self.model_dump_json()})}
+        return (records | {ROOM: ConfigRecord()}) if self.app else records
+
+
+def training_spec_of(message: Message) -> TrainingSpec | None:
+    """Return the training spec in a deployment's message. A simulation's has none."""
+    return NodeSpec.of(message).training if RECORD in message.content else None
 
 
 def public_settings(settings: Settings) -> dict[str, Value]:
     """Return the settings that nodes need, without any of the cloud's paths."""
     values = settings.as_config()
-    return {key: marked(key, values[key]) for key in tagged(Tag.CLIENT | Tag.EDGE | Tag.PARTITION)}
+    return {
+        key: public_value(key, values[key]) for key in tagged(Tag.CLIENT | Tag.EDGE | Tag.PARTITION)
+    }
 
 
-def marked(key: str, value: Value) -> Value:
-    """Return a value as it is, or the mark that stands for a plug-in or for files."""
+def public_value(key: str, value: Value) -> Value:
+    """Return a value as it is, or the placeholder for a plug-in or for files."""
     if key == "model":  # each node has its own source of the weights, and a digest must agree
         value = split_weights(str(value))[0]
     if _is_plain(key, value):
         return value
     steps = steps_of(str(value))
     if not any(map(is_plugin, steps)):
-        return f"{OWN}files"
+        return f"{USER_PREFIX}files"
     names = (re.sub(r".*[./\\]", "", name_of(step).replace(".py:", ":")) for step in steps)
     specs = (",".join([n, *pairs_of(s)]) for n, s in zip(names, steps, strict=True))
-    return OWN + "+".join(specs)
+    return USER_PREFIX + "+".join(specs)
 
 
-def text_of(message: Message) -> str | None:
-    """Return a message's run spec as text, by which what was built from it can be cached."""
-    record = messaging.records_of(message.content, ConfigRecord).get(RECORD)
-    if record is not None and record.get("version") not in range(1, VERSION + 1):
-        raise InputError(
-            f"the parent speaks version {plain(record.get('version'))[:20]} of fedflower's "
-            f"protocol and this node version {VERSION}. Install the same fedflower on both."
-        )
-    return None if record is None else str(record.get("json"))
+def _text_of(message: Message) -> str:
+    record = messaging.records_of(message.content, ConfigRecord).get(RECORD, ConfigRecord())
+    return str(record.get("json"))
 
 
 @functools.lru_cache(maxsize=1)
-def read(text: str | None) -> RunSpec:
-    """Return the run spec that ``text_of`` found."""
+def _parsed(text: str) -> NodeSpec:
     try:
-        return RunSpec.model_validate_json(text or "")
+        return NodeSpec.model_validate_json(text)
     except ValidationError:
         raise InputError("the parent's message has no settings that fedflower can read.") from None
 
 
+RecordsFor = Callable[[Message], Mapping[str, ConfigRecord]]
+
+
 class _WithRecords:
-    def __init__(self, grid: Grid, records: Mapping[str, ConfigRecord]) -> None:
-        self._grid, self._records = grid, records
+    def __init__(self, grid: Grid, records_for: RecordsFor) -> None:
+        self._grid, self._records_for = grid, records_for
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         for message in (messages := list(messages)):
-            message.content.update(self._records)
+            message.content.update(self._records_for(message))
         return self._grid.push_messages(messages)
 
 
-def attached(grid: Grid, records: Mapping[str, ConfigRecord]) -> Grid:
-    """Return the Grid, with these records added to each message that is pushed."""
-    return cast("Grid", _WithRecords(grid, records))
+def attached(grid: Grid, records_for: RecordsFor) -> Grid:
+    """Return the Grid, with records added to each message that is pushed."""
+    return cast("Grid", _WithRecords(grid, records_for))
 
 
 def _is_plain(key: str, value: Value) -> bool:
@@ -148,4 +166,4 @@ def _is_plain(key: str, value: Value) -> bool:
     if key == "model" and split_weights(value)[1] is not None:
         return False
     is_path = Path(name_of(value)).name != name_of(value) or ".npz" in value.lower()
-    return bool(PLAIN.fullmatch(value)) and not is_path and not value.startswith(OWN)
+    return bool(PLAIN.fullmatch(value)) and not is_path

@@ -1,4 +1,4 @@
-"""``fedflower cloud --app``: somebody's own ServerApp, on real edges and clients."""
+"""``fedflower cloud --app``: a user's ServerApp, on real edges and clients."""
 
 import logging
 import secrets
@@ -8,14 +8,13 @@ from pathlib import Path
 from flwr.app import Context, RecordDict
 from flwr.serverapp import ServerApp
 
-from fedflower.client.run_spec import attached
+from fedflower.client.run_spec import AppSpec, NodeSpec
 from fedflower.config.settings import Settings
-from fedflower.deployment import flower_app
 from fedflower.deployment.app_grid import AppGrid
-from fedflower.deployment.flower_app import AppSpec, FlowerApp
+from fedflower.deployment.flower_app import FlowerApp
 from fedflower.deployment.grpc_nodes import Admission, listening
 from fedflower.deployment.membership import Membership
-from fedflower.engines.grpc import protocol
+from fedflower.engines.internals.flower_apps import empty_run
 from fedflower.engines.internals.flower_messages import SERVER_NODE_ID
 from fedflower.errors import FedflowerError, RunError
 from fedflower.runs.folder import RunFolder
@@ -31,33 +30,29 @@ def serve_app(
     say: Callable[[str], None],
 ) -> Path:
     """Wait for the clients, run the app's ServerApp, and return the folder of its status."""
-    config, given = app.run_config(run_config), settings.model_fields_set
-    server_app, (least, most) = app.load(ServerApp), settings.client_limits
-    limits = (
-        least if given & {"clients", "min_clients"} else 1,
-        most if given & {"clients", "max_clients"} else None,
-    )
-    spec = AppSpec(
-        run=secrets.token_hex(8),
-        name=app.name,
-        run_config=config,
-        clients=limits[1],
+    config, server_app = app.run_config(run_config), app.load(ServerApp)
+    given, (least, most) = settings.given.keys(), settings.client_limits
+    spec = NodeSpec(
+        run_id=secrets.randbits(63),
+        max_clients=most if given & {"clients", "max-clients"} else None,
         deadline=settings.deadline,
+        app=AppSpec(name=app.name, run_config=config),
     )
-    admission, status = Admission(limits[1], settings.edges if "edges" in given else None), Status()
-    records = {flower_app.RECORD: spec.record()}
+    limits = least if given & {"clients", "min-clients"} else 1, spec.max_clients
+    admission = Admission(spec.max_clients, settings.edges if "edges" in given else None)
+    status = Status()
     with (
-        listening(address, certs, admission, lambda g: attached(g, records), say, status) as nodes,
+        listening(address, certs, spec, admission, say, status) as nodes,
         RunFolder.create(settings.model_copy(update={"dataset": app.name or "app"})) as folder,
         status.published(folder.path),
     ):
-        say(f"Waiting for clients. To see them: fedflower status {folder.path}")
         membership = Membership(nodes, limits, settings.deadline, say, status)
         try:
-            membership.gather(lambda _: None)
+            topology = membership.wait_for_start(lambda _: None, folder.path)
             status.state = "running"
-            grid = AppGrid(nodes, membership, status, say)
-            server_app(grid, Context(protocol.RUN_ID, SERVER_NODE_ID, {}, RecordDict(), config))
+            grid = AppGrid(nodes, membership, topology, status, say)
+            grid.set_run(empty_run(spec.run_id))
+            server_app(grid, Context(spec.run_id, SERVER_NODE_ID, {}, RecordDict(), config))
         except BaseException as error:
             is_failure = isinstance(error, Exception)
             status.state, status.detail = "failed" if is_failure else "interrupted", str(error)
@@ -67,5 +62,5 @@ def serve_app(
             raise
         status.state = "completed"
         say("The ServerApp has finished")
-        nodes.linger(list(membership.present.values()))
+        nodes.wait_before_shutdown(list(membership.present.values()))
         return folder.path

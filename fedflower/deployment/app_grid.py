@@ -6,38 +6,44 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flwr.app import ConfigRecord, Error, Message, MessageType
+from flwr.app import Error, Message, MessageType, RecordDict
 
-from fedflower.deployment import edge_options
+from fedflower.deployment import relay
 from fedflower.deployment.grpc_nodes import GrpcNodes
 from fedflower.deployment.membership import Membership
-from fedflower.deployment.relayed_grid import RelayedGrid
+from fedflower.deployment.relay import RelayedGrid
 from fedflower.engines.base_grid import BaseGrid
-from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.identity import Identity
-from fedflower.engines.internals.flower_apps import empty_run
-from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE
+from fedflower.engines.internals.flower_messages import MESSAGE_EXPIRED, with_content
 from fedflower.engines.watched import watched
+from fedflower.errors import InputError
 from fedflower.runs.deployment import ACCOMPLICES
 from fedflower.runs.status import Status
 from fedflower.strategies import tier
 
 WAIT_SECONDS, FRESH_SECONDS = 0.05, 0.5
+EXPIRED = Error(MESSAGE_EXPIRED, "the message's ttl has passed")
 
 
 class AppGrid(BaseGrid):
     """A ``HierarchicalStrategy`` asks it for ``live_topology``, and then talks to the edges."""
 
     def __init__(
-        self, nodes: GrpcNodes, membership: Membership, status: Status, say: Callable[[str], None]
+        self,
+        nodes: GrpcNodes,
+        membership: Membership,
+        topology: tier.Topology,
+        status: Status,
+        say: Callable[[str], None],
     ) -> None:
         self._nodes, self._membership, self._status, self._say = nodes, membership, status, say
-        relayed: Any = RelayedGrid(nodes.grid, self._edge_of)
+        relayed: Any = RelayedGrid(nodes.grid, self._edge_of, nodes.spec.deadline)
         self._grid: Any = watched(relayed, status, lambda node: str(Identity.of_node(node)))
         self._strategy: tier.EdgeOptions | None = None
-        self._topology, self._lock = membership.topology(), threading.Lock()
-        self._open, self._looked = set[str](), time.monotonic()
-        self.set_run(empty_run(protocol.RUN_ID))
+        self._topology, self._lock = topology, threading.Lock()
+        self._open: dict[str, Message] = {}  # without their content
+        self._looked = time.monotonic()
+        self._has_relayed_training = False
 
     def live_topology(self, strategy: Any, edges: int, *, at_edges: bool) -> tier.Topology | None:
         """Return who is behind each real edge for the next round, if there are real edges.
@@ -49,15 +55,14 @@ class AppGrid(BaseGrid):
         to_start = 0 if strategy is self._strategy else strategy.min_available_nodes or 0
         least = max(to_start, strategy.min_train_nodes)
 
-        def shortage(topology: tier.Topology) -> str | None:
-            is_enough = len(topology.clients) >= least
-            return (
-                strategy.shortage(topology) if is_enough else f"the strategy, which needs {least}"
-            )
+        def why_too_few(topology: tier.Topology) -> str | None:
+            if len(topology.clients) < least:
+                return f"the strategy, which needs {least}"
+            return strategy.shortage(topology)
 
         with self._lock:
-            self._membership.next_round(shortage)
-            self._topology = topology = self._membership.topology()
+            self._nodes.aggregate_at_edges(strategy if at_edges else None)
+            self._topology = topology = self._membership.next_round(why_too_few)
             self._looked = time.monotonic()
         if strategy is not self._strategy:
             self._strategy = strategy
@@ -67,8 +72,7 @@ class AppGrid(BaseGrid):
     def get_node_ids(self) -> list[int]:
         """Return the clients that are ready just now."""
         with self._lock:
-            self._membership.look()
-            self._topology, self._looked = self._membership.topology(), time.monotonic()
+            self._topology, self._looked = self._membership.refresh(), time.monotonic()
         return list(self._topology.by_node)
 
     def is_available(self, node_id: int) -> bool:
@@ -80,21 +84,23 @@ class AppGrid(BaseGrid):
         ids = []
         for message in messages:
             self._refresh_for(message)
-            if (
-                self._strategy
-                and message.metadata.dst_node_id in self._topology.edge_nodes.values()
-            ):
-                described = edge_options.described(self._strategy)
-                message.content[edge_options.RECORD] = ConfigRecord({"json": described})
+            self._require_relaying_edges(message)
             self._note_round(message)
-            ids += (pushed := self._grid.push_messages([message]))
-            self._open.update(pushed)
+            for message_id in self._grid.push_messages([message]):
+                self._open[message_id] = with_content(message, RecordDict())
+                ids.append(message_id)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        """Hand over the replies that have come, once."""
-        replies = list(self._grid.pull_messages(message_ids))
-        self._open.difference_update(reply.metadata.reply_to_message_id for reply in replies)
+        """Hand over the replies that have come, once; and an error for a message past its ttl."""
+        wanted = list(message_ids)
+        replies = list(self._grid.pull_messages(wanted))
+        for reply in replies:
+            self._open.pop(reply.metadata.reply_to_message_id, None)
+        for message in filter(None, map(self._open.get, wanted)):
+            if time.time() > message.metadata.created_at + message.metadata.ttl:
+                self.abandon(message.metadata.message_id)
+                replies.append(Message(EXPIRED, reply_to=message))
         return replies
 
     def send_and_receive(
@@ -105,9 +111,10 @@ class AppGrid(BaseGrid):
         waiting, replies = set(), []
         for message in messages:
             waiting.update(pushed := self.push_messages([message]))
-            if not pushed:
-                error = Error(NODE_UNAVAILABLE, "the node is not connected")
-                replies.append(Message(error, reply_to=message))
+            if pushed:  # all replies are wanted at once, so none is left at its sender
+                self.wait_for_reply(pushed[0], 0)
+            else:
+                replies.append(Message(relay.NOT_CONNECTED, reply_to=message))
         while waiting and time.monotonic() < end:
             self.wait_for_reply(min(waiting), WAIT_SECONDS)
             replies += self.pull_messages(waiting)
@@ -122,7 +129,7 @@ class AppGrid(BaseGrid):
 
     def abandon(self, message_id: str) -> None:
         """Give up on a message."""
-        self._open.discard(message_id)
+        self._open.pop(message_id, None)
         self._grid.abandon(message_id)
 
     def on_report(self, server_round: int, report: tier.RoundReport) -> None:
@@ -139,6 +146,16 @@ class AppGrid(BaseGrid):
         is_stale = not self._open and time.monotonic() - self._looked > FRESH_SECONDS
         if is_stale and message.metadata.dst_node_id not in self._topology.edge_nodes.values():
             self.get_node_ids()
+
+    def _require_relaying_edges(self, message: Message) -> None:
+        """Stop before the first client trains, if an edge would not pass its update on."""
+        is_relayed = self._edge_of(message.metadata.dst_node_id) is not None
+        if self._has_relayed_training or not (is_relayed and relay.is_training(message)):
+            return
+        for edge, min_group in self._nodes.min_groups.items():
+            if min_group > 1:
+                raise InputError(relay.why_refused(edge, min_group))
+        self._has_relayed_training = True
 
     def _edge_of(self, node_id: int) -> int | None:
         client = self._topology.by_node.get(node_id)

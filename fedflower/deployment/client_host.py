@@ -1,16 +1,17 @@
-"""``fedflower client``: hosting a Flower ClientApp, fedflower's or the operator's own."""
+"""``fedflower client``: hosting a Flower ClientApp, fedflower's or the user's."""
 
 from collections.abc import Mapping
 
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedflower.client import run_spec
+from fedflower.client.run_spec import NodeSpec
 from fedflower.config.settings import UNSET, Value
-from fedflower.deployment import discovery, flower_app
-from fedflower.deployment.flower_app import AppSpec, FlowerApp
+from fedflower.deployment import discovery
+from fedflower.deployment.flower_app import FlowerApp
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import Refusal
+from fedflower.engines.internals.flower_messages import set_run_id
 from fedflower.errors import InputError, plain
 from fedflower.runs.deployment import Registration
 
@@ -18,69 +19,65 @@ COUNTS = ("local-epochs", "warmup-rounds")  # floats in our settings, and mostly
 
 
 class ClientHost:
-    """Keeps an app warm, and its ``context.state``. ``theirs`` is ``None`` for fedflower's own."""
+    """Keeps an app warm, and its ``context.state``. ``user_app`` is ``None`` for fedflower's."""
 
     def __init__(
         self,
         identity: Identity,
         app: ClientApp,
         config: Mapping[str, Value],
-        theirs: FlowerApp | None = None,
+        user_app: FlowerApp | None = None,
     ) -> None:
-        self._identity, self._app, self._theirs = identity, app, theirs
+        self._identity, self._app, self._user_app = identity, app, user_app
         self._node_config = {"partition-id": identity.number, **config}
-        self._state, self._run = RecordDict(), ""
+        self._state, self._run_id = RecordDict(), 0
 
     def answer(self, message: Message) -> Message:
         """Return the app's reply to a message from the parent."""
         try:
-            if spec := AppSpec.of(message):
-                return self._in_its_own_run(message, spec)
-            if self._theirs:
-                return self._in_our_run(message, self._theirs)
-            run_spec.read(run_spec.text_of(message))
-            return self._called(message, {}, None)
+            spec = NodeSpec.of(message)
+            self._require_same_app(spec)
+            if self._user_app is None:
+                return self._call_app(message, spec, {})
+            if discovery.is_query(message):
+                registration = Registration(self._identity.number, None, None)
+                return discovery.registration_reply([registration], message)
+            for name in spec.records():
+                message.content.pop(name, None)
+            return self._call_app(message, spec, _run_config(spec, self._user_app))
         except InputError as error:
             raise Refusal(str(error)) from None
 
-    def _in_its_own_run(self, message: Message, spec: AppSpec) -> Message:
-        name = self._theirs and self._theirs.name
-        if not self._theirs or (name and spec.name and name != spec.name):
-            its = f" {plain(spec.name)!r}" if spec.name else ""
-            raise InputError(f"the cloud runs the Flower app{its}. Give this client it with --app.")
-        if spec.run != self._run:
-            self._state, self._run = RecordDict(), spec.run
-        del message.content[flower_app.RECORD]
-        if discovery.is_query(message):
-            return self._registered(message)
-        return self._called(message, dict(spec.run_config), spec.clients)
+    def _require_same_app(self, spec: NodeSpec) -> None:
+        if spec.app is None:
+            return
+        here, there = self._user_app and self._user_app.name, spec.app.name
+        if self._user_app is None or (here and there and here != there):
+            app = f"the Flower app {plain(there)!r}" if there else "a Flower app"
+            raise InputError(f"the cloud runs {app}. Give this client that app with --app.")
 
-    def _in_our_run(self, message: Message, app: FlowerApp) -> Message:
-        run_config: dict[str, Value] = dict(app.defaults or {})
-        if not (text := run_spec.text_of(message)):
-            return self._called(message, run_config, None)
-        for key, value in run_spec.read(text).settings.items():
-            is_count = key in COUNTS and isinstance(value, float) and value.is_integer()
-            run_config |= {} if value == UNSET else {key: int(value) if is_count else value}
-        del message.content[run_spec.RECORD]
-        if message.metadata.message_type == MessageType.QUERY:
-            return self._registered(message)
-        return self._called(
-            message, run_config, run_config.get("max-clients", run_config["clients"])
-        )
-
-    def _registered(self, query: Message) -> Message:
-        return discovery.registration_reply(
-            [Registration(self._identity.number, None, None)], query
-        )
-
-    def _called(
-        self, message: Message, run_config: dict[str, Value], clients: Value | None
-    ) -> Message:
-        node_config = ({"num-partitions": clients} if clients else {}) | self._node_config
-        where = message.metadata.run_id, self._identity.node_id
-        context = Context(*where, node_config, self._state, run_config)
+    def _call_app(self, message: Message, spec: NodeSpec, run_config: dict[str, Value]) -> Message:
+        if spec.run_id != self._run_id:
+            self._state, self._run_id = RecordDict(), spec.run_id
+        set_run_id(message, spec.run_id)
+        node_config = dict(self._node_config)
+        if spec.max_clients:
+            node_config.setdefault("num-partitions", spec.max_clients)
+        context = Context(spec.run_id, self._identity.node_id, node_config, self._state, run_config)
         try:
             return self._app(message, context)
         finally:
             self._state = context.state  # the app may have replaced it
+
+
+def _run_config(spec: NodeSpec, app: FlowerApp) -> dict[str, Value]:
+    """Return the run config of the cloud's app, or else this app's with the training settings."""
+    if spec.app:
+        return dict(spec.app.run_config)
+    run_config: dict[str, Value] = dict(app.defaults or {})
+    for key, value in spec.training.settings.items() if spec.training else ():
+        if key in COUNTS and isinstance(value, float) and value.is_integer():
+            run_config[key] = int(value)
+        elif value != UNSET:
+            run_config[key] = value
+    return run_config

@@ -1,18 +1,23 @@
-"""What the cloud of a deployment does by either route: check, send the run spec, and train."""
+"""The cloud of one of fedflower's runs, over gRPC or on a SuperLink."""
 
 import contextlib
+import dataclasses
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
+from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from fedflower.client import run_spec
+from fedflower.callbacks.diagnostics import chosen_diagnostics
 from fedflower.client.deployed import digest_of
+from fedflower.client.run_spec import NodeSpec, TrainingSpec, public_settings
 from fedflower.config.settings import Settings
-from fedflower.deployment.following import FollowMembership
+from fedflower.core.files import Record
+from fedflower.deployment.grpc_nodes import Admission, listening
 from fedflower.deployment.membership import Membership, Nodes
 from fedflower.errors import setting_error
-from fedflower.runs.deployment import Deployment, Registration
+from fedflower.runs.deployment import Deployment
 from fedflower.runs.folder import require_empty
 from fedflower.runs.result import CONFIG, Run
 from fedflower.runs.settings import resumed_settings, run_settings
@@ -20,6 +25,7 @@ from fedflower.runs.status import Status
 from fedflower.server.callback import Callback
 from fedflower.server.loop import Engine
 from fedflower.server.setup import Server
+from fedflower.strategies import tier
 
 
 def cloud_settings(settings: Settings) -> tuple[Settings, Path | None]:
@@ -70,8 +76,8 @@ class Cloud:
             raise setting_error(
                 "method", self.settings.method, "it needs no clients; use fedflower run."
             )
-        self.run_spec = run_spec.RunSpec(
-            settings=run_spec.public_settings(self.settings),
+        training = TrainingSpec(
+            settings=public_settings(self.settings),
             classes=data.classes,
             shape=data.shape,
             mean=data.mean,
@@ -83,16 +89,27 @@ class Cloud:
             frozen=server.trainer.learner.digest,
             pixel_range=data.pixel_range,
         )
+        self.spec = NodeSpec(
+            run_id=self.saved.run_id if self.saved else secrets.randbits(63),
+            max_clients=self.settings.client_limits[1],
+            deadline=self.settings.deadline,
+            training=training,
+        )
 
-    @property
-    def present(self) -> list[Registration]:
-        """The clients that took part last."""
-        deployment = self.server.experiment.deployment
-        return deployment.present if deployment else []
-
-    def attached(self, grid: Grid) -> Grid:
-        """Return the Grid, with the run spec added to each message."""
-        return run_spec.attached(grid, {run_spec.RECORD: self.run_spec.record()})
+    def serve(self, address: str, certs: str | None, say: Callable[[str], None]) -> Run:
+        """Listen over gRPC, train with whoever is there, and say goodbye."""
+        settings, no_edges = self.settings, self._why_no_real_edges()
+        real_edges = self.saved.real_edges if self.saved else None
+        admission = Admission(self.spec.max_clients, settings.edges, no_edges, real_edges)
+        with listening(
+            address, certs, self.spec, admission, say, self.status, self.planned_edge
+        ) as nodes:
+            if not no_edges:
+                nodes.aggregate_at_edges(self.server.driver.strategy, settings.edge_rule)
+            run = self.train(nodes.grid, nodes, say, address, certs)
+            deployment = self.server.experiment.deployment
+            nodes.wait_before_shutdown(deployment.present if deployment else [])
+            return run
 
     def planned_edge(self, client_id: int) -> int:
         """Return the group of a client that has no edge of its own."""
@@ -114,5 +131,61 @@ class Cloud:
         """Wait for the clients, and run the rounds with those that are there in each."""
         limits, deadline = self.settings.client_limits, self.settings.deadline
         membership = Membership(nodes, limits, deadline, say, self.status, self.saved)
-        following = FollowMembership(self.server, membership, say, listen, certs)
+        deployment = Deployment([], nodes.real_edges, listen, certs, run_id=self.spec.run_id)
+        following = _FollowMembership(self.server, membership, deployment, say)
         return self._run(contextlib.nullcontext(grid), following)
+
+    def _why_no_real_edges(self) -> str | None:
+        if self.server.driver.plugin or self.server.driver.kind != "hierarchical":
+            return "with the cloud's strategy, clients dial the cloud itself"
+        if set(chosen_diagnostics(self.settings)) != {"none"}:
+            return "the cloud's diagnostics need clients' updates, which an edge keeps to itself"
+        return None
+
+
+class _FollowMembership(Callback):
+    """Hands each round's topology to the server. It comes before the callbacks that write files."""
+
+    def __init__(
+        self,
+        server: Server,
+        membership: Membership,
+        deployment: Deployment,
+        say: Callable[[str], None],
+    ) -> None:
+        self._server, self._membership, self._say = server, membership, say
+        self._deployment, self._why_too_few = deployment, server.driver.strategy.shortage
+
+    def on_run_start(self, run: Run) -> None:
+        self._folder, membership = run.path, self._membership
+        if self._server.needs_clients:
+            topology = membership.wait_for_start(self._why_too_few, run.path)
+        else:
+            topology = membership.nodes.topology(list(membership.present.values()))
+        self._server.follow(self._current_deployment(), topology)
+
+    def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
+        server, topology = self._server, self._membership.next_round(self._why_too_few)
+        if (deployment := self._current_deployment()) != server.experiment.deployment:
+            deployment.save(self._folder)
+        before, risk = server.driver.bound, server.driver.sampling_risk
+        server.follow(deployment, topology)
+        if server.driver.sampling_risk not in (risk, None):
+            self._say(str(server.driver.sampling_risk))
+        if (bound := server.driver.bound).statement != before.statement and bound.statement:
+            self._say(bound.statement)
+        for warning in sorted(set(bound.warnings) - set(before.warnings)):
+            self._say(f"Warning: {warning}")
+
+    def on_round_end(self, run: Run, metrics: Record) -> None:
+        tolerated = self._server.driver.bound.always
+        metrics["membership"] = self._membership.changes | {"tolerated": tolerated}
+
+    def _current_deployment(self) -> Deployment:
+        members, present = self._membership.members, self._membership.present
+        return dataclasses.replace(
+            self._deployment,
+            members=list(members.values()),
+            real_edges=self._membership.nodes.real_edges,
+            away=[number for number in members if number not in present],
+        )

@@ -1,81 +1,85 @@
-"""Discovery's messages: asking a node who it is, or an edge who is behind it."""
+"""Discovery's messages: asking a client who it is, or an edge which clients it has."""
 
-import json
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, Literal
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from fedflower.engines.grpc.identity import NUMBERS
+from fedflower.engines.grpc.protocol import words
 from fedflower.runs.deployment import Registration
 from fedflower.strategies import messaging
 
-RECORD, UNSTATED = "members", -1
-MARK, REVOKED = "fedflower-discovery", "revoked"
-# The states of a client that is connected, or was just now, and takes no part.
-SIDELINED = ("loading", "busy", "unfit", "revoked")
-MOST_SIDELINED, LONGEST_REASON = 200, 300
+RECORD, QUERY_KEY, REVOKED_KEY = "clients", "fedflower-discovery", "revoked"
+MOST_UNAVAILABLE = 200  # that one reply lists
+
+Id = Annotated[int, Field(ge=0, lt=NUMBERS)]
 
 
-class Sidelined(NamedTuple):
-    """A client that cannot take part just now, and why."""
+class Unavailable(BaseModel):
+    """A node that is connected, or was just now, and cannot take part."""
 
-    state: str
-    reason: str = ""
+    model_config = ConfigDict(frozen=True)
+
+    state: Literal["loading", "busy", "unfit", "revoked", "alone"]
+    reason: Annotated[str, AfterValidator(words)] = ""
 
 
-class Roll(NamedTuple):
-    """The clients that one parent has ready, and its others by id."""
+class ListedClient(BaseModel):
+    """A client that is ready, with its edge and its sample count where known."""
 
-    ready: list[Registration]
-    sidelined: Mapping[int, Sidelined] | None = None
+    id: Id | None
+    edge: Id | None = None
+    size: int | None = Field(None, ge=0, le=messaging.MAX_COUNT)
+
+
+class ClientList(BaseModel):
+    """The answer to discovery: a client lists itself, and an edge its clients and its limit."""
+
+    ready: list[ListedClient]
+    unavailable: dict[Id, Unavailable] = Field({}, max_length=MOST_UNAVAILABLE)
+    min_group: int = Field(1, ge=1, le=NUMBERS)
+
+    @classmethod
+    def of(cls, reply: Message) -> "ClientList | str":
+        """Return the list in a reply, or why there is none."""
+        if reply.has_error():
+            return messaging.reason_of(reply)
+        record = messaging.records_of(reply.content, ConfigRecord).get(RECORD, ConfigRecord())
+        try:
+            return cls.model_validate_json(str(record.get("json")))
+        except ValidationError:
+            return "it does not say who it is"
+
+    @property
+    def registrations(self) -> list[Registration]:
+        """The clients that are ready."""
+        return [Registration(each.id, each.edge, each.size) for each in self.ready]
+
+    def reply_to(self, question: Message) -> Message:
+        """Return the reply that carries this list."""
+        record = ConfigRecord({"json": self.model_dump_json()})
+        return Message(RecordDict({RECORD: record}), reply_to=question)
 
 
 def query(node_id: int, client_id: int | None = None, revoked: bytes = b"") -> Message:
     """Return the question. It tells a client its id, and an edge the revocation list."""
-    config = ConfigRecord({MARK: True} | ({} if client_id is None else {"party-id": client_id}))
-    config.update({REVOKED: revoked} if revoked else {})
+    config = ConfigRecord({QUERY_KEY: True})
+    if client_id is not None:
+        config["party-id"] = client_id
+    if revoked:
+        config[REVOKED_KEY] = revoked
     return Message(RecordDict({"config": config}), node_id, MessageType.QUERY)
 
 
 def is_query(message: Message) -> bool:
-    """Tell this question from one of an app's own queries."""
+    """Tell this question from an app's queries."""
     is_of_the_kind = message.metadata.message_type == MessageType.QUERY and message.has_content()
-    return is_of_the_kind and MARK in message.content.get("config", {})
+    return is_of_the_kind and QUERY_KEY in message.content.get("config", {})
 
 
-def registration_reply(
-    registrations: Iterable[Registration],
-    question: Message,
-    sidelined: Mapping[int, Sidelined] | None = None,
-) -> Message:
-    """Return the reply: the client itself, or an edge's clients."""
-    rows = [[UNSTATED if each is None else each for each in client] for client in registrations]
-    record = ConfigRecord({"rows": [number for row in rows for number in row]})
-    if sidelined is not None:
-        record["sidelined"] = json.dumps([[k, *x] for k, x in sidelined.items()][:MOST_SIDELINED])
-    return Message(RecordDict({RECORD: record}), reply_to=question)
-
-
-def roll_in(reply: Message) -> Roll | str:
-    """Return what a reply says, or why it says nothing."""
-    if reply.has_error():
-        return messaging.reason_of(reply)
-    record: Any = reply.content.config_records.get(RECORD, ConfigRecord())
-    rows = record.get("rows")
-    if not isinstance(rows, list) or len(rows) % 3 or not all(type(n) is int for n in rows):
-        return "it does not say who it is"
-    stated = [None if number < 0 else number for number in rows]
-    sizes = [size and min(size, messaging.MAX_COUNT) for size in stated[2::3]]
-    ready = list(map(Registration, stated[::3], stated[1::3], sizes))
-    try:
-        others = json.loads(record["sidelined"])[:MOST_SIDELINED]
-        return Roll(
-            ready,
-            {
-                int(k): Sidelined(x, str(why)[:LONGEST_REASON])
-                for k, x, why in others
-                if x in SIDELINED
-            },
-        )
-    except Exception:  # a client has none, and any shape of JSON may come
-        return Roll(ready)
+def registration_reply(registrations: Iterable[Registration], question: Message) -> Message:
+    """Return a client's reply, which says who it is."""
+    ready = [ListedClient(**each._asdict()) for each in registrations]
+    return ClientList(ready=ready).reply_to(question)

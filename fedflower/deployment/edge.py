@@ -1,16 +1,16 @@
 """``fedflower edge``: a parent to its clients, and a node to the cloud. It needs no torch."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flwr.app import Message, MessageType
+from flwr.app import ConfigRecord, Message
 
-from fedflower.client import run_spec
-from fedflower.config.settings import Tag
-from fedflower.deployment import discovery, edge_options, flower_app, relay
-from fedflower.deployment.discovery import Sidelined
-from fedflower.deployment.grpc_nodes import beyond_the_last, client_of, client_registrar, roll_of
+from fedflower.client.run_spec import NodeSpec, attached
+from fedflower.deployment import discovery, edge_options, relay
+from fedflower.deployment.discovery import ClientList, ListedClient, Unavailable
+from fedflower.deployment.grpc_nodes import beyond_the_last, client_of, client_registrar
 from fedflower.deployment.membership import SETTLE_SECONDS
 from fedflower.engines.grpc.certificates import Credentials
 from fedflower.engines.grpc.grid import GrpcGrid, listen
@@ -20,8 +20,7 @@ from fedflower.engines.grpc.node import Refusal, serve
 from fedflower.engines.grpc.protocol import SILENCE_SECONDS
 from fedflower.engines.grpc.revocation import Revocations
 from fedflower.errors import InputError
-from fedflower.server import aggregation
-from fedflower.strategies import tier
+from fedflower.strategies import messaging, tier
 
 
 def serve_edge(
@@ -29,7 +28,9 @@ def serve_edge(
     address: str | int,
     identity: Identity,
     credentials: Credentials | None,
+    *,
     rule: str | None,
+    min_group: int,
     say: Callable[[str], None],
     patience: float,
 ) -> None:
@@ -39,7 +40,7 @@ def serve_edge(
         address, identity, credentials, say=say, is_revoked=revocations.is_revoked
     ) as links:
         say(f"{identity} is listening on port {links.port}")
-        edge = _Edge(identity, links, revocations, rule, say)
+        edge = _Edge(identity, links, revocations, rule, min_group, say)
         with edge.registrar.watching():
             serve(
                 parents,
@@ -55,7 +56,7 @@ def serve_edge(
 
 
 class _Edge:
-    """Answers the cloud's messages. The cloud tells it the settings, and who counts at it."""
+    """Answers the cloud's messages, which bring the run's spec, the options and the members."""
 
     def __init__(
         self,
@@ -63,33 +64,51 @@ class _Edge:
         links: GrpcGrid,
         revocations: Revocations,
         rule: str | None,
+        min_group: int,
         say: Callable[[str], None],
     ) -> None:
         self._identity, self._links, self._revocations = identity, links, revocations
-        self._rule, self._say, self._relay = rule, say, relay.Relay()
+        self._rule, self._min_group, self._say = rule, min_group, say
         self.registrar, self.known = client_registrar(None), set[int]()
-        self._spec: object = None
-        self._is_in_the_run = False
-        self._is_private, self._told = False, set[tuple[int, str]]()
-        self._server = tier.EdgeServer((), tier.EdgeOptions())
+        self._spec: NodeSpec | None = None
+        self._relay, self._logged = relay.Relay(str(identity), min_group), set[tuple[int, str]]()
 
     def on_heartbeat(self, sent_at: float) -> None:
         """Draw clients only for as long as the cloud is known to be there."""
-        if self._is_in_the_run:
+        if self._spec is not None:
             self._links.announce_work(until=sent_at + SILENCE_SECONDS)
 
     def answer(self, message: Message) -> Message:
         """Return the reply to one of the cloud's messages."""
+        records = messaging.records_of(message.content, ConfigRecord)
         try:
-            self._follow_spec(message)
-            if described := message.content.config_records.get(edge_options.RECORD):
-                self._options = edge_options.rebuilt(str(described["json"]), self._rule)
+            spec = NodeSpec.of(message)
+            if spec != self._spec:
+                self._begin_run(spec)
+            if edge_options.RECORD in records:
+                del message.content[edge_options.RECORD]
+                self._options = self._reader.read(records[edge_options.RECORD])
         except InputError as error:
             raise Refusal(str(error)) from None
-        if relay.RECORD in message.content:
+        if relay.RECORD in records:
             return self._relay.answer(self._clients, message)
-        if message.metadata.message_type == MessageType.QUERY:
-            return self._roll_call(message)
+        if discovery.is_query(message):
+            if revoked := records["config"].get(discovery.REVOKED_KEY):
+                pem = revoked if isinstance(revoked, bytes) else b""
+                self._revocations.offer(pem, "from the cloud")
+            return self._list_clients(spec.max_clients).reply_to(message)
+        return self._run_round(message, spec)
+
+    def _begin_run(self, spec: NodeSpec) -> None:
+        """Forget the last run, or the settings that this run had before it was resumed."""
+        self._options, self._reader = tier.EdgeOptions(), edge_options.OptionsReader(self._rule)
+        self._server = tier.EdgeServer((), self._options)
+        self._clients = attached(self._links, lambda _: spec.records())
+        self._relay.abandon(self._links)
+        self.registrar.begin_anew(self._clients)
+        self._spec = spec
+
+    def _run_round(self, message: Message, spec: NodeSpec) -> Message:
         listed: Any = message.content.config_records["members"]
         sizes = (None if size < 0 else size for size in listed["sizes"])
         clients = (
@@ -97,62 +116,44 @@ class _Edge:
         )
         self._server.topology = tier.Topology(clients, is_live=True)
         self._server.options = dataclasses.replace(
-            self._options,
-            min_train_nodes=listed.get("sampled", 1),
-            buffers=listed.get("buffers", self._options.buffers),
+            self._options, min_train_nodes=listed["sampled"], buffers=listed["buffers"]
         )
         reply, report = self._server.answer(
-            self._clients, message, listed.get("timeout", self._deadline)
+            self._clients, message, listed.get("timeout", spec.deadline)
         )
         for warning in report.warnings():
             self._say(f"Warning: {warning}")
         return reply
 
-    def _follow_spec(self, message: Message) -> None:
-        """Begin anew if the message is of another run, or of one with other settings."""
-        app, text = flower_app.AppSpec.of(message), run_spec.text_of(message)
-        if self._spec is not None and self._spec == (app or text):
-            return
-        if app:
-            self._deadline, self._most, name = app.deadline, app.clients, flower_app.RECORD
-            self._is_private = False
-        else:
-            spec, name = run_spec.read(text), run_spec.RECORD
-            settings = spec.settings_for(Tag.EDGE, {"edge-rule": self._rule})
-            options = aggregation.tier_options(settings, spec.buffers) | aggregation.edge_options(
-                settings
-            )
-            self._options = tier.EdgeOptions(**options, limits=aggregation.LIMITS)
-            self._deadline, self._most = settings.deadline, settings.client_limits[1]
-            self._is_private = settings.is_private
-        self._spec, self._server = app or text, tier.EdgeServer((), tier.EdgeOptions())
-        self._clients = run_spec.attached(self._links, {name: message.content.config_records[name]})
-        self._relay.abandon(self._links)
-        self.registrar.begin_anew(self._clients)
-
-    def _roll_call(self, message: Message) -> Message:
-        if revoked := message.content.config_records["config"].get(discovery.REVOKED):
-            self._revocations.offer(
-                revoked if isinstance(revoked, bytes) else b"", "from the cloud"
-            )
-        gone = {
-            node.number: Sidelined("revoked", REVOKED) for node in self._links.dismiss_revoked()
+    def _list_clients(self, max_clients: int | None) -> ClientList:
+        """Dismiss the clients that have no place here, and ask the others for their sizes."""
+        unavailable = {
+            node.number: Unavailable(state="revoked", reason=REVOKED)
+            for node in self._links.dismiss_revoked()
         }
         for node in map(Identity.of_node, self._links.get_node_ids()):
-            if self._most and node.number >= self._most:
-                self._links.dismiss(node.node_id, reason := beyond_the_last(node, self._most))
-                gone[node.number] = Sidelined("unfit", reason)
-        self._is_in_the_run = True
-        ready, others = roll_of(self.registrar)
+            if max_clients and node.number >= max_clients:
+                reason = beyond_the_last(node, max_clients)
+                self._links.dismiss(node.node_id, reason)
+                unavailable[node.number] = Unavailable(state="unfit", reason=reason)
+        # With privacy, whether a client has missed a deadline depends on its data.
+        is_private = isinstance(self._options.edge_rule, tier.PrivateMean)
+        ready, others = self.registrar.list_clients(asks_again=True, busy_is_ready=is_private)
+        for node_id, client in others.items():
+            number = Identity.of_node(node_id).number
+            unavailable.setdefault(number, self._redacted(number, client) if is_private else client)
         self.known |= set(self._links.get_node_ids())
-        shown = {number: self._as_sent_up(number, each) for number, each in (others or {}).items()}
-        return discovery.registration_reply(ready, message, shown | gone)
+        return ClientList(
+            ready=[ListedClient(id=each.id, size=each.size) for each in ready.values()],
+            unavailable=dict(itertools.islice(unavailable.items(), discovery.MOST_UNAVAILABLE)),
+            min_group=self._min_group,
+        )
 
-    def _as_sent_up(self, number: int, sidelined: Sidelined) -> Sidelined:
-        """With privacy, keep a client's own reason here: it can name its files and classes."""
-        if not (self._is_private and sidelined.reason):
-            return sidelined
-        if (number, sidelined.reason) not in self._told:
-            self._told.add((number, sidelined.reason))
-            self._say(f"Warning: client-{number} cannot take part: {sidelined.reason}")
-        return sidelined._replace(reason="with privacy, only its edge's log says why")
+    def _redacted(self, number: int, client: Unavailable) -> Unavailable:
+        """Keep a client's reason in this edge's log: it can name its files and classes."""
+        if not client.reason:
+            return client
+        if (number, client.reason) not in self._logged:
+            self._logged.add((number, client.reason))
+            self._say(f"Warning: client-{number} cannot take part: {client.reason}")
+        return Unavailable(state=client.state, reason="with privacy, only its edge's log says why")

@@ -1,66 +1,85 @@
-"""An app's strategy, as the data from which a real edge rebuilds its own part of it.
+"""The cloud's strategy, as the data from which a real edge rebuilds its part of it.
 
-Only what ``fedflower.strategies`` exports is built from data. Any other rule is only named.
+Only built-in rules and compressors are built from data. Any other rule is only named, and the
+edge's operator must give it.
 """
 
 import dataclasses
-import functools
 import json
 from typing import Any
 
+from flwr.app import ConfigRecord
+
 from fedflower import strategies
+from fedflower.client.run_spec import USER_PREFIX, public_value
+from fedflower.core.import_paths import pinned
 from fedflower.errors import InputError, plain
 from fedflower.server.aggregation import build_rule
-from fedflower.strategies import rules, tier
+from fedflower.strategies import messaging, rules, tier
 
 RECORD = "fedflower-edge-options"
-PLAIN = (
+VALUES = (
     *("edge_rounds", "fraction_train", "edge_quorum", "too_few", "seed"),
     *("weighted_by_key", "arrayrecord_key", "configrecord_key"),
 )
-COMPRESSORS = ("client_compression", "edge_compression")
+COMPONENTS = ("client_compression", "edge_compression", "limits")
 BUILT_IN: dict[str, Any] = {
-    name: kind
-    for name in vars(strategies)["__all__"]
-    if dataclasses.is_dataclass(kind := getattr(strategies, name)) and not name.endswith("Strategy")
-}
+    kind.__name__: kind
+    for kind in (*map(vars(strategies).get, vars(strategies)["__all__"]), tier.PrivateMean)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    if not issubclass(kind, tier.EdgeOptions | strategies.GroupedStrategy)
+} | {"Limits": messaging.Limits}
 
 
-def described(options: tier.EdgeOptions) -> str:
-    """Return the options as JSON."""
-    values = {key: getattr(options, key) for key in PLAIN}
-    values |= {
-        key: each and _as_data(each) for key in COMPRESSORS for each in [getattr(options, key)]
-    }
+def record_of(options: tier.EdgeOptions, rule_setting: str | None = None) -> ConfigRecord:
+    """Return the options for a message. ``rule_setting`` is the ``edge-rule`` setting, if any."""
+    values = {key: getattr(options, key) for key in VALUES}
+    for key in COMPONENTS:
+        component = getattr(options, key)
+        values[key] = component and _as_data(component)
     values["edge_rule"] = [_as_data(step) for step in rules.filters.steps_of(options.edge_rule)]
-    return json.dumps(values, default=lambda number: number.item())  # NumPy's
+    values["rule_setting"] = rule_setting and public_value("edge-rule", rule_setting)
+    return ConfigRecord({"json": json.dumps(values, default=lambda scalar: scalar.item())})
 
 
-def rebuilt(text: str, own_rule: str | None) -> tier.EdgeOptions:
-    """Return the options that were described. ``own_rule`` is the operator's ``--edge-rule``."""
-    values = json.loads(text)
-    options = {key: values[key] for key in PLAIN}
-    options |= {key: values[key] and _built(*values[key]) for key in COMPRESSORS}
-    return tier.EdgeOptions(**options, edge_rule=_rule(json.dumps(values["edge_rule"]), own_rule))
+class OptionsReader:
+    """Reads one run's options at an edge. ``local_rule`` is its operator's ``--edge-rule``."""
 
+    def __init__(self, local_rule: str | None) -> None:
+        self._local_rule = local_rule
+        self._steps: object = None
+        self._rule: Any = None
 
-@functools.lru_cache(maxsize=1)  # a rule keeps its state for as long as it is the same object
-def _rule(text: str, own_rule: str | None) -> rules.traits.AnyRule:
-    steps = json.loads(text)
-    theirs = " + ".join(plain(name) for name, _ in steps)
-    if own_rule:
-        rule = build_rule("edge-rule", own_rule)
-        if [_name_of(step) for step in rules.filters.steps_of(rule)] != [name for name, _ in steps]:
-            raise InputError(f"edge-rule = {own_rule!r}, but the app's is {theirs}.")
-    if all(options is not None for _, options in steps):
-        *filters, last = built = [_built(*step) for step in steps]
-        return rules.filters.Chain(tuple(built)) if filters else last
-    if not own_rule:
-        raise InputError(
-            f"the app's edge_rule is its own ({theirs}), and a node loads no code because a "
-            "message names it. Give this edge that rule with --edge-rule FILE.py:NAME."
-        )
-    return rule
+    def read(self, record: ConfigRecord) -> tier.EdgeOptions:
+        """Return the options. The rule stays the same object, and so keeps its state."""
+        values = json.loads(str(record["json"]))
+        if values["edge_rule"] != self._steps:
+            self._rule = self._build_rule(values["edge_rule"], values["rule_setting"])
+            self._steps = values["edge_rule"]
+        options = {key: values[key] for key in VALUES}
+        options |= {key: values[key] and _built(**values[key]) for key in COMPONENTS}
+        return tier.EdgeOptions(**options, edge_rule=self._rule)
+
+    def _build_rule(self, steps: list[dict[str, Any]], setting: str | None) -> Any:
+        names, rule = [step["name"] for step in steps], None
+        wanted = plain(setting.removeprefix(USER_PREFIX) if setting else " + ".join(names))
+        if self._local_rule:
+            rule = build_rule("edge-rule", self._local_rule)
+            if setting:  # which has the options too
+                is_same = public_value("edge-rule", pinned(self._local_rule)) == setting
+            else:
+                is_same = list(map(_name_of, rules.filters.steps_of(rule))) == names
+            if not is_same:
+                raise InputError(f"edge-rule = {self._local_rule!r}, but the cloud's is {wanted}.")
+        if all(step["options"] is not None for step in steps):
+            *filters, last = built = [_built(**step) for step in steps]
+            return rules.filters.Chain(tuple(built)) if filters else last
+        if rule is None:
+            raise InputError(
+                f"the cloud's edge rule is not built in ({wanted}), and a node loads no code "
+                "because a message names it. Give this edge that rule with --edge-rule."
+            )
+        return rule
 
 
 def _name_of(step: object) -> str:
@@ -69,17 +88,15 @@ def _name_of(step: object) -> str:
     return str(function.__name__ if hasattr(function, "__code__") else type(step).__name__)
 
 
-def _as_data(step: Any) -> tuple[str, dict[str, Any] | None]:
-    if type(step) is not BUILT_IN.get(name := _name_of(step)):
-        return name, None
-    return name, {
-        each.name: getattr(step, each.name) for each in dataclasses.fields(step) if each.init
-    }
+def _as_data(component: Any) -> dict[str, Any]:
+    options = None
+    if type(component) in BUILT_IN.values():
+        fields = (field.name for field in dataclasses.fields(component) if field.init)
+        options = {name: getattr(component, name) for name in fields}
+    return {"name": _name_of(component), "options": options}
 
 
 def _built(name: str, options: dict[str, Any] | None) -> Any:
     if name not in BUILT_IN or options is None:
-        raise InputError(
-            f"the app uses {plain(name)}, which is not built into this edge's fedflower."
-        )
+        raise InputError(f"the cloud uses {plain(name)}, which is not built into this fedflower.")
     return BUILT_IN[name](**options)

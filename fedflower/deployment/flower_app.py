@@ -1,6 +1,5 @@
-"""Somebody's own Flower app: loading it at a node, and the spec that its messages carry."""
+"""A user's Flower app: loading it at a node, and reading its run config and node config."""
 
-import functools
 import re
 import sys
 import tomllib
@@ -9,50 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from flwr.app import ConfigRecord, Message
-from pydantic import BaseModel, ValidationError
-
 from fedflower.config.resolution import read_toml
 from fedflower.config.settings import Value
 from fedflower.core.files import absolute
 from fedflower.core.import_paths import is_plugin, pinned
 from fedflower.core.plugins import load
-from fedflower.engines.grpc.codec import ROOM
 from fedflower.engines.internals import flower_apps
-from fedflower.errors import InputError, choose_from, setting_error
+from fedflower.errors import choose_from, setting_error
 
 App = TypeVar("App")
 # A value is quoted, or else reaches to the next KEY=.
 PAIR = re.compile(r"""\s*([^\s=]+)\s*=\s*('[^']*'|"[^"]*"|.*?)(?=\s+[^\s=]+\s*=|\s*$)""")
-RECORD = ROOM  # an app's replies may be far larger than its messages
-
-
-class AppSpec(BaseModel):
-    """What the cloud of an app tells every node. ``run`` differs from one run to the next."""
-
-    run: str
-    name: str | None
-    run_config: dict[str, Value]
-    clients: int | None
-    deadline: float
-
-    def record(self) -> ConfigRecord:
-        """Return the spec as a message carries it."""
-        return ConfigRecord({"json": self.model_dump_json()})
-
-    @classmethod
-    def of(cls, message: Message) -> "AppSpec | None":
-        """Return a message's spec, if it is from the cloud of an app."""
-        record: Any = message.content.get(RECORD)
-        return None if record is None else _parsed(str(record.get("json")))
-
-
-@functools.lru_cache(maxsize=1)
-def _parsed(text: str) -> AppSpec:
-    try:
-        return AppSpec.model_validate_json(text)
-    except ValidationError:
-        raise InputError("the parent's app has a spec that this fedflower cannot read.") from None
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,33 @@
 """The cloud's nodes over gRPC: edges with their clients, or clients that dial the cloud itself."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
 
+from fedflower.client.run_spec import NodeSpec, attached
 from fedflower.core.periodic import repeated
-from fedflower.deployment import discovery
-from fedflower.deployment.discovery import Roll, Sidelined
-from fedflower.deployment.membership import SETTLE_SECONDS, Census
+from fedflower.deployment import discovery, edge_options
+from fedflower.deployment.discovery import ClientList, Unavailable
+from fedflower.deployment.membership import SETTLE_SECONDS, Presence
 from fedflower.deployment.registrar import Registrar
 from fedflower.engines.grpc.certificates import load_credentials, watching_expiry
 from fedflower.engines.grpc.grid import GrpcGrid, listen
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.listener import REVOKED
 from fedflower.engines.grpc.revocation import Revocations
+from fedflower.engines.internals.flower_messages import assume_identity
 from fedflower.runs.deployment import Registration
 from fedflower.runs.status import AWAY, IDLE, Status
-from fedflower.strategies import messaging, tier
+from fedflower.strategies import messaging, sampling, tier
 
 EDGE_SECONDS, REVOCATION_SECONDS = 15.0, 1.0
-OUTDATED = "its fedflower is too old to follow a changing membership; upgrade it"
+MIXED = Unavailable(
+    state="unfit", reason="some clients dial the cloud and some an edge; choose one"
+)
 
 
 @dataclass
@@ -57,55 +63,69 @@ def beyond_the_last(node: Identity, count: int) -> str:
 
 
 def client_registrar(grid: Grid | None) -> Registrar:
-    """Return a parent's registrar. Who a client is comes from its certificate, not its word."""
+    """Return a parent's registrar. A client's id comes from its certificate, not from its reply."""
     return Registrar(
         grid, lambda n: Identity.of_node(n).role == "client", lambda n: Identity.of_node(n).number
     )
 
 
-def roll_of(registrar: Registrar) -> Roll:
-    """Return the clients of a ``client_registrar``, with their sizes of this moment."""
-    ready, others = registrar.roll_call(asks_again=True)
-    return Roll(
-        [Registration(Identity.of_node(n).number, None, each.size) for n, each in ready.items()],
-        {Identity.of_node(node).number: each for node, each in others.items()},
-    )
+def client_of(number: int, edge: str, size: int | None) -> tier.Client:
+    """Return a deployed client as a topology lists it."""
+    client = Identity("client", number)
+    return tier.Client(number, client.node_id, str(client), edge, size)
 
 
 class GrpcNodes:
-    """``grid`` adds the run's spec to each message. ``planned`` gives a direct client its group."""
+    """The cloud's side of a deployment, for fedflower's run and for a user's app alike.
+
+    ``grid`` adds the run's spec to each message, and the edges' options to those for edges.
+    ``planned_edge`` gives a group to a client that dials the cloud.
+    """
 
     def __init__(
         self,
         links: GrpcGrid,
-        grid: Grid,
+        spec: NodeSpec,
         admission: Admission,
         revocations: Revocations,
         status: Status,
-        planned: Callable[[int], int | None],
+        planned_edge: Callable[[int], int | None],
     ) -> None:
-        self.links, self.grid, self._admission = links, grid, admission
-        self._revocations, self._status, self._planned = revocations, status, planned
-        self.registrar, self.real_edges = client_registrar(grid), bool(admission.real_edges)
-        self._revoked: dict[str, Sidelined] = {}
+        self.links, self.grid = links, attached(links, self._records_for)
+        self.spec, self._admission, self._revocations = spec, admission, revocations
+        self._status, self._planned_edge = status, planned_edge
+        self.registrar, self.real_edges = client_registrar(self.grid), bool(admission.real_edges)
+        self.min_groups: dict[str, int] = {}  # of each edge that is connected
+        self._revoked: dict[str, Unavailable] = {}
+        self._options: tier.EdgeOptions | None = None
+        self._rule_setting: str | None = None
 
-    def census(self) -> Census:
-        """Ask the clients that dial the cloud, and each edge."""
-        self.take_up_revocations()
-        rolls, others = self._edges_rolls()
-        own = roll_of(self.registrar)
-        direct = [client._replace(edge=self._planned(client.id)) for client in own.ready]
-        behind = [c._replace(edge=k) for k in rolls for c in rolls[k].ready if c.id is not None]
-        for roll in (own, *rolls.values()):
-            others |= {f"client-{k}": each for k, each in (roll.sidelined or {}).items()}
+    def aggregate_at_edges(
+        self, options: tier.EdgeOptions | None, rule_setting: str | None = None
+    ) -> None:
+        """Have real edges work by these options, or with ``None`` only relay."""
+        self._options, self._rule_setting = options, rule_setting
+
+    def list_clients(self) -> Presence:
+        """Ask each edge, and the clients that dial the cloud."""
+        self.dismiss_revoked()
+        behind, unavailable = self._ask_edges()
+        ready, others = self.registrar.list_clients(asks_again=True)
+        direct = [each._replace(edge=self._planned_edge(each.id)) for each in ready.values()]
+        unavailable |= {str(Identity.of_node(node)): each for node, each in others.items()}
         if self._admission.real_edges is None:
             self.real_edges = len(behind) >= max(1, len(direct))
-            astray = Sidelined("unfit", "some clients dial the cloud and some an edge; choose one")
-            others |= {f"client-{c.id}": astray for c in (direct if self.real_edges else behind)}
+            unavailable |= {
+                f"client-{c.id}": MIXED for c in (direct if self.real_edges else behind)
+            }
         revoked, self._revoked = self._revoked, {}
-        return Census(behind if self.real_edges else direct, others | revoked)
+        if not self.real_edges:
+            return Presence(direct, unavailable | revoked)
+        too_small = self._too_small_edges(behind)
+        unavailable |= {f"client-{c.id}": too_small[c.edge] for c in behind if c.edge in too_small}
+        return Presence([c for c in behind if c.edge not in too_small], unavailable | revoked)
 
-    def settle(self) -> None:
+    def on_start(self) -> None:
         """Keep to the kind of node that the run begins with."""
         self._admission.real_edges = self.real_edges
         self.links.announce_work()
@@ -122,54 +142,83 @@ class GrpcNodes:
             is_live=True,
         )
 
-    def take_up_revocations(self) -> None:
-        """Read the revocation list again, and cut off the cloud's own nodes that are on it."""
+    def dismiss_revoked(self) -> None:
+        """Read the revocation list again, and cut off the cloud's children that are on it."""
         self._revocations.read_file()
         for node in self.links.dismiss_revoked():
-            self._revoked[str(node)] = Sidelined("revoked", REVOKED)
+            self._revoked[str(node)] = Unavailable(state="revoked", reason=REVOKED)
 
-    def linger(self, present: list[Registration]) -> None:
+    def wait_before_shutdown(self, present: list[Registration]) -> None:
         """Give nodes that are dialling time to connect, so that they hear the goodbye."""
-        if self._admission.real_edges:
-            numbers = (
-                range(self._admission.edges) if self._admission.edges else (c.edge for c in present)
-            )
-            wanted = {Identity("edge", k).node_id for k in numbers}
+        if not self._admission.real_edges:
+            wanted = [Identity("client", client.id) for client in present]
+        elif self._admission.edges:
+            wanted = [Identity("edge", k) for k in range(self._admission.edges)]
         else:
-            wanted = {Identity("client", client.id).node_id for client in present}
-        tier.wait_for_nodes(self.links, wanted.issubset, SETTLE_SECONDS)
+            wanted = [Identity("edge", client.edge) for client in present]
+        node_ids = {node.node_id for node in wanted}
+        tier.wait_for_nodes(self.links, node_ids.issubset, SETTLE_SECONDS)
 
-    def _edges_rolls(self) -> tuple[dict[int, Roll], dict[str, Sidelined]]:
+    def _records_for(self, message: Message) -> dict[str, ConfigRecord]:
+        records = self.spec.records()
+        edge_ids = range(Identity("edge").node_id, Identity("client").node_id)
+        if self._options and message.metadata.dst_node_id in edge_ids:
+            records[edge_options.RECORD] = edge_options.record_of(self._options, self._rule_setting)
+        return records
+
+    def _ask_edges(self) -> tuple[list[Registration], dict[str, Unavailable]]:
         edges = [x for x in map(Identity.of_node, self.links.get_node_ids()) if x.role == "edge"]
         queries = [discovery.query(edge.node_id, None, self._revocations.pem) for edge in edges]
         replies = messaging.Exchange(self.grid, queries, window=len(edges), timeout=EDGE_SECONDS)
-        rolls, others = {}, {}
-        for edge, roll in zip(edges, map(discovery.roll_in, replies), strict=True):
-            if isinstance(roll, str) or roll.sidelined is None:
-                others[str(edge)] = Sidelined("unfit", roll if isinstance(roll, str) else OUTDATED)
-            else:
-                rolls[edge.number], self._status.node(str(edge)).state = roll, IDLE
+        ready: list[Registration] = []
+        unavailable, self.min_groups = {}, {}
+        for edge, listed in zip(edges, map(ClientList.of, replies), strict=True):
+            if isinstance(listed, str):
+                unavailable[str(edge)] = Unavailable(state="unfit", reason=listed)
+                continue
+            self._status.node(str(edge)).state = IDLE
+            self.min_groups[str(edge)] = listed.min_group
+            ready += [
+                c._replace(edge=edge.number) for c in listed.registrations if c.id is not None
+            ]
+            unavailable |= {f"client-{k}": each for k, each in listed.unavailable.items()}
         for name, node in self._status.nodes.items():
             if name.startswith("edge") and name not in map(str, edges) and node.state != "revoked":
                 node.state = AWAY
-        return rolls, others
+        return ready, unavailable
 
-
-def client_of(number: int, edge: str, size: int | None) -> tier.Client:
-    """Return a deployed client as a topology lists it."""
-    who = Identity("client", number)
-    return tier.Client(number, who.node_id, str(who), edge, size)
+    def _too_small_edges(self, clients: list[Registration]) -> dict[int, Unavailable]:
+        """Return the edges at which fewer clients would train than their ``--min-group``."""
+        if self._options is None:
+            return {}
+        options, pools, too_small = self._options, Counter(c.edge for c in clients), {}
+        sizes = sampling.sample_sizes(
+            list(pools.values()), options.fraction_train, options.min_train_nodes
+        )
+        for (edge, pool), sampled in zip(pools.items(), sizes, strict=True):
+            training, needed = (
+                min(pool, sampled * options.edge_rounds),
+                self.min_groups[f"edge-{edge}"],
+            )
+            if training < needed:
+                remedy = "Connect more clients to it" if pool < needed else "Sample more clients"
+                reason = (
+                    f"edge-{edge} has --min-group {needed}, and only {training} of its clients "
+                    f"would train. {remedy}, or start it with --min-group {training}"
+                )
+                too_small[edge] = Unavailable(state="alone", reason=reason)
+        return too_small
 
 
 @contextlib.contextmanager
 def listening(
     address: str,
     certs: str | None,
+    spec: NodeSpec,
     admission: Admission,
-    attach: Callable[[Grid], Grid],
     say: Callable[[str], None],
     status: Status,
-    planned: Callable[[int], int | None] = lambda _: None,
+    planned_edge: Callable[[int], int | None] = lambda _: None,
 ) -> Iterator[GrpcNodes]:
     """Be the cloud. Leaving the block says goodbye to the nodes, unless by an exception."""
     credentials = load_credentials(certs, "cloud") if certs else None
@@ -183,10 +232,11 @@ def listening(
         is_revoked=revocations.is_revoked,
     ) as links:
         say(f"Listening on port {links.port}, {'with mutual TLS' if certs else 'in plain text'}")
-        nodes = GrpcNodes(links, attach(links), admission, revocations, status, planned)
+        assume_identity(spec.run_id)
+        nodes = GrpcNodes(links, spec, admission, revocations, status, planned_edge)
 
         def check_revocations() -> float:
-            nodes.take_up_revocations()
+            nodes.dismiss_revoked()
             return REVOCATION_SECONDS
 
         with (

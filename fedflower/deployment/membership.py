@@ -1,11 +1,13 @@
 """Who takes part in each cloud round, as clients join, leave and move between edges."""
 
+import shlex
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fedflower.core.files import Record
-from fedflower.deployment.discovery import Sidelined
+from fedflower.deployment.discovery import Unavailable
 from fedflower.errors import RunError
 from fedflower.runs.deployment import Deployment, Registration
 from fedflower.runs.status import AWAY, IDLE, Status
@@ -21,14 +23,15 @@ CAUSES = {
     "busy": "still at earlier work",
 }
 
-Shortage = Callable[[tier.Topology], str | None]
+Clients = dict[int, Registration]
+WhyTooFew = Callable[[tier.Topology], str | None]
 
 
-class Census(NamedTuple):
-    """The clients that are ready, each as often as a parent claims it; and the others by name."""
+class Presence(NamedTuple):
+    """The clients that are ready, once for each parent that lists them; and other nodes by name."""
 
     ready: list[Registration]
-    sidelined: Mapping[str, Sidelined]
+    unavailable: Mapping[str, Unavailable]
 
 
 class Nodes(Protocol):
@@ -36,10 +39,10 @@ class Nodes(Protocol):
 
     real_edges: bool
 
-    def census(self) -> Census:
+    def list_clients(self) -> Presence:
         """Return who is there now."""
 
-    def settle(self) -> None:
+    def on_start(self) -> None:
         """Fix what was left open until the run began."""
 
     def topology(self, present: list[Registration]) -> tier.Topology:
@@ -47,7 +50,11 @@ class Nodes(Protocol):
 
 
 class Membership:
-    """Each client is at one edge for a whole cloud round, so it cannot count twice in one."""
+    """Each client is at one edge for a whole cloud round, so it cannot count twice in one.
+
+    ``members`` are all the clients that have ever joined, ``present`` those of the current
+    round, and ``changes`` says how those differ from the round before.
+    """
 
     def __init__(
         self,
@@ -62,56 +69,60 @@ class Membership:
         self._say, self._status, self._is_resumed = say, status, saved is not None
         self.members = {each.id: each for each in saved.members} if saved else {}
         self.present = {each.id: each for each in saved.present} if saved else {}
-        self._sidelined: Mapping[str, Sidelined] = {}
-        self._doubles, self._seen = set[int](), set[int]()
+        self.changes: Record = {}
+        self._unavailable: Mapping[str, Unavailable] = {}
+        self._claimed_twice, self._last_seen, self._has_started = set[int](), set[int](), False
 
-    def gather(self, shortage: Shortage) -> tier.Topology:
-        """Wait until the run can start or resume, and return its first topology."""
+    def wait_for_start(self, why_too_few: WhyTooFew, folder: Path) -> tier.Topology:
+        """Wait until the run in ``folder`` can start or resume, and return its first topology."""
+        self._say(f"Waiting for clients. To see them: fedflower status {shlex.quote(str(folder))}")
         expected = set(self.present if self._is_resumed else range(self._most or 0))
-        # Those who had left are not waited for again, but a site that is being added is.
+        # Clients that had left are not waited for again, but a site that is being added is.
         least = self._least - (len(self.members) - len(self.present))
         began = changed = time.monotonic()
         before: set[int] = set()
 
-        def lacking(found: dict[int, Registration]) -> str | None:
+        def why_not_ready(found: Clients) -> str | None:
             nonlocal before, changed
             now = time.monotonic()
-            before, changed = set(found), changed if before == set(found) else now
+            if set(found) != before:
+                before, changed = set(found), now
             has_waited = self._is_resumed and now - began > min(REJOIN_SECONDS, self._deadline / 2)
             is_complete = expected and expected <= before and len(found) >= least
             if is_complete or has_waited:
-                return self._too_few(found, shortage)
+                return self._why_too_few(found, why_too_few)
             if len(found) < least:
-                return self._absent(expected - before, len(found))
-            return self._too_few(found, shortage) or (
-                None if now - changed > SETTLE_SECONDS else ""
-            )
+                return self._who_is_missing(expected - before, len(found))
+            is_settled = now - changed > SETTLE_SECONDS
+            return self._why_too_few(found, why_too_few) or (None if is_settled else "")
 
-        found = self._wait(lacking)
-        self.nodes.settle()
-        self._take(found, quietly=not self._is_resumed)
-        return self.topology()
+        found = self._wait(why_not_ready)
+        self.nodes.on_start()
+        self._has_started = True
+        for reason in self._min_group_reasons():
+            self._say(f"Warning: {reason}")
+        return self._adopt(found, logs_changes=self._is_resumed)
 
-    def next_round(self, shortage: Shortage) -> Record:
-        """Find out who is there, waiting if no round could succeed. Return what has changed."""
-        return self._take(self._wait(lambda found: self._too_few(found, shortage)), quietly=False)
+    def next_round(self, why_too_few: WhyTooFew) -> tier.Topology:
+        """Return who is there for the next round. Wait for more if no round could succeed."""
+        return self._adopt(self._wait(lambda found: self._why_too_few(found, why_too_few)))
 
-    def look(self) -> None:
-        """Find out who is there, however few."""
-        self._take(self._found(), quietly=False)
+    def refresh(self) -> tier.Topology:
+        """Return who is there now, however few."""
+        return self._adopt(self._find_clients())
 
-    def topology(self) -> tier.Topology:
-        """Return the clients that are present."""
-        return self.nodes.topology(list(self.present.values()))
-
-    def _wait(
-        self, lacking: Callable[[dict[int, Registration]], str | None]
-    ) -> dict[int, Registration]:
-        """Return the clients, once nothing is lacking. An empty reason is not worth a word."""
+    def _wait(self, why_not_ready: Callable[[Clients], str | None]) -> Clients:
+        """Poll until ``why_not_ready`` returns None. An empty string waits without logging."""
         began = reminded = time.monotonic()
         state = self._status.state
-        while (reason := lacking(found := self._found())) is not None:
-            now = time.monotonic()
+        while True:
+            found = self._find_clients()
+            reason, now = why_not_ready(found), time.monotonic()
+            if reason is None:
+                self._status.state, self._status.detail = state, None
+                return found
+            if reason:
+                reason = ". ".join([reason, *self._min_group_reasons()])
             self._status.state, self._status.detail = "waiting", reason or None
             if reason and now - began > self._deadline:
                 raise RunError(f"After deadline = {self._deadline:g} s, {reason}.")
@@ -119,17 +130,16 @@ class Membership:
                 reminded = now
                 self._say(f"Waiting: {reason}")
             time.sleep(POLL_SECONDS)
-        self._status.state, self._status.detail = state, None
-        return found
 
-    def _found(self) -> dict[int, Registration]:
+    def _find_clients(self) -> Clients:
         """Return the clients in the order of their ids. One that two edges claim does not move."""
-        ready, sidelined = self.nodes.census()
-        if self.nodes.real_edges and self._seen - {client.id for client in ready}:
+        ready, unavailable = self.nodes.list_clients()
+        if self.nodes.real_edges and self._last_seen - {client.id for client in ready}:
             time.sleep(MOVE_SECONDS)  # one that has just gone may be on its way to another edge
-            ready, later = self.nodes.census()
-            sidelined = {**{n: x for n, x in sidelined.items() if x.reason}, **later}
-        self._seen = {client.id for client in ready}
+            ready, later = self.nodes.list_clients()
+            gone = {n: x for n, x in unavailable.items() if x.state in ("unfit", "revoked")}
+            unavailable = {**gone, **later}
+        self._last_seen = {client.id for client in ready}
         claims: dict[int, list[Registration]] = {}
         for client in sorted(ready, key=lambda each: (each.id, each.edge or 0)):
             if self._most is None or client.id < self._most:
@@ -138,66 +148,77 @@ class Membership:
         for number, each in claims.items():
             last = self.present.get(number)
             found[number] = next((c for c in each if last and c.edge == last.edge), each[0])
-            if each[1:] and number not in self._doubles:
+            if len(each) > 1 and number not in self._claimed_twice:
                 edges = " and ".join(f"edge-{client.edge}" for client in each)
                 self._say(f"client-{number} is at {edges}; it counts at edge-{found[number].edge}")
-        self._doubles = {number for number, each in claims.items() if each[1:]}
-        self._show(found, sidelined)
+        self._claimed_twice = {number for number, each in claims.items() if len(each) > 1}
+        self._update_status(found, unavailable)
         return found
 
-    def _show(self, found: dict[int, Registration], sidelined: Mapping[str, Sidelined]) -> None:
+    def _update_status(self, found: Clients, unavailable: Mapping[str, Unavailable]) -> None:
         status, ready = self._status, {f"client-{k}": client for k, client in found.items()}
         for name, node in status.nodes.items():
             if name.startswith("client") and name not in ready and node.state != "revoked":
                 node.state = AWAY
-        for name, (state, reason) in sidelined.items():
-            if name not in ready:
-                status.node(name).state = state
-                if reason and self._sidelined.get(name) != (state, reason):
-                    status.failed(name, status.round, reason)
-                    self._say(f"{name} cannot take part: {reason}")
+        for name, why in unavailable.items():
+            if name in ready:
+                continue
+            status.node(name).state = why.state
+            is_news = why.reason and self._unavailable.get(name) != why
+            # While nodes are starting, each edge's first client is alone for a moment.
+            if is_news and (self._has_started or why.state != "alone"):
+                status.failed(name, status.round, why.reason)
+                self._say(f"Warning: {name} cannot take part: {why.reason}")
         for name, client in ready.items():
             node = status.node(name)
             node.state, node.edge = IDLE, None if client.edge is None else f"edge-{client.edge}"
-        self._sidelined = sidelined
+        self._unavailable = unavailable
 
-    def _take(self, found: dict[int, Registration], *, quietly: bool) -> Record:
-        changes: Record = {"clients": len(found), "joined": [], "left": [], "moved": []}
+    def _adopt(self, found: Clients, *, logs_changes: bool = True) -> tier.Topology:
+        self.changes = {"clients": len(found), "joined": [], "left": [], "moved": []}
         for number in sorted(self.present.keys() | found.keys()):
             old, new, name = self.present.get(number), found.get(number), f"client-{number}"
-            at = f" at edge-{new.edge}" if new and self.nodes.real_edges else ""
             if new is None:
-                state = self._sidelined.get(name, Sidelined(AWAY)).state
-                kind, text = "left", f"has left the run ({state})"
+                self.changes["left"].append(name)
+                event = f"has left the run ({self._state_of(name)})"
             elif old is None:
-                kind, text = "joined", f"{'is back' if number in self.members else 'joins'}{at}"
+                self.changes["joined"].append(name)
+                event = "is back" if number in self.members else "joins"
+                event += f" at edge-{new.edge}" if self.nodes.real_edges else ""
             elif old.edge != new.edge and self.nodes.real_edges:
-                kind, text = "moved", f"has moved from edge-{old.edge} to edge-{new.edge}"
+                self.changes["moved"].append(name)
+                event = f"has moved from edge-{old.edge} to edge-{new.edge}"
+            elif old.size != new.size:
+                event = f"now has {new.size or 0:,} images"
             else:
-                kind, text = "", f"now has {new.size or 0:,} images" * (old.size != new.size)
-            changes.get(kind, []).append(name)
-            if text and not quietly:
-                self._say(f"{name} {text}")
+                continue
+            if logs_changes:
+                self._say(f"{name} {event}")
         self.present, self.members = found, dict(sorted((self.members | found).items()))
-        return changes
+        return self.nodes.topology(list(found.values()))
 
-    def _too_few(self, found: dict[int, Registration], shortage: Shortage) -> str | None:
+    def _state_of(self, name: str) -> str:
+        return self._unavailable[name].state if name in self._unavailable else AWAY
+
+    def _min_group_reasons(self) -> list[str]:
+        return sorted({x.reason for x in self._unavailable.values() if x.state == "alone"})
+
+    def _why_too_few(self, found: Clients, why_too_few: WhyTooFew) -> str | None:
         if not found:
             return "no client is ready"
-        why = shortage(self.nodes.topology(list(found.values())))
-        return (
-            why and f"the {len(found)} client(s) that are ready are too few for {why.rstrip('.')}"
-        )
+        if why := why_too_few(self.nodes.topology(list(found.values()))):
+            return f"the {len(found)} client(s) that are ready are too few for {why.rstrip('.')}"
+        return None
 
-    def _absent(self, ids: set[int], present: int) -> str:
-        """Say who is missing at the start, and why."""
+    def _who_is_missing(self, ids: set[int], present: int) -> str:
         by_cause: dict[str, list[str]] = {}
-        for name in (f"client-{k}" for k in sorted(ids)):
-            state = self._sidelined[name].state if name in self._sidelined else AWAY
-            by_cause.setdefault(CAUSES.get(state, "cannot take part"), []).append(name)
+        expected = [f"client-{k}" for k in sorted(ids)]
+        for name in dict.fromkeys([*expected, *self._unavailable]) or ["others"]:
+            cause = CAUSES.get(self._state_of(name), "cannot take part")
+            by_cause.setdefault(cause, []).append(name)
         parts = [f"{present} of {self._least} clients are ready"]
         for cause, names in by_cause.items():
-            more = f" and {len(names) - NAMES_SHOWN:,} more" if names[NAMES_SHOWN:] else ""
+            more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
             parts.append(f"{', '.join(names[:NAMES_SHOWN])}{more} {cause}")
         advice = f". Set min-clients = {present} to begin without the others" if present else ""
         return "; ".join(parts) + advice

@@ -1,4 +1,4 @@
-"""One parent's clients: who has answered the question of discovery, and with which size.
+"""One parent's registered clients, and their sample counts.
 
 Nobody is waited for, beyond a moment. A newcomer may take minutes to load its images.
 """
@@ -12,11 +12,12 @@ from flwr.serverapp import Grid
 
 from fedflower.core.periodic import repeated
 from fedflower.deployment import discovery
-from fedflower.deployment.discovery import Sidelined
+from fedflower.deployment.discovery import ClientList, Unavailable
 from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE
 from fedflower.runs.deployment import Registration
 
 GRACE_SECONDS, POLL_SECONDS, WATCH_SECONDS, RETRY_SECONDS = 2.0, 0.002, 0.1, 30.0
+LOADING, BUSY = Unavailable(state="loading"), Unavailable(state="busy")
 
 
 class Registrar:
@@ -38,9 +39,9 @@ class Registrar:
         self._present: set[int] = set()
         self._lock = threading.RLock()
 
-    def roll_call(
-        self, *, asks_again: bool
-    ) -> tuple[dict[int, Registration], dict[int, Sidelined]]:
+    def list_clients(
+        self, *, asks_again: bool, busy_is_ready: bool = False
+    ) -> tuple[dict[int, Registration], dict[int, Unavailable]]:
         """Return the nodes that can take a message, and the others.
 
         With ``asks_again``, each states its size anew. A slow one keeps its last.
@@ -50,15 +51,15 @@ class Registrar:
             while asks_again and self._is_waiting():
                 time.sleep(POLL_SECONDS)
                 self._collect()
-            ready = {node: each for node, each in self._known.items() if self._is_available(node)}
-            others = dict.fromkeys(self._open.keys() - self._known.keys(), Sidelined("loading"))
-            others |= dict.fromkeys(self._known.keys() - ready.keys(), Sidelined("busy"))
-            return ready, others | {
-                n: Sidelined("unfit", why) for n, (why, _) in self._unfit.items()
-            }
+            busy = set() if busy_is_ready else {n for n in self._known if not self._is_available(n)}
+            others = dict.fromkeys(self._open.keys() - self._known.keys(), LOADING)
+            others |= dict.fromkeys(busy, BUSY)
+            for node, (reason, _) in self._unfit.items():
+                others[node] = Unavailable(state="unfit", reason=reason)
+            return {node: each for node, each in self._known.items() if node not in busy}, others
 
     def begin_anew(self, grid: Grid) -> None:
-        """Forget every answer, as the run or its spec is another."""
+        """Forget every answer, because the run or its spec has changed."""
         with self._lock:
             self.grid = grid
             self._known.clear()
@@ -104,14 +105,15 @@ class Registrar:
     def _collect(self) -> None:
         asked = {message_id: node for node, (message_id, _) in self._open.items()}
         for reply in self.grid.pull_messages(list(asked)) if self.grid and asked else ():
-            node, roll = asked[reply.metadata.reply_to_message_id], discovery.roll_in(reply)
+            node, listed = asked[reply.metadata.reply_to_message_id], ClientList.of(reply)
             del self._open[node]
             self._known.pop(node, None)
             self._unfit.pop(node, None)
-            if not isinstance(roll, str) and len(roll.ready) == 1:
-                self._known[node] = roll.ready[0]
+            if isinstance(listed, ClientList) and len(listed.ready) == 1:
+                [client], certified = listed.registrations, self._id_of(node)
+                self._known[node] = client if certified is None else client._replace(id=certified)
             elif not (reply.has_error() and reply.error.code == NODE_UNAVAILABLE):
-                why = roll if isinstance(roll, str) else "it does not say who it is"
+                why = listed if isinstance(listed, str) else "it does not say who it is"
                 self._unfit[node] = why, time.monotonic()
 
     def _drop(self, message_id: str) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from flwr.serverapp import Grid
 
+from fedflower.client.run_spec import attached
 from fedflower.deployment.cloud import Cloud
-from fedflower.deployment.discovery import Sidelined
-from fedflower.deployment.membership import Census
+from fedflower.deployment.discovery import Unavailable
+from fedflower.deployment.membership import Presence
 from fedflower.deployment.registrar import Registrar
 from fedflower.errors import InputError
 from fedflower.runs.deployment import Registration
@@ -17,8 +18,8 @@ from fedflower.strategies import tier
 
 def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Run:
     """Ask each SuperNode for its id, its edge and its size, and train with those that are there."""
-    informed = cloud.attached(grid)
-    return cloud.train(informed, _SuperNodes(cloud, informed), say)
+    grid = attached(grid, lambda _: cloud.spec.records())
+    return cloud.train(grid, _SuperNodes(cloud, grid), say)
 
 
 class _SuperNodes:
@@ -31,13 +32,13 @@ class _SuperNodes:
         self._ids: dict[int, int] = {}  # by node
         self._has_begun = False
 
-    def census(self) -> Census:
-        heard, others = self._registrar.roll_call(asks_again=False)
+    def list_clients(self) -> Presence:
+        heard, others = self._registrar.list_clients(asks_again=False)
         self._ids = {n: k for n, k in self._ids.items() if n in heard and self._has_begun}
         # Those that state an id go first, and the rest take the free ones in order.
         for node in sorted(heard.keys() - self._ids.keys(), key=lambda n: (heard[n].id is None, n)):
             if reason := self._place(node, heard[node]):
-                others[node] = Sidelined("unfit", reason)
+                others[node] = Unavailable(state="unfit", reason=reason)
         unfit = [
             f"SuperNode {n} cannot take part: {x.reason}" for n, x in others.items() if x.reason
         ]
@@ -45,9 +46,9 @@ class _SuperNodes:
         if not self._has_begun and 0 < absent <= len(unfit) == len(others):  # nobody else is due
             raise InputError(unfit[0])
         ready = [self._completed(number, heard[node]) for node, number in self._ids.items()]
-        return Census(ready, {f"SuperNode {node}": each for node, each in others.items()})
+        return Presence(ready, {f"SuperNode {node}": each for node, each in others.items()})
 
-    def settle(self) -> None:
+    def on_start(self) -> None:
         self._has_begun = True
 
     def topology(self, present: list[Registration]) -> tier.Topology:
@@ -69,9 +70,8 @@ class _SuperNodes:
             return f"SuperNodes {holders[number]} and {node} both have partition-id={number}."
         if number >= settings.client_limits[1]:
             return "its id is not one of this run's"
-        if (
-            client.edge or 0
-        ) >= settings.edges and self._cloud.server.driver.kind == "hierarchical":
+        has_edges = self._cloud.server.driver.kind == "hierarchical"
+        if has_edges and (client.edge or 0) >= settings.edges:
             return f"its edge is {client.edge}, and the run has edges = {settings.edges}"
         self._ids[node] = number
         return None

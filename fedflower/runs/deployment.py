@@ -28,6 +28,7 @@ class Deployment:
     """``listen`` is ``None`` on a SuperLink, and ``certs`` is ``None`` for plain text.
 
     ``members`` are all the clients that have ever joined, as last seen. Those ``away`` have left.
+    Clients keep their state for as long as ``run_id`` stays the same.
     """
 
     members: list[Registration]
@@ -35,6 +36,7 @@ class Deployment:
     listen: str | None = None
     certs: str | None = None
     away: list[int] = field(default_factory=list)
+    run_id: int = 1
 
     @property
     def present(self) -> list[Registration]:

@@ -14,7 +14,6 @@ from fedflower.config.settings import FIELDS, Settings, Tag, tagged
 from fedflower.deployment.client_host import ClientHost
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.server.aggregation import edge_options, tier_options
 from strategies.messaging import to_record
 from tests.deployment.test_runs import photos
 from tests.deployment.threads import LIGHT
@@ -47,7 +46,7 @@ def test_a_deployed_client_reads_no_setting_that_stays_at_the_cloud(own_files, r
     host = ClientHost(Identity("client", 0), client_app.app, config)
     content = {
         "arrays": to_record(cloud.server.trainer.weights()),
-        "brief": cloud.run_spec.record(),
+        **cloud.spec.records(),
     }
     content["config"] = ConfigRecord({"gradient-in-edge-round": 1})
     deployed._loaders.clear()
@@ -55,23 +54,14 @@ def test_a_deployed_client_reads_no_setting_that_stays_at_the_cloud(own_files, r
     for kind in ("query", "train", "evaluate"):
         assert host.answer(Message(RecordDict(content), 2, kind)).has_content()
     used = set(tagged(Tag.CLIENT if own_files else Tag.CLIENT | Tag.PARTITION))
-    received = used & cloud.run_spec.settings.keys()
+    received = used & cloud.spec.training.settings.keys()
     assert {"lr", "local-steps", "seed"} <= read
     # A simulation's settings are refused in a deployment, so their defaults are the cloud's too.
     # Nor does a client need init: the messages bring its weights, and the spec its preprocessing.
     assert read - received - set(tagged(Tag.NODE | Tag.SIMULATION)) == {"init"}
 
 
-def test_a_deployed_edge_reads_no_setting_that_stays_at_the_cloud(read):
-    settings = resolve({})
-    read.clear()
-    assert tier_options(settings, ()) | edge_options(settings)
-    assert {"edge-rule", "too-few"} <= read <= set(tagged(Tag.EDGE))
-
-
 def test_no_path_of_the_clouds_is_sent():
-    given = {"data_dir": "data", "out": "run", "callbacks": "tensorboard"}
-    sent = launch.cloud(resolve(LIGHT | given), None, Terminal(quiet=True)).run_spec.record()[
-        "json"
-    ]
+    settings = resolve(LIGHT | {"data_dir": "data", "out": "run", "callbacks": "tensorboard"})
+    sent = launch.cloud(settings, None, Terminal(quiet=True)).spec.model_dump_json()
     assert str(Path.cwd()) not in sent

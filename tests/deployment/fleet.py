@@ -29,7 +29,7 @@ class Fleet:
     def cloud(self, flags):
         self.start("cloud", f"cloud --listen {self.port} --out a {flags}")
 
-    def edge(self, k, flags=""):
+    def edge(self, k, flags="--min-group 1"):
         self.start(f"edge-{k}", f"edge --parent {self.port} --listen {self.ports[k]} {flags}")
 
     def client(self, k, edges, flags=""):

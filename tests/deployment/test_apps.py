@@ -17,10 +17,11 @@ from fedflower.cli.main import main
 from fedflower.config.resolution import resolve
 from fedflower.deployment import edge_options
 from fedflower.deployment.app_cloud import serve_app
+from fedflower.deployment.app_grid import AppGrid
 from fedflower.deployment.flower_app import FlowerApp, node_config_of
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.runs.overview import overview
-from fedflower.server.aggregation import build_rule
+from fedflower.server.aggregation import FILTERS, RULES, build_rule
 from fedflower.strategies import Clip, HierarchicalStrategy, Krum, Sparsify
 from tests.deployment import threads
 from tests.deployment.fleet import Fleet
@@ -93,9 +94,9 @@ def app():
     sys.modules.pop("own_app", None)
 
 
-def hosted(app, strategy, behind=(0, 0, 1, 1), rule=None):
+def hosted(app, strategy, behind=(0, 0, 1, 1), rule=None, min_group=1):
     port, ports, said = free_port(), {edge: free_port() for edge in set(behind) - {None}}, []
-    nodes = [threads.edge(edge, port, ports[edge], rule) for edge in ports]
+    nodes = [threads.edge(edge, port, ports[edge], rule, min_group) for edge in ports]
     nodes += [threads.client(k, ports.get(e, port), "mine") for k, e in enumerate(behind)]
     config = [f'strategy="{strategy}"', "out='real.json'"]
     settings = resolve({"clients": len(behind), "deadline": 30})
@@ -198,6 +199,63 @@ def test_a_client_that_hangs_costs_an_app_only_its_own_updates(app):
     )
 
 
+@pytest.mark.parametrize("strategy", ["FedAvg()", "Counting(2, 2)", "GroupedStrategy(2)"])
+def test_by_default_an_edge_relays_no_update_and_the_cloud_says_so_at_once(app, strategy):
+    cloud, _, _ = hosted(app, strategy, min_group=2)
+    with pytest.raises(InputError, match="Start each edge with --min-group 1"):
+        cloud.result(60)
+
+
+CONVENTIONS = """
+import time
+@client.query("about")
+def about(message, context):
+    time.sleep(message.content["config"]["nap"])
+    m = message.metadata
+    said = {"runs": [str(context.run_id), str(m.run_id)], "ttl": m.ttl, "group": m.group_id, "at": m.created_at}
+    large = {"bytes": bytes(30 * 2**20), "text": "x" * 30 * 2**20}
+    return Message(RecordDict({"said": ConfigRecord(said), "large": ConfigRecord(large)}), reply_to=message)
+
+server = ServerApp()
+
+@server.main()
+def _(grid, context):
+    [node] = grid.get_node_ids()
+    def message(kind, ttl, nap=0):
+        return Message(RecordDict({"config": ConfigRecord({"nap": nap})}), node, kind, ttl=ttl, group_id="g")
+    [reply] = grid.send_and_receive([sent := message("query.about", 77)])
+    assert dict(reply.content["said"]) == {"runs": [str(context.run_id)] * 2, "ttl": 77, "group": "g", "at": sent.metadata.created_at}
+    assert [len(each) for each in reply.content["large"].values()] == [30 * 2**20] * 2
+    assert grid.run.run_id == context.run_id
+    [late] = grid.send_and_receive([message("query.about", 0.3, nap=1.5)])
+    json.dump([context.run_id, late.error.code], open("real.json", "w"))
+"""
+
+
+def test_an_app_sees_flowers_run_id_ttl_and_large_records_with_and_without_an_edge(app):
+    Path("mine/own_app.py").write_text(APP + CONVENTIONS)
+    seen = []
+    for behind in ([0], [None]):
+        cloud, nodes, _ = hosted(app, "", behind, min_group=2)
+        cloud.result(60)
+        assert not any(node.result(30) for node in nodes)
+        seen.append(json.loads(Path("real.json").read_text()))
+    (first, code), (second, same_code) = seen
+    assert first != second
+    assert code == same_code == 3  # Flower's, for a message that has expired
+
+
+def test_an_edge_refuses_to_relay_training_whatever_the_cloud_checks(app, monkeypatch):
+    monkeypatch.setattr(AppGrid, "_require_relaying_edges", lambda *_: None)
+    Path("mine/own_app.py").write_text(
+        APP
+        + TROUBLE.replace("    result = ", "    # ").replace("    counts = ", "    counts = 0 # ")
+    )
+    cloud, _, _ = hosted(app, "", min_group=2)
+    cloud.result(60)
+    assert json.loads(Path("real.json").read_text()) == [0, [True] * 4]
+
+
 def test_clients_may_dial_the_cloud_of_an_app(app, capsys):
     cloud, nodes, _ = hosted(app, "HierarchicalStrategy(2)", behind=[None] * 4)
     main(["status", str(cloud.result(60))])
@@ -205,30 +263,35 @@ def test_clients_may_dial_the_cloud_of_an_app(app, capsys):
     assert "Completed, round 2" in capsys.readouterr().out
 
 
+def rebuilt(strategy, local_rule=None, setting=None):
+    return edge_options.OptionsReader(local_rule).read(edge_options.record_of(strategy, setting))
+
+
 def test_an_edge_builds_only_our_rules_from_data():
     strategy = HierarchicalStrategy(
         edge_rule=Clip() + Krum(f=np.int64(1)), client_compression=Sparsify()
     )
-    rebuilt = edge_options.rebuilt(text := edge_options.described(strategy), None)
-    assert (rebuilt.edge_rule, rebuilt.client_compression) == (Clip() + Krum(f=1), Sparsify())
+    options = rebuilt(strategy)
+    assert (options.edge_rule, options.client_compression) == (Clip() + Krum(f=1), Sparsify())
+    record = edge_options.record_of(strategy)
     with pytest.raises(InputError, match="RoundError, which is not built into"):
-        edge_options.rebuilt(text.replace("Krum", "RoundError"), None)
-    flowers = edge_options.described(HierarchicalStrategy(edge_rule=FedAdam()))
-    with pytest.raises(InputError, match=r"its own \(FedAdam\).*--edge-rule"):
-        edge_options.rebuilt(flowers, None)
-    with pytest.raises(InputError, match="but the app's is FedAdam"):
-        edge_options.rebuilt(flowers, "median")
-    own = edge_options.rebuilt(flowers, "flwr.serverapp.strategy:FedAdam,eta=0.5")
-    assert own.edge_rule.eta == 0.5
+        edge_options.OptionsReader(None).read(
+            {"json": record["json"].replace("Krum", "RoundError")}
+        )
+    flowers, adam = HierarchicalStrategy(edge_rule=FedAdam()), "flwr.serverapp.strategy:FedAdam"
+    with pytest.raises(InputError, match=r"not built in \(FedAdam\).*--edge-rule"):
+        rebuilt(flowers)
+    with pytest.raises(InputError, match="but the cloud's is FedAdam"):
+        rebuilt(flowers, "median")
+    assert rebuilt(flowers, f"{adam},eta=0.5").edge_rule.eta == 0.5
+    with pytest.raises(InputError, match=r"but the cloud's is strategy:FedAdam,eta=0\.1"):
+        rebuilt(flowers, f"{adam},eta=0.5", f"{adam},eta=0.1")
 
 
-@pytest.mark.parametrize(
-    "spec", ["arc,fraction=0.2+bucketing,size=2+caf,f=1", "nnm,f=1+centred-clipping"]
-)
-def test_every_kind_of_rule_reaches_an_edge_as_data(spec):
-    rule = build_rule("edge-rule", spec)
-    text = edge_options.described(HierarchicalStrategy(edge_rule=rule))
-    assert repr(edge_options.rebuilt(text, None).edge_rule) == repr(rule)
+@pytest.mark.parametrize("name", RULES)
+def test_every_kind_of_rule_reaches_an_edge_as_data(name):
+    rule = build_rule("edge-rule", f"{name}+mean" if name in FILTERS.split(", ") else name)
+    assert repr(rebuilt(HierarchicalStrategy(edge_rule=rule)).edge_rule) == repr(rule)
 
 
 def test_the_run_config_is_read_as_flwr_run_reads_it(app):
@@ -288,7 +351,7 @@ def test_a_client_without_the_app_is_told_so(app):
     cloud = in_thread(serve_app, app, [], resolve({"deadline": 3}), str(port), None, print)
     with pytest.raises(InputError, match="runs the Flower app 'mine'"):
         threads.client(0, port).result(30)
-    assert "did not join" in str(cloud.exception(30))
+    assert "client-0 cannot take part" in str(cloud.exception(30))
 
 
 def test_hosting_an_app_imports_no_torch():

@@ -9,11 +9,11 @@ import pytest
 import fedflower
 from fedflower import RunError
 from fedflower.client.deployed import deployed_client
-from fedflower.client.run_spec import marked, text_of
+from fedflower.client.run_spec import public_value, training_spec_of
 from fedflower.data.files import images
 from fedflower.deployment import membership
-from fedflower.deployment.discovery import Sidelined
-from fedflower.deployment.membership import Census, Membership
+from fedflower.deployment.discovery import Unavailable
+from fedflower.deployment.membership import Membership, Presence
 from fedflower.runs.deployment import Registration
 from fedflower.runs.status import Status
 from fedflower.strategies import tier
@@ -57,6 +57,41 @@ def test_three_of_four_start_whichever_is_missing_and_else_the_advice_says_how()
     assert [node.result(30) for node in nodes] == [None] * 3
     took_part = {each["party"] for each in run.metrics[0]["participants"] if each["edge_round"]}
     assert (took_part, run.metrics[0]["dropped"]) == ({"client-0", "client-2", "client-3"}, [])
+
+
+@pytest.mark.parametrize(
+    ("behind", "settings", "remedy"),
+    [
+        ([0, 0, 1], {"fraction_train": 1}, "Connect more clients to it"),
+        ([0, 0, 0, 0, 1, 1], {"fraction_train": 0.5, "edge_rounds": 1}, "Sample more clients"),
+    ],
+)
+def test_no_run_begins_with_an_edge_that_could_send_nothing_up(behind, settings, remedy):
+    words = f"edge-1 has --min-group 2, .* {remedy}, or start it with --min-group 1"
+    with pytest.raises(RunError, match=words):
+        deployed(behind, [THEIRS] * len(behind), min_group=2, deadline=3, **settings)
+
+
+def test_a_lone_client_sits_out_where_the_run_may_begin_without_it(capsys):
+    run = deployed([0, 0, 1], [THEIRS] * 3, min_group=2, min_clients=2, fraction_train=1)
+    parties = {each["party"] for line in run.metrics for each in line["participants"]}
+    assert parties == {"client-0", "client-1", "edge-0"}
+    assert "edge-1 has --min-group 2" in capsys.readouterr().err
+
+
+def test_under_privacy_the_cloud_does_not_learn_who_missed_a_deadline():
+    port, below = free_port(), free_port()
+    nodes = [threads.edge(0, port, below), threads.client(0, below, **THEIRS)]
+    hanging, release = threads.hanging_client(1, below)
+    given = {"clients": 2, "edges": 1, "edge_rounds": 1, "fraction_train": 1, "deadline": 3}
+    privacy = "gaussian,clip=1,noise=0.01,delta=1e-5"
+    run = threads.cloud(port, **given, rounds=3, privacy=privacy).result(60)
+    release.set()
+    assert not any(node.result(30) for node in (*nodes, hanging))
+    assert "client-" not in json.dumps(run.metrics)
+    first, second = (Status.load(run.path).nodes[f"client-{k}"] for k in (0, 1))
+    assert first == second
+    assert json.loads((run.path / "deployment.json").read_text())["away"] == []
 
 
 def test_a_resume_may_add_a_site():
@@ -103,18 +138,18 @@ class Camera:
     ids=["an image", "the folder", "moved", "emptied", "wiped", "beside a bad file"],
 )
 def test_a_client_never_trains_on_a_deleted_image_even_within_a_round(change, size):
-    config, text = {"data": photos("a", **{"0": 0})}, text_of(told())
-    assert deployed_client(text, 0, config).size == 6
+    config, spec = {"data": photos("a", **{"0": 0})}, training_spec_of(told())
+    assert deployed_client(spec, 0, config).size == 6
     change()
     if size:
-        assert deployed_client(text, 0, config).size == size
+        assert deployed_client(spec, 0, config).size == size
         return
     for kind in ("train", "evaluate", "query"):
         with pytest.raises(RunError, match="cannot load the changed files"):
             answer(told(kind), **config)
     shutil.rmtree("a", ignore_errors=True)
     photos("a", 3, **{"0": 9})
-    assert deployed_client(text, 0, config).size == 3
+    assert deployed_client(spec, 0, config).size == 3
 
 
 def test_a_run_goes_on_without_a_client_whose_folder_is_deleted():
@@ -135,18 +170,23 @@ def test_the_cloud_tells_clients_that_are_absent_from_those_that_are_not_ready()
     class Nodes:
         real_edges = False
 
-        def census(self):
-            others = {"client-1": Sidelined("loading"), "client-2": Sidelined("unfit", "no labels")}
-            return Census([Registration(0, 0, 5)], others)
+        def list_clients(self):
+            others = {
+                "client-1": Unavailable(state="loading"),
+                "client-2": Unavailable(state="unfit"),
+            }
+            return Presence([Registration(0, 0, 5)], others)
 
     def reason(clients):
         with pytest.raises(RunError) as error:
-            Membership(Nodes(), (clients, clients), 0.1, print, Status()).gather(lambda _: None)
+            Membership(Nodes(), (clients, clients), 0.1, print, Status()).wait_for_start(
+                lambda _: None, Path()
+            )
         return str(error.value)
 
     assert reason(2) == (
-        "After deadline = 0.1 s, 1 of 2 clients are ready; client-1 still loading data. "
-        "Set min-clients = 1 to begin without the others."
+        "After deadline = 0.1 s, 1 of 2 clients are ready; client-1 still loading data; "
+        "client-2 cannot take part. Set min-clients = 1 to begin without the others."
     )
     assert "client-2 cannot take part; client-3 did not join (start them)" in reason(4)
 
@@ -214,16 +254,16 @@ def test_a_hosted_app_keeps_a_state_that_it_replaces_and_counts_its_epochs():
 
 
 def test_a_windows_cloud_names_a_plug_in_as_any_other_does():
-    assert marked("model", r"C:\Users\ann\mine.py:Net,width=4") == "own mine:Net,width=4"
-    assert marked("model", "/home/ann/mine.py:Net,width=4") == "own mine:Net,width=4"
+    assert public_value("model", r"C:\Users\ann\mine.py:Net,width=4") == "user's mine:Net,width=4"
+    assert public_value("model", "/home/ann/mine.py:Net,width=4") == "user's mine:Net,width=4"
 
 
 def test_an_edge_cannot_take_a_client_that_is_still_at_another():
     class Nodes:
         real_edges = True
 
-        def census(self):
-            return Census(self.ready, {})
+        def list_clients(self):
+            return Presence(self.ready, {})
 
         def topology(self, present):
             return tier.Topology(())

@@ -74,7 +74,10 @@ def nodes():
     settings = flags(clients=3, edge_rounds=1, rounds=4, model="logistic", method="supervised")
     made = Nodes(
         cloud=f"cloud --listen {top} --out a --keep-checkpoints 0 {' '.join(settings)}",
-        **{f"edge{k}": f"edge --parent {top} --listen {ports[k]} --edge-id {k}" for k in (0, 1)},
+        **{
+            f"edge{k}": f"edge --parent {top} --listen {ports[k]} --edge-id {k} --min-group 1"
+            for k in (0, 1)
+        },
         **{
             f"client{k}": f"client --parent {ports[k // 2]} --client-id {k} --app light:app"
             for k in range(3)

@@ -47,10 +47,10 @@ def told(message_type="query", change=dict, **settings):
     """Return the first message of a cloud with these settings."""
     cloud = launch.cloud(resolve(LIGHT | settings), None, Terminal(quiet=True))
     InProcessGrid(client_app.app, 0)
-    record = cloud.run_spec.model_copy(
-        update={"settings": change(cloud.run_spec.settings)}
-    ).record()
-    return Message(RecordDict({"config": ConfigRecord(), "brief": record}), 2, message_type)
+    training = cloud.spec.training
+    training = training.model_copy(update={"settings": change(training.settings)})
+    records = cloud.spec.model_copy(update={"training": training}).records()
+    return Message(RecordDict({"config": ConfigRecord(), **records}), 2, message_type)
 
 
 def answer(message, **config):
@@ -269,8 +269,8 @@ def test_settings_that_are_not_a_clients_business_are_ignored():
 def test_a_plugin_model_must_be_named_at_the_client_and_must_match():
     shutil.copy(ROOT / "tests/core/mine.py", ".")
     message = told(model="mine.py:Net")
-    assert str(Path.cwd()) not in message.content["brief"]["json"]
-    with pytest.raises(InputError, match=r"its own \(mine:Net\).* with --model"):
+    assert str(Path.cwd()) not in message.content[run_spec.RECORD]["json"]
+    with pytest.raises(InputError, match=r"not built in \(mine:Net\).* with --model"):
         answer(message)
     with pytest.raises(InputError, match="but the cloud's is mine:Net"):
         answer(message, model="cnn")
@@ -281,14 +281,14 @@ def test_a_plugin_model_must_be_named_at_the_client_and_must_match():
         answer(message, model="old/mine.py:Net")
 
 
-def test_other_classes_missing_labels_and_another_version_are_refused():
+def test_other_classes_missing_labels_and_a_damaged_spec_are_refused():
     with pytest.raises(InputError, match="has the class 'cat', and the cloud's are 0, 1, 2"):
         answer(told(), data=photos("a", cat=0))
     with pytest.raises(InputError, match="none of its images has a label"):
         answer(told(method="supervised"), data=photos("b", unlabeled=0))
     message = told()
-    message.content[run_spec.RECORD]["version"] = 4
-    with pytest.raises(InputError, match=r"speaks version 4 .* this node version 3"):
+    message.content[run_spec.RECORD]["json"] = "{}"
+    with pytest.raises(InputError, match="no settings that fedflower can read"):
         answer(message)
 
 

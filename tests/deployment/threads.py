@@ -25,10 +25,9 @@ def cloud(port, **settings):
     return in_thread(api.deploy, LIGHT | settings, None, str(port), None, quiet=True)
 
 
-def edge(number, parent, port, rule=None):
-    return in_thread(
-        serve_edge, [parent], port, Identity("edge", number), None, rule, print, PATIENCE
-    )
+def edge(number, parent, port, rule=None, min_group=1):
+    options = {"rule": rule, "min_group": min_group, "say": print, "patience": PATIENCE}
+    return in_thread(serve_edge, [parent], port, Identity("edge", number), None, **options)
 
 
 def client(number, parent, app=None, **config):
@@ -44,11 +43,11 @@ def client(number, parent, app=None, **config):
     )
 
 
-def deployed(behind, configs=None, rule=None, **settings):
+def deployed(behind, configs=None, rule=None, min_group=1, **settings):
     """Run with client k behind the edge ``behind[k]``, or at the cloud for ``None``."""
     port = free_port()
     ports = {number: free_port() for number in set(behind) - {None}}
-    nodes = [edge(number, port, ports[number], rule) for number in ports]
+    nodes = [edge(number, port, ports[number], rule, min_group) for number in ports]
     configs = configs or [{}] * len(behind)
     nodes += [client(k, ports.get(e, port), **configs[k]) for k, e in enumerate(behind)]
     run = cloud(port, clients=len(behind), **settings).result(120)

@@ -108,7 +108,6 @@ def test_a_deployed_client_takes_weights_from_its_operator_alone_and_they_must_a
 
 
 def test_lora_over_real_edges_gives_the_simulations_model(monkeypatch):
-    threads.remember_all_devices(monkeypatch)
     settings = {"model": "timm,name=test_vit,weights=none", "trainable": "lora", "image_size": 16}
     real = threads.deployed([0, 0, 1, 1], **settings)
     assert model_bytes(real.path) == model_bytes(tiny_run(**threads.LIGHT | settings).path)

@@ -42,7 +42,6 @@ def test_each_image_gets_its_own_draw_and_the_schedule_its_position():
 
 
 def test_deployed_clients_that_name_them_give_the_simulations_model(monkeypatch):
-    threads.remember_all_devices(monkeypatch)
     real = threads.deployed([None] * 4, [OWN] * 4, **OWN)
     assert model_bytes(real.path) == model_bytes(tiny_run(**threads.LIGHT | OWN).path)
 

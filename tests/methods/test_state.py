@@ -129,7 +129,6 @@ def test_flowers_engine_gives_the_same_bits(name):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_real_edges_give_the_same_bits_and_resume(name, monkeypatch):
-    threads.remember_all_devices(monkeypatch)
     settings = METHODS[name] | {"rounds": 3}
     own = [{"method": SCAFFOLD} if name == "scaffold" else {}] * 4
     hosts = {}  # the clients outlive the cloud, as they do when it crashes

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import fedflower
-from fedflower import InputError, Run, client_app, launch
-from fedflower.callbacks.terminal import Terminal
+from fedflower import InputError, Run, client_app
 from fedflower.config.privacy import Gaussian
 from fedflower.runs.report.pages import page_for
 from fedflower.server.privacy import epsilon_of
@@ -156,13 +155,8 @@ def test_a_wrapper_is_told_of_its_buffers_and_of_simulated_noise(capsys):
     assert "follows the seed" in warned
 
 
-def test_an_older_node_is_shut_out():
-    assert launch.cloud(PRIVATE, None, Terminal()).run_spec.record()["version"] == 3
-
-
 @pytest.mark.parametrize("behind", [[0, 0], [None, None]], ids=["real edge", "no real edge"])
-def test_two_deployments_with_one_seed_get_different_noise_and_see_no_client(behind, monkeypatch):
-    threads.remember_all_devices(monkeypatch)
+def test_two_deployments_with_one_seed_get_different_noise_and_see_no_client(behind):
     first, second = (threads.deployed(behind, **PRIVATE, edges=1, rounds=1) for _ in range(2))
     assert model_bytes(first.path) != model_bytes(second.path)
     assert first.summary["epsilon"] == epsilon(1)
@@ -174,21 +168,19 @@ def test_two_deployments_with_one_seed_get_different_noise_and_see_no_client(beh
     assert [member.size for member in members] == [None, None]
 
 
-def test_an_unfit_clients_file_names_stay_at_its_edge(monkeypatch, capsys):
-    threads.remember_all_devices(monkeypatch)
+def test_an_unfit_clients_file_names_stay_at_its_edge(capsys):
     port, below = free_port(), free_port()
     threads.edge(0, port, below)
     threads.client(0, below)
     threads.client(1, below, data="a-patients-name")
     run = threads.cloud(port, **PRIVATE, clients=2, min_clients=1, edges=1, rounds=30).result(120)
-    assert "client-1 cannot take part" in (log := capsys.readouterr().out)
+    assert "client-1 cannot take part" in (log := "".join(capsys.readouterr()))
     assert "a-patients-name" in log
     assert "only its edge's log says why" in (run.path / "status.json").read_text()
     assert not any("patients" in file.read_text() for file in run.path.glob("*.json*"))
 
 
-def test_two_deployments_with_one_seed_get_different_noise_from_a_wrapper(monkeypatch):
-    threads.remember_all_devices(monkeypatch)
+def test_two_deployments_with_one_seed_get_different_noise_from_a_wrapper():
     Path("dp.py").write_text(WRAPPER)
     given = PRIVATE | {"privacy": "none", "edge_rule": "dp.py:rule", "edges": 1, "rounds": 1}
     first, second = (threads.deployed([0, 0], rule="dp.py:rule", **given) for _ in range(2))

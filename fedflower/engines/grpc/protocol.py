@@ -9,7 +9,7 @@ for any longer, and any frame out of turn is a fault.
 from fedflower.errors import plain
 
 VERSION = "2"  # of the frames and of all that messages carry; both sides must have the same
-RUN_ID = 1  # one for all, since Flower keeps a single identity in a process that is node and Grid
+RUN_ID = 1  # of the messages that a node builds; a client takes the real one from the run's spec
 SERVICE, METHOD = "fedflower.Parent", "Join"
 PROBE = "Probe"  # a call that asks whether the parent is at work, without joining it
 VERSION_KEY, NAME_KEY = "fedflower-protocol", "fedflower-node"

@@ -10,7 +10,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from fedflower.strategies import internals
 
 SERVER_NODE_ID = 1
-UNKNOWN_ERROR, CLIENT_APP_RAISED, NODE_UNAVAILABLE = 0, 2, 5  # the codes of an error reply
+UNKNOWN_ERROR, CLIENT_APP_RAISED, MESSAGE_EXPIRED, NODE_UNAVAILABLE = 0, 2, 3, 5  # error codes
 
 
 def assume_identity(run_id: int) -> None:
@@ -21,6 +21,11 @@ def assume_identity(run_id: int) -> None:
 def set_message_id(message: Message, message_id: str) -> None:
     """Give a message its id, as Flower's own Grids do."""
     message.metadata.__dict__["_message_id"] = message_id
+
+
+def set_run_id(message: Message, run_id: int) -> None:
+    """Say which run a message is of. An edge sends all its messages under one id."""
+    message.metadata.__dict__["_run_id"] = run_id
 
 
 def with_content(message: Message, content: RecordDict) -> Message:
