@@ -1,5 +1,6 @@
 """The command's entry point, and its exit codes."""
 
+import errno
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,9 +22,10 @@ from fedflower.cli.run import run
 from fedflower.cli.status import status
 from fedflower.cli.sweep import sweep
 from fedflower.core.version import __version__
-from fedflower.errors import FedflowerError, InputError
+from fedflower.errors import FedflowerError, InputError, plain, shortened
 
 FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
+OF_A_WRONG_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EACCES)
 
 
 class _Commands(click.Group):
@@ -63,6 +65,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except FedflowerError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(WRONG_INPUT if isinstance(error, InputError) else FAILED)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        click.echo(f"Error: {shortened(plain(error.filename))}: {error.strerror}.", err=True)
+        sys.exit(WRONG_INPUT if error.errno in OF_A_WRONG_PATH else FAILED)
     except click.Abort:
         sys.exit(INTERRUPTED)
     finally:

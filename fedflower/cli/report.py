@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from fedflower.cli.outputs import write_output
+from fedflower.cli.outputs import output_path, write_output
 from fedflower.core import files
-from fedflower.errors import plain, setting_error
+from fedflower.errors import plain
 from fedflower.runs.result import CONFIG, REPORT, Run
 from fedflower.sweeps.running import CSV, LOGS, MARKDOWN, PLOT
 
@@ -23,12 +23,11 @@ def report(folders: tuple[str, ...], out: str | None) -> None:
     """
     paths = [run for folder in folders for run in _runs_in(files.absolute(folder))]
     runs = list({run.path.resolve(): run for run in map(Run.load, paths or folders)}.values())
-    target = files.absolute(out or (runs[0].path / REPORT if len(runs) == 1 else COMPARISON))
-    if target.suffix.lower() not in (".html", ".htm"):
-        raise setting_error("out", out, "give a file that ends in .html.")
+    is_in_run = not out and len(runs) == 1
+    target = runs[0].path / REPORT if is_in_run else output_path(out or COMPARISON, ".html", ".htm")
     from fedflower.runs.report.pages import page_for  # matplotlib takes a second
 
-    write_output(target, page_for(runs))
+    write_output(target, page_for(runs), in_run_folder=is_in_run)
     click.echo(plain(target))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from fedflower.cli.options import PASS_UNKNOWN, with_unknown
+from fedflower.cli.outputs import output_path
 from fedflower.cli.tables import print_table
 from fedflower.core import files
 from fedflower.engines.fallback import with_available_engine
@@ -38,7 +39,10 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     _require_a_valid_cell(cells)
     folder = files.absolute(out or its_out or Path("runs", Path(named[0]).stem))
     try:
-        files.make_folder(folder)
+        if not (folder / LOGS).is_dir():  # it is no sweep's folder yet, so its files are the user's
+            for name in (CSV, MARKDOWN, PLOT):
+                output_path(str(folder / name), Path(name).suffix)
+        files.make_folder(folder / LOGS)
         with files.locked(folder, wait=False):
             outcomes = run_cells(cells, folder, jobs, lambda text: click.echo(timed(text)))
             rows = results.rows_of(outcomes)

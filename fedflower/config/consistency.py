@@ -1,10 +1,13 @@
-"""Checks across settings."""
+"""Checks across settings, and of the sizes that they give together with the data."""
 
 from typing import Any
 
 from fedflower.config.paths import NO_DATA
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import setting_error
+
+# Each bounds an array: the order of a training's samples, one batch, and a partition's shares.
+MAX_SAMPLES_AT_A_TIME, MAX_VALUES_IN_A_BATCH, MAX_CLIENTS_BY_CLASSES = 10**8, 2**30, 2 * 10**7
 
 
 def require_consistent(settings: Any) -> None:
@@ -13,6 +16,10 @@ def require_consistent(settings: Any) -> None:
         raise setting_error(
             "warmup-rounds", settings.warmup_rounds, f"use fewer than rounds = {settings.rounds}."
         )
+    server_batch = settings.server_batch_size or settings.batch_size
+    _require_few_samples("local-steps", settings.local_steps, settings.batch_size)
+    _require_few_samples("server-steps", settings.server_steps, server_batch)
+    _require_few_samples("pretrain-steps", settings.pretrain_steps, server_batch)
     if (limits := settings.client_limits)[0] > limits[1]:
         raise setting_error("min-clients", limits[0], f"max-clients is only {limits[1]}.")
     if settings.keep_checkpoints == 1:
@@ -40,3 +47,27 @@ def require_consistent(settings: Any) -> None:
     if settings.fraction_dropouts + settings.fraction_stragglers > 1:
         advice = f"with fraction-dropouts = {settings.fraction_dropouts}, that is more than all."
         raise setting_error("fraction-stragglers", settings.fraction_stragglers, advice)
+
+
+def require_fit_for_data(settings: Any, classes: int, values_in_an_image: int) -> None:
+    """Refuse a batch or a number of clients that is too large for such images and classes."""
+    if settings.clients > (most := MAX_CLIENTS_BY_CLASSES // classes):
+        advice = f"with {classes:,} classes, the limit is {most:,}."
+        raise setting_error("clients", settings.clients, advice)
+    most = MAX_VALUES_IN_A_BATCH // values_in_an_image
+    for key in ("batch-size", "server-batch-size"):
+        if (size := settings.as_config()[key] or 0) > most:
+            raise setting_error(key, size, f"with images of this size, the limit is {most:,}.")
+
+
+def require_few_epochs(settings: Any, largest_client: int, at_server: int) -> None:
+    """Refuse more epochs than can be planned over this many samples."""
+    _require_few_samples("local-epochs", settings.local_epochs, largest_client)
+    _require_few_samples("server-epochs", settings.server_epochs, at_server)
+
+
+def _require_few_samples(key: str, count: float | None, samples_in_each: int) -> None:
+    if count and count * samples_in_each > MAX_SAMPLES_AT_A_TIME:
+        most = MAX_SAMPLES_AT_A_TIME // samples_in_each
+        advice = f"with {samples_in_each:,} samples in each, the limit is {most:,}."
+        raise setting_error(key, count, advice)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fedflower.config.paths import NO_DATA
 from fedflower.config.settings import FIELDS, USUAL_ATTACKERS, Layer, Settings
-from fedflower.core.specs import name_of
+from fedflower.core.specs import name_of, pairs_of
 
 FOR_ONE_TIER = {"edges": 1, "edge-rounds": 1}  # a Flower strategy knows no edges
 
@@ -27,6 +27,8 @@ def for_settings(given: Layer) -> dict[str, object]:
     values = for_groups(given) if name_of(str(given.get("strategy"))) == "grouped" else {}
     if name_of(str(given.get("model"))) == "timm":
         values["resize"] = "crop"
+    if name_of(str(given.get("optimizer"))) == "adamw":
+        values["lr"] = 0.001
     if given.get("attack", "none") != "none" and str(given.get("hostile-edges", 0)) == "0":
         values["fraction-attackers"] = USUAL_ATTACKERS
     return values
@@ -82,3 +84,14 @@ def for_cloud(settings: Settings, labels: int) -> dict[str, object]:
     if settings.dataset == NO_DATA:
         return values | {"labels-at": "clients", "fraction-evaluate": 1.0}
     return values | {"labels-at": "both", "num-labels": labels}
+
+
+def for_fine_tuning(given: Layer) -> dict[str, object]:
+    """Return the defaults for training pretrained weights, which SGD at 0.1 would ruin."""
+    if "lr" in given:
+        return {}  # the rate was chosen for the optimiser as it stands
+    if not given.keys() & {"optimizer", "momentum"}:
+        return {"optimizer": "adamw,backbone=0.0003", "lr": 0.01}
+    optimizer = str(given.get("optimizer", "sgd"))
+    has_two_rates = any(pair.strip().startswith("backbone") for pair in pairs_of(optimizer))
+    return {"lr": 0.01 if has_two_rates or name_of(optimizer) == "sgd" else 3e-5}

@@ -24,7 +24,7 @@ from fedflower.errors import InputError, choose_from, nearest, setting_error, sh
 
 PRESETS = Path(__file__).parent / "presets"
 OF_A_MODEL = ("model", "trainable", "image-size", "resize")
-MAX_FILE_BYTES, MAX_TEXT, MAX_JOINED = 2**20, 200_000, 1000
+MAX_FILE_BYTES, MAX_TEXT, MAX_JOINED = 2**20, 200_000, 256
 # tomllib takes time and memory in the square of the parts of a key such as a.b.c.
 DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*){32}""")
 

@@ -46,6 +46,7 @@ ALTERNATIVES = (
 # A run's config.toml records these. A new run takes them from no flag and no file.
 RECORDED = ("format", "data-reader")
 USUAL_ATTACKERS = 0.2
+MAX_CLIENTS, MAX_COUNT = 10**6, 10**12
 MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
 
 
@@ -105,7 +106,7 @@ class DataSettings(_Part):
         None, "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower."
     )
     labels: Annotated[LabelFiles | None, NODE | RESUMABLE] = _setting(
-        None, "A CSV of labels for the images under dataset, as FILE[,file=COLUMN,label=COLUMN]."
+        None, "A CSV or .xlsx of labels for the images, as FILE[,label=COLUMN,group=COLUMN]."
     )
     layout: Annotated[Literal["auto", "classes", "clients"], PARTITION] = _setting(
         "auto", "Whether the top folders of your own data are classes or clients."
@@ -129,7 +130,7 @@ class DataSettings(_Part):
         READER, "The version of the rules by which the run reads its files.", ge=1, le=READER
     )
     classes: Annotated[str | None, SERVER] = _setting(
-        None, "For a cloud with dataset none: the classes, as cat,dog."
+        None, "For a cloud with dataset none, the classes, as cat,dog; with init, which to keep."
     )
     colour: Annotated[Literal["rgb", "grey"], SERVER] = _setting(
         "rgb", "For a cloud with dataset none: the images' colour mode."
@@ -152,22 +153,32 @@ class DataSettings(_Part):
 class FederationSettings(_Part):
     """The size of the federation and the length of the run, on which most other parts build."""
 
-    clients: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(10, "Number of clients.", ge=1)
+    clients: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(
+        10, "Number of clients.", ge=1, le=MAX_CLIENTS
+    )
     min_clients: Annotated[int | None, CLIENT | EDGE | RESUMABLE] = _setting(
-        None, "Clients that a deployment starts with, whatever their ids; unset: clients.", ge=1
+        None,
+        "Clients that a deployment starts with, whatever their ids; unset: clients.",
+        ge=1,
+        le=MAX_CLIENTS,
     )
     max_clients: Annotated[int | None, CLIENT | EDGE | RESUMABLE] = _setting(
-        None, "Ids below this may join a deployment at any time; unset: clients.", ge=1, le=10**6
+        None,
+        "Ids below this may join a deployment at any time; unset: clients.",
+        ge=1,
+        le=MAX_CLIENTS,
     )
     edges: Annotated[int, PARTITION] = _setting(
-        2, "Number of edge servers; under grouped, of groups.", ge=1
+        2, "Number of edge servers; under grouped, of groups.", ge=1, le=MAX_CLIENTS
     )
-    rounds: Annotated[int, CLIENT | EDGE | RESUMABLE] = _setting(25, "Cloud rounds.", ge=1)
+    rounds: Annotated[int, CLIENT | EDGE | RESUMABLE] = _setting(
+        25, "Cloud rounds.", ge=1, le=MAX_COUNT
+    )
     edge_rounds: Annotated[int, CLIENT | EDGE] = _setting(
-        2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1
+        2, "Edge rounds in a cloud round; under grouped, periods (1).", ge=1, le=10**6
     )
     deadline: Annotated[float, EDGE | RESUMABLE] = _setting(
-        3600.0, "Seconds to wait for a reply.", gt=0
+        3600.0, "Seconds to wait for a reply.", gt=0, le=10**9
     )
     seed: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(
         0, "Fixes every random draw.", ge=0, lt=2**63
@@ -190,6 +201,7 @@ class PartitionSettings(FederationSettings):
         None,
         "End after this many rounds without a better validation accuracy; keep the best.",
         ge=1,
+        le=MAX_COUNT,
     )
     num_labels: Annotated[int, PARTITION] = _setting(
         10, "Labels that an experiment keeps; for your own data, all; under supervised, 0.", ge=0
@@ -225,7 +237,7 @@ class AggregationSettings(FederationSettings):
         1.0, "Share of each edge's clients sampled for an edge round.", gt=0, le=1
     )
     clients_per_round: Annotated[int | None, EDGE] = _setting(
-        None, "Clients sampled over all edges, in place of fraction-train.", ge=1
+        None, "Clients sampled over all edges, in place of fraction-train.", ge=1, le=MAX_CLIENTS
     )
     fraction_evaluate: Annotated[float, CLIENT] = _setting(
         0.0, "Share of clients that evaluate each round's model on their test data.", ge=0, le=1
@@ -252,10 +264,13 @@ class AggregationSettings(FederationSettings):
         "skip", "What a tier does with fewer updates than its rule needs."
     )
     edge_quorum: Annotated[int, EDGE] = _setting(
-        1, "Minimum valid client replies; with fewer, an edge skips the round.", ge=1
+        1,
+        "Minimum valid client replies; with fewer, an edge skips the round.",
+        ge=1,
+        le=MAX_CLIENTS,
     )
     cloud_quorum: Annotated[int, SERVER] = _setting(
-        1, "Minimum valid edge replies; with fewer, the round is lost.", ge=1
+        1, "Minimum valid edge replies; with fewer, the round is lost.", ge=1, le=MAX_CLIENTS
     )
     privacy: Annotated[str, CLIENT | EDGE] = _setting(
         "none",
@@ -335,14 +350,17 @@ class LearningSettings(_Part):
         10, "A client's SGD steps in an edge round.", ge=1
     )
     local_epochs: Annotated[float | None, CLIENT] = _setting(
-        None, "A client's epochs in an edge round, in place of local-steps.", gt=0
+        None, "A client's epochs in an edge round, in place of local-steps.", gt=0, le=10**6
     )
     batch_size: Annotated[int, CLIENT] = _setting(32, "Samples in an SGD step.", ge=1, le=2**20)
     optimizer: Annotated[Pluggable, CLIENT | NODE] = _setting(
         "sgd",
-        "Optimiser of clients and the server: sgd, adamw, or a plug-in as torch.optim:RMSprop.",
+        "Optimiser of clients and the server: sgd, adamw, or a plug-in as torch.optim:RMSprop; "
+        "for pretrained weights, adamw,backbone=0.0003.",
     )
-    lr: Annotated[float, CLIENT] = _setting(0.1, "Learning rate.", gt=0, le=1e30)
+    lr: Annotated[float, CLIENT] = _setting(
+        0.1, "Learning rate; for adamw 0.001, and lower for pretrained weights.", gt=0, le=1e30
+    )
     lr_schedule: Annotated[Pluggable, CLIENT | NODE] = _setting(
         "cosine", "Learning-rate schedule: constant, cosine, ssfl-cosine, exponential or step."
     )
@@ -365,7 +383,7 @@ class LearningSettings(_Part):
         20, "The server's steps on its labels in a cloud round; under grouped, in a period.", ge=0
     )
     server_epochs: Annotated[float | None, SERVER] = _setting(
-        None, "The server's epochs in a cloud round, in place of server-steps.", gt=0
+        None, "The server's epochs in a cloud round, in place of server-steps.", gt=0, le=10**6
     )
     server_batch_size: Annotated[int | None, SERVER] = _setting(
         None, "Batch size of the server's training; unset: batch-size.", ge=1, le=2**20
@@ -392,7 +410,10 @@ class OutputSettings(FederationSettings):
         "Any of diversity, gradient-diversity, divergence, edge-accuracy, snapshots; join by +.",
     )
     diagnose_every: Annotated[int, SERVER] = _setting(
-        1, "Cloud rounds between diagnostics; the last round is always measured.", ge=1
+        1,
+        "Cloud rounds between diagnostics; the last round is always measured.",
+        ge=1,
+        le=MAX_COUNT,
     )
     step_delay: Annotated[float, SERVER] = _setting(
         2.0, "Simulated time of a client's step.", ge=0, le=1e30
@@ -404,7 +425,7 @@ class OutputSettings(FederationSettings):
         330.0, "Simulated time between an edge and the cloud.", ge=0, le=1e30
     )
     keep_checkpoints: Annotated[int, SERVER] = _setting(
-        3, "Number of latest checkpoints to keep; 0 keeps all.", ge=0
+        3, "Number of latest checkpoints to keep; 0 keeps all.", ge=0, le=10**6
     )
     out: Annotated[Location | None, SERVER] = _setting(
         None, "The run folder; unset: a new one under runs/."
@@ -421,6 +442,7 @@ class EngineSettings(FederationSettings):
         None,
         "Clients that train at once on Flower's engine; unset: cores / threads, at most 8.",
         ge=1,
+        le=1024,
     )
     ray_address: Annotated[str | None, SIMULATION | RESUMABLE] = _setting(
         None, "HOST:PORT of a Ray cluster to simulate on; unset or local: a private Ray."

@@ -27,8 +27,9 @@ def absolute(path: str | Path) -> Path:
 
 def make_folder(path: Path, *, exist_ok: bool = True) -> None:
     """Make a private folder, and any that are missing above it. An existing one keeps its mode."""
-    if not path.parent.exists():
-        make_folder(path.parent)
+    for above in reversed(path.parents):
+        if not above.exists():
+            above.mkdir(PRIVATE_FOLDER, exist_ok=True)
     path.mkdir(PRIVATE_FOLDER, exist_ok=exist_ok)
 
 

@@ -1,8 +1,11 @@
 """What the cloud of a deployment holds, when its clients bring their own files."""
 
+import math
+
 import numpy as np
 
 from fedflower.config import defaults
+from fedflower.config.consistency import require_few_epochs, require_fit_for_data
 from fedflower.config.paths import NO_DATA
 from fedflower.config.settings import Settings
 from fedflower.data.dataset import Dataset, Split
@@ -18,6 +21,7 @@ from fedflower.experiment.allocation import (
 )
 
 USUAL_MEAN, USUAL_STD = 0.5, 0.25
+MAX_LISTED_CLASSES = 10_000
 
 
 def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]:
@@ -38,6 +42,8 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
                 advice = f"the cloud has {len(candidates)} labelled training images."
                 raise setting_error("num-labels", settings.num_labels, advice)
             server = choose_labels(dataset, candidates, settings.num_labels, settings.seed)
+    require_fit_for_data(settings, len(dataset.classes), math.prod(dataset.shape))
+    require_few_epochs(settings, 0, len(server))
     if settings.edges > settings.clients:
         raise setting_error(
             "edges", settings.edges, f"each needs one of the {settings.clients} clients."
@@ -49,8 +55,8 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
 
 def _without_data(settings: Settings) -> Dataset:
     classes = tuple(name.strip() for name in (settings.classes or "").split(",") if name.strip())
-    if len(classes) < 2 or len(set(classes)) < len(classes):
-        advice = "a cloud without data must list two or more, each once, as in cat,dog."
+    if not 2 <= len(classes) <= MAX_LISTED_CLASSES or len(set(classes)) < len(classes):
+        advice = f"a cloud without data must list 2 to {MAX_LISTED_CLASSES:,}, each once: cat,dog."
         raise setting_error("classes", settings.classes or "", advice)
     if settings.labels_at != "clients":
         advice = "a cloud without data has no labels; use clients."

@@ -5,13 +5,15 @@ images are too few for the default ten clients. Such a setting follows the data 
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from fedflower.config import defaults
+from fedflower.config.consistency import require_few_epochs, require_fit_for_data
 from fedflower.config.paths import NO_DATA
-from fedflower.config.settings import DataSettings, Layer, Settings
+from fedflower.config.settings import DataSettings, Layer, PartitionSettings, Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check
@@ -78,14 +80,25 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
     dataset = dataset_of(settings)
     if path := settings.saved_partition:
         partition = Partition.load(path / PARTITION if path.is_dir() else path, dataset)
-        return _as_saved(settings, partition, dataset), dataset, partition
+        settings = _as_saved(settings, partition, dataset)
+    else:
+        settings = _fitted(settings, dataset)
+    require_fit_for_data(settings, len(dataset.classes), math.prod(dataset.shape))
+    if not path:
+        partition = _new_partition(settings, dataset)
+        notes = (*dataset.notes, *_warnings(settings, dataset, partition))
+        dataset = dataclasses.replace(dataset, notes=notes)
+    require_few_epochs(settings, max(map(len, partition.clients)), len(partition.server))
+    return settings, dataset, partition
+
+
+def _new_partition(settings: PartitionSettings, dataset: Dataset) -> Partition:
     for key, spec, schemes in (
         ("partition", settings.partition, PARTITIONS),
         ("label-partition", settings.label_partition, LABEL_PARTITIONS),
     ):
         if not is_plugin(spec):
             check(key, spec, schemes)
-    settings = _fitted(settings, dataset)
     if settings.edges > settings.clients:
         raise setting_error(
             "edges",
@@ -93,10 +106,8 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
             f"each edge needs a client, and clients = {settings.clients}; use at most "
             f"{settings.clients} edges, or more clients.",
         )
-    plan = Plan(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(Plan)})
-    partition = make_partition(dataset, plan)
-    notes = (*dataset.notes, *_warnings(settings, dataset, partition))
-    return settings, dataclasses.replace(dataset, notes=notes), partition
+    plan = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Plan)}
+    return make_partition(dataset, Plan(**plan))
 
 
 def all_labelled(settings: Settings) -> bool:

@@ -129,7 +129,7 @@ def test_a_client_an_edge_and_the_cloud_are_killed_in_mid_round_and_come_back(no
         ("edge --parent 1 --listen 2 --insecure", "--edge-id"),
         ("client --parent 1 --client-id 0 --insecure --data absent", "no such folder"),
         ("client --parent 1 --client-id 0 --insecure --app os:path", "not a Flower ClientApp"),
-        ("cloud --listen 1 --insecure --dataset none", "must list two or more"),
+        ("cloud --listen 1 --insecure --dataset none", "must list 2 to 10,000"),
     ],
 )
 def test_a_node_that_cannot_work_says_why_before_it_dials(command, words, capsys):

@@ -127,3 +127,13 @@ def test_the_baseline_of_em_is_the_same_fit_on_the_labels():
     # Beside so heavy a weight on each label, no unlabelled image counts.
     heavy = tiny_run(**given | {"method": "gaussian-mixture,shrinkage=0.3,label-weight=1e6"})
     assert run.summary["baseline_accuracy"] == pytest.approx(heavy.accuracy, abs=0.005)
+
+
+def test_without_a_test_split_there_is_no_accuracy_and_no_baseline(capsys):
+    data = write_tree(Path("d"), "apple", "pear", "unlabeled", count=10)
+    given = {"dataset": data, "model": "logistic", "rounds": 1, "fraction_test": 0}
+    run = tiny_run(**given, baseline="auto", report="yes", quiet=False)
+    assert (run.accuracy, run.summary["accuracy_interval"]) == (None, None)
+    assert not (run.path / "labels-only").exists()
+    assert "unknown" in (run.path / "report.html").read_text()
+    assert "No accuracy" in capsys.readouterr().out

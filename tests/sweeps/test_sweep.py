@@ -112,3 +112,12 @@ def test_each_committed_sweep_has_valid_cells(file):
 def test_the_presets_of_the_file_a_case_and_the_flags_all_hold():
     cells = cells_of("preset = ['mnist', 'digits']\n[cases.a]\npreset = 'photos'", preset="robust")
     assert [cell.row["preset"] for cell in cells] == ["mnist+photos+robust", "digits+photos+robust"]
+
+
+def test_it_replaces_no_file_in_a_folder_that_is_not_a_sweeps(capsys):
+    cells_of("lr = [0.1]")
+    Path("results.md").write_text("my notes")
+    with pytest.raises(SystemExit):
+        main(["sweep", "s.toml", "--out", "."])
+    assert "may hold your own work" in capsys.readouterr().err
+    assert Path("results.md").read_text() == "my notes"

@@ -42,8 +42,10 @@ def dirichlet(labels: Labels, clients: int, rng: Generator, *, alpha: float = 0.
     Diao et al. 2022, arXiv 2106.01432. The paper resamples until every client has 10
     samples, which need not end; here the largest clients make up the difference.
     """
-    if alpha <= 0:
-        raise ValueError("alpha must be above 0; 0.1 is very uneven and 100 nearly IID.")
+    if not 0 < alpha <= 1e12:
+        raise ValueError(
+            "alpha must be above 0, up to 1e12; 0.1 is very uneven and 100 nearly IID."
+        )
     sizes = np.bincount(labels)
     shares = np.zeros((clients, len(sizes)))
     for label in rng.permutation(np.flatnonzero(sizes)):
