@@ -38,8 +38,8 @@ class Launcher:
         self, settings: Settings, terminal: Terminal, where: str, resumed: Path | None = None
     ) -> None:
         self._resumed = resumed
-        chosen_diagnostics(settings)  # before the data is loaded, like the next
-        own = chosen_callbacks(settings.callbacks)
+        chosen_diagnostics(settings)  # both are checked before the data is loaded
+        plugins = chosen_callbacks(settings.callbacks)
         self._terminal, self._where = terminal, where
         self._deployed = deployed = where == "deployed"
         self.server = server = Server(
@@ -59,7 +59,7 @@ class Launcher:
         )
         report = [Report(terminal.warn)] if settings.report == "yes" else []
         self.status_file = StatusFile(server)
-        self._callbacks = [*files, *report, Console(server, terminal, where), *own]
+        self._callbacks = [*files, *report, Console(server, terminal, where), *plugins]
 
     def engine(self, *, verbose: bool = False) -> Engine:
         """Return the simulation that the settings name, with fedflower's ClientApp."""
@@ -105,12 +105,12 @@ class Launcher:
         except FedflowerError as error:  # this run's own result stands without it
             self._terminal.warn(f"no baseline, as the run on the labels alone failed: {error}")
             return None
-        if notes := [note for line in run.metrics for note in line["notes"]]:
-            if alone.server.experiment.clients_train and not any(
-                x["aggregations"] for x in run.metrics
-            ):
-                self._terminal.warn(f"no baseline, as the labels alone trained nothing: {notes[0]}")
-                return None
+        notes = [note for line in run.metrics for note in line["notes"]]
+        has_aggregated = any(line["aggregations"] for line in run.metrics)
+        if notes and alone.server.experiment.clients_train and not has_aggregated:
+            self._terminal.warn(f"no baseline, as the labels alone trained nothing: {notes[0]}")
+            return None
+        if notes:
             self._terminal.warn(f"on the labels alone, {notes[-1]}")
         return {"method": settings.method, "accuracy": run.accuracy}
 

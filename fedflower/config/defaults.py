@@ -27,6 +27,10 @@ def for_settings(given: Layer) -> dict[str, object]:
     values = for_groups(given) if name_of(str(given.get("strategy"))) == "grouped" else {}
     if name_of(str(given.get("model"))) == "timm":
         values["resize"] = "crop"
+        is_random = "weights=none" in str(given["model"]).replace(" ", "").lower()
+        means_to_fine_tune = given.keys() & {"lr", "optimizer", "init"}
+        if not (is_random or means_to_fine_tune):
+            values["trainable"] = "head"
     if name_of(str(given.get("optimizer"))) == "adamw":
         values["lr"] = 0.001
     if given.get("attack", "none") != "none" and str(given.get("hostile-edges", 0)) == "0":

@@ -331,7 +331,9 @@ class LearningSettings(_Part):
         None, "A run folder or .safetensors file whose model and preprocessing to start from."
     )
     trainable: Annotated[str, CLIENT] = _setting(
-        "all", "What is trained and sent: all, head, parts of the model as layer4+fc, or lora."
+        "all",
+        "What is trained and sent: all, head, parts of the model as layer4+fc, or lora; for a "
+        "pretrained timm model, head unless lr or optimizer is given.",
     )
     send_frozen: Annotated[Literal["yes", "no"], CLIENT] = _setting(
         "no", "Send the model's frozen tensors too, for nodes that cannot build them."

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fedflower.config.settings import Settings
 from fedflower.core.import_paths import is_plugin
+from fedflower.core.specs import steps_of
 from fedflower.errors import setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.runs.result import CONFIG
@@ -17,12 +18,20 @@ def with_baseline(experiment: Experiment, *, deployed: bool) -> Settings:
         raise setting_error("baseline", "yes", obstacle)
     if settings.baseline != "auto":
         return settings
-    # A plug-in's loss cannot be run without its unlabelled images, so its learner would differ.
-    is_same_learner = not is_plugin(settings.method)
-    partition = experiment.partition
-    has_more = deployed or sum(map(len, partition.clients)) > len(partition.labelled)
-    is_wanted = is_same_learner and has_more and len(experiment.evaluation_split) > 0
-    return settings.changed({"baseline": "yes" if is_wanted and not obstacle else "no"})
+    is_wanted = not obstacle and _is_informative(experiment, deployed)
+    return settings.changed({"baseline": "yes" if is_wanted else "no"})
+
+
+def _is_informative(experiment: Experiment, deployed: bool) -> bool:
+    """Tell whether a baseline that nobody asked for is fair, harmless and measurable."""
+    settings, partition = experiment.settings, experiment.partition
+    if is_plugin(settings.method):  # its loss cannot be run without the unlabelled images
+        return False
+    aggregation = steps_of("+".join([settings.strategy, settings.edge_rule, settings.cloud_rule]))
+    if len(partition.labelled) and any(map(is_plugin, aggregation)):
+        return False  # a plug-in may have a privacy budget, which a second run would spend again
+    has_unlabelled = deployed or sum(map(len, partition.clients)) > len(partition.labelled)
+    return has_unlabelled and len(experiment.evaluation_split) > 0
 
 
 def baseline_settings(experiment: Experiment, folder: Path, *, deployed: bool) -> Settings:

@@ -102,6 +102,7 @@ def test_the_server_and_the_clients_both_learn_and_so_does_the_baseline(capsys):
         ({}, True, "yes"),
         ({"labels_at": "both"}, True, "no"),
         ({"method": "supervised"}, False, "no"),
+        ({"labels_at": "clients", "strategy": "flwr.serverapp.strategy:FedAvg"}, False, "no"),
         ({"labels_at": "clients", "num_labels": 1347}, False, "no"),
         ({"labels_at": "both", "privacy": "gaussian,clip=1,noise=1,delta=1e-5"}, False, "no"),
     ],
