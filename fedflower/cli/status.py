@@ -6,6 +6,7 @@ from datetime import timedelta
 import click
 
 from fedflower.cli.tables import print_table
+from fedflower.core.class_metrics import shown_accuracy
 from fedflower.core.files import Record, absolute, to_json
 from fedflower.errors import plain
 
@@ -42,14 +43,15 @@ def status(folder: str, as_json: bool) -> None:
 def _headline(found: Record) -> str:
     parts = [found["state"].capitalize()]
     if found["round"]:
-        parts.append(f"round {found['round']}" + f" of {found['rounds']}" * bool(found["rounds"]))
+        planned = f" of {found['rounds']}" if found["rounds"] else ""
+        parts.append(f"round {found['round']}{planned}")
     if found["state"] == "running" and found["round_began"]:
         so_far = (
             f"{found['answered']:,} of the {found['asked']:,} messages sent so far are answered"
         )
         parts.append(f"which began {_since(found['round_began'])} ago; {so_far}")
     if found["accuracy"] is not None:
-        parts.append(f"accuracy {found['accuracy']:.2%}")
+        parts.append(f"accuracy {shown_accuracy(found['accuracy'], found['examples'])}")
     return ", ".join(parts) + (f": {found['detail']}" if found["detail"] else "")
 
 

@@ -14,18 +14,18 @@ def with_available_engine(
 ) -> Settings:
     """Return the settings, on the in-process engine if Ray is absent and was not asked for.
 
-    ``stated`` are the keys that the user gave, if not all that are set: a resume sets them all.
+    ``stated`` are the keys that a resume changes; in its settings, all count as given.
     """
     if settings.engine != "simulation" or _has_ray():
         return settings
     if address := settings.cluster_address:
         advice = f"{NO_RAY}. Install the cluster's Ray, or use 'local' to run on this machine."
         raise setting_error("ray-address", address, advice)
-    if "engine" in (settings.model_fields_set if stated is None else stated):
+    if "engine" in (settings.given if stated is None else stated):
         advice = f"{NO_RAY}. Use engine = 'in-process', which gives the same model, or install Ray."
         raise setting_error("engine", settings.engine, advice)
     warn("Ray is not installed, so clients train one after another, on the in-process engine")
-    return settings.model_copy(update={"engine": "in-process"})
+    return settings.changed({"engine": "in-process"})
 
 
 def _has_ray() -> bool:

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from fedflower.config.settings import Settings
 from fedflower.engines.in_process import InProcessGrid
-from fedflower.engines.internals.ray_import import import_ray
+from fedflower.engines.internals.telemetry import import_ray
 from fedflower.engines.ray.resources import Request
 from fedflower.engines.ray.simulation import simulation
 from fedflower.errors import setting_error

@@ -20,10 +20,11 @@ LIVE = ("starting", "waiting", "running")
 
 def overview(folder: Path) -> Record:
     """Return the run's state, its round, and each node. It only reads."""
-    status, accuracy = Status.load(folder), None
+    status, accuracy, examples = Status.load(folder), None, None
     if status is None or (folder / CONFIG).exists():
         run = Run.load(folder)
         status, accuracy = status or _from_the_records(run), run.accuracy
+        examples = run.summary.get("examples")
         _add_planned_nodes(status, run)
     if status.state in LIVE and time.time() - status.updated > SILENT_SECONDS:
         status.state = "silent"
@@ -33,7 +34,7 @@ def overview(folder: Path) -> Record:
             node.state = node.state if node.state in (AWAY, "revoked") else "stopped"
     names = sorted(status.nodes, key=lambda name: (not name.startswith("edge"), natural(name)))
     nodes = {name: dataclasses.asdict(status.nodes[name]) for name in names}
-    return vars(status) | {"accuracy": accuracy, "nodes": nodes}
+    return vars(status) | {"accuracy": accuracy, "examples": examples, "nodes": nodes}
 
 
 def _from_the_records(run: Run) -> Status:

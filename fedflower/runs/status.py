@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedflower.core.files import PARTIAL, Record
+from fedflower.core.files import PARTIAL, Record, open_private
 from fedflower.core.periodic import repeated
 from fedflower.runs.result import STATUS
 
@@ -81,7 +81,7 @@ class Status:
 
     @contextlib.contextmanager
     def published(self, folder: Path) -> Iterator[None]:
-        """Keep the file up to date from a thread of its own, so that its age shows a dead run."""
+        """Keep the file up to date from a background thread, so that its age shows a dead run."""
 
         def write() -> float:
             return min(max(WRITE_SECONDS, 50 * self._write(folder)), SILENT_SECONDS / 3)
@@ -98,6 +98,7 @@ class Status:
         nodes = {name: vars(node) for name, node in self.nodes.copy().items()}
         with contextlib.suppress(OSError):
             partial = folder / f".{STATUS}{PARTIAL}"
-            partial.write_text(json.dumps(vars(self) | {"nodes": nodes}))
+            with open(partial, "w", opener=open_private) as file:
+                file.write(json.dumps(vars(self) | {"nodes": nodes}))
             partial.replace(folder / STATUS)
         return time.time() - began

@@ -38,7 +38,7 @@ def test_it_names_the_last_error_and_notices_a_run_that_was_killed(capsys):
     run = tiny_run(out="a", fraction_dropouts=0.3)
     line = next(line for line in reversed(run.metrics) if line["dropped"])
     shown = status(capsys, "a")
-    assert shown.startswith(f"Completed, round 4 of 4, accuracy {run.accuracy:.2%}")
+    assert shown.startswith(f"Completed, round 4 of 4, accuracy {run.accuracy:.1%} (95% CI")
     assert f"round {line['round']}: {line['dropped'][-1]['reason']}" in shown
     left = json.loads(Path("a/status.json").read_text()) | {"state": "running", "updated": 0}
     Path("a/status.json").write_text(json.dumps(left))

@@ -53,7 +53,7 @@ def load_credentials(folder: str | Path, role: Role, number: int | None = None) 
     ``folder`` is the node's own, where the certificate fixes the number, or the whole folder
     that ``fedflower certs`` made.
     """
-    folder = _own_folder(absolute(folder), role, number)
+    folder = _node_folder(absolute(folder), role, number)
     authority, authority_pem = read_certificate(folder / CA_CERTIFICATE)
     certificate, certificate_pem = read_certificate(folder / CERTIFICATE)
     if not is_issued_by(certificate, authority):
@@ -161,7 +161,7 @@ def _read(path: Path, parse: Callable[[bytes], T], kind: str) -> tuple[T, bytes]
         raise InputError(f"{path} is not {kind} in PEM form.") from None
 
 
-def _own_folder(folder: Path, role: Role, number: int | None) -> Path:
+def _node_folder(folder: Path, role: Role, number: int | None) -> Path:
     try:
         names = {path.name for path in folder.iterdir()}
     except OSError as error:

@@ -209,10 +209,12 @@ class Dialler:
             ("grpc.enable_http_proxy", int(not parent.is_local)),
         ]
         target = f"dns:///{parent}"  # or gRPC would take a host named unix for a scheme
-        if (own := self._credentials) is None:
+        if (credentials := self._credentials) is None:
             return grpc.aio.insecure_channel(target, options)
         name = server_name(self._identity.role, parent.host)
-        tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+        tls = grpc.ssl_channel_credentials(
+            credentials.authority, credentials.key, credentials.certificate
+        )
         return grpc.aio.secure_channel(
             target, tls, [*options, ("grpc.ssl_target_name_override", name)]
         )

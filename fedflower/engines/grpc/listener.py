@@ -52,11 +52,13 @@ class Listener:
             ],
         )
         try:
-            if (own := self._credentials) is None:
+            if (credentials := self._credentials) is None:
                 port = server.add_insecure_port(str(address))
             else:
                 tls = grpc.ssl_server_credentials(
-                    [(own.key, own.certificate)], own.authority, require_client_auth=True
+                    [(credentials.key, credentials.certificate)],
+                    credentials.authority,
+                    require_client_auth=True,
                 )
                 port = server.add_secure_port(str(address), tls)
         except RuntimeError:

@@ -52,10 +52,8 @@ def signed_list(
     key: ec.EllipticCurvePrivateKey,
 ) -> bytes:
     """Return the list that follows ``last``, with these certificates added. It does not expire."""
-    now, signer = (
-        datetime.now(UTC),
-        x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key()),
-    )
+    now = datetime.now(UTC)
+    signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key())
     draft = (
         x509.CertificateRevocationListBuilder(revoked_certificates=last.entries if last else [])
         .issuer_name(authority.subject)

@@ -1,4 +1,4 @@
-"""The inside of Flower's simulation engine, and the one part of it that is exchanged.
+"""The inside of Flower's simulation engine, and the one part of it that we replace.
 
 Flower's ``run_api`` polls every node's messages ten times a second, keeps dead actors in its
 pool, and ends by shutting Ray down. A function of ours takes its place. The nodes, their

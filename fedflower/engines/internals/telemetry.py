@@ -1,8 +1,9 @@
-"""Keeping Flower and Ray from calling outside this machine."""
+"""The environment of Flower and Ray, which above all keeps them from calling outside."""
 
 import atexit
 import contextlib
 import functools
+import importlib
 import os
 import shutil
 import site
@@ -56,6 +57,17 @@ def environment(**values: str) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def import_ray() -> None:
+    """Import Ray, naming this process as the one whose death it should watch for.
+
+    When its connection to the raylet breaks, Ray exits without a word if the raylet is dead.
+    With no pid to check, it takes a parent that is process 1 for the sign, as in many containers.
+    It reads the variable once, on import.
+    """
+    with environment(RAY_RAYLET_PID=str(os.getpid())):
+        importlib.import_module("ray")
 
 
 def scratch_home() -> Path:

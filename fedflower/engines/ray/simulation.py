@@ -17,7 +17,6 @@ from flwr.app import Context, UserConfigValue
 from flwr.clientapp import ClientApp
 
 from fedflower.engines.internals import telemetry
-from fedflower.engines.internals.ray_import import import_ray
 from fedflower.engines.ray.dispatch import GLANCE_SECONDS, START_SECONDS, Dispatcher
 from fedflower.engines.ray.grid import SimulationGrid
 from fedflower.engines.ray.process import STOP_SECONDS, private_ray
@@ -66,7 +65,7 @@ def simulation(
             host = stack.enter_context(contextlib.ExitStack())
             private = host.enter_context(private_ray(workers, gpus, verbose, dispatcher.close))
         # These take two seconds to import, which is the time that Ray needs to start.
-        import_ray()
+        telemetry.import_ray()
         from fedflower.engines.internals.ray_node import authenticated
         from fedflower.engines.ray import cluster, session
         from fedflower.engines.ray.hosted import HostedApp
