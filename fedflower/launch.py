@@ -6,7 +6,6 @@ from fedflower import client_app
 from fedflower.callbacks.backdoor import backdoor_callbacks
 from fedflower.callbacks.console import Console
 from fedflower.callbacks.diagnostics import Diagnostics, chosen_diagnostics
-from fedflower.callbacks.early_stopping import EarlyStopping
 from fedflower.callbacks.plugins import chosen_callbacks
 from fedflower.callbacks.report import Report
 from fedflower.callbacks.run_files import Checkpointing, MetricsFile, SummaryFile
@@ -52,14 +51,14 @@ class Launcher:
         files = (
             Diagnostics(server),
             *backdoor_callbacks(server),
-            EarlyStopping(server),
+            server.early_stop or Callback(),
             SummaryFile(server),
             MetricsFile(),
             Checkpointing(server, terminal.warn),
+            Report(server.experiment, terminal.warn),
         )
-        report = [Report(terminal.warn)] if settings.report == "yes" else []
         self.status_file = StatusFile(server)
-        self._callbacks = [*files, *report, Console(server, terminal, where), *plugins]
+        self._callbacks = [*files, Console(server, terminal, where), *plugins]
 
     def engine(self, *, verbose: bool = False) -> Engine:
         """Return the simulation that the settings name, with fedflower's ClientApp."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from flwr.app import ConfigRecord
 
 from fedflower.core.files import Record
-from fedflower.experiment.preview import preview_of
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import INIT, Run
@@ -31,7 +30,6 @@ class SummaryFile(Callback):
             first = self.server.trainer.learner.whole(self.server.trainer.weights())
             experiment.start.save(first, experiment.settings, run.summary, run.path)
         folder.write_summary(run.summary)
-        preview_of(experiment).save(run.path)
 
     def on_run_end(self, run: Run) -> None:
         if (folder := RunFolder(run.path)).has_begun():

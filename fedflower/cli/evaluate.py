@@ -3,7 +3,7 @@
 import click
 
 from fedflower.cli.options import model_flags, setting_flags
-from fedflower.cli.tables import print_table
+from fedflower.cli.outputs import print_table
 from fedflower.core.files import to_json
 from fedflower.errors import plain
 

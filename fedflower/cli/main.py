@@ -17,8 +17,7 @@ from fedflower.cli.options import refuse_repeats
 from fedflower.cli.partition import partition
 from fedflower.cli.predict import predict
 from fedflower.cli.report import report
-from fedflower.cli.resume import resume
-from fedflower.cli.run import run
+from fedflower.cli.run import resume, run
 from fedflower.cli.status import status
 from fedflower.cli.sweep import sweep
 from fedflower.core.version import __version__

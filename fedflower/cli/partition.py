@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
-from fedflower.cli.outputs import write_output
-from fedflower.cli.tables import print_table
+from fedflower.cli.outputs import print_table, write_output
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Tag, tagged
 from fedflower.core import files

@@ -9,7 +9,7 @@ import click
 
 from fedflower.cli.options import model_flags
 from fedflower.cli.outputs import output_path, write_output
-from fedflower.core.spreadsheets import as_text
+from fedflower.core.files import as_text
 from fedflower.errors import InputError, plain
 from fedflower.runs.result import Prediction
 

@@ -1,4 +1,4 @@
-"""``fedflower run``."""
+"""``fedflower run`` and ``fedflower resume``."""
 
 import click
 
@@ -10,7 +10,8 @@ from fedflower.cli.options import (
     source_flags,
     with_unknown,
 )
-from fedflower.config.settings import FIELDS
+from fedflower.config.settings import FIELDS, Tag, tagged
+from fedflower.errors import InputError
 
 
 @click.command(context_settings=PASS_UNKNOWN)
@@ -25,3 +26,17 @@ def run(context: click.Context, /, **flags: object) -> None:
     written NAME[,key=value...], as in trimmed-mean,count=2.
     """
     api.run(**with_unknown(flags, context.args))
+
+
+@click.command(context_settings=PASS_UNKNOWN, options_metavar="[OPTIONS] RUN")
+@output_flags
+@setting_flags(tagged(Tag.RESUMABLE), defaults=False)
+@click.pass_context
+def resume(context: click.Context, /, **flags: object) -> None:
+    """Continue the run in the folder RUN from its latest checkpoint."""
+    # Not a click argument, which would take an unknown flag for the folder.
+    folders: list[str] = []
+    changes = with_unknown(flags, context.args, folders)
+    if len(folders) != 1:
+        raise InputError("name one run folder: fedflower resume RUN")
+    api.resume(folders[0], **changes)

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import click
 
-from fedflower.cli.tables import print_table
+from fedflower.cli.outputs import print_table
 from fedflower.core.class_metrics import shown_accuracy
 from fedflower.core.files import Record, absolute, to_json
 from fedflower.errors import plain

@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from fedflower.cli.options import PASS_UNKNOWN, with_unknown
-from fedflower.cli.outputs import output_path
-from fedflower.cli.tables import print_table
+from fedflower.cli.outputs import output_path, print_table
 from fedflower.core import files
 from fedflower.engines.fallback import with_available_engine
 from fedflower.errors import InputError, RunError, plain, setting_error, timed

@@ -144,12 +144,17 @@ def read_toml(path: Path, key: str) -> dict[str, object]:
     if DEEP_KEY.search(text):
         raise too_deep
     try:
-        return tomllib.loads(text)
+        values = tomllib.loads(text)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = ": " + repr(text.split("\n")[int(place[1]) - 1]) if place else ""
         raise InputError(
-            f"{path} is not TOML: {shortened(str(error))}. Write a setting a line, like "
+            f"{path} is not TOML: {shortened(f'{error}{line}')}. Write a setting a line, like "
             "rounds = 10 or dataset = 'mnist', with text and Windows paths in straight single "
             "quotes."
         ) from None
+    if not values:
+        raise InputError(f"{path} is empty; write settings in it, like rounds = 10.")
+    return values

@@ -12,12 +12,13 @@ from typing import IO, Any
 
 import filelock
 
-from fedflower.errors import InputError
+from fedflower.errors import InputError, plain
 
 Record = dict[str, Any]
 PARTIAL = ".partial"
 LOCK = ".lock"
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
 def absolute(path: str | Path) -> Path:
@@ -156,3 +157,15 @@ def finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_text(value: object) -> object:
+    """Keep a spreadsheet from running text as a formula. Any other value stays as it is."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(FORMULA_SIGNS) + plain(value)
+
+
+def from_text(cell: str) -> str:
+    """Undo ``as_text``, so that a table that fedflower wrote can be read again."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_SIGNS) else cell

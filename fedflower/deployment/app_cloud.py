@@ -43,7 +43,7 @@ def serve_app(
     status = Status()
     with (
         listening(address, certs, spec, admission, say, status) as nodes,
-        RunFolder.create(settings.model_copy(update={"dataset": app.name or "app"})) as folder,
+        RunFolder.create(settings.changed({"dataset": app.name or "app"})) as folder,
         status.published(folder.path),
     ):
         membership = Membership(nodes, limits, settings.deadline, say, status)

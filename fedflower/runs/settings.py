@@ -46,5 +46,5 @@ def resumed_settings(
     settings = run_settings(folder, {k: changes[k] for k in tagged(Tag.RESUMABLE) if k in changes})
     if settings.saved_partition and (folder / PARTITION).exists():
         # The run has its own copy of a saved partition, so the original may have gone.
-        return settings.model_copy(update={"partition": str(folder / PARTITION)})
+        return settings.changed({"partition": folder / PARTITION})
     return settings

@@ -41,8 +41,9 @@ class Server:
             _send_what_clients_cannot_build(self.experiment)
         self.experiment.settings = with_baseline(self.experiment, deployed=deployed)
         self.settings = settings = self.experiment.settings
-        patience = settings.early_stop
-        self.early_stop = EarlyStop(self.experiment, patience) if patience else None
+        self.early_stop: EarlyStop | None = None
+        if patience := settings.early_stop:
+            self.early_stop = EarlyStop(self.experiment, patience, lambda: self.state.arrays)
         self.trainer = ServerTrainer(self.experiment)
         self.driver = kind(self.experiment, self.trainer, plugin, deployed)
         self.state = tier.RoundState(0, {})

@@ -73,8 +73,6 @@ def label_of(row: Mapping[str, object]) -> str:
 def read_sweep(path: Path, flags: Mapping[str, object]) -> tuple[list[Cell], str | None]:
     """Return a file's cells, one seed after another, and its ``out``. ``flags`` win over it."""
     values = read_toml(path, "sweep")
-    if not values:
-        raise InputError(f"{path} is empty; write settings in it, like seeds = [0, 1, 2].")
     cases = values.pop("cases", {"": {}})
     if not (isinstance(cases, dict) and cases and all(isinstance(c, dict) for c in cases.values())):
         raise InputError(f"{path}: write each case as a table, like [cases.baseline].")

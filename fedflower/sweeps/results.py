@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fedflower.core.class_metrics import shown_interval
-from fedflower.core.spreadsheets import as_text
+from fedflower.core.files import as_text
 from fedflower.runs.result import Run
 from fedflower.sweeps.grid import label_of
 from fedflower.sweeps.running import Outcome

@@ -1,11 +1,15 @@
 import tomllib
 from pathlib import Path
 
+import hypothesis
 import pytest
+import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fedflower import InputError
 from fedflower.config.paths import NAMED_SETS
-from fedflower.config.resolution import preset_names, resolve
+from fedflower.config.resolution import preset_names, read_toml, resolve
 from fedflower.config.settings import FIELDS, RECORDED
 from fedflower.data.loading import DATASETS
 from fedflower.experiment.allocation import allocate
@@ -65,10 +69,19 @@ def test_files_as_editors_save_them(encoding, newline):
     assert settings.out == str(Path("übung 1").absolute())
 
 
+@hypothesis.settings(suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
+@given(st.text(), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_any_text_is_read_as_it_was_written(text, encoding):
+    content = tomli_w.dumps({"out": text}).encode(encoding)
+    assert read_toml(Path(saved(content)), "config") == {"out": text}
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         ("rounds = 2\ndataset = mnist", r"a\.toml is not TOML.*line 2"),
+        ("seed = 1\nlr =\xa00.1", r"line 2.*'lr =\\xa00.1'"),
+        ("# nothing", "is empty"),
         ("runds = 2", r"a\.toml: runds = 2.*Did you mean 'rounds'"),
         ("[training]\nrounds = 2", "flat keys"),
         ("rounds = true", "rounds = True"),

@@ -107,3 +107,11 @@ def test_what_a_killed_writer_left_is_removed(tmp_path):
         files.replace(folder / name, b"1")
     files.remove_partials(folder)
     assert [path.name for path in folder.iterdir()] == ["kept.partial"]
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [("=1+1", "'=1+1"), (" @a", "' @a"), ("-a", "'-a"), ("a\tb", r"a\tb"), ("a", "a"), (-1, -1)],
+)
+def test_no_text_is_a_formula_and_numbers_stay_numbers(value, expected):
+    assert files.as_text(value) == expected

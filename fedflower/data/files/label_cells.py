@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 
-from fedflower.core.spreadsheets import from_text
+from fedflower.core.files import from_text
 from fedflower.data.files import names
 from fedflower.data.files.reading import TRAIN, VALIDATION
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from fedflower.core.spreadsheets import from_text
+from fedflower.core.files import from_text
 from fedflower.data.files import label_cells, layouts, names
 from fedflower.data.files.image_index import ImageIndex
 from fedflower.data.files.label_table import OFF, Options, Row, Spec, Table
