@@ -33,7 +33,7 @@ def run_of(cell: Cell, out: Path) -> Run:
     if not ((folder / "summary.json").exists() and _has_ended(Run.load(folder))):
         shutil.rmtree(folder, ignore_errors=True)
         try:
-            fedflower.run(out=folder, quiet=True, **cell.given)  # type: ignore[arg-type]
+            fedflower.run(out=folder, quiet=True, **{"baseline": "no"} | cell.given)  # type: ignore[arg-type]
         except fedflower.RunError as error:
             click.echo(f"{cell.label}: {error}", err=True)
     return Run.load(folder)

@@ -58,5 +58,8 @@ def timed(command: Sequence[str], environment: Mapping[str, str] | None = None) 
 
 def fedflower_run(**settings: object) -> list[str]:
     """Return the command for these settings, which are given in snake case."""
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+    flags = [
+        f"--{key.replace('_', '-')}={value}"
+        for key, value in ({"baseline": "no"} | settings).items()
+    ]
     return [sys.executable, "-m", "fedflower", "run", *flags]
