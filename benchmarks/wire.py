@@ -233,10 +233,10 @@ def be_an_edge(folder: str, parent: str, number: int, clients: int) -> None:
     with listen(0, own.identity, own) as grid:
         click.echo(grid.port)
         tier.wait_for_nodes(grid, lambda present: len(present) >= clients, PATIENCE)
-        edge = tier.EdgeServer(clients_of(number, clients), tier.EdgeOptions())
+        edge = tier.EdgeServer(tier.EdgeOptions())
 
         def answer(message: Message) -> Message:
-            return edge.answer(grid, message, PATIENCE)[0]
+            return edge.answer(grid, message)[0]
 
         serve(parent, own.identity, own, answer, patience=PATIENCE)
 

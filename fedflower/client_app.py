@@ -69,12 +69,12 @@ def _train(message: Message, context: Context) -> Message:
         int(str(config.get(key, 1))) for key in ("server-round", "edge-round")
     )
     proximal_mu = float(str(config.get("proximal-mu", 0)))  # as Flower's FedProx sends it
-    kept: state.LentState | state.OwnState
+    kept: state.SimulatedClientState | state.DeployedClientState
     if simulation := configs.get(state.SIMULATION):
         trainer.learner.require_digest(str(simulation["frozen"]))
-        kept = state.LentState(message)
+        kept = state.SimulatedClientState(message)
     else:
-        kept = state.OwnState(context, server_round, edge_round)
+        kept = state.DeployedClientState(context, server_round, edge_round)
     broadcast = messaging.from_record(tier.MethodRequest.read(message.content).broadcast)
     task = Task(client_id, server_round, weights, broadcast, kept.arrays)
     trained = trainer.train(task, edge_round, proximal_mu)
@@ -85,7 +85,8 @@ def _train(message: Message, context: Context) -> Message:
     kept.keep(trained, content)
     if metrics["num-examples"]:
         content["arrays"] = messaging.to_record(trained.weights)
-        content.update(tier.as_record(trained.statistics))
+        if trained.statistics:
+            content[tier.STATISTICS] = messaging.to_record(trained.statistics)
         if config.get("gradient-in-edge-round") == edge_round:
             content["gradient"] = messaging.to_record(trainer.gradient(task))
     return Message(content, reply_to=message)

@@ -9,7 +9,6 @@ from .compression import Sparsify, StochasticRounding, compression_mod
 from .errors import RoundError
 from .grouped import GroupedStrategy
 from .hierarchical import HierarchicalStrategy
-from .rules import excess as excess  # nor is this
 from .rules.bucketing import Bucketing
 from .rules.caf import CAF
 from .rules.centred import CentredClipping

@@ -1,14 +1,12 @@
 """Unbiased compression of the updates on an uplink (Liu et al., arXiv 2103.14272).
 
-A compressed reply holds one array of bytes under ``KEY``: the update to each trainable array,
-packed in the model's order. Buffers and integer arrays travel beside it, exactly. There is no
-error feedback, since clients keep no state.
+In a compressed record, each trainable array is replaced by the bytes of its packed change.
+Buffers and integer arrays travel exactly. There is no error feedback, since clients keep no state.
 """
 
-import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -18,12 +16,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from numpy.typing import NDArray
 
 from .errors import BadReplyError
-from .internals import enclosing_clipping_mod
-from .messaging import Arrays, ModelSpec, decode, from_record, records_of, to_record
-from .messaging.replies import model_record_name
+from .messaging import Arrays, ModelSpec, from_record, records_of, to_record
+from .messaging.arrays import model_record_name
 from .rules import Vector
 
-KEY, ERROR_KEY = "compressed-update", "compression-error"
+# A packed array's serialisation type. A mod that reads it as a model fails with these words.
+STYPE = "fedflower.compressed"
+ERROR_KEY = "compression-error"
 Bytes = NDArray[np.uint8]
 
 
@@ -50,33 +49,38 @@ class Compressor(ABC):
         self, base: Arrays, model: Arrays, spec: ModelSpec, rng: np.random.Generator
     ) -> tuple[ArrayRecord, float]:
         """Return the record that stands for ``model``, and the error |Q(x) - x|² / |x|²."""
-        pieces, error, norm = [np.empty(0, np.uint8)], 0.0, 0.0
+        packed, error, norm = {}, 0.0, 0.0
         for name in spec.trainable:
             update = np.subtract(model[name], base[name], dtype=spec.dtype).reshape(-1)
-            pieces.append(self._encode(update, rng))
-            estimate = self._decode(pieces[-1], len(update), spec.dtype)
+            packed[name] = self._encode(update, rng)
+            estimate = self._decode(packed[name], len(update), spec.dtype)
             error += float(np.square(estimate - update).sum())
             norm += float(np.square(update, dtype=np.float64).sum())
-        exact = {name: model[name] for name in spec.shapes if name not in spec.trainable}
-        return to_record(exact | {KEY: np.concatenate(pieces)}), error / norm if norm else 0.0
+        record = to_record(model | packed)
+        for name in packed:
+            record[name].stype = STYPE
+        return record, error / norm if norm else 0.0
 
     def unpack(self, base: Arrays, record: ArrayRecord, spec: ModelSpec) -> Arrays:
-        """Return the checked model that a compressed record stands for."""
-        packed = decode(KEY, record[KEY])
-        lengths = [self._length(base[name].size, spec.dtype) for name in spec.trainable]
-        if packed.dtype != np.uint8 or packed.shape != (sum(lengths),):
-            raise BadReplyError(f"the compressed update is not the {sum(lengths)} bytes asked for")
-        arrays = {name: decode(name, array) for name, array in record.items() if name != KEY}
-        for name, piece in zip(spec.trainable, np.split(packed, np.cumsum(lengths)), strict=False):
-            with np.errstate(all="ignore"):  # the result is checked
-                update = self._decode(piece, base[name].size, spec.dtype)
-                arrays[name] = np.asarray(base[name] + update.reshape(base[name].shape))
-        return spec.check(arrays)
+        """Return the arrays that a record stands for, compressed or not. They are not checked."""
+        arrays = from_record(record)
+        for name in spec.trainable:
+            if name in record and record[name].stype == STYPE:
+                packed, length = arrays[name], self._length(base[name].size, spec.dtype)
+                if packed.dtype != np.uint8 or packed.shape != (length,):
+                    raise BadReplyError(f"compressed array {name!r} is not {length} bytes")
+                with np.errstate(all="ignore"):
+                    update = self._decode(packed, base[name].size, spec.dtype)
+                    arrays[name] = np.asarray(base[name] + update.reshape(base[name].shape))
+        return arrays
 
-    def request(self, spec: ModelSpec, rng: np.random.Generator) -> dict[str, Any]:
-        """Return the config entries that ``compression_mod`` acts on."""
-        seed = int(rng.integers(2**63))
-        return self._as_config() | {"compression-seed": seed, "buffers": sorted(spec.buffers)}
+    def request(
+        self, spec: ModelSpec, sums: Collection[str], rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """Return the config entries by which ``compression_mod`` packs the model and ``sums``."""
+        seed, buffers = int(rng.integers(2**63)), sorted(spec.buffers)
+        entries = {"compression-seed": seed, "buffers": buffers, "compressed-sums": sorted(sums)}
+        return self._as_config() | entries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,14 +166,6 @@ def compression_mod(
     config: Any = next((each for each in configs if "compression-seed" in each), None)
     if config is None:
         return call_next(message, context)
-    if other := enclosing_clipping_mod():
-        logging.getLogger("flwr").warning(
-            "%s cannot clip a compressed reply, so this one is sent whole. To compress it, "
-            "put compression_mod first: mods=[compression_mod, %s]",
-            other,
-            other,
-        )
-        return call_next(message, context)
     compressor: Compressor
     if "compression-keep" in config:
         compressor = Sparsify(keep=config["compression-keep"])
@@ -177,10 +173,8 @@ def compression_mod(
         compressor = StochasticRounding(bits=config["compression-bits"])
     sent = model_record_name(message.content, "arrays")
     base = from_record(message.content.array_records[sent])
-    spec, rng = (
-        ModelSpec(base, config["buffers"]),
-        np.random.default_rng(config["compression-seed"]),
-    )
+    spec = ModelSpec(base, config["buffers"])
+    rng = np.random.default_rng(config["compression-seed"])
     if (reply := call_next(message, context)).has_error():
         return reply
     try:
@@ -189,6 +183,11 @@ def compression_mod(
     except BadReplyError:
         return reply  # the receiver will name the fault, or take it for an abstention
     reply.content[name], error = compressor.pack(base, model, spec, rng)
+    for name in reply.content.array_records.keys() & config["compressed-sums"]:
+        record = reply.content.array_records[name]
+        sums = {key: array.astype(np.float32) for key, array in from_record(record).items()}
+        zeros = {key: np.zeros_like(array) for key, array in sums.items()}
+        reply.content[name], _ = compressor.pack(zeros, sums, ModelSpec(sums), rng)
     for metrics in list(reply.content.metric_records.values())[:1]:
         metrics[ERROR_KEY] = error
     return reply

@@ -1,23 +1,26 @@
 """Any Flower strategy as the only tier, with checked replies, a deadline and a quorum."""
 
-import dataclasses
-from collections.abc import Iterable
+import functools
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from .adapters.flower import FlowerAdapter, Request
-from .base import RoundStrategy, streaming
-from .messaging import Arrays, ModelSpec, Update, from_record, to_record
+from .base import RoundStrategy
+from .hooks import Contents
+from .messaging import ModelSpec, from_record
+from .report import CLOUD, RoundReport
 from .rules.bound import Bound, two_tier_bound
 from .sampling import sample_sizes
-from .tier.clients import Clients
+from .tier.aggregators import RuleAggregator
+from .tier.children import Clients
+from .tier.context import RoundContext
+from .tier.flower_rule import FlowerAdapter
 from .tier.options import require_enough
-from .tier.round import Round
-from .tier.state import Place
-from .tier.topology import Client, Topology
+from .tier.tier import Tier
+from .tier.update import Update
+from .topology import Topology
 
 
 class FlatStrategy(RoundStrategy):
@@ -29,11 +32,6 @@ class FlatStrategy(RoundStrategy):
     def __init__(self, inner: Strategy, sub_rounds: int, **options: Any) -> None:
         super().__init__(**options)
         self.inner, self._sub_rounds = inner, sub_rounds
-        self._sent: dict[str, Arrays] = {}
-
-    def summary(self) -> None:
-        """Log the inner strategy's settings."""
-        self.inner.summary()
 
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
         """Return how many Byzantine clients the inner strategy is sure to tolerate."""
@@ -46,65 +44,50 @@ class FlatStrategy(RoundStrategy):
         names = "inner", "edge_quorum", "cloud_quorum"
         require_enough(self, names, size, "the clients sampled")
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Return the inner strategy's messages, completed for our clients."""
-        clients = self._begin_sub_round(server_round, arrays, grid)
-        current, messages, self._sent = clients.round, [], {}
-        in_order = (client for own in current.topology.edges.values() for client in own)
-        current.tiers = Topology(dataclasses.replace(client, edge="cloud") for client in in_order)
-        for client, request in self._ask(current, "train", clients.step_number, arrays, config):
-            self._sent[client.name] = sent = current.model | (request.arrays or {})
-            model = to_record(sent) if request.arrays else arrays
-            messages.append(clients.train_message(client, model, request.config))
-        return messages
+    def _root(self, context: RoundContext) -> Tier:
+        topology = context.state.topology
+        assert topology is not None
+        clients = Clients(context, CLOUD.tier, topology.by_node)
+        rule = context.rules.of(CLOUD.tier, self.inner, context.state, self.seed, samples=True)
+        quorum = max(self.edge_quorum, self.cloud_quorum)
+        return Tier(
+            CLOUD.tier,
+            0,
+            clients,
+            schedule=lambda step: topology.clients,
+            aggregator=functools.partial(RuleAggregator, clients, rule, quorum),
+            rounds=self._sub_rounds,
+            observer=context.observer,
+        )
 
-    @streaming
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Hand the valid replies to the inner strategy."""
-        clients = self._training()
-        current, quorum = clients.round, max(self.edge_quorum, self.cloud_quorum)
-        step = current.step(Place("cloud", current.sub_round), current.model, self.inner, quorum)
-        for _, own in current.by_tier(replies):
-            clients.collect(step, own, lambda client: self._sent[client.name])
-        return self._end_sub_round(current.finish_cloud_step(step))
+    def _describe(self) -> list[str]:
+        return [f"{type(self.inner).__name__} over all clients"]
 
-    def configure_evaluate(
+    def _exchanges(self, topology: Topology) -> int:
+        return self._sub_rounds
+
+    def _evaluation_messages(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
+    ) -> list[Message]:
         """Send the model to the clients that the inner strategy picks."""
-        clients, step = self._evaluation(server_round), server_round * self._sub_rounds
-        asked = self._ask(clients.round, "evaluate", step, arrays, config)
-        return [clients.message(c, MessageType.EVALUATE, arrays, each.config) for c, each in asked]
-
-    @streaming
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        """Hand the valid replies to the inner strategy."""
-        if (ours := super().aggregate_evaluate(server_round, replies)) is None:
-            return None
-        current = self._evaluation(server_round).round
-        updates = [
-            Update(r.party, r.examples, r.metrics) for r in current.report.results if r.examples
+        nodes, model = self._evaluation or self._evaluators(grid), from_record(arrays)
+        clients = {client.name: client for client in nodes.members.values()}
+        ids, spec = {name: c.id for name, c in clients.items()}, ModelSpec(model, self.buffers)
+        step = server_round * self._sub_rounds
+        requests = self._inner_adapter().configure("evaluate", step, model, spec, ids, config)
+        return [
+            message
+            for name, request in requests.items()
+            for message in nodes.evaluation_messages([clients[name]], arrays, request.config)
         ]
-        return MetricRecord({**ours, **(self._adapter(current).evaluate(updates) or {})})
 
-    def _children_of(self, current: Round) -> Clients:
-        return Clients(current, self._sub_rounds)
+    def _evaluation_metrics(self, report: RoundReport, contents: Contents) -> MetricRecord | None:
+        if (ours := super()._evaluation_metrics(report, contents)) is None:
+            return None
+        updates = [Update(r.party, r.examples, r.metrics) for r in report.results if r.examples]
+        return MetricRecord({**ours, **(self._inner_adapter().evaluate(updates) or {})})
 
-    def _adapter(self, current: Round) -> FlowerAdapter:
-        adapter = current.rule_of("cloud", self.inner).adapter
-        assert adapter is not None
-        return adapter
-
-    def _ask(
-        self, current: Round, kind: str, step: int, arrays: ArrayRecord, config: ConfigRecord
-    ) -> list[tuple[Client, Request]]:
-        model, clients = from_record(arrays), current.topology.clients
-        spec, ids = ModelSpec(model, self.buffers), {client.name: client.id for client in clients}
-        asked = self._adapter(current).configure(kind, step, model, spec, ids, config)
-        return [(client, asked[client.name]) for client in clients if client.name in asked]
+    def _inner_adapter(self) -> FlowerAdapter:
+        rule = self.tier_rules.of(CLOUD.tier, self.inner, self._state, self.seed, samples=True)
+        assert rule.adapter is not None
+        return rule.adapter

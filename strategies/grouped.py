@@ -1,28 +1,30 @@
 """Grouped averaging: SSFL (Zhang et al. 2021, arXiv 2008.11364)."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Iterable
+import functools
+from collections.abc import Callable, Collection, Sequence
 
-import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
-from .base import RoundStrategy, streaming
-from .compression import Compressor
+from .base import RoundStrategy
+from .compression import ERROR_KEY, Compressor
 from .errors import TooFewUpdatesError
-from .messaging import Arrays, Update, to_record
+from .messaging import Arrays, to_record
+from .messaging.metrics import pooled_metrics
+from .report import CLOUD, Place
 from .rules import require_whole
 from .rules.bound import Bound, two_tier_bound
 from .rules.means import Mean
 from .rules.traits import AnyRule, rule_or
 from .sampling import sample, sample_sizes, stream
-from .tier.clients import Clients
+from .tier.aggregators import RuleAggregator
+from .tier.children import Clients, Tiers, Updates
+from .tier.context import RoundContext
 from .tier.discovery import connected
 from .tier.options import MetricsFn, TooFew, require_enough
-from .tier.round import Round, log
-from .tier.state import Place
-from .tier.topology import Client, Topology
-from .tier.uplink import pooled_metrics
+from .tier.tier import Tier
+from .tier.update import MODEL, Step, Task, Update
+from .topology import Client, Topology
 
 ServerTraining = Callable[[int, int, ArrayRecord], ArrayRecord]
 
@@ -98,20 +100,21 @@ class GroupedStrategy(RoundStrategy):
             train_metrics_aggr_fn=train_metrics_aggr_fn,
             evaluate_metrics_aggr_fn=evaluate_metrics_aggr_fn,
         )
-        self.groups, self.periods = (
-            require_whole("groups", groups),
-            require_whole("periods", periods),
-        )
+        self.groups = require_whole("groups", groups)
+        self.periods = require_whole("periods", periods)
         self.server_train = server_train
         self.group_rule = rule_or("group_rule", group_rule, Mean())
         self.cloud_rule = rule_or("cloud_rule", cloud_rule, Mean())
-        self._names = [f"group-{group}" for group in range(groups)]
 
-    def summary(self) -> None:
-        """Log the strategy's settings."""
-        log.info("%s: %d groups, %d periods", type(self).__name__, self.groups, self.periods)
-        log.info("\tGroups: %r on a share %g of clients", self.group_rule, self.fraction_train)
-        log.info("\tCloud: %r; the server trains: %s", self.cloud_rule, bool(self.server_train))
+    def _root(self, context: RoundContext) -> Tier:
+        """Return the cloud, whose children are groups that it forms anew in each period."""
+        groups = _Groups(context, self.server_train)
+        rule = context.rules.of(CLOUD.tier, self.cloud_rule, context.state, self.seed)
+        schedule = functools.partial(self._form_groups, context, groups)
+        aggregator = functools.partial(RuleAggregator, groups, rule, self.cloud_quorum)
+        return Tier(
+            CLOUD.tier, 0, groups, schedule, aggregator, self.periods, observer=context.observer
+        )
 
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
         """Return how many Byzantine clients the rules are sure to tolerate.
@@ -133,97 +136,98 @@ class GroupedStrategy(RoundStrategy):
         require_enough(self, ("group_rule", "edge_quorum"), size, "the clients sampled")
         require_enough(self, ("cloud_rule", "cloud_quorum"), groups, "the number of groups")
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Split the sampled clients into groups, and send each its group's model."""
-        clients = self._begin_sub_round(server_round, arrays, grid)
-        current, step = clients.round, clients.step_number
-        rng = stream(self.seed, "train", server_round, current.sub_round)
-        sampled = sample(current.topology.clients, self._sample_size(current.topology), rng)
-        current.tiers = Topology(
-            dataclasses.replace(client, edge=self._names[k * self.groups // len(sampled)])
-            for k, client in enumerate(sampled)
-        )
-        ids = {group: k for k, group in enumerate(self._names)}
-        from_cloud = current.configure("cloud", self.cloud_rule, step, arrays, ids)
-        messages = []
-        for group, sampled in current.tiers.edges.items():
-            own, ids = to_record(_group_model(current, group)), {c.name: c.id for c in sampled}
-            asked = current.configure(group, self.group_rule, step, own, ids)
-            for client in sampled:
-                model = arrays if self._gets_global_model(current, client) else own
-                entries = {**config, **from_cloud[group], **asked[client.name]}
-                messages.append(clients.train_message(client, model, entries))
-        return messages
+    def _form_groups(self, context: RoundContext, groups: "_Groups", step: Step) -> list[Tier]:
+        topology = context.state.topology
+        assert topology is not None
+        rng = stream(self.seed, "train", step.number)
+        sampled, tiers = sample(topology.clients, self._sample_size(topology), rng), []
+        for number in range(self.groups):
+            own = [c for k, c in enumerate(sampled) if k * self.groups // len(sampled) == number]
+            members = _Members(context, name := f"group-{number}", own, groups)
+            rule = context.rules.of(name, self.group_rule, context.state, self.seed)
+            aggregator = functools.partial(RuleAggregator, members, rule, self.edge_quorum)
+            tiers.append(Tier(name, number, members, members.everyone, aggregator))
+        return tiers
 
-    @streaming
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Update each group's model, and return the new global model."""
-        clients = self._training()
-        current, server = clients.round, None
-        if self.server_train:
-            trained = self.server_train(server_round, current.sub_round, to_record(current.model))
-            server = current.spec.read(trained)
-
-        def sent(client: Client) -> Arrays:
-            is_global = self._gets_global_model(current, client)
-            return current.model if is_global else _group_model(current, client.edge)
-
-        fresh, sums, valid = {}, {}, []
-        for group, own in current.by_tier(replies):
-            place, before = Place(group, current.sub_round), _group_model(current, group)
-            step = current.step(place, before, self.group_rule, self.edge_quorum)
-            clients.collect(step, own, sent)
-            if model := step.finish():
-                fresh[group] = model, step.accepted, step.weight
-                sums[group] = step.statistics.total()
-            valid += [] if step.lost else [group]
-        place = Place("cloud", current.sub_round)
-        cloud = current.step(place, current.model, self.cloud_rule, self.cloud_quorum)
-        if len(valid) < self.cloud_quorum:  # no group moves, and the step says why
-            for group in valid:
-                cloud.add(Update(group, 0, {}))
-        else:
-            everyone = [update for _, accepted, _ in fresh.values() for update in accepted]
-            for group in self._names:
-                model, accepted, weight = fresh.get(group, (_group_model(current, group), [], 1.0))
-                kept = _keep(current, group, model, len(accepted), server)
-                metrics = pooled_metrics(accepted or everyone)
-                cloud.add(Update(group, weight, metrics, kept, statistics=sums.get(group, {})))
-        return self._end_sub_round(current.finish_cloud_step(cloud))
+    def _describe(self) -> list[str]:
+        return [
+            f"{type(self).__name__}: {self.groups} groups, {self.periods} periods",
+            f"\tGroups: {self.group_rule!r} on a share {self.fraction_train:g} of clients",
+            f"\tCloud: {self.cloud_rule!r}; the server trains: {bool(self.server_train)}",
+        ]
 
     def _discover(self, grid: Grid, timeout: float) -> Topology:
         return Topology.in_blocks(connected(grid, self.groups, self, timeout), 1)
 
-    def _children_of(self, current: Round) -> Clients:
-        return Clients(current, self.periods)
+    def _exchanges(self, topology: Topology) -> int:
+        return self.periods
 
     def _sample_size(self, topology: Topology) -> int:
         return sample_sizes([len(topology.clients)], self.fraction_train, self.min_train_nodes)[0]
 
-    def _gets_global_model(self, current: Round, client: Client) -> bool:
-        return self.server_train is None and client is current.tiers.edges[client.edge][0]
+
+class _Groups(Tiers):
+    """Each group goes on from its own model, and then mixes the server's into it."""
+
+    def __init__(self, context: RoundContext, server_train: ServerTraining | None) -> None:
+        assert context.state.topology is not None
+        super().__init__(context, CLOUD.tier, None, len(context.state.topology.clients))
+        self.server_train = server_train
+        self.global_model: Arrays = {}
+
+    def place(self, step: Step) -> Place:
+        return Place(self.tier, step.index_in_round)
+
+    def record(self, place: Place, update: Update) -> None:
+        self.context.report.traffic[self.uplink_name] += update.nbytes
+
+    async def updates(self, step: Step, tasks: Sequence[Task]) -> Updates:
+        models, self.global_model = self.context.state.group_models, tasks[0].model
+        tasks = [task._replace(model=models.get(task.child.name, task.model)) for task in tasks]
+        valid = [u async for u in super().updates(step, tasks) if isinstance(u, Update)]
+        server = self._server_model(step)
+        if len(valid) < self.context.options.cloud_quorum:  # no group moves; the cloud says why
+            for update in valid:
+                yield Update(update.sender, 0, {})
+            return
+        trained = {update.sender: update for update in valid if update.weight}
+        everyone = [(each.weight, each.metrics) for task in tasks for each in task.child.senders]
+        for group, start, _ in tasks:
+            idle = Update(group.name, 1.0, pooled_metrics(everyone, ERROR_KEY), {MODEL: start})
+            update = trained.get(group.name, idle)
+            model = models[group.name] = self._mixed(update.arrays, len(group.senders), server)
+            self.context.observer.on_aggregation(
+                Place(group.name, step.index_in_round), start, model
+            )
+            nbytes = sum(array.nbytes for array in model.values())
+            yield update._replace(payloads={**update.payloads, MODEL: model}, nbytes=nbytes)
+
+    def _server_model(self, step: Step) -> Arrays | None:
+        if self.server_train is None:
+            return None
+        position = step.server_round, step.index_in_round
+        return self.context.spec.read(self.server_train(*position, to_record(self.global_model)))
+
+    def _mixed(self, model: Arrays, clients: int, server: Arrays | None) -> Arrays:
+        if server is None or not clients:
+            return server or model
+        spec = self.context.spec
+        return spec.moved(model, spec.change(model, server) / (clients + 1))
 
 
-def _group_model(current: Round, group: str) -> Arrays:
-    """Return a group's model, which is the global one until the group has its own."""
-    return {name: current.memory.get(f"{group}/{name}", a) for name, a in current.model.items()}
+class _Members(Clients):
+    """A group's clients. Without a server, the first goes on from the global model."""
 
+    def __init__(
+        self, context: RoundContext, group: str, clients: Sequence[Client], groups: _Groups
+    ) -> None:
+        super().__init__(context, group, {client.node_id: client for client in clients})
+        self._groups = groups
 
-def _keep(current: Round, group: str, model: Arrays, clients: int, server: Arrays | None) -> Arrays:
-    """Mix the server's model into what a group's clients made, and remember the result."""
-    spec = current.spec
-    if server is not None:
-        mixed = spec.flatten(model).astype(np.float64) * (clients / (clients + 1))
-        mixed += spec.flatten(server).astype(np.float64) / (clients + 1)
-        model = spec.unflatten(mixed, model if clients else server)
-    current.observer.on_aggregation(
-        Place(group, current.sub_round), _group_model(current, group), model
-    )
-    current.memory |= {f"{group}/{name}": array for name, array in model.items()}
-    for link in ("cloud_to_edge", "edge_to_cloud"):
-        current.report.traffic[link] += sum(array.nbytes for array in model.values())
-    return model
+    def everyone(self, step: Step) -> list[Client]:
+        return list(self.members.values())
+
+    def updates(self, step: Step, tasks: Sequence[Task]) -> Updates:
+        if self._groups.server_train is None:
+            tasks = [tasks[0]._replace(model=self._groups.global_model), *tasks[1:]]
+        return super().updates(step, tasks)

@@ -1,31 +1,29 @@
 """Client-edge-cloud training: HierFAVG (Liu et al. 2020, arXiv 1905.06641) with any rules."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
-from typing import cast
+from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from .base import RoundStrategy, streaming
+from .base import RoundStrategy
 from .compression import Compressor
-from .messaging.arrays import Arrays
-from .messaging.replies import NoUpdate, Update
+from .report import CLOUD
 from .rules import Vector, min_updates, require_whole
 from .rules.bound import Bound, two_tier_bound
 from .rules.means import WeightedMean
 from .rules.traits import AnyRule, rule_or
-from .sampling import sample_sizes
+from .tier.aggregators import RuleAggregator
+from .tier.children import Children, Clients, Tiers
+from .tier.context import RoundContext
 from .tier.discovery import connected
-from .tier.faults import with_hostile_edges
-from .tier.local_edges import LocalEdges
+from .tier.edges import edge_sample_sizes, edge_tiers
+from .tier.faults import HostileTiers
 from .tier.options import EdgeOptions, MetricsFn, TooFew, require_enough
-from .tier.remote_edges import RemoteEdges
-from .tier.round import Round, log
-from .tier.state import CLOUD, ClientResult
-from .tier.topology import Topology
-
-Edges = LocalEdges | RemoteEdges
+from .tier.remote import RemoteEdges, replies_per_edge
+from .tier.tier import Tier
+from .topology import Topology
 
 
 class HierarchicalStrategy(RoundStrategy, EdgeOptions):
@@ -139,11 +137,30 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         self.cloud_rule = rule_or("cloud_rule", cloud_rule, WeightedMean())
         self.cloud_momentum = cloud_momentum
 
-    def summary(self) -> None:
-        """Log the strategy's settings."""
-        log.info("%s: %d edges, %d edge rounds", type(self).__name__, self._edges, self.edge_rounds)
-        log.info("\tEdges: %r on a share %g of clients", self.edge_rule, self.fraction_train)
-        log.info("\tCloud: %r with momentum %g", self.cloud_rule, self.cloud_momentum)
+    def _root(self, context: RoundContext) -> Tier:
+        """Return the cloud, whose children are tiers in this process or real edges."""
+        topology, children = context.state.topology, list[Any]()
+        assert topology is not None
+        edges: Children
+        if topology.edge_nodes:
+            edges = RemoteEdges(context, self, topology)
+            children += edges.members.values()
+        else:
+            kind = HostileTiers if any(map(context.faults.is_attacker, topology.edges)) else Tiers
+            replies = replies_per_edge(self, topology)
+            edges = kind(context, CLOUD.tier, self.edge_compression, replies)
+            children += edge_tiers(context, self, topology)
+        children.sort(key=lambda edge: edge.id)
+        rule = context.rules.of(CLOUD.tier, self.cloud_rule, context.state, self.seed)
+        return Tier(
+            CLOUD.tier,
+            0,
+            edges,
+            schedule=lambda step: children,
+            aggregator=functools.partial(RuleAggregator, edges, rule, self.cloud_quorum),
+            optimizer=functools.partial(self._with_momentum, context),
+            observer=context.observer,
+        )
 
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
         """Return how many Byzantine clients the rules are sure to tolerate."""
@@ -157,91 +174,58 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         require_enough(self, ("edge_rule", "edge_quorum"), size, f"the clients sampled at {edge}")
         require_enough(self, ("cloud_rule", "cloud_quorum"), len(topology.edges), "edges")
 
-    def shortage(self, topology: Topology) -> str | None:
+    def why_too_few(self, topology: Topology) -> str | None:
         """Return why no round could succeed. Edges with too few clients only skip it."""
         needed = max(
             self.cloud_quorum, 1 if self.too_few == "mean" else min_updates(self.cloud_rule)
         )
-        return None if len(self._working_sizes(topology)) >= needed else super().shortage(topology)
+        is_enough = len(self._working_sizes(topology)) >= needed
+        return None if is_enough else super().why_too_few(topology)
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Sample each edge's clients for the next edge round, and send them their edge's model.
-
-        Their config gains ``server-round`` (the cloud round), ``edge-round`` and ``party-id``.
-        """
-        edges = cast("Edges", self._begin_sub_round(server_round, arrays, grid))
-        current = edges.round
-        if current.sub_round == 1:
-            ids = {edge: k for k, edge in enumerate(current.topology.edges)}
-            asked = current.configure("cloud", self.cloud_rule, server_round, arrays, ids)
-            current.config = next(iter(asked.values()), {})
-            current.report.traffic["cloud_to_edge"] = len(ids) * edges.downlink_bytes(arrays)
-        return edges.train_messages(arrays, {**config, **current.config})
-
-    @streaming
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Combine each edge's replies; after the last edge round, combine the edges.
-
-        The arrays are the cloud's new model, or ``None`` while it has not changed. The metrics
-        are the clients' over the cloud round so far.
-        """
-        edges = cast("Edges", self._training())
-        current, updates = edges.round, edges.updates(replies)
-        if current.sub_round < edges.sub_rounds:
-            return self._end_sub_round(None)
-        if current.faults:
-            updates = with_hostile_edges(current.faults, current, updates, edges.edge_uplink)
-        return self._end_sub_round(self._cloud_step(current, updates))
+    def _describe(self) -> list[str]:
+        return [
+            f"{type(self).__name__}: {self._edges} edges, {self.edge_rounds} edge rounds",
+            f"\tEdges: {self.edge_rule!r} on a share {self.fraction_train:g} of clients",
+            f"\tCloud: {self.cloud_rule!r} with momentum {self.cloud_momentum:g}",
+        ]
 
     def _discover(self, grid: Grid, timeout: float) -> Topology:
         return Topology.in_blocks(connected(grid, self._edges, self, timeout), self._edges)
 
-    def _next_topology(self, grid: Grid, timeout: float) -> Topology | None:
-        """Take the real edges of a Grid that has some, and who is behind them just now."""
-        live = None if self._given_topology else getattr(grid, "live_topology", None)
-        ours = HierarchicalStrategy
-        hooks = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
-        is_plain = all(
-            getattr(getattr(self, h), "__func__", None) is getattr(ours, h) for h in hooks
-        )
-        topology = live(self, self._edges, at_edges=is_plain) if live else None
-        return topology or super()._next_topology(grid, timeout)
+    def _live_topology(self, grid: Grid) -> Topology | None:
+        if self._given_topology:
+            return None
+        at_edges = not self.overrides_hooks
+        return self._managed(grid).live_topology(self, self._edges, at_edges=at_edges)
 
-    def _children_of(self, current: Round) -> Edges:
-        return (RemoteEdges if current.topology.edge_nodes else LocalEdges)(current, self)
+    def _exchanges(self, topology: Topology) -> int:
+        return 1 if topology.edge_nodes else self.edge_rounds
+
+    def _nodes_of(self, context: RoundContext, topology: Topology) -> Clients | RemoteEdges:
+        if topology.edge_nodes:
+            return RemoteEdges(context, self, topology)
+        return super()._nodes_of(context, topology)
+
+    def _deadline(self, context: RoundContext) -> float:
+        """Let a real edge wait out the timeout in each edge round, and for clients to join."""
+        has_real_edges = context.state.topology and context.state.topology.edge_nodes
+        return context.timeout * (self.edge_rounds + 2 if has_real_edges else 1)
 
     def _sample_sizes(self, topology: Topology) -> list[int]:
-        pools = [len(clients) for clients in topology.edges.values()]
-        return sample_sizes(pools, self.fraction_train, self.min_train_nodes)
+        return list(edge_sample_sizes(self, topology).values())
 
     def _working_sizes(self, topology: Topology) -> list[int]:
         needed = max(self.edge_quorum, 1 if self.too_few == "mean" else min_updates(self.edge_rule))
         return [size for size in self._sample_sizes(topology) if size >= needed]
 
-    def _cloud_step(self, current: Round, updates: Iterable[Update | NoUpdate]) -> Arrays | None:
-        step, report = (
-            current.step(CLOUD, current.model, self.cloud_rule, self.cloud_quorum),
-            current.report,
-        )
-        for update in map(step.add, updates):
-            if update and update.weight:
-                report.results.append(
-                    ClientResult(CLOUD, update.sender, update.weight, update.metrics)
-                )
-                report.traffic["edge_to_cloud"] += update.nbytes
-            del update  # or its model would stay through the next edge's step
-        return current.finish_cloud_step(step, lambda change: self._with_momentum(current, change))
-
-    def _with_momentum(self, current: Round, change: Vector) -> Vector:
+    def _with_momentum(self, context: RoundContext, change: Vector) -> Vector:
+        """Return the cloud's step. Buffers get no momentum, or a variance could turn negative."""
         if not self.cloud_momentum:
             return change
-        velocity, spec = change.astype(np.float64), current.spec
-        velocity += self.cloud_momentum * current.memory.get("momentum", 0.0)
+        velocity, spec, state = change.astype(np.float64), context.spec, context.state
+        if state.momentum is not None:
+            velocity += self.cloud_momentum * state.momentum
         for name in spec.buffers & spec.spans.keys():
             velocity[spec.spans[name]] = change[spec.spans[name]]
-        current.memory["momentum"] = velocity
+        state.momentum = velocity
         return velocity

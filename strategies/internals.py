@@ -1,13 +1,11 @@
-"""All that this package knows of Flower's insides: what its strategies and mods do not declare."""
+"""All that this package knows of Flower's insides: what its strategies do not declare."""
 
-import traceback
 from collections.abc import Iterable
 from typing import Any
 
 from flwr.app import Array
-from flwr.clientapp import mod
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, Strategy
+from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, MultiKrum, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
 
 SUPERLINK_NODE_ID = 1
@@ -15,11 +13,6 @@ UNKNOWN_ERROR = 0  # Flower's code for an error that no ClientApp raised
 # Optimiser state. ``current_arrays`` is not: it is set before each step.
 MOMENTS = ("m_t", "v_t", "momentum_vector")
 SAMPLING = ("fraction_train", "min_train_nodes", "min_available_nodes")
-_CLIPPING_MODS = {
-    mod.LocalDpMod.__call__.__code__: "LocalDpMod",
-    mod.fixedclipping_mod.__code__: "fixedclipping_mod",
-    mod.adaptiveclipping_mod.__code__: "adaptiveclipping_mod",
-}
 
 
 def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Array:
@@ -31,26 +24,12 @@ def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Arr
 
 def in_order(grid: Grid, node_ids: Iterable[int]) -> list[int]:
     """Sort nodes by id; in Flower's simulation, whose ids are random, by their partition."""
-    if type(grid).__name__ != "InMemoryGrid":
+    from flwr.superlink.grid import InMemoryGrid  # slow to import, and only Flower's Grids need it
+
+    if not isinstance(grid, InMemoryGrid):
         return sorted(node_ids)
     made = {node.node_id: node.registered_at for node in grid.get_nodes()}  # a partition at a time
     return sorted(node_ids, key=lambda node: (made.get(node, ""), node))
-
-
-def enclosing_clipping_mod() -> str | None:
-    """Return the name of a mod of Flower's that is waiting to clip the caller's reply."""
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    return next(filter(None, map(_CLIPPING_MODS.get, codes)), None)
-
-
-def in_flowers_loop() -> bool:
-    """Tell whether the caller runs within Flower's own ``Strategy.start``."""
-    return any(frame.f_code is Strategy.start.__code__ for frame, _ in traceback.walk_stack(None))
-
-
-def is_simulation(grid: object) -> bool:
-    """Tell whether a Grid is known to have simulated nodes: Flower's, or fedflower's own."""
-    return type(grid).__name__ in ("InMemoryGrid", "InProcessGrid")
 
 
 def cause_in(line: str) -> str:
@@ -65,10 +44,14 @@ def min_updates(strategy: object) -> int:
 
 def trimmed(strategy: object, updates: int) -> int | None:
     """Return how many values the strategy cuts from each end, if it is of that kind."""
-    combines = getattr(type(strategy), "aggregate_train", None)
-    if isinstance(strategy, FedTrimmedAvg) and combines is FedTrimmedAvg.aggregate_train:
+    if type(strategy) is FedTrimmedAvg:
         return int(strategy.beta * updates)
-    return (updates - 1) // 2 if combines is FedMedian.aggregate_train else None
+    return (updates - 1) // 2 if type(strategy) is FedMedian else None
+
+
+def byzantine_allowance(strategy: object) -> int | None:
+    """Return the number of bad replies that a strategy of Krum's family is set to withstand."""
+    return strategy.num_malicious_nodes if isinstance(strategy, MultiKrum | Bulyan) else None
 
 
 def unwrapped(strategy: object) -> object:
@@ -94,9 +77,9 @@ def forget_model(strategy: object) -> None:
 
 
 def moments(strategy: object) -> dict[str, Any]:
-    """Return a server optimiser's state."""
+    """Return a server optimiser's state. Anything else has none."""
     state: dict[str, Any] = {}
-    for name in MOMENTS:
+    for name in MOMENTS if is_optimiser(strategy) else ():
         held: Any = getattr(unwrapped(strategy), name, None) or {}
         pairs = held.items() if isinstance(held, dict) else enumerate(held)
         state |= {f"{name}/{key}": array for key, array in pairs}

@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 def stream(seed: int, purpose: str, *position: int) -> np.random.Generator:
     """Return the random stream for one purpose at one position of a run."""
-    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *position])
+    key = (zlib.crc32(purpose.encode()), *position)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
 def sample_sizes(pools: Sequence[int], fraction: float, least: int = 1) -> list[int]:

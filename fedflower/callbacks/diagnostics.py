@@ -71,7 +71,7 @@ class Diagnostics(Callback):
         if "gradient-diversity" in self._chosen:
             config["gradient-in-edge-round"] = self._last
 
-    def on_client_update(self, place: tier.Place, update: messaging.Update) -> None:
+    def on_client_update(self, place: tier.Place, update: tier.Update) -> None:
         if not self._chosen or place.edge_round != self._last:
             return
         start, end = update.base, update.arrays

@@ -14,6 +14,8 @@ def opening_lines(server: Server) -> list[str]:
     lines = [driver.sampling_risk] if driver.sampling_risk and server.needs_clients else []
     if not (budget := driver.privacy):
         return lines
+    if budget.claimed_epsilon is None:
+        return [*lines, "Privacy: none is claimed, since repeatable noise follows the seed."]
     most = budget.epsilon_after(server.settings.rounds - server.state.round)
     most = min(most, budget.mechanism.max_epsilon or math.inf)
     lines.append(
@@ -21,7 +23,7 @@ def opening_lines(server: Server) -> list[str]:
         f"{budget.mechanism.delta:g}. "
     )
     if deployment is None:
-        lines[-1] += "A simulation's noise follows the seed, so it is not secret."
+        lines[-1] += "It holds against the model's users; a simulation holds all the data."
     elif deployment.real_edges:
         lines[-1] += "It holds against the cloud and the model's users; edges see updates."
     else:
@@ -41,10 +43,12 @@ def progress(metrics: Record) -> str:
 def closing_lines(server: Server, run: Run) -> list[str]:
     """Return what to say of a completed run."""
     lines, kept = [], run.summary["best_round"] or run.summary["round"]
-    if budget := server.driver.privacy:
+    budget = server.driver.privacy
+    if budget and budget.claimed_epsilon is not None:
         spent = f"epsilon {shown_epsilon(budget.epsilon)} at delta {budget.mechanism.delta:g}"
-        is_cut = budget.is_spent and run.summary["stopped_early"]
-        lines.append(f"Privacy spent: {spent}" + "; one more round could pass max-epsilon" * is_cut)
+        lines.append(f"Privacy spent: {spent}")
+    if budget and budget.is_spent and run.summary["stopped_early"]:
+        lines.append("The run has ended early, since one more round could pass max-epsilon")
     for line in run.metrics:
         if line["round"] == kept and (success := line.get("backdoor_success")) is not None:
             lines.append(f"The backdoor succeeds on {success:.1%} of patched images")

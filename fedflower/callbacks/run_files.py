@@ -8,9 +8,10 @@ from flwr.app import ConfigRecord
 from fedflower.core.files import Record
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import INIT, Run
+from fedflower.runs.result import INIT, REPORT, Run
 from fedflower.server.callback import Callback
 from fedflower.server.early_stop import best_round
+from fedflower.server.saved_state import flattened
 from fedflower.server.setup import Server
 from fedflower.strategies import tier
 
@@ -30,6 +31,11 @@ class SummaryFile(Callback):
             first = self.server.trainer.learner.whole(self.server.trainer.weights())
             experiment.start.save(first, experiment.settings, run.summary, run.path)
         folder.write_summary(run.summary)
+
+    def on_privacy_spent(self, run: Run) -> None:
+        """Leave no file that states less, however the process ends."""
+        RunFolder(run.path).write_summary(run.summary)
+        (run.path / REPORT).unlink(missing_ok=True)
 
     def on_run_end(self, run: Run) -> None:
         if (folder := RunFolder(run.path)).has_begun():
@@ -74,7 +80,7 @@ class Checkpointing(Callback):
     def _save(self, state: tier.RoundState, lines: Sequence[Record]) -> None:
         settings, data = self.server.settings, self.server.experiment.dataset.fingerprint
         model = self.server.trainer.learner.whole(state.arrays)
-        checkpoint = Checkpoint(state.round, model, state.memory, data, settings.as_config())
+        checkpoint = Checkpoint(state.round, model, flattened(state), data, settings.as_config())
         keep, early_stop = settings.keep_checkpoints, self.server.early_stop
         # A resume from any kept checkpoint needs the round that was the best at that time.
         spared = [best_round(lines[: len(lines) - back]) for back in range(keep) if early_stop]

@@ -47,4 +47,5 @@ class StatusFile(Callback):
     def _name_of(self, node_id: int) -> str:
         topology = self._server.state.topology or tier.Topology(())
         client = topology.by_node.get(node_id)
-        return client.name if client else topology.edge_of.get(node_id, f"node {node_id}")
+        edges = (edge for edge, node in topology.edge_nodes.items() if node == node_id)
+        return client.name if client else next(edges, f"node {node_id}")

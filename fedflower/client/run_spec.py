@@ -8,7 +8,6 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast
 
 from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
@@ -138,22 +137,20 @@ def _parsed(text: str) -> NodeSpec:
 RecordsFor = Callable[[Message], Mapping[str, ConfigRecord]]
 
 
-class _WithRecords:
+class _WithRecords(messaging.GridWrapper):
     def __init__(self, grid: Grid, records_for: RecordsFor) -> None:
-        self._grid, self._records_for = grid, records_for
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._grid, name)
+        super().__init__(grid)
+        self._records_for = records_for
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         for message in (messages := list(messages)):
             message.content.update(self._records_for(message))
-        return self._grid.push_messages(messages)
+        return self.grid.push_messages(messages)
 
 
 def attached(grid: Grid, records_for: RecordsFor) -> Grid:
     """Return the Grid, with records added to each message that is pushed."""
-    return cast("Grid", _WithRecords(grid, records_for))
+    return _WithRecords(grid, records_for)
 
 
 def _is_plain(key: str, value: Value) -> bool:

@@ -15,7 +15,7 @@ SIMULATION, STATE, PSEUDO_LABELS = "simulation", "client-state", "pseudo-labels"
 ROUNDS_REMEMBERED = 3  # a resumed cloud may ask for a round again
 
 
-class LentState:
+class SimulatedClientState:
     """The state in a simulation's message."""
 
     def __init__(self, message: Message) -> None:
@@ -32,7 +32,7 @@ class LentState:
             reply[PSEUDO_LABELS] = messaging.to_record({"positions": positions, "labels": labels})
 
 
-class OwnState:
+class DeployedClientState:
     """The state that a deployed client had before an edge round."""
 
     def __init__(self, context: Context, server_round: int, edge_round: int) -> None:

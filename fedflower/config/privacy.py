@@ -1,7 +1,7 @@
 """The setting ``privacy``, and the other settings that would void its guarantee."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fedflower.core import registry
 from fedflower.core.specs import name_of
@@ -10,12 +10,16 @@ from fedflower.errors import setting_error
 
 @dataclass(frozen=True, kw_only=True)
 class Gaussian:
-    """Clip each update to ``clip``, and add noise of deviation ``noise`` * ``clip`` to the sum."""
+    """Clip each update to ``clip``, and add noise of deviation ``noise`` * ``clip`` to the sum.
+
+    With ``repeatable`` the noise follows the seed, so it hides nothing and no epsilon is claimed.
+    """
 
     clip: float
     noise: float
     delta: float
     max_epsilon: float | None = None
+    repeatable: Literal["no", "yes"] = "no"
 
     def __post_init__(self) -> None:
         for name in ("clip", "noise", "max_epsilon"):
@@ -53,6 +57,3 @@ def require_private(settings: Any) -> None:
     for key, (kept, reason) in COMPATIBLE.items():
         if (name_of(value) if isinstance(value := values[key], str) else value) not in kept:
             raise setting_error(key, value, f"with privacy, {reason}; use {kept[0]}.")
-    if settings.baseline == "yes" and settings.labels_at == "clients":
-        advice = "with privacy, a second run on the clients' labels would spend a second budget."
-        raise setting_error("baseline", "yes", advice)

@@ -58,7 +58,7 @@ class AppGrid(BaseGrid):
         def why_too_few(topology: tier.Topology) -> str | None:
             if len(topology.clients) < least:
                 return f"the strategy, which needs {least}"
-            return strategy.shortage(topology)
+            return strategy.why_too_few(topology)
 
         with self._lock:
             self._nodes.aggregate_at_edges(strategy if at_edges else None)
@@ -75,9 +75,20 @@ class AppGrid(BaseGrid):
             self._topology, self._looked = self._membership.refresh(), time.monotonic()
         return list(self._topology.by_node)
 
-    def is_available(self, node_id: int) -> bool:
-        """Tell whether a node, or a client's edge, can take a message."""
-        return self._nodes.links.is_available(self._edge_of(node_id) or node_id)
+    @property
+    def has_queue(self) -> bool:
+        """True: large replies wait at their senders."""
+        return True
+
+    def started_at(self, message_id: str) -> float | None:
+        """Return when a message's deadline began to count."""
+        started: float | None = self._grid.started_at(message_id)
+        return started
+
+    def unavailable(self, node_ids: Iterable[int]) -> set[int]:
+        """Return the nodes that cannot take a message, or whose edge cannot."""
+        links = self._nodes.links
+        return {node for node in node_ids if not links.is_available(self._edge_of(node) or node)}
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         """Send messages to clients, or a strategy's to its edges."""

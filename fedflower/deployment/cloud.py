@@ -154,7 +154,7 @@ class _FollowMembership(Callback):
         say: Callable[[str], None],
     ) -> None:
         self._server, self._membership, self._say = server, membership, say
-        self._deployment, self._why_too_few = deployment, server.driver.strategy.shortage
+        self._deployment, self._why_too_few = deployment, server.driver.strategy.why_too_few
 
     def on_run_start(self, run: Run) -> None:
         self._folder, membership = run.path, self._membership

@@ -1,16 +1,14 @@
 """``fedflower edge``: a parent to its clients, and a node to the cloud. It needs no torch."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from flwr.app import ConfigRecord, Message
 
 from fedflower.client.run_spec import NodeSpec, attached
 from fedflower.deployment import discovery, edge_options, relay
 from fedflower.deployment.discovery import ClientList, ListedClient, Unavailable
-from fedflower.deployment.grpc_nodes import beyond_the_last, client_of, client_registrar
+from fedflower.deployment.grpc_nodes import beyond_the_last, client_registrar
 from fedflower.deployment.membership import SETTLE_SECONDS
 from fedflower.engines.grpc.certificates import Credentials
 from fedflower.engines.grpc.grid import GrpcGrid, listen
@@ -97,30 +95,20 @@ class _Edge:
                 pem = revoked if isinstance(revoked, bytes) else b""
                 self._revocations.offer(pem, "from the cloud")
             return self._list_clients(spec.max_clients).reply_to(message)
-        return self._run_round(message, spec)
+        return self._run_round(message)
 
     def _begin_run(self, spec: NodeSpec) -> None:
         """Forget the last run, or the settings that this run had before it was resumed."""
         self._options, self._reader = tier.EdgeOptions(), edge_options.OptionsReader(self._rule)
-        self._server = tier.EdgeServer((), self._options)
+        self._server = tier.EdgeServer(self._options, self._min_group)
         self._clients = attached(self._links, lambda _: spec.records())
         self._relay.abandon(self._links)
         self.registrar.begin_anew(self._clients)
         self._spec = spec
 
-    def _run_round(self, message: Message, spec: NodeSpec) -> Message:
-        listed: Any = message.content.config_records["members"]
-        sizes = (None if size < 0 else size for size in listed["sizes"])
-        clients = (
-            client_of(k, str(self._identity), n) for k, n in zip(listed["ids"], sizes, strict=True)
-        )
-        self._server.topology = tier.Topology(clients, is_live=True)
-        self._server.options = dataclasses.replace(
-            self._options, min_train_nodes=listed["sampled"], buffers=listed["buffers"]
-        )
-        reply, report = self._server.answer(
-            self._clients, message, listed.get("timeout", spec.deadline)
-        )
+    def _run_round(self, message: Message) -> Message:
+        self._server.options = self._options
+        reply, report = self._server.answer(self._clients, message)
         for warning in report.warnings():
             self._say(f"Warning: {warning}")
         return reply
@@ -137,7 +125,7 @@ class _Edge:
                 self._links.dismiss(node.node_id, reason)
                 unavailable[node.number] = Unavailable(state="unfit", reason=reason)
         # With privacy, whether a client has missed a deadline depends on its data.
-        is_private = isinstance(self._options.edge_rule, tier.PrivateMean)
+        is_private = self._options.privacy is not None
         ready, others = self.registrar.list_clients(asks_again=True, busy_is_ready=is_private)
         for node_id, client in others.items():
             number = Identity.of_node(node_id).number

@@ -22,10 +22,10 @@ VALUES = (
     *("edge_rounds", "fraction_train", "edge_quorum", "too_few", "seed"),
     *("weighted_by_key", "arrayrecord_key", "configrecord_key"),
 )
-COMPONENTS = ("client_compression", "edge_compression", "limits")
+COMPONENTS = ("client_compression", "edge_compression", "limits", "privacy")
 BUILT_IN: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*map(vars(strategies).get, vars(strategies)["__all__"]), tier.PrivateMean)
+    for kind in (*map(vars(strategies).get, vars(strategies)["__all__"]), tier.Privacy)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind)
     if not issubclass(kind, tier.EdgeOptions | strategies.GroupedStrategy)
 } | {"Limits": messaging.Limits}

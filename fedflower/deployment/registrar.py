@@ -15,6 +15,7 @@ from fedflower.deployment import discovery
 from fedflower.deployment.discovery import ClientList, Unavailable
 from fedflower.engines.internals.flower_messages import NODE_UNAVAILABLE
 from fedflower.runs.deployment import Registration
+from fedflower.strategies import messaging
 
 GRACE_SECONDS, POLL_SECONDS, WATCH_SECONDS, RETRY_SECONDS = 2.0, 0.002, 0.1, 30.0
 LOADING, BUSY = Unavailable(state="loading"), Unavailable(state="busy")
@@ -117,8 +118,8 @@ class Registrar:
                 self._unfit[node] = why, time.monotonic()
 
     def _drop(self, message_id: str) -> None:
-        if abandon := getattr(self.grid, "abandon", None):
-            abandon(message_id)
+        if self.grid:
+            messaging.managed(self.grid).abandon(message_id)
 
     def _is_available(self, node: int) -> bool:
-        return bool(getattr(self.grid, "is_available", lambda _: True)(node))
+        return not (self.grid and messaging.managed(self.grid).unavailable([node]))

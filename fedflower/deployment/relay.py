@@ -96,7 +96,7 @@ class _Relayed(NamedTuple):
     receipt: str
 
 
-class RelayedGrid:
+class RelayedGrid(messaging.GridWrapper):
     """The cloud's side: a Grid whose nodes are clients, at the cloud or behind real edges.
 
     ``edge_of`` gives the node id of a client's edge. An edge has ``deadline`` seconds to take the
@@ -104,10 +104,16 @@ class RelayedGrid:
     """
 
     def __init__(self, grid: Any, edge_of: Callable[[int], int | None], deadline: float) -> None:
+        super().__init__(grid)
         self._grid, self._edge_of, self._deadline = grid, edge_of, deadline
         self._numbers, self._lock = itertools.count(1), threading.RLock()
         self._open: dict[str, _Relayed] = {}
         self._replies: dict[str, Message] = {}
+
+    def started_at(self, message_id: str) -> float | None:
+        """Return when a message's deadline began to count."""
+        relayed = self._open.get(message_id)
+        return self.grid.started_at(relayed.receipt if relayed else message_id)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         """Send the messages, and return the ids of those whose node or edge is connected."""

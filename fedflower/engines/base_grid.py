@@ -3,12 +3,12 @@
 from typing import Any
 
 from flwr.app import Error, Message, RecordDict
-from flwr.serverapp import Grid
 
 from fedflower.engines.internals.flower_messages import UNKNOWN_ERROR
+from fedflower.strategies import messaging
 
 
-class BaseGrid(Grid):
+class BaseGrid(messaging.ManagedGrid):
     """Leaves the nodes and the messages to a subclass."""
 
     _run: Any = None

@@ -27,12 +27,12 @@ class SimulatedFaults(tier.FaultInjector):
         self.attackers = [*(f"client-{k}" for k in attackers), *(f"edge-{k}" for k in hostile)]
         self._attacking = frozenset(self.attackers if self.attacks else ())
 
-    def absence(self, server_round: int, sub_round: int, client: tier.Client) -> str | None:
+    def absence(self, server_round: int, edge_round: int, client: tier.Client) -> str | None:
         """Return why a sampled client will not reply, if it will not."""
         dropouts, stragglers = self._settings.fraction_dropouts, self._settings.fraction_stragglers
         if not (dropouts or stragglers):
             return None
-        luck = stream(self._settings.seed, "absence", server_round, sub_round, client.id).random()
+        luck = stream(self._settings.seed, "absence", server_round, edge_round, client.id).random()
         return DROPPED_OUT if luck < dropouts else STRAGGLED if 1 - luck <= stragglers else None
 
     def is_attacker(self, name: str) -> bool:
@@ -43,6 +43,7 @@ class SimulatedFaults(tier.FaultInjector):
         self,
         server_round: int,
         place: tier.Place,
+        payload: str,
         claims: Mapping[str, tier.Claim],
         trial: tier.Trial,
     ) -> dict[str, tier.Claim]:
@@ -55,7 +56,7 @@ class SimulatedFaults(tier.FaultInjector):
         attacks = [_crafted(attack, honest, bad, trial) for attack in self.attacks if bad]
         for name in bad:
             position = server_round, place.edge_round or 0, zlib.crc32(name.encode())
-            rng = stream(self._settings.seed, "attack", *position)
+            rng = stream(self._settings.seed, f"attack on {payload}", *position)
             update, count = claims[name]
             for attack in attacks:
                 update, factor = _apply_attack(attack, update.copy(), honest, rng)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from numpy.random import Generator
 from torch import Tensor, nn
@@ -71,6 +71,10 @@ class Method:
     supervised = False  # clients have a label for every image
     uses_unlabelled = False
     works_on_features = False  # its model is a linear head, and its samples a backbone's features
+
+    statistics_norm: float | None = None  # the most that one client's measure, in the L2 norm
+    statistics_reducer: Literal["trimmed", "sum"] = "trimmed"  # at a tier with a robust rule
+    compresses_statistics = False  # whether an uplink's compression applies to them
 
     spec = ""  # the setting that named the method
     context: MethodContext  # set for the hooks at the server

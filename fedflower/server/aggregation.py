@@ -69,16 +69,21 @@ def tier_options(settings: Settings, buffers: Collection[str]) -> dict[str, Any]
 
 def edge_options(settings: Settings) -> dict[str, Any]:
     """Return the further arguments of an edge, simulated or real."""
-    rule = build_rule("edge-rule", settings.edge_rule)
-    if mechanism := mechanism_of(settings):
-        rule = tier.PrivateMean(clip=mechanism.clip, noise=mechanism.noise)
     return {
         "edge_rounds": settings.edge_rounds,
-        "edge_rule": rule,
+        "edge_rule": build_rule("edge-rule", settings.edge_rule),
         "edge_compression": registry.build(
             "edge-compression", settings.edge_compression, COMPRESSORS
         ),
     }
+
+
+def privacy_of(settings: Settings) -> tier.Privacy | None:
+    """Return what edges need to know of the setting ``privacy``."""
+    if not (mechanism := mechanism_of(settings)):
+        return None
+    is_repeatable = mechanism.repeatable == "yes"
+    return tier.Privacy(clip=mechanism.clip, noise=mechanism.noise, repeatable=is_repeatable)
 
 
 def require_honoured(plugin: Plugin, strategy: object) -> None:

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedflower.core.files import Record
 from fedflower.learning.devices import Weights
 from fedflower.runs.result import Run
-from fedflower.strategies import messaging, tier
+from fedflower.strategies import tier
 
 
 class Callback(tier.Observer):
@@ -32,6 +32,9 @@ class Callback(tier.Observer):
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
         """See the state that a round begins from, and add to the config that clients get."""
+
+    def on_privacy_spent(self, run: Run) -> None:
+        """See the run with the epsilon of the round that is about to begin."""
 
     def on_server_update(self, start: Weights, end: Weights) -> None:
         """See the model before and after the server's last training of a round."""
@@ -60,10 +63,13 @@ class CallbackList(Callback):
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
         self._each("on_round_start", state, config)
 
+    def on_privacy_spent(self, run: Run) -> None:
+        self._each("on_privacy_spent", run)
+
     def on_server_update(self, start: Weights, end: Weights) -> None:
         self._each("on_server_update", start, end)
 
-    def on_client_update(self, place: tier.Place, update: messaging.Update) -> None:
+    def on_client_update(self, place: tier.Place, update: tier.Update) -> None:
         self._each("on_client_update", place, update)
 
     def on_aggregation(self, place: tier.Place, start: Weights, end: Weights) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
@@ -52,12 +52,13 @@ class RoundDriver(ABC):
             )
         self.strategy = self._build()
         self.strategy.limits = LIMITS
-        self.strategy.deployed, self.privacy = deployed, budget_for(experiment)
+        statistics = self._method.statistics
+        self.privacy = budget_for(experiment, payloads=2 if statistics else 1)
         if self.privacy:
-            require_covered(self._settings, trainer, has_statistics=bool(self._method.ranges))
+            require_covered(self._settings, trainer, statistics)
         if self.strategy.has_privacy_wrapper():
-            self.warnings += wrapper_warnings(trainer, deployed=deployed)
-        if self._method.ranges and self.strategy.has_privacy_wrapper():
+            self.warnings += wrapper_warnings(trainer)
+        if statistics and self.strategy.has_privacy_wrapper():
             advice = "its statistics would pass the privacy wrapper unclipped and without noise."
             raise setting_error("method", self._settings.method, f"{advice} Leave out one of them.")
         rules_used = {self._settings.edge_rule, self._settings.cloud_rule}
@@ -115,7 +116,7 @@ class RoundDriver(ABC):
     def restore(self, state: tier.RoundState) -> None:
         """Give the attacks the state that a checkpoint holds."""
         for place, attack in enumerate(self.faults.attacks):
-            tier.load_state(attack, state.memory, f"attack/{place}")
+            state.restore(f"attack/{place}", attack)
 
     def run_round(
         self, grid: Grid | None, state: tier.RoundState, config: ConfigRecord, callback: Callback
@@ -147,12 +148,10 @@ class RoundDriver(ABC):
         self.server_metrics, settings = None, self._settings
         if grid is None:
             return dataclasses.replace(state, round=state.round + 1), tier.RoundReport()
-        if self.privacy:
-            self.privacy.spend(self.strategy, state)
         faults = self.faults if settings.simulates_faults else None
         simulated, request = self._simulated(grid, state), self._method.request(state)
         state, report = self.strategy.train_round(
-            cast("Grid", simulated or grid),
+            simulated or grid,
             state,
             config,
             settings.deadline,
@@ -160,12 +159,13 @@ class RoundDriver(ABC):
             faults,
             request,
         )
-        self.pseudo_label_accuracy = simulated.pseudo_label_accuracy if simulated else None
+        if simulated and not self.privacy:  # it is measured on the clients' data, without noise
+            self.pseudo_label_accuracy = simulated.pseudo_label_accuracy
         if simulated and not report.lost:
-            state = dataclasses.replace(state, memory=simulated.kept_in(state.memory))
+            state.clients = simulated.states
         state = self._method.updated(state, report)
         for place, attack in enumerate(self.faults.attacks):
-            tier.save_state(attack, state.memory, f"attack/{place}")
+            state.save(f"attack/{place}", attack)
         adapters = (rule.adapter for rule in self.strategy.tier_rules.values() if rule.adapter)
         if ignored := {key for each in adapters for key in each.config_keys} - self._config_keys:
             self._config_keys |= ignored

@@ -15,7 +15,7 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
 from fedflower.core.specs import name_of
 from fedflower.errors import setting_error
-from fedflower.server.aggregation import build_rule, edge_options, require_honoured
+from fedflower.server.aggregation import build_rule, edge_options, privacy_of, require_honoured
 from fedflower.server.callback import Callback
 from fedflower.server.driver import Outcome, RoundDriver
 from fedflower.strategies import base, flat, internals, messaging, sampling, tier
@@ -27,15 +27,16 @@ class Hierarchy(RoundDriver):
     kind = "hierarchical"
 
     def _build(self) -> Any:
-        settings, of_edges = self._settings, edge_options(self._settings)
-        return self._instance(
+        settings = self._settings
+        strategy = self._instance(
             strategies.HierarchicalStrategy,
             settings.edges,
-            of_edges.pop("edge_rounds"),  # by position, as a subclass may expect
             cloud_rule=build_rule("cloud-rule", settings.cloud_rule),
             cloud_momentum=settings.cloud_momentum,
-            **of_edges | self._shared_options(),
+            **edge_options(settings) | self._shared_options(),
         )
+        strategy.privacy = privacy_of(settings)
+        return strategy
 
 
 class Groups(RoundDriver):

@@ -18,7 +18,7 @@ from fedflower.runs.result import Run
 from fedflower.server import records
 from fedflower.server.callback import Callback
 from fedflower.server.setup import Server
-from fedflower.strategies import RoundError, tier
+from fedflower.strategies import RoundError, messaging, tier
 
 Engine = contextlib.AbstractContextManager[Grid]
 
@@ -43,7 +43,7 @@ class RoundLoop:
                         server.connect(sorted(grid.get_node_ids()))
                     if not server.state.arrays:  # the workers start meanwhile
                         server.state = server.driver.first_state(server.state)
-                    self._rounds(grid and self.callback.watching(grid))
+                    self._rounds(grid and self.callback.watching(messaging.managed(grid)))
                     results = self._results()
                     if server.settings.baseline == "no":  # only the engine's shutdown is left
                         finished = self._snapshot("completed", **results)
@@ -62,6 +62,9 @@ class RoundLoop:
         stop: bool | None = False
         while not (server.is_finished or stop):
             self.callback.on_round_start(server.state, config := ConfigRecord())
+            if driver.privacy and grid:
+                driver.privacy.spend(driver.strategy, server.state)
+                self.callback.on_privacy_spent(self._snapshot("running"))
             began = time.monotonic()
             server.state, trained = driver.run_round(grid, server.state, config, self.callback)
             evaluated = driver.evaluate_on_clients(grid, server.state)

@@ -6,16 +6,18 @@ from fedflower.errors import setting_error
 from fedflower.learning.models import norms
 from fedflower.learning.models.trainable import frozen_names
 from fedflower.server.trainer import ServerTrainer
-from fedflower.strategies import tier
+from fedflower.strategies import base, tier
 
 
-def require_covered(settings: Settings, trainer: ServerTrainer, *, has_statistics: bool) -> None:
+def require_covered(
+    settings: Settings, trainer: ServerTrainer, statistics: tier.Statistics | None
+) -> None:
     """Refuse a run with ``privacy`` that needs more from clients than their noisy mean."""
     require_private(settings)  # again, now that the data has decided some defaults
-    if has_statistics:
+    if statistics and statistics.norm is None:
         advice = (
-            "with privacy, its statistics would reach the cloud without noise. Use a method "
-            "that sends none, such as alternate or label-shift,align=0."
+            "with privacy, no noise could hide its statistics, since it declares no "
+            "statistics_norm. Use another method, such as alternate or label-shift."
         )
         raise setting_error("method", settings.method, advice)
     if _normalisation_statistics(trainer) and not norms.static_layers(trainer.learner.model):
@@ -30,7 +32,7 @@ def require_covered(settings: Settings, trainer: ServerTrainer, *, has_statistic
         raise setting_error("send-frozen", "yes", advice)
 
 
-def wrapper_warnings(trainer: ServerTrainer, *, deployed: bool) -> list[str]:
+def wrapper_warnings(trainer: ServerTrainer) -> list[str]:
     """Return what a run with one of Flower's privacy wrappers must be told."""
     warnings = []
     if trainer.buffers:
@@ -39,10 +41,8 @@ def wrapper_warnings(trainer: ServerTrainer, *, deployed: bool) -> list[str]:
             f"{min(trainer.buffers)!r}, nor adds noise to them; "
             f"{norms.without_batch_norm(trainer.model_spec)}"
         )
-    if not deployed:
-        warnings.append("in a simulation the privacy wrapper's noise follows the seed: no secret")
     return warnings
 
 
 def _normalisation_statistics(trainer: ServerTrainer) -> list[str]:
-    return [name for name in trainer.buffers if tier.buffers.USUAL_NAMES.search(name)]
+    return [name for name in trainer.buffers if base.USUAL_BUFFERS.search(name)]

@@ -50,7 +50,7 @@ def line(
         "diagnostics": {},  # for a callback to fill in
     }
     if server.driver.privacy:
-        record["epsilon"] = server.driver.privacy.epsilon
+        record["epsilon"] = server.driver.privacy.claimed_epsilon
     if evaluated.metrics is not None:
         each = {result.party: result.metrics for result in evaluated.results}
         record["client_evaluation"] = {**evaluated.metrics, "clients": each}
@@ -143,7 +143,7 @@ def summary(
         "topology": driver.kind,
         "attackers": driver.faults.attackers,
         "tolerated": _least_tolerated(lines, driver.bound.always),
-        "epsilon": driver.privacy and driver.privacy.epsilon,
+        "epsilon": driver.privacy and driver.privacy.claimed_epsilon,
         "delta": driver.privacy and driver.privacy.mechanism.delta,
         "input": {
             "shape": data.shape,

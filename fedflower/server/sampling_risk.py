@@ -1,12 +1,15 @@
 """What a run says of the chance that sampling takes a round beyond its rules' tolerance."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from fedflower.config.settings import USUAL_ATTACKERS, Settings
 from fedflower.strategies import GroupedStrategy, HierarchicalStrategy, rules, sampling, tier
 
-allowed, chance_of_excess = rules.traits.allowed, rules.excess.chance_of_excess
+allowed = rules.traits.allowed
 
 
 def sampling_risk(strategy: Any, topology: tier.Topology, settings: Settings) -> str | None:
@@ -43,7 +46,10 @@ def _with_edges(
         for pool, size in set(edges)
     }
     spoiled = (1 - (1 - once[e]) ** strategy.edge_rounds for e in edges[: len(edges) - hostile])
-    return rules.excess.chance_of_more_than(at_cloud - hostile, spoiled)
+    chances = np.ones(1)  # of each number of spoiled edges
+    for chance in spoiled:
+        chances = np.convolve(chances, [1 - chance, chance])
+    return float(chances[max(0, at_cloud - hostile + 1) :].sum())
 
 
 def _from_one_pool(strategy: Any, pool: int, share: float, settings: Settings) -> float | None:
@@ -58,6 +64,23 @@ def _from_one_pool(strategy: Any, pool: int, share: float, settings: Settings) -
     if sizes == [pool] or not any(most for _, most in draws):
         return None
     return 1 - (1 - chance_of_excess(pool, _bad(share, pool), draws)) ** settings.edge_rounds
+
+
+def chance_of_excess(pool: int, bad: int, draws: Sequence[tuple[int, int]]) -> float:
+    """Return the chance that any of some disjoint samples from one pool has too many bad clients.
+
+    Each draw is a sample's size, and the most bad clients that it may hold.
+    """
+    from scipy.stats import hypergeom  # it takes half a second to import
+
+    within = np.ones(1)  # for each number of bad clients drawn so far, without any excess
+    for size, most in draws:
+        left, after = bad - np.arange(len(within)), np.zeros(len(within) + most)
+        for count in range(most + 1):
+            chances = np.nan_to_num(hypergeom.pmf(count, pool, left, size))
+            after[count : count + len(within)] += within * chances
+        within, pool = after, pool - size
+    return max(0.0, round(1 - float(within.sum()), 9))
 
 
 def _bad(share: float, pool: int) -> int:

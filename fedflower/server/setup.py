@@ -16,6 +16,7 @@ from fedflower.runs.checkpoints import Checkpoint, Checkpoints
 from fedflower.runs.deployment import Deployment
 from fedflower.server.drivers import choose
 from fedflower.server.early_stop import EarlyStop, best_round
+from fedflower.server.saved_state import restored
 from fedflower.server.trainer import ServerTrainer
 from fedflower.strategies import tier
 
@@ -79,8 +80,8 @@ class Server:
     def restore(self, checkpoint: Checkpoint, kept: Checkpoints, lines: Sequence[Record]) -> None:
         """Go on from a checkpoint, which is one of those ``kept``, after these rounds."""
         arrays = self.trainer.learner.shared_weights(checkpoint.model)
-        saved = checkpoint.round, arrays, checkpoint.memory
-        self.state = tier.RoundState(*saved, topology=self.state.topology)
+        saved = restored(checkpoint.round, arrays, checkpoint.memory)
+        self.state = saved.copy(topology=self.state.topology)
         if self.early_stop and (best := best_round(lines)):
             self.early_stop.arrays = self.trainer.learner.shared_weights(kept.load(best).model)
             self.early_stop.observe(lines, self.early_stop.arrays)

@@ -15,39 +15,23 @@ from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
 from fedflower.strategies import messaging, tier
 
-PREFIX = "client/"  # and then a client's id: of its arrays in a round's memory
 
-
-class SimulatedClients:
+class SimulatedClients(messaging.GridWrapper):
     """A Grid for one cloud round. It lends each client its state, and checks its pseudo-labels."""
 
     def __init__(
         self, grid: Grid, experiment: Experiment, state: tier.RoundState, frozen: str
     ) -> None:
-        self._grid, self._experiment, self._frozen = grid, experiment, frozen
+        super().__init__(grid)
+        self._experiment, self._frozen = experiment, frozen
         self._clients = state.topology.by_node if state.topology else {}
-        self._states: dict[int, Weights] = {}
-        for key, array in state.memory.items():
-            if key.startswith(PREFIX):
-                _, client_id, name = key.split("/", 2)
-                self._states.setdefault(int(client_id), {})[name] = array
+        self.states = dict(state.clients)
         self._right = self._checked = 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._grid, name)
 
     @property
     def pseudo_label_accuracy(self) -> float | None:
         """The share of the round's accepted pseudo-labels that equal a hidden label."""
         return self._right / self._checked if self._checked else None
-
-    def kept_in(self, memory: Weights) -> Weights:
-        """Return a round's memory with the clients' states as they are now."""
-        return {key: array for key, array in memory.items() if not key.startswith(PREFIX)} | {
-            f"{PREFIX}{client_id}/{name}": array
-            for client_id in sorted(self._states)
-            for name, array in self._states[client_id].items()
-        }
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         """Send the messages, each with its client's state."""
@@ -55,17 +39,17 @@ class SimulatedClients:
             client = self._clients.get(message.metadata.dst_node_id)
             if client and message.metadata.message_type == MessageType.TRAIN:
                 message.content[SIMULATION] = ConfigRecord({"frozen": self._frozen})
-                message.content[STATE] = messaging.to_record(self._states.get(client.id, {}))
-        return self._grid.push_messages(messages)
+                message.content[STATE] = messaging.to_record(self.states.get(client.id, {}))
+        return self.grid.push_messages(messages)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Return the replies, without what is for the simulation alone."""
-        replies = list(self._grid.pull_messages(message_ids))
+        replies = list(self.grid.pull_messages(message_ids))
         for reply in replies:
             if reply.has_content() and (client := self._clients.get(reply.metadata.src_node_id)):
                 content: Any = reply.content
                 if STATE in content:
-                    self._states[client.id] = messaging.from_record(content.pop(STATE))
+                    self.states[client.id] = messaging.from_record(content.pop(STATE))
                 if PSEUDO_LABELS in content:
                     self._check(client.id, messaging.from_record(content.pop(PSEUDO_LABELS)))
         return replies

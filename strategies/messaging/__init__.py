@@ -1,7 +1,6 @@
-"""The border to Flower's Grid: the message window, reply checks and arrays."""
+"""The border to Flower: Grids, the exchange of messages, and the arrays and metrics in them."""
 
-from .arrays import Arrays, decode, from_record, records_of, to_record
-from .exchange import Exchange
-from .limits import Limits
-from .model_spec import ModelSpec
-from .replies import MAX_COUNT, Update, reason_of
+from .arrays import Arrays, ModelSpec, decode, from_record, records_of, to_record
+from .exchange import Exchange, reason_of
+from .grid import FlowerGrid, GridWrapper, ManagedGrid, managed
+from .metrics import MAX_COUNT, Limits

@@ -8,7 +8,7 @@ number of updates says so in an attribute ``min_updates``.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,17 @@ T = TypeVar("T")
 
 
 class WithStats(ABC, Generic[T]):
-    """A rule or a filter that can also tell how much of each update it left out."""
+    """A rule or a filter that can also tell how much of each update it left out.
+
+    Each class declares so anew, by ``stats=True``: a user's subclass may change the result, and
+    the inherited shares would then not describe it.
+    """
+
+    has_stats: ClassVar[bool] = False
+
+    def __init_subclass__(cls, *, stats: bool = False) -> None:
+        super().__init_subclass__()
+        cls.has_stats = stats
 
     @abstractmethod
     def aggregate_with_stats(
@@ -31,15 +41,9 @@ class WithStats(ABC, Generic[T]):
     ) -> tuple[T, Shares | None]:
         """Return the result, and the share of each update that was left out."""
 
-    def judge(
-        self, updates: Sequence[Vector], counts: Sequence[float], /
-    ) -> tuple[T, Shares | None]:
-        """Call ``aggregate_with_stats``. Programs may call or override it by this name too."""
-        return self.aggregate_with_stats(updates, counts)
-
     def __call__(self, updates: Sequence[Vector], counts: Sequence[float], /) -> T:
         """Return the result alone."""
-        return self.judge(updates, counts)[0]
+        return self.aggregate_with_stats(updates, counts)[0]
 
 
 class Stateful(ABC):
@@ -75,12 +79,8 @@ def require_finite(values: Vector) -> None:
 
 def aggregate_with_stats(rule: Rule, updates: Sequence[Vector], counts: Sequence[float]) -> Verdict:
     """Call a rule, and learn how much of each update it left out, if it can tell."""
-    if isinstance(rule, WithStats):
-        # A subclass that changes the result by another name has no stats to go with it.
-        names = {"__call__", "judge", "aggregate_with_stats"}
-        last = next(vars(kind) for kind in type(rule).__mro__ if names & vars(kind).keys())
-        if "aggregate_with_stats" in last:
-            return rule.aggregate_with_stats(updates, counts)
+    if isinstance(rule, WithStats) and rule.has_stats:
+        return rule.aggregate_with_stats(updates, counts)
     return rule(updates, counts), None
 
 

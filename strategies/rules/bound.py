@@ -4,8 +4,8 @@ An edge that cuts b values from each end stays, in every coordinate, within its 
 clients' range until it has b + 1 bad ones. A cloud that cuts B stays within the honest edges'
 range until B + 1 edges are spoiled. So it takes the sum of the B + 1 smallest b + 1 to break it.
 
-Bad clients can also send nothing usable. Where that makes an edge skip the round, the cloud may
-trim less, and fewer of them suffice.
+Bad clients can also send nothing usable. Where that makes an edge skip the round, a median at the
+cloud trims less, and fewer of them suffice.
 """
 
 from collections.abc import Iterable
@@ -13,9 +13,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .. import internals
-from . import min_updates, name_of
+from . import name_of
 from .filters import steps_of
-from .traits import AnyRule, allowed, is_mean, trimmed
+from .traits import AnyRule, allowed, for_sample, is_mean, trimmed, updates_needed
 from .trimmed import Median, TrimmedMean
 
 
@@ -64,20 +64,21 @@ def two_tier_bound(
             return Bound(None, None, f"{text} such bound.", warnings)
 
     def edges_to_spoil(edges: int) -> int:
-        return (_cut(cloud_rule, edges) if cloud_rule else 0) + 1 - hostile_edges
+        return (_cut(cloud_rule, len(sizes), edges) if cloud_rule else 0) + 1 - hostile_edges
 
     if edges_to_spoil(len(sizes)) < 1:
         text = f"The cloud's rule does not tolerate {hostile_edges} hostile edge(s)."
         return Bound(None, None, text, warnings)
-    clients = sum(_cut(edge_rule, size) + 1 for size in sizes[: edges_to_spoil(len(sizes))]) - 1
+    cuts = {size: _cut(edge_rule, size, size) for size in set(sizes)}
+    clients = sum(cuts[size] + 1 for size in sizes[: edges_to_spoil(len(sizes))]) - 1
 
-    needed, falls_back = min_updates(edge_rule), too_few == "mean"
-    spoil = [_cut(edge_rule, size) + 1 for size in sizes]
-    if falls_back and needed > 1:  # enough stay silent to force a plain mean, and one more lies
-        spoil = [max(1, min(k, size - needed + 2)) for k, size in zip(spoil, sizes, strict=True)]
-    silence = [size - max(edge_quorum, 1 if falls_back else needed) + 1 for size in sizes]
+    needs, falls_back = {size: updates_needed(edge_rule, size) for size in cuts}, too_few == "mean"
+    spoil = [cuts[size] + 1 for size in sizes]
+    if falls_back:  # enough stay silent to force a plain mean, and one more lies
+        spoil = [max(1, min(cuts[size] + 1, size - needs[size] + 2)) for size in sizes]
+    silence = [size - max(edge_quorum, 1 if falls_back else needs[size]) + 1 for size in sizes]
     spoiling, silencing = (list(accumulate(sorted(each), initial=0)) for each in (spoil, silence))
-    fewest = 1 if falls_back or not cloud_rule else min_updates(cloud_rule)
+    fewest = 1 if falls_back or not cloud_rule else updates_needed(cloud_rule, len(sizes))
     always = -1 + min(
         silencing[len(sizes) - edges] + spoiling[max(0, edges_to_spoil(edges))]
         for edges in range(min(fewest, len(sizes)), len(sizes) + 1)
@@ -91,10 +92,11 @@ def two_tier_bound(
 
 
 def _only_trims(rule: AnyRule) -> bool:
-    """Tell whether a rule is one of the trims, and no subclass has changed what it computes."""
-    ours = type(rule).__call__ in (TrimmedMean.__call__, Median.__call__)
-    return ours or internals.trimmed(rule, 1) is not None
+    """Tell whether a rule is one of the trims. A subclass may compute something else."""
+    return type(rule) in (TrimmedMean, Median) or internals.trimmed(rule, 1) is not None
 
 
-def _cut(rule: AnyRule, updates: int) -> int:
-    return trimmed(rule, updates) or 0 if updates >= min_updates(rule) else 0  # else a mean
+def _cut(rule: AnyRule, sampled: int, updates: int) -> int:
+    if updates < updates_needed(rule, sampled):  # the tier takes a plain mean, or skips its step
+        return 0
+    return trimmed(for_sample(rule, sampled), updates) or 0

@@ -13,7 +13,7 @@ from .trimmed import Median
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class CAF(Allowance, WithStats[Vector]):
+class CAF(Allowance, WithStats[Vector], stats=True):
     """Take weight from the updates that lie far along the direction of the greatest variance.
 
     That repeats while more than n - 2f of the weight is left. The result is the weighted mean

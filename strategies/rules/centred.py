@@ -13,7 +13,7 @@ from .means import Mean
 
 
 @dataclass(kw_only=True)
-class CentredClipping(Stateful, WithStats[Vector]):
+class CentredClipping(Stateful, WithStats[Vector], stats=True):
     """Move a centre by the mean of the updates' differences from it, each clipped to ``radius``.
 
     That repeats ``iterations`` times. The centre begins at the last result, and at first at 0.

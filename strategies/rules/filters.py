@@ -40,7 +40,7 @@ class Filter(WithStats[list[Vector]]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clip(Filter):
+class Clip(Filter, stats=True):
     """Shorten each update to at most ``radius``: by default, the updates' lower median length.
 
     >>> Clip(radius=1)([np.array([3.0, 4.0]), np.array([0.1, 0.0])], [1, 1])
@@ -63,7 +63,7 @@ class Clip(Filter):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class AdaptiveRobustClipping(Allowance, Filter):
+class AdaptiveRobustClipping(Allowance, Filter, stats=True):
     """ARC: shorten the floor(2f(n - f) / n) longest updates to the length of the next.
 
     Allouah et al. 2025, arXiv 2405.14432. It needs no radius. n must be at least 2f + 1.
@@ -96,7 +96,7 @@ def _clipped(updates: Sequence[Vector], radius_of: Callable[[list[float]], float
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class NearestNeighbourMixing(Allowance, Filter):
+class NearestNeighbourMixing(Allowance, Filter, stats=True):
     """Replace each update by the mean of its n - f nearest, itself included.
 
     Allouah et al. 2023, arXiv 2302.01772. It draws unlike honest updates together, so that

@@ -15,7 +15,7 @@ TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
-class GeometricMedian(WithStats[Vector]):
+class GeometricMedian(WithStats[Vector], stats=True):
     """The point with the least summed distance to the updates. It ignores sample counts.
 
     >>> corners = [np.array(x) for x in ([0.0, 0.0], [2.0, 0.0], [0.0, 2.0], [2.0, 2.0])]

@@ -11,7 +11,7 @@ from .geometry import squared_distances, weighted_sums
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Krum(Allowance, WithStats[Vector]):
+class Krum(Allowance, WithStats[Vector], stats=True):
     """Average the ``keep`` updates whose n - f - 2 nearest others are closest, in squared distance.
 
     ``f`` is the number of Byzantine updates to allow for, and n must be at least 2f + 3. Krum
@@ -36,10 +36,8 @@ class Krum(Allowance, WithStats[Vector]):
 
     def allowed(self, updates: int) -> int:
         """Return f for this many updates."""
-        if self.f is not None:
-            return self.f
         room = min((updates - 3) // 2, updates - (self.keep or 1))
-        return max(0, min(super().allowed(updates), room))
+        return max(self.f or 0, min(super().allowed(updates), room))
 
     def aggregate_with_stats(
         self, updates: Sequence[Vector], counts: Sequence[float], /

@@ -5,11 +5,12 @@ from typing import Any
 from flwr.serverapp.strategy import FedAvg, Strategy
 
 from .. import internals
-from . import Rule
+from . import Rule, min_updates
 from .allowance import Allowance
 from .filters import Chain, Filter, steps_of
 from .geometric import GeometricMedian
 from .means import Mean, WeightedMean
+from .trimmed import TrimmedMean
 
 AnyRule = Rule | Strategy | Chain
 
@@ -40,11 +41,40 @@ def allowed(rule: AnyRule, updates: int) -> int | None:
     """Return how many bad ones among so many updates the rule is set to withstand, if it says."""
     if is_mean(rule):
         return 0
-    numbers = [
-        step.allowed(n) if isinstance(step, Allowance | GeometricMedian) else trimmed(step, n)
-        for step, n in _with_inputs(rule, updates)
-    ]
+    numbers = [_allowed_by(step, n) for step, n in _with_inputs(rule, updates)]
     return min((number for number in numbers if number is not None), default=None)
+
+
+def for_sample(rule: AnyRule, sampled: int) -> AnyRule:
+    """Return the rule with each fraction fixed as a count of the children that were sampled.
+
+    Those who send no update may all be honest, so the allowance must not shrink without them.
+    """
+    steps: list[Any] = [
+        step.for_sample(n) if isinstance(step, Allowance | TrimmedMean) and step.fraction else step
+        for step, n in _with_inputs(rule, sampled)
+    ]
+    fixed: AnyRule = Chain(tuple(steps)) if isinstance(rule, Chain) else steps[0]
+    return fixed
+
+
+def updates_needed(rule: AnyRule, sampled: int) -> int:
+    """Return the fewest updates that a tier gives the rule, of so many children.
+
+    A rule that would withstand a bad one among them all never gets so few that it withstands none.
+    """
+    fixed = for_sample(rule, sampled)
+    least = min_updates(fixed)
+    if not allowed(rule, sampled):
+        return least
+    return next((n for n in range(least, sampled) if allowed(fixed, n)), max(least, sampled))
+
+
+def _allowed_by(step: Any, updates: int) -> int | None:
+    if isinstance(step, Allowance | GeometricMedian):
+        return step.allowed(updates)
+    stated = trimmed(step, updates), internals.byzantine_allowance(step), getattr(step, "f", None)
+    return next((number for number in stated if isinstance(number, int)), None)
 
 
 def _with_inputs(rule: AnyRule, updates: int) -> list[tuple[Any, int]]:

@@ -3,9 +3,11 @@
 Both ignore sample counts, which a Byzantine client could falsify.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -16,7 +18,7 @@ COORDINATES_SAMPLED = 2**14  # evenly spaced, to tell how much of each update wa
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrimmedMean(WithStats[Vector]):
+class TrimmedMean(WithStats[Vector], stats=True):
     """For each coordinate, drop the b lowest and b highest of n values and average the rest.
 
     Give b as a ``count``, or as a ``fraction`` below one half, where b = floor(fraction * n)
@@ -51,6 +53,12 @@ class TrimmedMean(WithStats[Vector]):
         """Return b, the number of values cut from each end, for this many updates."""
         return int(self.fraction * updates) if self.fraction is not None else self.count or 0
 
+    def for_sample(self, sampled: int) -> Self:
+        """Return a copy that cuts as many values as this would among ``sampled`` updates."""
+        fixed = copy.copy(self)
+        vars(fixed).update(count=self.trimmed(sampled), fraction=None)
+        return fixed
+
     def __call__(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Vector:
         """Return the trimmed mean of the updates."""
         return _middle_mean(updates, self.trimmed(len(updates)))
@@ -63,7 +71,7 @@ class TrimmedMean(WithStats[Vector]):
 
 
 @dataclass(frozen=True)
-class Median(WithStats[Vector]):
+class Median(WithStats[Vector], stats=True):
     """For each coordinate, the middle value, or the mean of the middle two.
 
     >>> Median()([np.array([x]) for x in (0.0, 1.0, 99.0)], [1, 1, 1])

@@ -1,12 +1,12 @@
-"""A tier takes updates from its children: clients on a Grid, or local or remote edges."""
+"""A tier, and its parts: children, aggregators, payloads, and the links between processes."""
 
+from ..report import Place, RoundReport
+from ..state import MAX_LOST_ROUNDS, RoundState, stop_if_lost
+from ..topology import Client, Topology
+from .context import Claim, FaultInjector, Observer, Trial
 from .discovery import wait_for_nodes
-from .edge_samples import edge_sample_sizes, edge_samples
-from .hooks import Claim, FaultInjector, Observer, Trial
-from .options import EdgeOptions, Options
-from .privacy import PrivateMean
-from .remote_edges import EdgeServer
-from .rule_state import load_state, save_state
-from .state import MAX_LOST_ROUNDS, Place, RoundReport, RoundState, stop_if_lost
-from .statistics import MethodRequest, Range, as_record
-from .topology import Client, Topology
+from .edges import edge_sample, edge_sample_sizes
+from .options import EdgeOptions, Options, Privacy
+from .remote import EdgeServer
+from .statistics import STATISTICS, MethodRequest, Range, Statistics
+from .update import Step, Update

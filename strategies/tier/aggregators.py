@@ -1,146 +1,175 @@
-"""Aggregators feed a tier's rule: as a running sum where that is possible, else all at once."""
+"""An aggregator takes one step's updates as they come, and is all that the tier learns of them."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..adapters.flower import FlowerAdapter
 from ..errors import BadReplyError, RoundError
-from ..messaging.model_spec import ModelSpec, blocks
-from ..messaging.replies import Update
-from ..rules import Shares, Vector, aggregate_with_stats, name_of
-from ..rules.filters import Filter, counts_after
+from ..messaging import Arrays
+from ..report import Aggregation, Failure, Place
+from ..rules import Vector, name_of
+from ..rules.means import Mean
+from ..rules.traits import is_mean, updates_needed
+from .children import Children
+from .rule import TierRule
+from .update import MODEL, NoUpdate, Step, Task, Update
 
-Outcome = tuple[Vector | None, Shares | None]
-
-
-class Aggregator(Protocol):
-    """Combines one step's updates, given one at a time, into a change to the vector ``base``."""
-
-    base: Vector
-
-    def add(self, update: Update) -> None:
-        """Take one update. The aggregator keeps none of its arrays."""
-
-    def finish(self) -> Outcome:
-        """Return the combined change, if any, and how much of each update it leaves out."""
+SUSPICIOUS_GROWTH = 1000
 
 
-class RunningMean:
-    """A mean in float64, whose memory does not grow with the number of clients."""
+class Aggregate(NamedTuple):
+    """The result of one step. Without ``changes`` the tier skips it.
 
-    def __init__(self, spec: ModelSpec, base: Vector, *, weighted: bool) -> None:
-        self.base, self._spec, self._weighted = base, spec, weighted
-        self._sum, self._weight = np.zeros(len(base)), 0.0
+    Attributes
+    ----------
+    changes
+        The combined change of each payload.
+    integers
+        The model's new integer arrays.
+    senders
+        The updates that entered the changes, without their arrays.
+    size
+        The samples of all the tier's children, if that is known.
+    lost
+        Whether faults caused a skip. They did not if the children that abstained would have
+        been enough.
+    """
 
-    def add(self, update: Update) -> None:
-        """Add one update to the sum, without joining its arrays into a vector."""
-        weight = update.weight if self._weighted else 1
-        may_overflow = self.base.itemsize > 4
-        total = self._sum.copy() if may_overflow else self._sum
-        for name, span in self._spec.spans.items():
-            values, base, sums = update.arrays[name].reshape(-1), self.base[span], total[span]
-            for block in blocks(slice(0, len(values))):
-                change = np.subtract(values[block], base[block], dtype=np.float64)
-                change *= weight
-                sums[block] += change
-        if may_overflow and not np.isfinite(total).all():
-            raise BadReplyError("its values are so large that they overflow a float64 sum")
-        self._sum = total
-        self._weight += weight
-
-    def finish(self) -> Outcome:
-        """Return the mean change."""
-        self._sum /= self._weight
-        return self._sum, None
+    place: Place
+    changes: Mapping[str, Vector] = {}
+    integers: Mapping[str, Any] = {}
+    senders: Sequence[Update] = ()
+    size: float = 0
+    lost: bool = False
 
 
-class Buffered:
-    """Holds a tier's updates, passes them through any filters, and calls the rule once."""
+class Aggregator(ABC):
+    """Aggregates the updates of ``children`` in one step, which starts from ``model``."""
+
+    def __init__(self, children: Children, rule: TierRule, step: Step, model: Arrays) -> None:
+        self._children, self._rule, self._step, self._model = children, rule, step, model
+        self._context, self._place = children.context, children.place(step)
+        self._report = self._context.report
+
+    def tasks_for(self, sample: Sequence[Any], config: Mapping[str, Any]) -> list[Task]:
+        """Return the task of each sampled child."""
+        return self._rule.tasks_for(sample, config, self._step, self._model, self._context.spec)
+
+    @abstractmethod
+    def add(self, update: Update | NoUpdate) -> None:
+        """Take a child's update, or its failure."""
+
+    @abstractmethod
+    def finish(self) -> Aggregate:
+        """Return the step's result."""
+
+
+class RuleAggregator(Aggregator):
+    """Has each payload's reducer combine a quorum of updates, and reports what it does."""
 
     def __init__(
-        self, spec: ModelSpec, base: Vector, steps: Sequence[Any], adapter: FlowerAdapter | None
+        self, children: Children, rule: TierRule, quorum: int, step: Step, model: Arrays
     ) -> None:
-        self.base, self._spec, self._adapter = base, spec, adapter
-        *self._filters, self._rule = steps
-        self._whole_models = adapter is not None and not self._filters
-        self._held: list[Vector] = []
+        super().__init__(children, rule, step, model)
+        self._quorum, self._options = quorum, self._context.options
+        self._reducers = {name: p.reducer(rule, model) for name, p in children.payloads.items()}
         self._senders: list[Update] = []
+        self._integers: list[Arrays] = []
+        self._abstentions = self._failures = 0
 
-    def add(self, update: Update) -> None:
-        """Keep one update as a vector."""
-        model = self._spec.flatten(update.arrays)
-        self._held.append(model if self._whole_models else self._update(model))
-        self._senders.append(Update(update.sender, update.weight, update.metrics))
-
-    def finish(self) -> Outcome:
-        """Return the rule's output, which must have the shape of an update."""
-        updates, self._held = self._held, []
-        counts: Sequence[float] = [sender.weight for sender in self._senders]
-        shares: list[Shares | None] = []
-        update: Vector | None
-        for step in self._filters:
-            updates, counts, left_out = self._filter(step, updates, counts)
-            shares.append(left_out)
-        if self._adapter:
-            if not self._whole_models:
-                updates = [np.add(self.base, each) for each in updates]
-            # A bucket goes by the name of one of the senders.
-            senders = [s._replace(weight=n) for s, n in zip(self._senders, counts, strict=False)]
-            model = self._adapter.combine(updates, senders, self._spec)
-            update = None if model is None else model - self.base
-        else:
-            result, left_out = _call("rule", self._rule, updates, counts)
-            update = self._checked("rule", self._rule, result)
-            shares.append(left_out)
-        return update, self._overall(shares)
-
-    def _update(self, model: Vector) -> Vector:
-        update = model - self.base
-        if np.isfinite(update).all():
-            return update
-        update = np.subtract(model, self.base, dtype=np.float64)  # float32s can differ by more
-        if not np.isfinite(update).all():
-            raise BadReplyError("its distance from the model overflows a float64")
-        return update
-
-    def _filter(
-        self, step: Any, updates: list[Vector], counts: Sequence[float]
-    ) -> tuple[list[Vector], Sequence[float], Shares | None]:
-        after = counts_after(step, counts)
-        result, left_out = _call("filter", step, updates, counts)
-        if not isinstance(result, Sequence | np.ndarray) or len(result) != len(after):
-            raise RoundError(f"the filter {name_of(step)} must return {len(after)} updates")
-        return [self._checked("filter", step, update) for update in result], after, left_out
-
-    def _checked(self, kind: str, step: object, result: object) -> Vector:
+    def add(self, update: Update | NoUpdate) -> None:
+        if isinstance(update, NoUpdate):
+            self._failures += 1
+            self._report.failures.append(Failure(self._place, *update))
+            return
+        update = self._children.screened(self._place, update)
         try:
-            update = np.asarray(result)
-        except ValueError:  # a ragged list
-            update = np.asarray(result, object)
-        if update.shape != self.base.shape or update.dtype.kind not in "fiu":
-            raise RoundError(
-                f"the {kind} {name_of(step)} returned {update.dtype} of shape {update.shape}, "
-                f"not floats of shape {self.base.shape}"
-            )
-        return update
+            if update.weight:
+                self._accept(update)
+        except BadReplyError as fault:
+            self.add(NoUpdate(update.sender, str(fault)))
+            return
+        self._abstentions += not update.weight
+        self._children.record(self._place, update)
 
-    def _overall(self, shares: list[Shares | None]) -> Shares | None:
-        """Combine what each step left out, as far as an update is still one sender's."""
-        kept = None
-        for step, left_out in zip((*self._filters, self._rule), shares, strict=False):
-            if left_out is not None:
-                kept = (1 - left_out) * (1 if kept is None else kept)
-            if not (isinstance(step, Filter) and step.keeps_senders):
-                break
-        return None if kept is None else 1 - kept
+    def finish(self) -> Aggregate:
+        updates, too_few = len(self._senders), self._options.too_few
+        replies = updates + self._abstentions
+        sampled = replies + self._failures
+        if replies < self._quorum > 1:
+            return self._skip(f"below its quorum ({replies} of {self._quorum} replies)", lost=True)
+        rule = self._rule if updates == sampled else self._rule.for_sample(sampled)
+        if updates < (needed := updates_needed(self._rule.given, sampled)):
+            why = self._why_too_few(needed)
+            if updates and too_few == "error":
+                raise RoundError(f"{self._place}: {why}, and too-few is 'error'")
+            if not (updates and too_few == "mean"):
+                return self._skip(why, lost=replies < (1 if too_few == "mean" else needed))
+            self._note(f"{why}; took their plain mean instead")
+            rule = TierRule(self._place.tier, Mean(), self._options.seed)
+        reduced = {name: each.finish(rule, self._senders) for name, each in self._reducers.items()}
+        change, left_out = reduced[MODEL]
+        if change is None or not np.isfinite(change).all():
+            fault = "is no model" if change is None else "has non-finite values"
+            return self._skip(f"the rule's output {fault} ({name_of(rule.given)})", lost=True)
+        shares = None
+        if left_out is not None:
+            pairs = zip(self._senders, left_out.round(4).tolist(), strict=True)
+            shares = {update.sender: share for update, share in pairs}
+        done = Aggregation(self._place, updates, rule.trimmed(updates), shares)
+        self._report.aggregations.append(done)
+        changes = {name: change for name, (change, _) in reduced.items() if change is not None}
+        size = self._children.size()
+        return Aggregate(self._place, changes, self._lower_medians(), self._senders, size)
+
+    def _accept(self, update: Update) -> None:
+        self._require_plausible(update)
+        with np.errstate(over="ignore", invalid="ignore"):  # the result is checked
+            for name, arrays in update.payloads.items():  # only the model, which is first, can fail
+                self._reducers[name].add(arrays, update.weight)
+        self._integers.append({n: update.arrays[n].copy() for n in self._context.spec.integers})
+        carried: dict[str, Arrays] = {name: {} for name in update.payloads}
+        self._senders.append(Update(update.sender, update.weight, update.metrics, carried))
+
+    def _require_plausible(self, update: Update) -> None:
+        """Under a mean, refuse finite values that would overflow in any model that they enter."""
+        if not (growth := self._options.limits.growth) or not is_mean(self._rule.given):
+            return
+        if (largest := _largest_value(update.arrays)) > SUSPICIOUS_GROWTH * self._scale:
+            found = f"values up to {largest:.3g}, where the model's end at {self._scale:.3g}"
+            if largest > growth * self._scale:
+                raise BadReplyError(f"it has {found}")
+            self._note(f"{update.sender} sent {found}")
+
+    @functools.cached_property
+    def _scale(self) -> float:
+        return max(1.0, _largest_value(self._model))
+
+    def _lower_medians(self) -> Arrays:
+        middle = (len(self._integers) - 1) // 2
+        return {
+            name: np.asarray(np.sort([each[name] for each in self._integers], axis=0)[middle])
+            for name in self._context.spec.integers
+        }
+
+    def _why_too_few(self, needed: int) -> str:
+        updates = len(self._senders)
+        why = f"too few updates for the rule ({updates} of {needed})" if updates else "no update"
+        if self._abstentions:
+            why += f", as {self._abstentions} abstained with 0 examples to train on"
+        return why
+
+    def _skip(self, why: str, *, lost: bool) -> Aggregate:
+        self._note(f"{why}; its model is unchanged")
+        return Aggregate(self._place, size=self._children.size(), lost=lost)
+
+    def _note(self, text: str) -> None:
+        self._report.notes.append(f"{self._place}: {text}")
 
 
-def _call(
-    kind: str, step: Any, updates: list[Vector], counts: Sequence[float]
-) -> tuple[object, Shares | None]:
-    try:
-        return aggregate_with_stats(step, updates, counts)
-    except Exception as error:
-        raise RoundError(f"the {kind} {name_of(step)} raised {error!r}") from error
+def _largest_value(arrays: Arrays) -> float:
+    floats = (each for each in arrays.values() if each.dtype.kind == "f" and each.size)
+    return max((max(float(each.max()), -float(each.min())) for each in floats), default=0.0)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from flwr.serverapp import Grid
 
-from .. import internals
 from ..errors import RoundError
+from ..messaging import managed
+from ..topology import Topology
 from .options import Options
-from .topology import Topology
 
 POLL_SECONDS, START_SECONDS = 0.1, 30.0
 
@@ -24,7 +24,7 @@ def wait_for_nodes(grid: Grid, enough: Callable[[set[int]], bool], seconds: floa
 def wait_for_topology(grid: Grid, topology: Topology, timeout: float) -> None:
     """Give known nodes time to connect. One that stays away is dropped by name in each round."""
     if not topology.is_live:
-        wait_for_nodes(grid, set(topology.position).issubset, min(timeout, START_SECONDS))
+        wait_for_nodes(grid, set(topology.node_ids).issubset, min(timeout, START_SECONDS))
 
 
 def connected(grid: Grid, least: int, options: Options, timeout: float) -> list[int]:
@@ -42,4 +42,4 @@ def connected(grid: Grid, least: int, options: Options, timeout: float) -> list[
     nodes = wait_for_nodes(grid, enough, seconds)
     if len(nodes) < wanted:
         raise RoundError(f"{len(nodes)} nodes connected in {seconds:g} s; {wanted} are needed")
-    return internals.in_order(grid, nodes)
+    return managed(grid).nodes_in_order(nodes)

@@ -3,104 +3,130 @@
 import json
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from flwr.app import ConfigRecord
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat
 
 from ..errors import BadReplyError
-from ..messaging.limits import Limits
-from ..messaging.replies import MAX_COUNT, MAX_REASON, is_finite
-from .state import Aggregation, ClientResult, Failure, Place, RoundReport
-from .topology import Client
+from ..messaging import MAX_COUNT, Limits
+from ..messaging.exchange import printable
+from ..report import EVALUATION, Aggregation, ClientResult, Failure, Place, RoundReport
+from ..topology import Client
 
 MAX_BYTES, MAX_PACKED_BYTES = 2**25, 2**19
 METRICS_BYTES = (2**14, 2**8, 0)
 USUAL_LIMITS, NOTES_FOR_EACH = Limits(), 8
-LINKS = ("client_to_edge", "edge_to_client")
+
+Whole = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+Count = Whole | Annotated[float, Field(ge=0, le=MAX_COUNT)]
+Number = int | FiniteFloat
+Text = Annotated[str, AfterValidator(printable)]
 
 
-def pack(report: RoundReport) -> ConfigRecord:
+class _Event(BaseModel):
+    edge_round: int | None
+
+
+class _Result(_Event):
+    party: str
+    examples: Count
+    metrics: dict[str, Number | list[Number]]
+
+
+class _Failure(_Event):
+    party: str
+    reason: Text
+
+
+class _Aggregation(_Event):
+    updates: Whole
+    trimmed: Whole | None
+    trimmed_share: dict[str, Count] | None
+
+
+class _Report(BaseModel):
+    """All that an edge tells the cloud beside its update. ``fault`` is why it has no update."""
+
+    results: list[_Result]
+    failures: list[_Failure]
+    aggregations: list[_Aggregation]
+    notes: list[Text]
+    traffic: dict[Literal["client_to_edge", "edge_to_client"], Whole]
+    fault: Text | None
+
+
+def pack(report: RoundReport, fault: str | None = None) -> ConfigRecord:
     """Return who answered, who failed and what was trimmed. It holds no update."""
-    traffic = [report.traffic[link] for link in LINKS]
-    results, notes = report.results, report.notes
+    sent = _Report.model_validate(
+        {
+            "results": list(map(_fields, report.results)),
+            "failures": list(map(_fields, report.failures)),
+            "aggregations": list(map(_fields, report.aggregations)),
+            "notes": report.notes,
+            "traffic": report.traffic,
+            "fault": fault,
+        }
+    )
     # One client's bulky metrics must not cost the edge its place in the round.
     for longest in (*METRICS_BYTES, None):
-        text = json.dumps([results, report.failures, report.aggregations, notes, traffic]).encode()
-        packed = zlib.compress(text, 1)
+        packed = zlib.compress(text := sent.model_dump_json().encode(), 1)
         if longest is None or (len(packed) <= MAX_PACKED_BYTES and len(text) <= MAX_BYTES):
             break
-        results = [
-            each if len(json.dumps(each.metrics)) <= longest else each._replace(metrics={})
-            for each in results
-        ]
-        notes = [*report.notes, f"left out the metrics that took over {longest} bytes"]
+        for result in sent.results:
+            if len(json.dumps(result.metrics)) > longest:
+                result.metrics = {}
+        sent.notes = [*report.notes, f"left out the metrics that took over {longest} bytes"]
     return ConfigRecord({"json": packed})
 
 
 def merge(
-    record: ConfigRecord,
+    record: Any,
     report: RoundReport,
     tier: str,
     clients: Sequence[Client],
     limits: Limits = USUAL_LIMITS,
     edge_rounds: int = MAX_COUNT,
-) -> None:
-    """Add an edge's report to the cloud's, or raise ``BadReplyError`` and add nothing.
+) -> str | None:
+    """Add an edge's report to the cloud's and return its fault, or raise ``BadReplyError``.
 
     An edge can speak only of its own tier and its own clients, and of each once in an edge round.
     """
-    names = {client.name: client.name for client in clients}
-
-    def place(given: Any) -> Place:
-        return Place(
-            tier, None if tier == "evaluation" else min(max(1, int(given[1])), edge_rounds)
-        )
-
+    unreadable = BadReplyError("its report of the round cannot be read")
     try:
-        unpacked = zlib.decompressobj().decompress(record["json"], MAX_BYTES)  # type: ignore[arg-type]
-        results, failures, steps, notes, traffic = json.loads(unpacked)
-        results = [
-            ClientResult(
-                place(at), names[name], _count(examples), limits.screened(_metrics(metrics))[0]
-            )
-            for at, name, examples, metrics in results
-        ]
-        failures = [Failure(place(at), names[name], _text(reason)) for at, name, reason in failures]
-        steps = [
-            Aggregation(
-                place(at),
-                int(_count(updates)),
-                None if cut is None else int(_count(cut)),
-                {names[name]: _count(share) for name, share in shares.items()} if shares else None,
-            )
-            for at, updates, cut, shares in steps
-        ]
-        notes = [text if (text := _text(n)).startswith(tier) else f"{tier}: {text}" for n in notes]
-        traffic = {link: int(_count(size)) for link, size in zip(LINKS, traffic, strict=True)}
-        events = [*results, *failures]
-        if len({event[:2] for event in events}) < len(events) or len(steps) > edge_rounds:
-            raise ValueError("somebody counts twice")
-        notes = notes[: NOTES_FOR_EACH * (len(events) + 1)]
-    except Exception:  # any shape of JSON may come
-        raise BadReplyError("its report of the round cannot be read") from None
+        text = zlib.decompressobj().decompress(record["json"], MAX_BYTES)
+        sent = _Report.model_validate_json(text)
+    except (KeyError, TypeError, ValueError, zlib.error):
+        raise unreadable from None
+
+    def place(event: _Event) -> Place:
+        if tier == EVALUATION.tier:
+            return EVALUATION
+        return Place(tier, min(max(1, event.edge_round or 1), edge_rounds))
+
+    results = [
+        ClientResult(place(each), each.party, each.examples, limits.screened(each.metrics)[0])
+        for each in sent.results
+    ]
+    failures = [Failure(place(each), each.party, each.reason) for each in sent.failures]
+    events = [(each.place, each.party) for each in results]
+    events += [(each.place, each.party) for each in failures]
+    named = {party for _, party in events}
+    named.update(party for each in sent.aggregations for party in each.trimmed_share or ())
+    counts_twice = len(set(events)) < len(events) or len(sent.aggregations) > edge_rounds
+    if counts_twice or named - {client.name for client in clients}:
+        raise unreadable
     report.results += results
     report.failures += failures
-    report.aggregations += steps
-    report.notes += notes
-    report.traffic.update(traffic)
+    report.aggregations += [
+        Aggregation(place(each), each.updates, each.trimmed, each.trimmed_share)
+        for each in sent.aggregations
+    ]
+    notes = sent.notes[: NOTES_FOR_EACH * (len(events) + 1)]
+    report.notes += [note if note.startswith(tier) else f"{tier}: {note}" for note in notes]
+    report.traffic.update(sent.traffic)
+    return sent.fault
 
 
-def _count(value: float) -> float:
-    if not 0 <= value <= MAX_COUNT:
-        raise ValueError(value)
-    return value + 0  # a JSON true becomes 1
-
-
-def _metrics(metrics: dict[str, Any]) -> dict[str, Any]:
-    if not all(map(is_finite, metrics.values())):
-        raise ValueError(metrics)
-    return metrics
-
-
-def _text(value: object) -> str:
-    return "".join(filter(str.isprintable, str(value)))[:MAX_REASON]
+def _fields(event: Any) -> dict[str, Any]:
+    return {**event._asdict(), "edge_round": event.place.edge_round}

@@ -1,91 +1,135 @@
-"""Applying a fault injector's failures and attacks, before a tier checks the replies."""
+"""Applying a fault injector's failures and attacks to every payload, before a tier checks them."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
+import numpy as np
 from flwr.app import Message, RecordDict
 
-from ..messaging import from_record
-from ..messaging.replies import NoUpdate, Update, model_record_name
+from ..messaging import Arrays
 from ..rules import Vector
-from .clients import Clients
-from .hooks import FaultInjector
-from .round import Round
-from .state import CLOUD, Place
-from .topology import Client
-from .trial import try_rule
-from .uplink import Uplink
+from ..rules.means import Mean
+from ..rules.traits import updates_needed
+from .children import Batch, Children, Tiers, Updates
+from .options import EdgeOptions
+from .privacy import clipped
+from .update import MODEL, NoUpdate, Step, Task, Update
 
 
 def with_faulty_clients(
-    faults: FaultInjector,
-    children: Clients,
-    messages: Sequence[Message],
+    batches: Sequence[Batch],
+    messages: Iterable[Message],
     send: Callable[..., Iterator[Message]],
 ) -> Iterator[Message]:
     """Yield the replies of one exchange. Only a tier with an attacker is held in memory.
 
     Attacks are written into the replies, so that a subclass's ``aggregate_train`` meets them too.
     """
-    current, uplink = children.round, children.uplink
-    position = current.server_round, current.sub_round
 
-    def client_of(message: Message) -> Client:
-        return current.tiers.by_node[message.metadata.dst_node_id]
+    def batch_of(node_id: int) -> Batch:
+        return next(batch for batch in batches if node_id in batch.nodes.members)
 
-    replies = send(absence=lambda message: faults.absence(*position, client_of(message)))
-    for tier, group in groupby(messages, key=lambda message: client_of(message).edge):
-        requests = [(client_of(message).name, message.content) for message in group]
-        if not any(faults.is_attacker(name) for name, _ in requests):
-            yield from (next(replies) for _ in requests)
+    def absence(message: Message) -> str | None:
+        nodes, step, _ = batch_of(node := message.metadata.dst_node_id)
+        position = step.server_round, step.index_in_round
+        return nodes.context.faults.absence(*position, nodes.members[node])
+
+    replies = send(absence=absence)
+    for (nodes, step, tasks), group in groupby(
+        (m.metadata.dst_node_id for m in messages), batch_of
+    ):
+        clients = [nodes.members[node] for node in group]
+        if not any(nodes.context.faults.is_attacker(client.name) for client in clients):
+            yield from (next(replies) for _ in clients)
             continue
-        held, updates = [], []
-        for name, content in requests:
-            sent = content.array_records[
-                model_record_name(content, current.options.arrayrecord_key)
-            ]
-            held.append(next(replies))
-            updates.append(uplink.read(name, held[-1], from_record(sent)))
-        attacks = _attacks(faults, current, Place(tier, current.sub_round), updates, uplink)
+        held, by_name = [next(replies) for _ in clients], {task.child.name: task for task in tasks}
+        updates = [
+            nodes.read(client, reply, by_name.get(client.name) or tasks[-1])
+            for client, reply in zip(clients, held, strict=True)
+        ]
+        attacks = _attacks(nodes, step, updates)
         updates.clear()
-        for name, _ in requests:
-            if name in attacks:
-                held[0].content = attacks.pop(name)
+        for client in clients:
+            if client.name in attacks:
+                held[0].content = attacks.pop(client.name)
             yield held.pop(0)
 
 
-def with_hostile_edges(
-    faults: FaultInjector, current: Round, updates: Iterable[Update | NoUpdate], uplink: Uplink
-) -> Iterable[Update | NoUpdate]:
-    """Return the edges' updates, with the attacks of those that are hostile."""
-    if not any(map(faults.is_attacker, current.topology.edges)):
-        return updates
-    attacks = _attacks(faults, current, CLOUD, updates := list(updates), uplink)
-    return [
-        uplink.read(u.sender, attacks[u.sender], current.model) if u.sender in attacks else u
-        for u in updates
-    ]
+class HostileTiers(Tiers):
+    """Edges of which some attack the cloud."""
+
+    async def updates(self, step: Step, tasks: Sequence[Task]) -> Updates:
+        updates = [update async for update in super().updates(step, tasks)]
+        attacks = _attacks(self, step, updates)
+        for task, update in zip(tasks, updates, strict=True):
+            attack = attacks.get(update.sender)
+            yield self.uplink.read(update.sender, attack, task.model) if attack else update
 
 
 def _attacks(
-    faults: FaultInjector,
-    current: Round,
-    place: Place,
-    updates: list[Update | NoUpdate],
-    uplink: Uplink,
+    children: Children, step: Step, updates: Sequence[Update | NoUpdate]
 ) -> dict[str, RecordDict]:
-    """Return the attackers' replies to one tier. Abstentions and failures stay as they are."""
-    spec, valid = current.spec, {u.sender: u for u in updates if isinstance(u, Update) and u.weight}
-    claims = {
-        name: (spec.flatten(u.arrays) - spec.flatten(u.base), u.weight) for name, u in valid.items()
-    }
+    """Return the attackers' replies to one tier. Abstentions and failures stay as they are.
 
-    def trial(replaced: Mapping[str, Vector]) -> Vector:
-        changes = [replaced.get(name, change) for name, (change, _) in claims.items()]
-        return try_rule(current.rules[place.tier], spec, list(valid.values()), changes)
+    Attackers know each payload's bounds, and stay within them.
+    """
+    valid = {u.sender: u for u in updates if isinstance(u, Update) and u.weight}
+    forged: dict[str, Update] = {}
+    for name, payload in children.payloads.items():
+        senders, spec = [u for u in valid.values() if name in u.payloads], payload.spec
+        claims = {
+            u.sender: (
+                spec.flatten(u.payloads[name]) - spec.flatten(payload.origin(u.base)),
+                u.weight,
+            )
+            for u in senders
+        }
+        trial = functools.partial(_trial, children, name, senders, claims, len(updates))
+        where = step.server_round, children.place(step), name
+        for sender, (change, weight) in children.context.faults.attack(
+            *where, claims, trial
+        ).items():
+            update = forged.get(sender, valid[sender])
+            if name == MODEL:
+                update = update._replace(weight=weight)
+            else:  # sums grow with the number of samples that is claimed
+                change = change * (weight / valid[sender].weight)
+            arrays = _sent(children, name, valid[sender], change)
+            forged[sender] = update._replace(payloads={**update.payloads, name: arrays})
+    return {sender: children.uplink.write(update) for sender, update in forged.items()}
 
-    replies = {}
-    for name, (change, weight) in faults.attack(current.server_round, place, claims, trial).items():
-        model = spec.unflatten(spec.flatten(valid[name].base), valid[name].arrays, change)
-        replies[name] = uplink.write(valid[name]._replace(arrays=model, weight=weight))
-    return replies
+
+def _sent(children: Children, name: str, update: Update, change: Vector) -> Arrays:
+    """Return a payload of an update, with another change and its own integer arrays."""
+    payload = children.payloads[name]
+    moved = payload.spec.moved(payload.origin(update.base), payload.clamped(change))
+    return moved | {key: update.payloads[name][key] for key in payload.spec.integers}
+
+
+def _trial(
+    children: Children,
+    name: str,
+    senders: Sequence[Update],
+    claims: Mapping[str, tuple[Vector, float]],
+    sampled: int,
+    replaced: Mapping[str, Vector],
+) -> Vector:
+    """Return what the tier would make of a payload, for each sender. No state changes."""
+    payload, options = children.payloads[name], children.context.options
+    changes = [replaced.get(sender, change) for sender, (change, _) in claims.items()]
+    counts, rule = [each.weight for each in senders], children.context.rules[children.tier]
+    privacy = options.privacy if isinstance(options, EdgeOptions) else None
+    if privacy and not isinstance(children, Tiers):  # no attacker knows the noise
+        bound = payload.norm or privacy.clip
+        return Mean()([clipped(change, bound) for change in changes], counts)
+    if len(changes) < updates_needed(rule.given, sampled):
+        return Mean()(changes, counts)
+    rule, base = rule.spare().for_sample(sampled), senders[0].base
+    reducer = payload.reducer(rule, base)
+    for sender, change in zip(senders, changes, strict=True):
+        reducer.add(_sent(children, name, sender._replace(base=base), change), sender.weight)
+    combined, _ = reducer.finish(rule, senders)
+    if combined is None:
+        return np.zeros(payload.spec.size)
+    return combined if name == MODEL else combined / len(senders)

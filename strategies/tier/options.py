@@ -9,8 +9,7 @@ from flwr.app import MetricRecord, RecordDict
 
 from ..compression import Compressor
 from ..errors import TooFewUpdatesError
-from ..messaging.limits import Limits
-from ..messaging.replies import COUNT_KEY
+from ..messaging.metrics import COUNT_KEY, Limits
 from ..rules import min_updates, name_of, require_whole
 from ..rules.means import WeightedMean
 from ..rules.traits import AnyRule
@@ -20,9 +19,21 @@ TooFew = Literal["skip", "error", "mean"]
 MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Privacy:
+    """Edges clip each model's change to ``clip``, and add N(0, (noise * clip)²) to their sum.
+
+    With ``repeatable``, the noise follows the seed, so anybody can subtract it.
+    """
+
+    clip: float
+    noise: float
+    repeatable: bool = False
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class Options:
-    """What every strategy has. They are its attributes, and are read anew at each use."""
+    """What every strategy has. They are its attributes, and are read anew in each cloud round."""
 
     fraction_train: float = 1.0
     fraction_evaluate: float = 1.0
@@ -42,7 +53,6 @@ class Options:
     train_metrics_aggr_fn: MetricsFn | None = None
     evaluate_metrics_aggr_fn: MetricsFn | None = None
     limits: Limits = field(default_factory=Limits)
-    secret_noise: bool = True  # privacy noise follows the seed only in a known simulation
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -52,6 +62,7 @@ class EdgeOptions(Options):
     edge_rounds: int = 1
     edge_rule: AnyRule = field(default_factory=WeightedMean)
     edge_compression: Compressor | None = None
+    privacy: Privacy | None = None
 
 
 def require_valid(options: Options) -> None:

@@ -1,89 +1,96 @@
 """Client-level differential privacy at an edge: DP-FedAvg (McMahan et al. 2018, arXiv 1710.06963).
 
-All that leaves the edge of a step is one noisy mean. Who replied, with what count and which
-metrics depends on the clients' data too, so none of it enters the round's report.
+A tier learns of its children's replies only through its aggregator, so ``finish`` lists all that
+can leave a private edge: each payload's noisy sum, and who was sampled, which follows from the
+seed. Who replied, with what count and which metrics, depends on the clients' data too.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import secrets
+from collections.abc import Callable
 
 import numpy as np
 
 from ..messaging import Arrays
-from ..messaging.replies import NoUpdate, Update
-from ..rules import Vector, as_vectors
+from ..report import Aggregation, Failure
+from ..rules import Vector
 from ..rules.geometry import norm
-from .state import Aggregation, Failure
-from .step import TierStep
+from ..sampling import stream
+from .aggregators import Aggregate, Aggregator
+from .children import Children
+from .options import Privacy
+from .rule import TierRule
+from .update import MODEL, NoUpdate, Step, Update
+
+NOISE_BLOCK = 2**16
 
 
-@dataclass(frozen=True, kw_only=True)
-class PrivateMean:
-    """The mean of updates clipped to ``clip``, with N(0, (noise * clip)²) added to their sum."""
+class PrivateAggregator(Aggregator):
+    """Always releases each payload. A client that abstains or fails counts as 0.
 
-    clip: float
-    noise: float
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not 0 < value < math.inf:
-                raise ValueError(f"{name} must be above 0, not {value}.")
-
-    def __call__(self, updates: Sequence[Vector], counts: Sequence[float], /) -> Vector:
-        """Return the noisy mean, with noise from the operating system's entropy."""
-        vectors, _ = as_vectors(updates)
-        total = np.sum([self.clipped(vector) for vector in vectors], axis=0)
-        return self.released(total, len(vectors), np.random.default_rng())
-
-    def clipped(self, update: Vector) -> Vector:
-        """Return the update in float64, no longer than ``clip``."""
-        return np.multiply(update, self.clip / max(norm(update), self.clip), dtype=np.float64)
-
-    def released(self, total: Vector, sampled: int, rng: np.random.Generator) -> Vector:
-        """Return the noisy mean of so many clients, from the sum of their clipped updates."""
-        return (total + rng.normal(0, self.noise * self.clip, len(total))) / sampled
-
-
-class PrivateStep(TierStep):
-    """An edge's step that always releases a model. A client that abstains or fails counts as 0.
-
-    Buffers and integer arrays stay as they were in ``base``.
+    The model's change is clipped to ``privacy.clip``, and any other payload to its declared norm.
+    Each is one release of the Gaussian mechanism. Buffers and integer arrays do not change.
     """
 
     def __init__(
-        self, *step: Any, mean: PrivateMean, base: Arrays, sampled: int, rng: np.random.Generator
+        self, children: Children, rule: TierRule, privacy: Privacy, step: Step, model: Arrays
     ) -> None:
-        super().__init__(*step)
-        self._mean, self._base, self._sampled, self._rng = mean, base, sampled, rng
-        self._start, self._sum = self._aggregator.base, np.zeros(self._spec.size)
-        self._fixed = [
-            span for name, span in self._spec.spans.items() if name in self._spec.buffers
-        ]
-
-    @property
-    def weight(self) -> float:
-        """The number of clients that were sampled, whatever they sent."""
-        return self._sampled
+        super().__init__(children, rule, step, model)
+        self._privacy, self._payloads = privacy, children.payloads
+        self._sums = {name: np.zeros(each.spec.size) for name, each in self._payloads.items()}
+        self._sampled: list[str] = []
 
     def add(self, update: Update | NoUpdate) -> None:
-        """Add a client's clipped update to the sum. Nothing is returned for others to record."""
+        self._sampled.append(update.sender)
         if isinstance(update, NoUpdate):
-            self._report.withheld.append(Failure(self.place, *update))
-        elif update.weight:
-            with np.errstate(over="ignore"):
-                change = np.subtract(self._spec.flatten(update.arrays), self._start, dtype=float)
+            self._report.withheld.append(Failure(self._place, *update))
+            return
+        for name, arrays in update.payloads.items():
+            payload = self._payloads[name]
+            change = payload.spec.change(payload.origin(self._model), arrays)
             if np.isfinite(change).all():
-                self._sum += self._mean.clipped(self._without_buffers(change))
+                self._sums[name] += clipped(self._without_buffers(name, change), self._bound(name))
 
-    def finish(self, optimizer: Callable[[Vector], Vector] | None = None) -> Arrays:
-        """Return the model after the noisy mean."""
-        change = self._without_buffers(self._mean.released(self._sum, self._sampled, self._rng))
-        self._report.aggregations.append(Aggregation(self.place, self._sampled, None))
-        return self._spec.unflatten(self._start, self._base, change)
+    def finish(self) -> Aggregate:
+        random_bytes: Callable[[int], bytes] = secrets.token_bytes
+        if self._privacy.repeatable:
+            purpose = f"noise of {self._place.tier}"
+            random_bytes = stream(self._context.options.seed, purpose, self._step.number).bytes
+        changes, sampled = {}, len(self._sampled)
+        for name, total in self._sums.items():
+            total += self._privacy.noise * self._bound(name) * gaussian(len(total), random_bytes)
+            released = self._payloads[name].from_sum(total, sampled)
+            changes[name] = self._without_buffers(name, released)
+        self._report.aggregations.append(Aggregation(self._place, sampled, None))
+        carried: dict[str, Arrays] = {name: {} for name in changes}
+        senders = [Update(name, 1, {}, carried) for name in self._sampled]
+        return Aggregate(self._place, changes, senders=senders)
 
-    def _without_buffers(self, change: Vector) -> Vector:
-        for span in self._fixed:
-            change[span] = 0
+    def _bound(self, name: str) -> float:
+        if not (bound := self._privacy.clip if name == MODEL else self._payloads[name].norm):
+            raise ValueError(f"the payload {name!r} declares no norm, so no noise can hide it")
+        return bound
+
+    def _without_buffers(self, name: str, change: Vector) -> Vector:
+        spec = self._payloads[name].spec
+        for buffer in spec.buffers & spec.spans.keys():
+            change[spec.spans[buffer]] = 0
         return change
+
+
+def clipped(change: Vector, bound: float) -> Vector:
+    """Return the change in float64, no longer than ``bound``."""
+    return np.multiply(change, bound / max(norm(change), bound), dtype=np.float64)
+
+
+def gaussian(size: int, random_bytes: Callable[[int], bytes]) -> Vector:
+    """Return standard normal values from a source of random bytes, by Box and Muller's method.
+
+    NumPy's own generators are not cryptographic: their state can be recovered from their output.
+    """
+    values = np.empty(size)
+    for start in range(0, size, NOISE_BLOCK):
+        count = min(NOISE_BLOCK, size - start)
+        bits = np.frombuffer(random_bytes(16 * count), "<u8").reshape(2, count)
+        radius, angle = ((bits >> np.uint64(11)) + 1.0) / 2**53  # uniform, above 0 and up to 1
+        values[start : start + count] = np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)
+    return values

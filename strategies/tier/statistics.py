@@ -1,33 +1,36 @@
-"""What a method sends beside the model: a broadcast down, and statistics up.
+"""What a method sends beside the model: a broadcast down, and a payload of statistics up.
 
 Statistics are sums over clients, such as class counts or changes of a control variate. They
-are a record of their own, so they enter no distance between models. Nobody trusts them.
+are a payload of their own, so they enter no distance between models. Nobody trusts them.
 """
 
+import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
-from flwr.serverapp.strategy import Strategy
+from pydantic import ConfigDict, TypeAdapter
 
 from ..errors import BadReplyError
-from ..messaging import Arrays, ModelSpec, from_record, to_record
-from ..rules import min_updates
-from ..rules.allowance import Allowance
-from ..rules.filters import steps_of
-from ..rules.traits import AnyRule, is_mean, trimmed
+from ..messaging import Arrays, ModelSpec
+from ..rules import Vector
+from ..rules.geometry import norm
 from ..rules.trimmed import TrimmedMean
+from .payloads import Payload, Reduced, Reducer
+from .rule import TierRule
+from .update import Update
 
-BROADCAST, RANGES, STATISTICS = "broadcast", "statistic-ranges", "statistics"
+BROADCAST, DECLARATION, STATISTICS = "broadcast", "declared-statistics", "statistics"
+ROUNDING = 1 + 1e-5  # by which a float32 sum may pass its bounds
 LARGEST = float(np.finfo(np.float32).max)
-ROUNDING = 1 + 1e-5  # by which a float32 sum may pass its range
 
 
 class Range(NamedTuple):
-    """A statistic's shape, and the least and the most that one client's values may be."""
+    """A statistic's shape, and the least and the most that its values may be."""
 
     shape: tuple[int, ...]
     low: float
@@ -35,98 +38,137 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Statistics(Payload):
+    """A method's declaration of one client's statistics. It is data, so a real edge can apply it.
+
+    With ``reduce="trimmed"``, a tier whose rule withstands bad updates takes the trimmed mean
+    times the number of senders, in place of the ``"sum"``. With ``compress``, the bounds must
+    leave room for the noise of compression.
+    """
+
+    __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")  # a range may be unbounded
+
+    ranges: Mapping[str, Range]
+    norm: float | None = None
+    reduce: Literal["trimmed", "sum"] = "trimmed"
+    compress: bool = False
+
+    def __post_init__(self) -> None:
+        if self.norm is not None and not 0 < self.norm < math.inf:
+            raise ValueError(f"the norm of statistics must be above 0, not {self.norm}.")
+        if self.reduce not in ("trimmed", "sum"):
+            raise ValueError(f"statistics are reduced by 'trimmed' or 'sum', not {self.reduce!r}.")
+
+    @functools.cached_property
+    def spec(self) -> ModelSpec:  # type: ignore[override]
+        return ModelSpec(self.origin({}))
+
+    def summed_over(self, replies: int) -> "Statistics":
+        """Return the declaration for a sum of at most so many replies."""
+        if replies == 1:
+            return self
+        ranges = {
+            name: Range(shape, replies * min(low, 0), replies * max(high, 0))
+            for name, (shape, low, high) in self.ranges.items()
+        }
+        return dataclasses.replace(self, ranges=ranges, norm=self.norm and replies * self.norm)
+
+    def origin(self, model: Arrays) -> Arrays:
+        return {name: np.broadcast_to(np.float32(0), r.shape) for name, r in self.ranges.items()}
+
+    def reducer(self, rule: TierRule, model: Arrays) -> Reducer:
+        return _Sum(self, is_trimmed=self.reduce == "trimmed" and rule.is_robust)
+
+    def from_sum(self, total: Vector, children: int) -> Vector:
+        return self.summed_over(children).clamped(total)
+
+    def check(self, arrays: Arrays) -> Arrays:
+        try:
+            arrays = self.spec.check(arrays)
+        except BadReplyError as fault:
+            cause = str(fault).replace("in the model", "asked for")
+            raise BadReplyError(f"in its statistics, {cause}") from None
+        for name, (_, low, high) in self.ranges.items():
+            least = min(low * ROUNDING, low / ROUNDING)
+            most = max(high * ROUNDING, high / ROUNDING)
+            values = arrays[name]
+            if values.size and not least <= float(values.min()) <= float(values.max()) <= most:
+                raise BadReplyError(f"its statistic {name!r} is not from {low:g} to {high:g}")
+        if self.norm and (length := norm(self.spec.flatten(arrays))) > self.norm * ROUNDING:
+            raise BadReplyError(f"its statistics have a norm of {length:.3g}, over {self.norm:g}")
+        return arrays
+
+    def clamped(self, change: Vector) -> Vector:
+        change = change.astype(np.float64)
+        for name, span in self.spec.spans.items():
+            _, low, high = self.ranges[name]
+            change[span] = change[span].clip(max(low, -LARGEST), min(high, LARGEST))
+        if self.norm and (length := math.sqrt(change @ change)) > self.norm:
+            change *= self.norm / length
+        return change
+
+
+class _Sum:
+    """One step's sum. Only a trimmed one holds each child's statistics."""
+
+    def __init__(self, payload: Statistics, *, is_trimmed: bool) -> None:
+        self._payload, self._is_trimmed, self._senders = payload, is_trimmed, 0
+        self._held: list[Vector] = []
+
+    def add(self, arrays: Arrays, weight: float) -> None:
+        self._senders += 1
+        self._held.append(self._payload.spec.flatten(arrays))
+        if not self._is_trimmed:
+            self._held = [np.sum(self._held, axis=0, dtype=np.float64)]
+
+    def finish(self, rule: TierRule, senders: Sequence[Update]) -> Reduced:
+        if not (count := len(self._held)):
+            return None, None
+        median, allowed = (count - 1) // 2, rule.allowed(count)
+        trim = TrimmedMean(count=median if allowed is None else min(allowed, median))
+        total = count * trim(self._held, [1] * count).astype(np.float64)
+        return self._payload.from_sum(total, self._senders), None
+
+
+@dataclass(frozen=True)
 class MethodRequest:
     """The arrays that go to every client with the model, and the statistics that it may send."""
 
     broadcast: ArrayRecord = field(default_factory=ArrayRecord)
-    ranges: Mapping[str, Range] = field(default_factory=dict)
+    statistics: Statistics | None = None
 
     @classmethod
     def read(cls, content: RecordDict) -> "MethodRequest":
         """Return the request that a message carries."""
-        listed: Any = content.get(RANGES, {})
-        ranges = {
-            name: Range(tuple(map(int, each[2:])), *each[:2]) for name, each in listed.items()
-        }
-        broadcast = content.get(BROADCAST)
-        return cls(broadcast if isinstance(broadcast, ArrayRecord) else ArrayRecord(), ranges)
+        broadcast, declared = content.get(BROADCAST), content.get(DECLARATION)
+        return cls(
+            broadcast if isinstance(broadcast, ArrayRecord) else ArrayRecord(),
+            _parsed(str(declared["json"])) if declared else None,
+        )
 
     def write(self, content: RecordDict) -> None:
         """Add the request to a message. An empty one adds nothing."""
         if self.broadcast:
             content[BROADCAST] = self.broadcast
-        if self.ranges:
-            content[RANGES] = ConfigRecord(
-                {n: list(map(float, (r.low, r.high, *r.shape))) for n, r in self.ranges.items()}
-            )
+        if self.statistics:
+            content[DECLARATION] = ConfigRecord({"json": self._declaration})
 
     @property
     def reply_bytes(self) -> int:
         """The size of the statistics in one reply."""
-        return 4 * sum(math.prod(each.shape) for each in self.ranges.values())
+        return 4 * self.statistics.spec.size if self.statistics else 0
 
-    def checked(self, record: ArrayRecord, replies: int) -> Arrays:
-        """Return statistics that are the sum of at most so many clients' replies, or raise."""
-        like = {name: np.broadcast_to(np.float32(0), r.shape) for name, r in self.ranges.items()}
-        try:
-            statistics = ModelSpec(like).check(from_record(record))
-        except BadReplyError as fault:
-            cause = str(fault).replace("in the model", "asked for")
-            raise BadReplyError(f"in its statistics, {cause}") from None
-        for name, (_, low, high) in self.ranges.items():
-            if replies > 1:
-                low, high = replies * min(low, 0), replies * max(high, 0)
-            least = min(low * ROUNDING, low / ROUNDING)
-            most = max(high * ROUNDING, high / ROUNDING)
-            values = statistics[name]
-            if values.size and not least <= float(values.min()) <= float(values.max()) <= most:
-                raise BadReplyError(f"its statistic {name!r} is not from {low:g} to {high:g}")
-        return statistics
+    @functools.cached_property
+    def _declaration(self) -> str:
+        assert self.statistics is not None
+        return _schema().dump_json(self.statistics).decode()
 
 
-class StatisticsSum:
-    """One tier's sum. Under a robust rule, it is the trimmed mean times the number of senders."""
-
-    def __init__(self, rule: AnyRule) -> None:
-        *filters, self._last = steps_of(rule)
-        unbounded = isinstance(self._last, Strategy) and min_updates(self._last) == 1
-        averages = is_mean(self._last) or (unbounded and trimmed(self._last, 3) is None)
-        self._is_robust = bool(filters) or not averages
-        self._held: list[Arrays] = []
-
-    def add(self, statistics: Arrays) -> None:
-        """Take one child's statistics. A child without any adds nothing."""
-        if statistics and self._held and not self._is_robust:
-            self._held[0] = added(self._held[0], statistics)
-        elif statistics:
-            self._held.append({name: array.copy() for name, array in statistics.items()})
-
-    def total(self) -> Arrays:
-        """Return the sum, which is empty if no child sent any."""
-        if (count := len(self._held)) < 2:
-            return self._held[0] if count else {}
-        cut = trimmed(self._last, count)
-        if cut is None:  # at most, the median
-            own = self._last.allowed(count) if isinstance(self._last, Allowance) else None
-            cut = getattr(self._last, "f", count) if own is None else own
-        mean, sums = TrimmedMean(count=min(cut, (count - 1) // 2)), {}
-        for name, first in self._held[0].items():
-            middle = mean([each[name].reshape(-1) for each in self._held], [1] * count)
-            sums[name] = _in_float32(count * middle.astype(np.float64).reshape(first.shape))
-        return sums
+@functools.cache
+def _schema() -> TypeAdapter[Statistics]:
+    return TypeAdapter(Statistics)
 
 
-def added(first: Arrays, second: Arrays) -> Arrays:
-    """Return the sum of two sets of statistics, of which either may be empty."""
-    if not (first and second):
-        return first or second
-    return {name: _in_float32(np.add(a, second[name], dtype=float)) for name, a in first.items()}
-
-
-def as_record(statistics: Arrays) -> dict[str, ArrayRecord]:
-    """Return what a reply gains for these statistics."""
-    return {STATISTICS: to_record(statistics)} if statistics else {}
-
-
-def _in_float32(values: Any) -> Any:
-    return np.asarray(np.clip(values, -LARGEST, LARGEST), np.float32)
+@functools.lru_cache(maxsize=1)
+def _parsed(text: str) -> Statistics:
+    return _schema().validate_json(text)

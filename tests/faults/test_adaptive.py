@@ -173,7 +173,6 @@ def test_a_run_that_samples_states_the_chance_of_too_many_bad_clients(given, cha
         ({"edge_rule": "bucketing,size=0+mean"}, "size must be a whole number"),
         ({"edge_rule": "bucketing+trimmed-mean,count=1"}, "needs 5 updates and gets 2"),
         ({"edge_rule": "arc"}, "needs a rule after it"),
-        ({"edge_rule": "caf,f=1,fraction=0.2"}, "not both"),
     ],
 )
 def test_what_cannot_work_is_refused(settings, words):

@@ -11,7 +11,7 @@ from torch import nn
 
 import fedflower
 from fedflower import InputError, RunError
-from fedflower.client.state import OwnState
+from fedflower.client.state import DeployedClientState
 from fedflower.client.trainer import Trained
 from fedflower.data.dataset import Split
 from fedflower.experiment.components import Experiment
@@ -153,9 +153,9 @@ def test_a_deployed_client_keeps_only_its_last_few_states():
     context = Context(1, 2, {}, RecordDict(), {})
     for position in np.ndindex(9, 3):
         state = {"at": np.array(position)}
-        OwnState(context, *position).keep(Trained({}, {}, {}, state, None), RecordDict())
+        DeployedClientState(context, *position).keep(Trained({}, {}, {}, state, None), RecordDict())
     assert len(context.state) == 4
-    assert OwnState(context, 7, 0).arrays["at"].tolist() == [6, 2]
+    assert DeployedClientState(context, 7, 0).arrays["at"].tolist() == [6, 2]
 
 
 def test_each_client_has_its_own_instance_of_a_class():

@@ -43,16 +43,32 @@ def test_epsilon_is_the_gaussian_mechanisms_at_twice_the_clip(over_sensitivity, 
     assert run.summary["epsilon"] == run.metrics[-1]["epsilon"] == pytest.approx(known, abs=5e-4)
 
 
-def test_epsilon_is_shown_and_a_simulation_repeats_and_says_so(capsys):
+def test_epsilon_is_shown_and_a_simulations_noise_is_secret(capsys):
     run = private_run(rounds=5, quiet=False)
     shown = capsys.readouterr().out
     assert "at most 1.92 for each client" in shown
-    assert "not secret" in shown
     assert ", epsilon 1.92" in shown
     assert "Privacy spent: epsilon 1.92 at delta 1e-05" in shown
     assert b"<b>1.92</b>epsilon, at delta 1e-05" in page_for([run])
-    assert model_bytes(run.path) == model_bytes(private_run(rounds=5).path)
+    assert model_bytes(run.path) != model_bytes(private_run(rounds=5).path)
     assert tiny_run(rounds=1, model="logistic").summary["epsilon"] is None
+
+
+def test_repeatable_noise_survives_a_resume_and_claims_no_epsilon(capsys):
+    given = {"privacy": f"{PRIVACY},repeatable=yes"}
+    whole = private_run(**given, rounds=3, quiet=False)
+    assert "none is claimed" in (shown := capsys.readouterr().out)
+    assert "epsilon" not in shown
+    assert {whole.summary["epsilon"], *(line["epsilon"] for line in whole.metrics)} == {None}
+    assert b"epsilon" not in page_for([whole]).lower().replace(b"max-epsilon", b"")
+    resumed = fedflower.resume(private_run(**given, rounds=1).path, rounds=3, quiet=True)
+    assert model_bytes(resumed.path) == model_bytes(whole.path)
+
+
+def test_statistics_are_a_second_release_and_no_pseudo_label_is_checked():
+    run = private_run(method="label-shift", rounds=2)
+    assert run.summary["epsilon"] == epsilon(4)
+    assert [line["pseudo_label_accuracy"] for line in run.metrics] == [None, None]
 
 
 def test_with_sampling_epsilon_is_that_of_the_client_that_trained_most(monkeypatch):
@@ -65,12 +81,11 @@ def test_with_sampling_epsilon_is_that_of_the_client_that_trained_most(monkeypat
 
 
 def test_a_resume_keeps_the_budget_and_a_repeated_round_spends_again():
-    whole, path = private_run(rounds=4), private_run(rounds=2).path
+    path = private_run(rounds=2).path
     assert fedflower.resume(path, rounds=3, quiet=True).summary["epsilon"] == epsilon(3)
     max((path / "checkpoints").glob("round-*")).unlink()
     resumed = fedflower.resume(path, rounds=4, quiet=True)
     assert [line["epsilon"] for line in resumed.metrics] == list(map(epsilon, (1, 2, 4, 5)))
-    assert model_bytes(path) == model_bytes(whole.path)
     (path / "privacy.json").unlink()
     with pytest.raises(InputError, match="has spent is unknown"):
         fedflower.resume(path, rounds=5, quiet=True)
@@ -90,11 +105,29 @@ def test_a_round_that_is_cut_short_is_paid_for(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("strategies.tier.privacy.PrivateStep.finish", interrupt)
+        patch.setattr("strategies.tier.privacy.PrivateAggregator.finish", interrupt)
         with pytest.raises(KeyboardInterrupt):
             private_run(rounds=1, out="cut")
     assert Run.load("cut").summary["epsilon"] == epsilon(1)
+    ledger = Path("cut/privacy.json").rename("aside.json")
+    with pytest.raises(InputError, match="has spent is unknown"):
+        fedflower.resume("cut", quiet=True)
+    ledger.rename("cut/privacy.json")
     assert fedflower.resume("cut", quiet=True).summary["epsilon"] == epsilon(2)
+
+
+def test_while_clients_train_no_file_states_less_than_is_spent(monkeypatch):
+    path, task, seen = private_run(rounds=1, report="yes").path, client_app.Task, set()
+
+    def look(client, server_round, *rest):
+        stated = json.loads((path / "summary.json").read_text())["epsilon"]
+        seen.add((server_round, stated, (path / "report.html").exists()))
+        return task(client, server_round, *rest)
+
+    assert (path / "report.html").exists()
+    monkeypatch.setattr(client_app, "Task", look)
+    fedflower.resume(path, rounds=3, quiet=True)
+    assert seen == {(2, epsilon(2), False), (3, epsilon(3), False)}
 
 
 def test_max_epsilon_ends_the_run_in_good_order_and_no_resume_passes_it(capsys):
@@ -116,7 +149,7 @@ def test_max_epsilon_ends_the_run_in_good_order_and_no_resume_passes_it(capsys):
         ({"diagnostics": "diversity"}, "without noise"),
         (
             {"method": "gaussian-mixture", "model": "mlp,hidden=8", "trainable": "head"},
-            "its statistics would reach the cloud",
+            "declares no statistics_norm",
         ),
         ({"model": "cnn,norm=batch"}, "BatchNorm's statistics"),
         ({"method": "alternate", "labels_at": "clients", "baseline": "yes"}, "second budget"),
@@ -147,12 +180,11 @@ def test_a_robust_cloud_an_adaptive_attack_and_the_servers_own_statistics_go_wit
     assert (run.summary["epsilon"], run.summary["baseline_accuracy"] > 0) == (epsilon(1), True)
 
 
-def test_a_wrapper_is_told_of_its_buffers_and_of_simulated_noise(capsys):
+def test_a_wrapper_is_told_of_its_buffers(capsys):
     Path("dp.py").write_text(WRAPPER)
     tiny_run(edge_rule="dp.py:rule", model="cnn,width=4,norm=batch", rounds=1)
     warned = capsys.readouterr().err
     assert "neither clips the model's buffers" in warned
-    assert "follows the seed" in warned
 
 
 @pytest.mark.parametrize("behind", [[0, 0], [None, None]], ids=["real edge", "no real edge"])

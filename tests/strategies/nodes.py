@@ -7,6 +7,7 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedflower.engines.in_process import InProcessGrid
+from strategies.tier import Client, EdgeServer, Topology
 
 
 def record(**arrays):
@@ -53,15 +54,44 @@ def final(strategy, grid, start, rounds=1, **options):
 
 
 class Disorderly(InProcessGrid):
-    """Hands over one random reply at a time, and notes how many were ever outstanding."""
+    """Has a reply ready only now and then, and notes how many were ever outstanding."""
 
     order = random.Random(0)
     peak = 0
 
     def pull_messages(self, message_ids):
-        return super().pull_messages([self.order.choice(sorted(message_ids))])
+        return super().pull_messages([each for each in message_ids if self.order.random() < 0.7])
 
     def push_messages(self, messages):
         ids = super().push_messages(messages)
         self.peak = max(self.peak, len(self._replies))
         return ids
+
+
+class RealEdges(InProcessGrid):
+    """A cloud's Grid whose nodes are ``EdgeServer``s, each with a Grid of clients."""
+
+    def __init__(self, options, grids, sizes=None, min_group=1):
+        servers, app, self.answers = (
+            [EdgeServer(options, min_group) for _ in grids],
+            ClientApp(),
+            [],
+        )
+
+        @app.train()
+        @app.evaluate()
+        def _answer(message, context):
+            k = context.node_config["partition-id"]
+            self.answers.append(servers[k].answer(grids[k], message))
+            return self.answers[-1][0]
+
+        super().__init__(app, len(grids))
+        # Each edge's Grid numbers its nodes from 2, and the cloud knows each client by one id.
+        clients = []
+        for edge, grid in enumerate(grids):
+            first = len(clients)
+            grid._contexts = {first + node: each for node, each in grid._contexts.items()}
+            for k, node in enumerate(grid.get_node_ids(), first):
+                clients.append(Client(k, node, f"client-{k}", f"edge-{edge}", sizes and sizes[k]))
+        nodes = {f"edge-{k}": node for k, node in enumerate(self.get_node_ids())}
+        self.topology = Topology(clients, nodes)

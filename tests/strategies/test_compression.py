@@ -8,9 +8,9 @@ from fedflower.engines.in_process import InProcessGrid
 from fedflower.learning.devices import weights_of
 from fedflower.learning.models.small import lenet
 from strategies import HierarchicalStrategy, Sparsify, StochasticRounding, compression_mod
-from strategies.compression import KEY
+from strategies.compression import STYPE
 from strategies.messaging import ModelSpec, from_record
-from strategies.tier.state import RoundState
+from strategies.state import RoundState
 from tests.strategies.nodes import f32, grid_of, record
 
 BOTH = [Sparsify(keep=0.1), StochasticRounding(bits=4)]
@@ -107,7 +107,8 @@ def test_each_tier_has_its_own_strength_and_an_ordinary_client_may_decline():
 @pytest.mark.parametrize("fault", [lambda b: b[:-1], lambda b: b | 255, lambda b: b.astype(int)])
 def test_a_spoilt_compressed_reply_is_dropped(compressor, fault):
     def spoil(reply):
-        reply.content["arrays"] = record(**{KEY: fault(reply.content["arrays"][KEY].numpy())})
+        reply.content["arrays"] = record(w=fault(from_record(reply.content["arrays"])["w"]))
+        reply.content["arrays"]["w"].stype = STYPE
 
     grid = compressing(1, lambda _, arrays: arrays, spoil=spoil)
     _, report = one_round(grid, {"w": np.ones(40, np.float32)}, client_compression=compressor)

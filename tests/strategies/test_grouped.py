@@ -3,7 +3,7 @@ import pytest
 from flwr.serverapp.strategy import FedAvg
 
 from strategies import GroupedStrategy, RoundError, TrimmedMean
-from strategies.tier.state import RoundState
+from strategies.state import RoundState
 from tests.strategies.nodes import Disorderly, f32, final, fixed, grid_of, record
 
 
@@ -68,7 +68,7 @@ def test_without_a_server_one_client_of_each_group_goes_on_from_the_mean():
     _, after = next(rounds)
     assert mean == 1111 / 4
     for old, new in zip(before, after, strict=True):
-        assert [starts[k] for k in new] == [mean, sum(10**k for k in old) / 2]
+        assert sorted(starts[k] for k in new) == sorted([mean, sum(10**k for k in old) / 2])
 
 
 def test_one_group_without_a_server_is_flowers_fedavg_with_equal_counts():

@@ -8,8 +8,8 @@ from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import FedAvg, FedTrimmedAvg, Result, Strategy
 
 from strategies import HierarchicalStrategy, Mean, Median, TrimmedMean, WeightedMean
-from strategies.tier.state import RoundState
-from strategies.tier.topology import Client, Topology
+from strategies.state import RoundState
+from strategies.topology import Client, Topology
 from tests.strategies.nodes import Disorderly, edges_of, f32, final, fixed, grid_of, record
 
 ZERO = f32(0)

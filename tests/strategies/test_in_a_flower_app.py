@@ -210,9 +210,10 @@ def test_flowers_clipping_mods_work_on_either_side_of_compression(
 
     strategy = HierarchicalStrategy(1, client_compression=Sparsify(keep=1), fraction_evaluate=0)
     config = ConfigRecord({"clipping_norm": 1.0})
-    result = strategy.start(InProcessGrid(app, 2), record(w=f32(0, 0)), 1, 5, config)
+    rounds = 1 if compression_first else 2  # the first shows that the client cannot compress
+    result = strategy.start(InProcessGrid(app, 2), record(w=f32(0, 0)), rounds, 5, config)
     assert result.arrays["w"].numpy() == pytest.approx([0.6, 0.8])
-    assert ("compression-error" in result.train_metrics_clientapp[1]) == compression_first
+    assert ("compression-error" in result.train_metrics_clientapp[rounds]) == compression_first
     assert ("put compression_mod first" in caplog.text) != compression_first
 
 

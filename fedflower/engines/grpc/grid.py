@@ -95,6 +95,11 @@ class GrpcGrid(BaseGrid):
             self._listener.intake.await_reply(request)
             request.settled.wait(seconds)
 
+    @property
+    def has_queue(self) -> bool:
+        """True: large replies wait at their senders."""
+        return True
+
     def started_at(self, message_id: str) -> float | None:
         """Return when a message was pushed, plus the time for which its reply was held back."""
         request = self._requests.get(message_id)
@@ -107,6 +112,10 @@ class GrpcGrid(BaseGrid):
                 link.note_miss()
             request.drop()
             self._listener.intake.release(request)
+
+    def unavailable(self, node_ids: Iterable[int]) -> set[int]:
+        """Return the nodes among these that are not available."""
+        return {node_id for node_id in node_ids if not self.is_available(node_id)}
 
     def is_available(self, node_id: int) -> bool:
         """Tell whether a node is connected, and not still busy after missing a deadline."""

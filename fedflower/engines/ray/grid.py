@@ -70,6 +70,11 @@ class SimulationGrid(BaseGrid):
             replies += reply
         return replies
 
+    @property
+    def has_queue(self) -> bool:
+        """True: messages wait for a worker."""
+        return True
+
     def started_at(self, message_id: str) -> float | None:
         """Return ``time.monotonic()`` of when a worker took the message, or None until then.
 

@@ -9,6 +9,7 @@ from flwr.serverapp.strategy import FedAvg
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedflower.server.sampling_risk import chance_of_excess
 from strategies import (
     CAF,
     AdaptiveRobustClipping,
@@ -23,7 +24,6 @@ from strategies import (
     WeightedMean,
 )
 from strategies.rules import min_updates
-from strategies.rules.excess import chance_of_excess
 from strategies.rules.traits import allowed, trimmed
 from strategies.tier import RoundState
 from tests.strategies.nodes import f32, final, fixed
@@ -58,7 +58,9 @@ def plain_caf(table, f):
 
 
 def test_arc_by_hand():
-    clipped, cut = AdaptiveRobustClipping(f=2).judge(scalars(*range(1, 10), -10), ONES)
+    clipped, cut = AdaptiveRobustClipping(f=2).aggregate_with_stats(
+        scalars(*range(1, 10), -10), ONES
+    )
     assert np.ravel(clipped) == pytest.approx([1, 2, 3, 4, 5, 6, 7, 7, 7, -7])
     assert cut == pytest.approx([0] * 7 + [1 / 8, 2 / 9, 3 / 10])
 
@@ -116,7 +118,7 @@ def test_bucketing_works_before_any_rule_at_a_tier(last):
 
 def test_centred_clipping_by_hand():
     updates = scalars(1, 2, 99)
-    result, cut = CentredClipping(radius=3).judge(updates, ONES[:3])
+    result, cut = CentredClipping(radius=3).aggregate_with_stats(updates, ONES[:3])
     assert (result, list(cut)) == ([2], [0, 0, pytest.approx(96 / 99)])
     assert CentredClipping(radius=3, iterations=2)(updates, ONES[:3]) == pytest.approx([2 + 2 / 3])
     assert CentredClipping()(updates, ONES[:3]) == pytest.approx([5 / 3])  # the radius is 2
@@ -142,7 +144,7 @@ def test_centred_clipping_refuses_another_models_updates():
 
 def test_caf_by_hand():
     # The mean is 3, so the squares are 9, 4, 1 and 36, and the weights 27, 32, 35 and 0 in 36.
-    result, cut = CAF(f=1).judge(scalars(0, 1, 2, 9), ONES[:4])
+    result, cut = CAF(f=1).aggregate_with_stats(scalars(0, 1, 2, 9), ONES[:4])
     assert result == pytest.approx([(32 + 2 * 35) / 94])
     assert cut == pytest.approx([8 / 35, 3 / 35, 0, 1])
     assert CAF(f=0)(scalars(0, 1, 2, 9), ONES[:4]) == [3]
@@ -170,8 +172,6 @@ def test_a_fraction_is_the_f_of_each_size(kind):
         updates = cloud_of(n, far=9)[-n:]
         assert np.array_equal(kind(fraction=0.2)(updates, ONES), kind(f=f)(updates, ONES))
     assert kind().f == 1
-    with pytest.raises(ValueError, match="not both"):
-        kind(f=1, fraction=0.2)
     with pytest.raises(ValueError, match=r"below 0\.5"):
         kind(fraction=0.5)
 
@@ -227,8 +227,8 @@ def test_caf_drops_an_opposed_update_that_hides_in_the_honest_variance():
     honest = [np.array([1.0, *row]) for row in np.vstack([9 * np.eye(4), -9 * np.eye(4)])]
     updates, counts = [*honest, np.array([-3.0, 0, 0, 0, 0])], [1] * 9
     assert CAF(f=0, opposed="drop")(updates, counts)[0] == pytest.approx(5 / 9)
-    _, cut = CAF(f=1).judge(updates, counts)
-    result, dropped = CAF(f=1, opposed="drop").judge(updates, counts)
+    _, cut = CAF(f=1).aggregate_with_stats(updates, counts)
+    result, dropped = CAF(f=1, opposed="drop").aggregate_with_stats(updates, counts)
     assert (cut[-1], dropped[-1]) == (0, 1)
     assert result[0] == pytest.approx(1)
 
@@ -236,7 +236,7 @@ def test_caf_drops_an_opposed_update_that_hides_in_the_honest_variance():
 @pytest.mark.parametrize("seed", range(20))
 def test_caf_drops_at_most_f_updates_and_only_opposed_ones(seed):
     table = np.random.default_rng(seed).normal(0.2, size=(10, 3))
-    plain, cut = CAF(f=2).judge(list(table), [1] * 10)
+    plain, cut = CAF(f=2).aggregate_with_stats(list(table), [1] * 10)
     along = np.where(cut < 1, table @ plain, np.inf)
     weights = 1 - cut
     weights[[k for k in np.argsort(along)[:2] if along[k] < 0]] = 0

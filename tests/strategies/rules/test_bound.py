@@ -29,7 +29,7 @@ def systems(draw):
 
 
 def bound_of(strategy):
-    return strategy.bad_client_bound(strategy._given_topology or strategy._last_round.topology)
+    return strategy.bad_client_bound(strategy._given_topology or strategy._state.topology)
 
 
 def worst_first(strategy, members):
@@ -63,21 +63,19 @@ def test_within_the_lower_bound_bad_clients_may_also_send_nan(system, too_few, q
     assert final(strategy, fixed(*(([lies.get(k, 0)], 1) for k in range(clients))), f32(0)) == 0
 
 
-def test_one_nan_that_silences_a_small_edge_lowers_the_bound(caplog):
-    rules = {"edge_rule": TrimmedMean(count=2), "cloud_rule": TrimmedMean(fraction=0.2)}
-    values = [np.nan, *[0] * 4, *[1000] * 3, *[0] * 17]
-    strategy = HierarchicalStrategy(5, **rules)
-    assert final(strategy, fixed(*(([value], 1) for value in values)), f32(0)) == 250
-    assert bound_of(strategy)[:2] == (5, 3)
-    assert "trims none of the 4 updates left" in caplog.text
+@pytest.mark.parametrize(
+    ("cloud_rule", "result", "bound"), [(Median(), 500, (8, 6)), (TrimmedMean(count=2), 0, (8, 8))]
+)
+def test_one_nan_that_silences_a_small_edge_lowers_the_bound_of_a_median(cloud_rule, result, bound):
+    values = [np.nan, *[0] * 4, *[1000, 1000, 1000, 0, 0] * 2, *[0] * 10]
+    strategy = HierarchicalStrategy(5, edge_rule=TrimmedMean(count=2), cloud_rule=cloud_rule)
+    assert final(strategy, fixed(*(([value], 1) for value in values)), f32(0)) == result
+    assert bound_of(strategy)[:2] == bound
 
 
 def test_a_subclass_that_computes_something_else_has_no_bound_and_keeps_its_names():
     class Soft(TrimmedMean):
         def __call__(self, updates, counts):
-            return self.judge(updates)
-
-        def judge(self, updates):
             return np.mean(updates, axis=0)
 
     strategy = HierarchicalStrategy(1, edge_rule=Soft(count=1))

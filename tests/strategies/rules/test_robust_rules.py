@@ -16,7 +16,7 @@ from strategies import (
     TrimmedMean,
 )
 from strategies.rules import selection
-from strategies.tier.state import RoundState
+from strategies.state import RoundState
 from tests.strategies.nodes import f32, final, fixed
 
 ROBUST = [

@@ -6,12 +6,11 @@ import pytest
 from flwr.app import ConfigRecord
 
 from strategies.errors import BadReplyError
+from strategies.report import ClientResult, Place, RoundReport
 from strategies.tier import edge_report
-from strategies.tier.state import ClientResult, Place, RoundReport
-from strategies.tier.topology import Client
+from strategies.topology import Client
 
 MEMBERS = [Client(0, 2, "client-0", "edge-0")]
-AT = ["edge-0", 1]
 
 
 def merged(text):
@@ -21,21 +20,28 @@ def merged(text):
     return report
 
 
-def account(answers=(), notes=()):
-    return json.dumps([answers, [], [], notes, [0, 0]])
+def account(answers=(), notes=(), **more):
+    results = [
+        dict(zip(("edge_round", "party", "examples", "metrics"), answer, strict=True))
+        for answer in answers
+    ]
+    empty = {"failures": [], "aggregations": [], "traffic": {}, "fault": None}
+    return json.dumps({"results": results, "notes": notes} | empty | more)
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        account([[AT, "client-9", 1, {}]]),
-        account([[AT, "client-0", -1, {}]]),
-        account([[AT, "client-0", 1, {"loss": "low"}]]),
-        account([[AT, "client-0", 1, {"loss": float("nan")}]]),
+        account([[1, "client-9", 1, {}]]),
+        account([[1, "client-0", -1, {}]]),
+        account([[1, "client-0", 1, {"loss": "low"}]]),
+        account([[1, "client-0", 1, {"loss": float("nan")}]]),
+        account([[1, "client-0", 1, {}]] * 2),
+        account(traffic={"edge_to_cloud": 5}),
         "[" * 10**5,
         " " * (edge_report.MAX_BYTES + 1) + account(),
     ],
-    ids=["stranger", "count", "text", "nan", "deep", "huge"],
+    ids=["stranger", "count", "text", "nan", "twice", "another link", "deep", "huge"],
 )
 def test_a_report_that_is_not_valid_is_refused(text):
     with pytest.raises(BadReplyError, match="cannot be read"):
@@ -56,6 +62,6 @@ def test_bulky_metrics_are_left_out_so_that_the_report_fits():
 
 
 def test_an_edge_speaks_only_for_its_own_tier():
-    report = merged(account([[["cloud", 1], "client-0", 3, {}]], ["cloud: all is lost\x1b"]))
+    report = merged(account([[1, "client-0", 3, {}]], ["cloud: all is lost\x1b"]))
     assert report.results[0].place == ("edge-0", 1)
     assert report.notes == ["edge-0: cloud: all is lost"]

@@ -6,7 +6,7 @@ from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDic
 
 from fedflower.engines.in_process import InProcessGrid
 from strategies import HierarchicalStrategy, Mean, Median, RoundError, TrimmedMean, WeightedMean
-from strategies.tier.state import RoundState
+from strategies.state import RoundState
 from tests.strategies.nodes import edges_of, f32, final, fixed, grid_of, record
 
 RULES = [WeightedMean(), Mean(), Median(), TrimmedMean(fraction=0.4)]
@@ -58,9 +58,9 @@ BAD_REPLIES = {
 @pytest.mark.parametrize("fault", BAD_REPLIES)
 def test_a_bad_reply_is_dropped_by_name(rule, fault):
     reply, words = BAD_REPLIES[fault]
-    replies = [({"w": f32(1, 1)}, 1), ({"w": f32(3, 3)}, 1), reply]
-    strategy = HierarchicalStrategy(edges_of(a=[0, 1, 2]), edge_rule=rule)
-    model, report = one_round(strategy, grid_of(3, lambda k, *_: replies[k]), f32(0, 0))
+    replies = [({"w": f32(1, 1)}, 1), ({"w": f32(3, 3)}, 1), reply, ({"w": f32(2, 2)}, 1)]
+    strategy = HierarchicalStrategy(edges_of(a=range(4)), edge_rule=rule)
+    model, report = one_round(strategy, grid_of(4, lambda k, *_: replies[k]), f32(0, 0))
     assert model == [2, 2]
     [drop] = report.failures
     assert drop.party == "node 4"

@@ -4,6 +4,7 @@ import pytest
 
 from fedflower.engines.in_process import InProcessGrid
 from strategies import GroupedStrategy, HierarchicalStrategy, RoundError, TrimmedMean
+from strategies.messaging import FlowerGrid
 from tests.strategies.nodes import edges_of, f32, final, fixed, grid_of
 
 
@@ -19,8 +20,7 @@ class Slow(InProcessGrid):
         return ids
 
     def pull_messages(self, message_ids):
-        # Like a careless Grid, it hands over what nobody asks for any more.
-        return super().pull_messages([each for each in self._replies if each != self.late])
+        return super().pull_messages([each for each in message_ids if each != self.late])
 
 
 def four_clients():
@@ -29,7 +29,7 @@ def four_clients():
             raise OSError("disk on fire")
         return {"w": arrays["w"] + f32((1, 3, 0, 1000)[k])}, 1
 
-    return grid_of(4, train, Slow)
+    return FlowerGrid(grid_of(4, train, Slow))
 
 
 def test_a_quorum_of_two_uses_the_others_names_both_and_takes_no_late_reply(caplog):

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from flwr.app import MetricRecord, RecordDict
+from flwr.app import Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAdam, FedMedian
 
+from fedflower.engines.in_process import InProcessGrid
 from strategies import (
     Clip,
     GeometricMedian,
@@ -16,15 +18,15 @@ from strategies import (
     Sparsify,
     TrimmedMean,
     WeightedMean,
+    compression_mod,
     tier,
 )
-from strategies.tier.statistics import StatisticsSum
-from tests.strategies.nodes import f32, grid_of, record
+from tests.strategies.nodes import RealEdges, f32, grid_of, record
 
-REQUEST = tier.MethodRequest(record(c=f32(7)), {"s": tier.Range((1,), 0, 100)})
+RANGES = {"s": tier.Range((1,), 0, 100)}
 
 
-def one_round(strategy, statistics, models=None):
+def one_round(strategy, statistics, models=None, faults=None, **declared):
     def train(k, arrays, config):
         arrays = record(w=f32(models[k] if models else 1))
         content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": k + 1})})
@@ -33,7 +35,9 @@ def one_round(strategy, statistics, models=None):
         return content
 
     start = tier.RoundState(0, {"w": f32(0)})
-    return strategy.train_round(grid_of(len(statistics), train), start, None, 9, request=REQUEST)
+    request = tier.MethodRequest(record(c=f32(7)), tier.Statistics(RANGES, **declared))
+    grid = grid_of(len(statistics), train)
+    return strategy.train_round(grid, start, None, 9, faults=faults, request=request)
 
 
 def each(*values):
@@ -68,10 +72,72 @@ def test_the_cloud_gets_the_sum_over_clients_and_edge_rounds(strategy):
     ],
 )
 def test_a_robust_rule_trims_the_statistics_too(rule, total):
-    sums = StatisticsSum(rule)
-    for statistics in each(0, 1, 2, 7, 100):
-        sums.add(statistics)
-    assert sums.total()["s"] == pytest.approx(total)
+    for reduce, expected in (("trimmed", total), ("sum", 110)):
+        strategy = HierarchicalStrategy(1, edge_rule=rule)
+        _, report = one_round(strategy, each(0, 1, 2, 7, 100), reduce=reduce)
+        assert report.statistics["s"] == pytest.approx(expected)
+
+
+def test_the_trim_of_statistics_follows_the_number_sampled():
+    strategy = HierarchicalStrategy(1, edge_rule=TrimmedMean(fraction=0.2))
+    _, report = one_round(strategy, each(1, 2, 4, 100, np.nan))
+    assert report.statistics["s"] == 4 * 3
+
+
+def test_statistics_beyond_their_declared_norm_are_dropped():
+    _, report = one_round(HierarchicalStrategy(1), each(3, 11), norm=10)
+    assert report.statistics["s"] == 3
+    assert "a norm of 11, over 10" in report.failures[0].reason
+
+
+class Attacker(tier.FaultInjector):
+    def __init__(self, name, factor, claimed=1):
+        self.name, self.factor, self.claimed = name, factor, claimed
+
+    def is_attacker(self, name):
+        return name == self.name
+
+    def attack(self, server_round, place, payload, claims, trial):
+        change, count = claims[self.name]
+        return {self.name: (self.factor * change, self.claimed * count)}
+
+
+@pytest.mark.parametrize(
+    ("attacker", "model", "total"),
+    [
+        (Attacker("node 2", 3), (3 + 2) / 3, 30 + 20),
+        (Attacker("node 2", -1), (-1 + 2) / 3, 0 + 20),  # it stays within the range
+        (Attacker("node 2", 1, claimed=5), 1, 50 + 20),
+        (Attacker("edge-0", 2), 2, 60),
+    ],
+)
+def test_an_attack_reaches_the_model_and_the_statistics(attacker, model, total):
+    state, report = one_round(HierarchicalStrategy(1), each(10, 20), faults=attacker)
+    assert (state.arrays["w"], report.statistics["s"]) == pytest.approx((model, total))
+
+
+@pytest.mark.parametrize("link", ["client", "edge"])
+@pytest.mark.parametrize("compress", [False, True])
+def test_compression_reaches_the_statistics_that_allow_it(link, compress):
+    app = ClientApp(mods=[compression_mod])
+
+    @app.train()
+    def train(message, context):
+        content = {"arrays": record(w=f32(1)), "statistics": record(s=np.ones(64))}
+        metrics = MetricRecord({"num-examples": 1})
+        return Message(RecordDict({**content, "metrics": metrics}), reply_to=message)
+
+    declared = tier.Statistics({"s": tier.Range((64,), -np.inf, np.inf)}, compress=compress)
+    request = tier.MethodRequest(statistics=declared)
+    strategy = HierarchicalStrategy(1, **{f"{link}_compression": Sparsify(keep=0.25)})
+    edges = RealEdges(strategy, [InProcessGrid(app, 1)])
+    for grid, topology in ((InProcessGrid(app, 1), None), (edges, edges.topology)):
+        start = tier.RoundState(0, {"w": f32(0)}, topology)
+        _, report = strategy.train_round(grid, start, None, 9, request=request)
+        assert sorted(report.statistics["s"]) == ([0] * 48 + [4] * 16 if compress else [1] * 64)
+        assert (
+            min(report.traffic["client_to_edge"], report.traffic["edge_to_cloud"]) < 99
+        ) == compress
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from fedflower.strategies.messaging import FlowerGrid
 from fedflower.strategies.tier import RoundState
 
 from fedflower.engines.in_process import InProcessGrid
@@ -29,11 +30,12 @@ def test_it_is_not_sampled_until_its_late_reply_has_come():
         fixed(([1], 1), ([3], 1), grid=Stalling),
         HierarchicalStrategy(1, edge_rounds=3),
     )
-    state, report = strategy.train_round(grid, RoundState(0, {"w": f32(0)}), None, 0.05)
+    flowers = FlowerGrid(grid)
+    state, report = strategy.train_round(flowers, RoundState(0, {"w": f32(0)}), None, 0.05)
     assert [each.dst_node_id for each in grid.sent] == [2, 3, 3, 3]
     assert (len(report.failures), state.arrays["w"]) == (1, 3)
     grid.is_stalled = False
-    assert strategy.train_round(grid, state, None, 0.05)[0].arrays["w"] == 2
+    assert strategy.train_round(flowers, state, None, 0.05)[0].arrays["w"] == 2
 
 
 @pytest.mark.parametrize("timeout", [60, 10**5, math.inf])

@@ -1,40 +1,20 @@
-"""What goes into a cloud round, and what comes out.
+"""What happened in a cloud round. The fields of the named tuples are keys in ``metrics.jsonl``."""
 
-The fields of the named tuples are keys in ``metrics.jsonl``, and their order is the wire format.
-"""
-
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flwr.app import MetricRecord
+from numpy.typing import NDArray
 
-from ..errors import RoundError
-from ..messaging.arrays import Arrays
-from ..messaging.replies import Metrics
-from .topology import Topology
+Metrics = dict[str, float | list[float]]
 
-MAX_LOST_ROUNDS = 3
-
-
-@dataclass(frozen=True)
-class RoundState:
-    """All that one cloud round hands to the next, so a checkpoint is this value.
-
-    ``memory`` holds the strategy's own arrays, such as momentum. ``lost`` counts the rounds
-    in a row, up to this one, that were lost to faults. Without a ``topology``, the strategy
-    finds one on the Grid.
-    """
-
-    round: int
-    arrays: Arrays
-    memory: Arrays = field(default_factory=dict)
-    lost: int = 0
-    topology: Topology | None = None
+log = logging.getLogger("flwr")  # where a Flower user already looks
 
 
 class Place(NamedTuple):
-    """One step of one tier. The cloud's step has no edge round."""
+    """One step of one tier. The cloud's step above edges has no edge round."""
 
     tier: str
     edge_round: int | None = None
@@ -77,7 +57,7 @@ class Aggregation(NamedTuple):
 
 @dataclass
 class RoundReport:
-    """What happened in one cloud round. ``traffic`` is payload bytes by link and direction.
+    """The events of one cloud round. ``traffic`` is payload bytes by link and direction.
 
     ``statistics`` are the sums that reached the cloud. ``withheld`` are failures under privacy:
     the process that saw them warns of them, and they are neither sent on nor saved.
@@ -90,7 +70,7 @@ class RoundReport:
     traffic: Counter[str] = field(default_factory=Counter)
     metrics: MetricRecord | None = None
     lost: bool = False
-    statistics: Arrays = field(default_factory=dict)
+    statistics: dict[str, NDArray[Any]] = field(default_factory=dict)
     withheld: list[Failure] = field(default_factory=list)
 
     def warnings(self) -> list[str]:
@@ -102,9 +82,7 @@ class RoundReport:
             return ["every client abstained, with 0 examples to train on", *others]
         return drops + self.notes
 
-
-def stop_if_lost(state: RoundState, report: RoundReport, limit: int = MAX_LOST_ROUNDS) -> None:
-    """End a run whose last ``limit`` cloud rounds were all lost to faults."""
-    if state.lost >= limit:
-        rounds = f"{state.lost} cloud rounds in a row were" if state.lost > 1 else "the round was"
-        raise RoundError(f"{rounds} lost to faults, such as: {report.warnings()[0]}")
+    def log_warnings(self, server_round: int) -> None:
+        """Log what went wrong."""
+        for warning in self.warnings():
+            log.warning("Round %d, %s", server_round, warning)

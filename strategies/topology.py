@@ -1,7 +1,7 @@
 """The topology: which clients take part, and behind which edge."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 
@@ -17,7 +17,7 @@ class Client:
 
 
 class Topology:
-    """A value that is replaced, never changed. Updates are combined in its order, edge by edge.
+    """A value that is replaced, never changed. Edges are combined in its order.
 
     ``edge_nodes`` has the edges' own node ids, if they are processes of their own. An open
     topology takes in every node that connects. A live one is who is present just now: nobody is
@@ -41,17 +41,16 @@ class Topology:
                 raise ValueError(f"node {client.node_id} is listed twice; it can have one edge")
             self.by_node[client.node_id] = client
             self.edges.setdefault(client.edge, []).append(client)
-        self.edge_of = {  # for each node on the Grid
-            node: edge
-            for edge, own in self.edges.items()
-            for node in ([edge_nodes[edge]] if edge_nodes else [each.node_id for each in own])
-        }
-        self.position = {node: k for k, node in enumerate(self.edge_of)}
+
+    @property
+    def node_ids(self) -> Collection[int]:
+        """The nodes on the Grid: the edges if they are processes, or else the clients."""
+        return self.edge_nodes.values() or self.by_node.keys()
 
     @functools.cached_property
-    def id_limit(self) -> int:
-        """One more than the highest client id."""
-        return max((client.id + 1 for client in self.clients), default=0)
+    def edge_members(self) -> dict[str, dict[int, Client]]:
+        """Each edge's clients by their node ids."""
+        return {edge: {c.node_id: c for c in own} for edge, own in self.edges.items()}
 
     @functools.cached_property
     def edge_sizes(self) -> dict[str, int]:

@@ -5,9 +5,9 @@ import pytest
 from flwr.serverapp import strategy as flower
 
 from strategies import Clip, GroupedStrategy, HierarchicalStrategy, RoundError
-from strategies.adapters import flower as adapter
 from strategies.flat import FlatStrategy
-from strategies.tier.state import RoundState
+from strategies.state import RoundState
+from strategies.tier import flower_rule as adapter
 from tests.strategies.nodes import edges_of, f32, final, fixed, grid_of, record
 
 STOCK = {

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 from flwr.app import ArrayRecord, MetricRecord
-from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from ..messaging import to_record
-from ..rules.bound import Bound
-from .round import log
-from .state import RoundReport, RoundState
+from .messaging import ManagedGrid, to_record
+from .report import RoundReport, log
+from .rules.bound import Bound
+from .state import RoundState
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
@@ -18,7 +17,11 @@ class History:
     """Is told of each round. It calls ``evaluate_fn`` on the first model, and on each later one."""
 
     def __init__(
-        self, strategy: Strategy, grid: Grid, state: RoundState, evaluate_fn: EvaluateFn | None
+        self,
+        strategy: Strategy,
+        grid: ManagedGrid,
+        state: RoundState,
+        evaluate_fn: EvaluateFn | None,
     ) -> None:
         log.info("Starting %s strategy:", type(strategy).__name__)
         strategy.summary()
@@ -65,12 +68,5 @@ class History:
 
     def _publish(self, report: RoundReport) -> None:
         """Log a round's warnings. A Grid with real edges is also told who replied behind them."""
-        log_warnings(self._round, report)
-        if on_report := getattr(self._grid, "on_report", None):
-            on_report(self._round, report)
-
-
-def log_warnings(server_round: int, report: RoundReport) -> None:
-    """Log what went wrong in a round."""
-    for warning in report.warnings():
-        log.warning("Round %d, %s", server_round, warning)
+        report.log_warnings(self._round)
+        self._grid.on_report(self._round, report)

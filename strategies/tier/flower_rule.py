@@ -2,7 +2,7 @@
 
 The strategy sees only float arrays, node ids that follow client ids, and seeded global
 generators, so a run with it is as repeatable as any other. The exception is a privacy
-wrapper outside a simulation: every node knows the seed, and could subtract noise that follows it.
+wrapper: whoever knows the seed could subtract noise that follows it.
 """
 
 import contextlib
@@ -19,11 +19,12 @@ from flwr.serverapp.strategy import Strategy
 
 from .. import internals
 from ..errors import BadReplyError, RoundError
-from ..messaging import Arrays, ModelSpec, Update, from_record, to_record
-from ..messaging.replies import COUNT_KEY
+from ..messaging import Arrays, ModelSpec, from_record, to_record
+from ..messaging.metrics import COUNT_KEY
 from ..rules import Vector, name_of
 from ..rules.means import WeightedMean
 from ..sampling import stream
+from .update import Update
 
 FIRST_NODE_ID = internals.SUPERLINK_NODE_ID + 1
 PATIENCE = 5.0  # seconds for which a strategy may wait for nodes that will never come
@@ -53,9 +54,9 @@ class _Nodes:
 class FlowerAdapter:
     """One strategy as the aggregator of one tier. ``configure`` begins each of its steps."""
 
-    def __init__(self, strategy: Strategy, tier: str, seed: int, secret_noise: bool) -> None:
+    def __init__(self, strategy: Strategy, tier: str, seed: int) -> None:
         self.strategy, self._tier, self._seed = strategy, tier, seed
-        self._hides_noise = secret_noise and internals.unwrapped(strategy) is not strategy
+        self._hides_noise = internals.unwrapped(strategy) is not strategy
         self.config_keys: set[str] = set()
         self._step = 0
         self._nodes: dict[str, int] = {}

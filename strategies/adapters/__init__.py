@@ -1,1 +1,0 @@
-"""Adapters that let other Flower strategies aggregate for a tier."""

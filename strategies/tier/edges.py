@@ -1,0 +1,80 @@
+"""An edge as a tier: whom it samples, how it aggregates, and what it weighs at the cloud."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from ..messaging import Arrays
+from ..report import Place
+from ..sampling import sample, sample_sizes, stream
+from ..topology import Client, Topology
+from .aggregators import Aggregator, RuleAggregator
+from .children import Clients
+from .context import RoundContext
+from .options import EdgeOptions, Options
+from .privacy import PrivateAggregator
+from .tier import Tier
+from .update import Step, Update
+
+
+def edge_tiers(context: RoundContext, options: EdgeOptions, topology: Topology) -> list[Tier]:
+    """Return the topology's edges, for one cloud round."""
+    sizes = edge_sample_sizes(options, topology)
+    return [_edge(context, options, topology, name, sizes[name]) for name in topology.edges]
+
+
+def edge_sample_sizes(options: Options, topology: Topology) -> dict[str, int]:
+    """Return how many clients each edge samples for an edge round."""
+    pools = list(map(len, topology.edges.values()))
+    sizes = sample_sizes(pools, options.fraction_train, options.min_train_nodes)
+    return dict(zip(topology.edges, sizes, strict=True))
+
+
+def edge_sample(pool: Sequence[Client], size: int, seed: int, step: Step) -> list[Client]:
+    """Return an edge's sample. It follows from the seed, so the cloud can count it beforehand."""
+    return sample(pool, min(size, len(pool)), stream(seed, "train", step.number, pool[0].id))
+
+
+class EdgeClients(Clients):
+    """An edge weighs all its clients, sampled or not: by their sizes, or their last counts."""
+
+    def __init__(self, context: RoundContext, topology: Topology, edge: str) -> None:
+        super().__init__(context, edge, topology.edge_members[edge])
+        self._known_size = topology.edge_sizes.get(edge)
+        self._counts = context.state.sample_counts
+
+    def record(self, place: Place, update: Update) -> None:
+        super().record(place, update)
+        if self._known_size is None:
+            self._counts[self._ids[update.sender]] = update.weight
+
+    def size(self) -> float:
+        if self._known_size is not None:
+            return self._known_size
+        clients = self.members.values()
+        return sum(self._counts.get(c.id, 0) if c.size is None else c.size for c in clients)
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return {client.name: client.id for client in self.members.values()}
+
+
+def _edge(
+    context: RoundContext, options: EdgeOptions, topology: Topology, name: str, size: int
+) -> Tier:
+    clients, everyone = EdgeClients(context, topology, name), topology.edges[name]
+    rule = context.rules.of(name, options.edge_rule, context.state, options.seed)
+    aggregator: Callable[[Step, Arrays], Aggregator]
+    if options.privacy:
+        aggregator = functools.partial(PrivateAggregator, clients, rule, options.privacy)
+    else:
+        aggregator = functools.partial(RuleAggregator, clients, rule, options.edge_quorum)
+
+    def schedule(step: Step) -> list[Client]:
+        # Who is busy depends on the clients' data, and a private round's sample must not.
+        busy = set() if options.privacy else context.unavailable(clients.members)
+        free = [client for client in everyone if client.node_id not in busy] if busy else everyone
+        # Where nobody is free, the messages fail at once and say why.
+        return edge_sample(free or everyone, size, options.seed, step)
+
+    rounds, observer = options.edge_rounds, context.observer
+    return Tier(name, everyone[0].id, clients, schedule, aggregator, rounds, observer=observer)
