@@ -23,7 +23,7 @@ class Scaffold:
     supervised = True
 
     def __init__(self) -> None:
-        self.own = {"c_i": torch.tensor(0.0), "used": torch.tensor(0.0), "round": torch.tensor(0)}
+        self.state = {"c_i": torch.tensor(0.0), "used": torch.tensor(0.0), "round": torch.tensor(0)}
 
     def initial_server_state(self, model: nn.Module) -> Tensors:
         """Start c at zero. The state is broadcast with the model."""
@@ -39,9 +39,9 @@ class Scaffold:
 
     def on_train_start(self, model: nn.Module, broadcast: Tensors) -> None:
         """Work out the correction."""
-        if self.own["round"] != broadcast["round"]:
-            self.own |= {"used": self.own["c_i"], "round": broadcast["round"]}
-        correction = broadcast["c"] - self.own["used"]
+        if self.state["round"] != broadcast["round"]:
+            self.state |= {"used": self.state["c_i"], "round": broadcast["round"]}
+        correction = broadcast["c"] - self.state["used"]
         self.corrections = torch.split(correction, [p.numel() for p in trained(model)])
         self.gradients, self.steps = torch.zeros_like(correction), 0
 
@@ -58,13 +58,13 @@ class Scaffold:
 
     def on_train_end(self, model: nn.Module) -> Tensors:
         """Take the mean gradient as c_i, which is the paper's option II, and send its change."""
-        before, self.own["c_i"] = self.own["c_i"], self.gradients / self.steps
-        return {"change": self.own["c_i"] - before}
+        before, self.state["c_i"] = self.state["c_i"], self.gradients / self.steps
+        return {"change": self.state["c_i"] - before}
 
     def state_dict(self) -> Tensors:
         """Return what the client keeps."""
-        return self.own
+        return self.state
 
     def load_state_dict(self, state: Tensors) -> None:
         """Take it back."""
-        self.own = state
+        self.state = state

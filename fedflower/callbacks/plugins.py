@@ -1,4 +1,4 @@
-"""The ``callbacks`` setting: TensorBoard, and the user's own callbacks."""
+"""The ``callbacks`` setting: TensorBoard, and the user's callbacks."""
 
 import copy
 import dataclasses
@@ -23,26 +23,26 @@ EXPECTED = "a class with any of on_run_start(run), on_round_end(run, metrics), o
 def chosen_callbacks(spec: str) -> list[Callback]:
     """Return the callbacks that the setting joins with ``+``."""
     return [
-        _Own(load("callbacks", step))
+        _PluginCallback(load("callbacks", step))
         if is_plugin(step)
         else registry.build("callbacks", step, CALLBACKS)
         for step in dict.fromkeys(steps_of(spec))
     ]
 
 
-class _Own(Callback):
+class _PluginCallback(Callback):
     """The user's callback: a class, a function that makes one, or an object."""
 
     def __init__(self, plugin: Plugin) -> None:
-        self._name, self._started, own = plugin.name, False, plugin.target
-        if inspect.isroutine(own) and misfit_of(functools.partial(own, **plugin.options), ()):
+        self._name, self._started, target = plugin.name, False, plugin.target
+        if inspect.isroutine(target) and misfit_of(functools.partial(target, **plugin.options), ()):
             raise plugin.refusal(f"this is a single function; name {EXPECTED}.")
-        if inspect.isclass(own) or inspect.isroutine(own):
-            own = plugin.call()
+        if inspect.isclass(target) or inspect.isroutine(target):
+            target = plugin.call()
         elif plugin.options:
             raise plugin.refusal("it is an object already, so it takes no options.")
-        self._hooks = {name: getattr(own, name) for name in HOOKS if hasattr(own, name)}
-        for name in (name for name in dir(own) if name.startswith("on_") and name not in HOOKS):
+        self._hooks = {name: getattr(target, name) for name in HOOKS if hasattr(target, name)}
+        for name in (name for name in dir(target) if name.startswith("on_") and name not in HOOKS):
             if hint := nearest(name, HOOKS):
                 raise plugin.refusal(f"{name} would never be called.{hint}")
         if not self._hooks:
@@ -56,7 +56,7 @@ class _Own(Callback):
                 raise plugin.refusal(f"its {name} must take ({', '.join(HOOKS[name])}): {misfit}.")
 
     def on_run_start(self, run: Run) -> None:
-        self._lines = copy.deepcopy(run.metrics)  # its own, so that it may change them
+        self._lines = copy.deepcopy(run.metrics)  # a copy, which the plug-in may change
         self._call("on_run_start", run)
         self._started = True
 
@@ -69,9 +69,11 @@ class _Own(Callback):
             self._call("on_run_end", run)
 
     def _call(self, name: str, run: Run, *more: Record) -> bool:
-        own = dataclasses.replace(run, summary=copy.deepcopy(run.summary), metrics=[*self._lines])
+        snapshot = dataclasses.replace(
+            run, summary=copy.deepcopy(run.summary), metrics=[*self._lines]
+        )
         try:
-            result = self._hooks[name](own, *more) if name in self._hooks else None
+            result = self._hooks[name](snapshot, *more) if name in self._hooks else None
             return name == "on_round_end" and bool(result)
         except Exception as error:
             raise RunError(

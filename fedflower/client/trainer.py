@@ -20,7 +20,7 @@ RESIDENT_BYTES = 2**30
 
 
 class Task(NamedTuple):
-    """What a client trains from: the model, its method's broadcast, and its own state."""
+    """What a client trains from: the model, its method's broadcast, and the client's state."""
 
     client_id: int
     server_round: int

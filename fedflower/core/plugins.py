@@ -139,8 +139,10 @@ def place_of(error: BaseException) -> str:
     package = Path(__file__).parent.parent
     ours = (re.escape(f"{each}{os.sep}") for each in (package, package.with_name("strategies")))
     library = re.compile(rf"^<|site-packages|/lib/python3|^({'|'.join(ours)})")
-    own = [f for f in traceback.extract_tb(error.__traceback__) if not library.search(f.filename)]
-    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not library.search(f.filename)
+    ]
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
 def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:

@@ -11,9 +11,11 @@ import safetensors.numpy
 import torch
 from torch import nn
 
+from fedflower.config import defaults
 from fedflower.config.settings import Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import seeded_globals, stream
+from fedflower.core.specs import name_of, steps_of
 from fedflower.data.dataset import UNLABELLED, Dataset, Indices
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import setting_error
@@ -24,6 +26,7 @@ from fedflower.faults.placement import attackers
 from fedflower.learning.augment.plugins import build_views
 from fedflower.learning.devices import Weights, pick_device
 from fedflower.learning.models import build_model, check_model, load_saved
+from fedflower.learning.models.plugins import LoadedWeights, loaded_weights
 from fedflower.learning.models.pretrained import NO_WEIGHTS, timm_model
 from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.optimizers import build_optimizer
@@ -57,7 +60,7 @@ class Experiment:
         if self.method.works_on_features and given.attack not in ("none", "label-flip"):
             advice = f"{given.method} uses no client's update, so only label-flip can reach it."
             raise setting_error("attack", given.attack, advice)
-        optimizer = build_optimizer(given.optimizer)
+        build_optimizer(given.optimizer)
         self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
         check_model(given.model)
         self._timm, views = timm_model(given.model), build_views(given.augment)
@@ -68,6 +71,8 @@ class Experiment:
             self.dataset = dataclasses.replace(self.dataset, mean=mean, std=std)
         if self.start:
             self.dataset = self.start.continued(self.dataset, self.settings)
+        if "lr" not in given.given and self._fine_tunes():
+            self.settings = self.settings.with_defaults(defaults.for_fine_tuning(given.given))
         settings, data = self.settings, self.dataset
         self._require_labels()
         self.sizes: Sequence[int | None] = [len(held) for held in self.partition.clients]
@@ -90,7 +95,7 @@ class Experiment:
             weight_decay=settings.weight_decay,
             clip_norm=settings.clip_norm,
             precision=settings.precision,
-            optimizer=optimizer,
+            optimizer=build_optimizer(settings.optimizer),
             classes=len(data.classes),
         )
 
@@ -141,29 +146,28 @@ class Experiment:
             load_saved(model, settings.model, saved, self.saved_model)
         return model
 
-    @functools.cached_property
-    def loaded_weights(self) -> list[str]:
-        """The weights that a plug-in model loads: under two seeds, those come out the same."""
-        if not is_plugin(self.settings.model):
-            return []
-        first, second = (self.new_model(purpose=each, fresh=True) for each in ("model", "another"))
-        pairs = zip(first.named_parameters(), second.parameters(), strict=False)
-        return [
-            name
-            for (name, p), q in pairs
-            if p.ndim > 1 and p.min() < p.max() and "lora_" not in name and torch.equal(p, q)
-        ]
-
-    @property
-    def starts_pretrained(self) -> bool:
-        """Whether the first model has weights that a recipe for random ones could ruin."""
+    def _fine_tunes(self) -> bool:
+        """Tell whether the run trains pretrained weights, and not only a head or adapters."""
+        if set(map(name_of, steps_of(self.settings.trainable))) <= {"head", "lora"}:
+            return False
         if self.start and not self.start.has_settings:
             return True
-        return self._timm.weights != NO_WEIGHTS if self._timm else bool(self.loaded_weights)
+        if self._timm:
+            return self._timm.weights != NO_WEIGHTS
+        if not is_plugin(self.settings.model):
+            return False
+        loaded = self._loaded_weights
+        return loaded.trained > loaded.drawn
+
+    @functools.cached_property
+    def _loaded_weights(self) -> LoadedWeights:
+        return loaded_weights(lambda purpose: self.new_model(purpose=purpose, fresh=True))
 
     def save_graph(self, folder: Path) -> str | None:
         """Save the graph of a plug-in that loads weights, or return why that is not possible."""
-        if (folder / GRAPH).exists() or not self.loaded_weights:
+        if not is_plugin(self.settings.model) or (folder / GRAPH).exists():
+            return None
+        if not self._loaded_weights.any:
             return None
         return write_graph(self.new_model(fresh=True).cpu(), self.dataset.shape, folder)
 

@@ -63,7 +63,7 @@ class Learner:
             self._require_linear_head(features)
         if features:
             self.evaluation = InputPipeline(features, _NoViews((), (), False), features.head)
-            is_same = name_of(settings.augment) == "none" and features.stands_in_training
+            is_same = name_of(settings.augment) == "none" and features.is_exact_in_training
             if experiment.method.works_on_features or (is_same and not is_plugin(settings.method)):
                 self.training = self.evaluation
 

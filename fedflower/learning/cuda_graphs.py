@@ -2,7 +2,7 @@
 
 A step on small images is hundreds of kernels that each take longer to launch than to run.
 A graph launches them all at once. It runs no Python, and works on fixed addresses: the
-model's tensors, the optimiser's, and its own copy of the batch and the learning rate.
+model's tensors, the optimiser's, and a static copy of the batch and the learning rate.
 """
 
 import gc
@@ -90,21 +90,21 @@ class Replays:
             return run(inputs)
         # The first step runs as it is, so that libraries set themselves up. A capture computes
         # nothing, and so a message's result does not depend on whether it was the first.
-        own = tuple(each.clone() for each in inputs)
+        static = tuple(each.clone() for each in inputs)
         with _on(self._stream):
-            outcome = run(own)
+            outcome = run(static)
             model.zero_grad()
-            self._graphs[key] = self._capture(run, own)
+            self._graphs[key] = self._capture(run, static)
             model.train().zero_grad()
         return outcome
 
-    def _capture(self, run: Step, own: Batch) -> Step | None:
+    def _capture(self, run: Step, static: Batch) -> Step | None:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.empty_cache()  # the graph's pool cannot borrow what the first step has freed
         with _capture_guard():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                outcome = run(own)
+                outcome = run(static)
             except RuntimeError:  # it has just run, so only the capture can be at fault
                 self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
                 return None
@@ -112,7 +112,7 @@ class Replays:
                 graph.capture_end()
 
         def replay(inputs: Batch) -> Outcome:
-            for target, source in zip(own, inputs, strict=True):
+            for target, source in zip(static, inputs, strict=True):
                 target.copy_(source)
             graph.replay()
             return outcome

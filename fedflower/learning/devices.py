@@ -112,7 +112,7 @@ def weights_of(
 def load_weights(
     model: torch.nn.Module, weights: Mapping[str, NDArray[Any]], without: Collection[str] = ()
 ) -> None:
-    """Load arrays into the model's own tensors, strictly. Those ``without`` stay as they are."""
+    """Copy arrays into the model's tensors, strictly. Those ``without`` stay as they are."""
     tensors = {name: t for name, t in tensors_of(model).items() if name not in without}
     if tensors.keys() != weights.keys() or any(
         t.shape != weights[n].shape for n, t in tensors.items()

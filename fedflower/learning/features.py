@@ -32,8 +32,8 @@ View = Callable[[Tensor], Tensor]
 class FrozenFeatures:
     """A model in two parts: a backbone that never changes, and a linear ``head`` on its output.
 
-    ``head`` shares the model's parameters, under the same names. It ``stands_in_training`` for
-    the model unless the backbone has dropout or the like.
+    ``head`` shares the model's parameters, under the same names. The split
+    ``is_exact_in_training`` unless the backbone has dropout or the like.
     """
 
     def __init__(self, model: nn.Module, path: str, view: View, shape: Shape) -> None:
@@ -53,7 +53,7 @@ class FrozenFeatures:
             logits = self.head(as_logits(self._backbone(images)))
             if self._probe.ndim != 2 or not torch.equal(as_logits(model.eval()(images)), logits):
                 raise ValueError("the model does more than apply its head to features")
-            self.stands_in_training = torch.equal(as_logits(model.train()(images)), logits)
+            self.is_exact_in_training = torch.equal(as_logits(model.train()(images)), logits)
         # The probe's features tell apart code, preprocessing, devices and numbers of threads.
         digest = hashlib.sha256(self._probe.tobytes())
         for tensor in self._backbone.state_dict().values():

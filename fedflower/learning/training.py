@@ -26,7 +26,7 @@ class Recipe:
     """The hyperparameters of local training. ``epochs``, if set, replaces ``steps``.
 
     ``proximal_mu`` adds FedProx's mu/2 |w - w0|² to the loss, where w0 is the first model.
-    ``precision`` is that of the layers' arithmetic; the weights always keep their own.
+    ``precision`` is that of the layers' arithmetic; the weights always keep their dtype.
     """
 
     steps: int | None

@@ -197,3 +197,65 @@ def test_the_advice_against_batchnorm_works(model, words, remedy, cause):
         tiny_run(**settings, model=model)
     assert ("norm=group" in str(refusal.value)) == ("timm" not in model)
     assert tiny_run(**settings | {"model": model} | remedy).summary["status"] == "completed"
+
+
+LOADING = """
+import torch
+from torch import nn
+
+def drawn():
+    return nn.Sequential(nn.Flatten(), nn.Linear(256, 64), nn.Linear(64, 10))
+
+def seeded():
+    torch.manual_seed(0)
+    return drawn()
+
+def loading():
+    model = drawn()
+    model[1].load_state_dict(torch.load("body.pt"))
+    return model
+
+def frozen():
+    model = loading()
+    model[1].requires_grad_(False)
+    return model
+"""
+FROM_SCRATCH, FINE_TUNING = ("sgd", 0.1), ("adamw,backbone=0.0003", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("given", "trainable", "recipe"),
+    [
+        ({}, "head", FROM_SCRATCH),
+        ({"trainable": "lora"}, "lora", FROM_SCRATCH),
+        ({"trainable": "all"}, "all", FINE_TUNING),
+        ({"trainable": "layer4+fc"}, "layer4+fc", FINE_TUNING),
+        ({"lr": 0.003}, "all", ("sgd", 0.003)),
+        ({"optimizer": "adamw"}, "all", ("adamw", 3e-5)),
+        ({"model": "timm,name=test_resnet,weights=none"}, "all", FROM_SCRATCH),
+        ({"model": "loading.py:loading"}, "all", FINE_TUNING),
+        ({"model": "loading.py:frozen"}, "all", FROM_SCRATCH),
+        ({"model": "loading.py:drawn"}, "all", FROM_SCRATCH),
+        ({"model": "loading.py:seeded"}, "all", FROM_SCRATCH),
+        ({"model": "cnn", "init": "weights.safetensors"}, "all", FINE_TUNING),
+    ],
+    ids=str,
+)
+def test_pretrained_weights_get_no_recipe_for_random_ones(given, trainable, recipe):
+    Path("loading.py").write_text(LOADING)
+    torch.save(torch.nn.Linear(256, 64).state_dict(), "body.pt")
+    settings = tiny_experiment(**{"model": from_file()} | given).settings
+    assert (settings.trainable, (settings.optimizer, settings.lr)) == (trainable, recipe)
+
+
+def test_fine_tuning_moves_the_head_far_more_than_the_backbone():
+    model = from_file("test_vit")
+    run = tiny_run(**SHORT, dataset=photos("p", a=0, b=99), model=model, trainable="all")
+    assert 'optimizer = "adamw,backbone=0.0003"' in (run.path / "config.toml").read_text()
+    trained, source = load_file(run.path / "model.safetensors"), load_file("weights.safetensors")
+    assert (
+        0
+        < (trained["blocks.0.mlp.fc1.weight"] - source["blocks.0.mlp.fc1.weight"]).abs().max()
+        < 1e-4
+    )
+    assert trained["head.bias"].abs().max() > 1e-3

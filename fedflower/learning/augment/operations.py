@@ -60,11 +60,12 @@ def distort(images: Tensor, sampled: Numbers, strength: Numbers) -> None:
     chosen = images.index_select(0, index)
     sides, matrices, start = (images.shape[3], images.shape[2]), [], 0
     for name, count in zip(OPERATIONS[1:], counts[1:].tolist(), strict=True):
-        own = slice(start, start := start + count)
+        rows = slice(start, start + count)
+        start += count
         if count and name in _WARPS:
-            matrices.append(_WARPS[name](strength[order[own]], sides))
+            matrices.append(_WARPS[name](strength[order[rows]], sides))
         elif count:
-            chosen[own] = _RECOLOURINGS[name](chosen[own], strength[order[own]])
+            chosen[rows] = _RECOLOURINGS[name](chosen[rows], strength[order[rows]])
     if matrices:
         warped = chosen[-sum(map(len, matrices)) :]
         warped.copy_(geometry.warp(warped, np.concatenate(matrices)))

@@ -1,6 +1,6 @@
 """GroupNorm on channels-last images, as one Triton kernel each way. Importing needs Triton.
 
-torch's own converts to float32 and to channels-first and back, which takes longer than the
+torch's kernel converts to float32 and to channels-first and back, which takes longer than the
 convolutions around it. Here a program owns a block of whole groups in one image. It sums over
 the pixels in float32, and then goes over them again to write its result.
 """
@@ -63,11 +63,11 @@ def _group_mean(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _tile(
-    first: tl.tensor, pixels: tl.tensor, channels: tl.tensor, own: tl.tensor, rows: tl.constexpr
+    first: tl.tensor, pixels: tl.tensor, channels: tl.tensor, channel: tl.tensor, rows: tl.constexpr
 ) -> tl.tuple:
     """Return the offsets of some pixels in this program's image, and which of them exist."""
     pixel = first + tl.arange(0, rows)[:, None]
-    return (tl.program_id(0).to(tl.int64) * pixels + pixel) * channels + own[
+    return (tl.program_id(0).to(tl.int64) * pixels + pixel) * channels + channel[
         None, :
     ], pixel < pixels
 
@@ -86,10 +86,10 @@ def _forward(
     block: tl.constexpr,
     rows: tl.constexpr,
 ) -> None:
-    own = tl.program_id(1) * block + tl.arange(0, block)
+    channel = tl.program_id(1) * block + tl.arange(0, block)
     total, squares = tl.zeros((rows, block), tl.float32), tl.zeros((rows, block), tl.float32)
     for first in range(0, pixels, rows):
-        at, inside = _tile(first, pixels, channels, own, rows)
+        at, inside = _tile(first, pixels, channels, channel, rows)
         values = tl.load(x + at, inside, 0.0).to(tl.float32)
         total += values
         squares += values * values
@@ -97,12 +97,12 @@ def _forward(
     # The subtraction loses less in float32 than rounding the input to bfloat16 has lost.
     variance = _group_mean(tl.sum(squares, axis=0), pixels, group, block) - mean * mean
     scale = tl.rsqrt(tl.maximum(variance, 0.0) + eps)
-    saved = tl.program_id(0) * 2 * channels + own
+    saved = tl.program_id(0) * 2 * channels + channel
     tl.store(moments + saved, mean)
     tl.store(moments + saved + channels, scale)
-    gain, offset = scale * tl.load(weight + own), tl.load(bias + own)
+    gain, offset = scale * tl.load(weight + channel), tl.load(bias + channel)
     for first in range(0, pixels, rows):
-        at, inside = _tile(first, pixels, channels, own, rows)
+        at, inside = _tile(first, pixels, channels, channel, rows)
         values = tl.load(x + at, inside, 0.0).to(tl.float32)
         tl.store(y + at, (values - mean[None, :]) * gain[None, :] + offset[None, :], inside)
 
@@ -121,23 +121,24 @@ def _backward(
     block: tl.constexpr,
     rows: tl.constexpr,
 ) -> None:
-    own = tl.program_id(1) * block + tl.arange(0, block)
-    saved = tl.program_id(0) * 2 * channels + own
+    channel = tl.program_id(1) * block + tl.arange(0, block)
+    saved = tl.program_id(0) * 2 * channels + channel
     mean, scale = tl.load(moments + saved)[None, :], tl.load(moments + saved + channels)[None, :]
     total, products = tl.zeros((rows, block), tl.float32), tl.zeros((rows, block), tl.float32)
     for first in range(0, pixels, rows):
-        at, inside = _tile(first, pixels, channels, own, rows)
+        at, inside = _tile(first, pixels, channels, channel, rows)
         slopes = tl.load(dy + at, inside, 0.0).to(tl.float32)
         total += slopes
         products += slopes * (tl.load(x + at, inside, 0.0).to(tl.float32) - mean) * scale
-    dweight, dbias, gain = tl.sum(products, axis=0), tl.sum(total, axis=0), tl.load(weight + own)
+    dweight, dbias = tl.sum(products, axis=0), tl.sum(total, axis=0)
+    gain = tl.load(weight + channel)
     tl.store(sums + saved, dweight)
     tl.store(sums + saved + channels, dbias)
     # With z the normalised input and g = weight * dy: dx = scale * (g - mean(g) - z mean(g z)).
     level = _group_mean(gain * dbias, pixels, group, block)[None, :]
     tilt = _group_mean(gain * dweight, pixels, group, block)[None, :]
     for first in range(0, pixels, rows):
-        at, inside = _tile(first, pixels, channels, own, rows)
+        at, inside = _tile(first, pixels, channels, channel, rows)
         slopes = tl.load(dy + at, inside, 0.0).to(tl.float32) * gain[None, :]
         normalised = (tl.load(x + at, inside, 0.0).to(tl.float32) - mean) * scale
         tl.store(dx + at, scale * (slopes - level - normalised * tilt), inside)

@@ -32,7 +32,7 @@ class StaticBatchNorm(nn.BatchNorm2d):
 
 @graph_safe
 class GroupNorm(nn.GroupNorm):
-    """torch's GroupNorm, with kernels of our own for bfloat16 on CUDA."""
+    """torch's GroupNorm, with Triton kernels for bfloat16 on CUDA."""
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalise each group of channels in each image."""
@@ -72,7 +72,7 @@ def norm_layer(norm: Norm, channels: int, groups: int = 32) -> nn.Module:
 
 
 def activation(norm: Norm) -> nn.Module:
-    """Return the ReLU that follows a norm, unless the norm's own threshold replaces it."""
+    """Return the ReLU that follows a norm, unless the norm's threshold replaces it."""
     return nn.Identity() if norm == "filter-response" else nn.ReLU()
 
 

@@ -1,7 +1,8 @@
 """A model from a plug-in."""
 
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +52,27 @@ def require_logits(
             "a tuple, or under the name logits."
         )
     return logits
+
+
+class LoadedWeights(NamedTuple):
+    """Whether a model loads any weights, and how many trained ones are loaded or ``drawn``."""
+
+    any: bool
+    trained: int
+    drawn: int
+
+
+def loaded_weights(build: Callable[[str], nn.Module]) -> LoadedWeights:
+    """Tell loaded weights from random ones: from two random streams, they come out the same."""
+    first, first_seed = build("model"), torch.initial_seed()
+    second, second_seed = build("another model"), torch.initial_seed()
+    loaded, drawn = [], []
+    for (name, p), q in zip(first.named_parameters(), second.parameters(), strict=False):
+        if p.ndim > 1 and p.numel() and p.min() < p.max() and "lora_" not in name:
+            kind = loaded if torch.equal(p, q) else drawn
+            kind.append(p.numel() if p.requires_grad else 0)
+    # A model that sets its own seed is the same in every build, whether it loads weights or not.
+    return LoadedWeights(bool(loaded), sum(loaded) if first_seed != second_seed else 0, sum(drawn))
 
 
 def _build(plugin: Plugin, shape: Shape, classes: int) -> nn.Module:

@@ -27,7 +27,7 @@ Moments = tuple[tuple[float, ...], tuple[float, ...]]
 
 @dataclass(frozen=True, kw_only=True)
 class Timm:
-    """A model that timm's own registry lists. With ``blocks``, its head also sees those blocks.
+    """A model that timm's registry lists. With ``blocks``, its head also sees those blocks.
 
     ``prefix`` chooses among several models in the file of ``weights``.
     """
@@ -60,14 +60,14 @@ class Timm:
         return int(max(self._config.input_size[1:]))
 
     def moments(self, channels: int) -> Moments:
-        """Return the model's own mean and deviation, for images with so many channels."""
+        """Return the mean and deviation that the model expects, for so many channels."""
         mean, std = tuple(self._config.mean), tuple(self._config.std)
         if len(mean) == channels:
             return mean, std
         return (sum(mean) / len(mean),) * channels, (sum(std) / len(std),) * channels
 
     def build(self, shape: Shape, classes: int, side: int | None, pretrained: bool) -> nn.Module:
-        """Return the model for images of this shape, which it sees at ``side`` or its own size."""
+        """Return the model for images of this shape, which it resizes to any ``side``."""
         side = side or self.side
         options: dict[str, Any] = {"num_classes": 0 if self.blocks else classes}
         if self._config.fixed_input_size and side != self.side:
