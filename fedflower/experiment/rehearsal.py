@@ -79,6 +79,12 @@ def _rehearse_plugin(experiment: Experiment, model: nn.Module, initial: Weights)
         in_other_company = _predict(experiment, model, images[[3, 1, 4]])
     _require_scores(plugin, logits)
     if not _agree(logits[1], in_other_company[1]):
+        for name, array in weights_of(model, copy=False).items():
+            if array.tobytes() != trained[name].tobytes():
+                raise plugin.refusal(
+                    f"evaluation changes {name!r}, and with it the next image's answer. Update "
+                    "it only if self.training."
+                )
         raise plugin.refusal(
             "in evaluation mode, its answer for an image depends on the other images in the "
             "batch. Let BatchNorm track its statistics or use GroupNorm, give attention "

@@ -90,9 +90,8 @@ class LocalSGD(LocalOptimizer):
         velocities = [self._velocities.get(p) for p in parameters]
         sgd(
             parameters,
-            gradients,
+            [gradient.to_dense() for gradient in gradients],  # an embedding's may be sparse
             velocities,
-            has_sparse_grad=any(gradient.is_sparse for gradient in gradients),
             foreach=not fused,
             fused=fused,
             lr=lr,  # type: ignore[arg-type, unused-ignore]

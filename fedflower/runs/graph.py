@@ -21,9 +21,18 @@ def traced(model: nn.Module, shape: Shape) -> torch.export.ExportedProgram:
     """Return a model's graph, for any number of images."""
     images, any_batch = (torch.zeros(2, *shape),), ({0: torch.export.Dim.DYNAMIC},)
     try:
-        return torch.export.export(model, images, dynamic_shapes=any_batch)
+        program = torch.export.export(model, images, dynamic_shapes=any_batch)
     except Exception:  # the slower, strict way also follows a batch's size through len()
-        return torch.export.export(model, images, dynamic_shapes=any_batch, strict=True)
+        program = torch.export.export(model, images, dynamic_shapes=any_batch, strict=True)
+    # A bare squeeze() would drop the batch's axis for one image, so give it its axes.
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.squeeze.default):
+        sizes = node.args[0].meta["val"].shape
+        axes = [axis for axis, size in enumerate(sizes) if isinstance(size, int) and size == 1]
+        node.target, node.args = torch.ops.aten.squeeze.dims, (node.args[0], axes)
+        if not axes:
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    program.graph_module.recompile()
+    return program
 
 
 def write_graph(model: nn.Module, shape: Shape, folder: Path) -> str | None:

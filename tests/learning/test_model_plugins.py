@@ -10,6 +10,7 @@ import fedflower
 from fedflower import InputError
 from fedflower.experiment.evaluation import evaluate
 from fedflower.runs.model import SavedModel
+from fedflower.runs.onnx_export import to_onnx
 from tests.helpers import model_bytes, tiny_run
 
 NET = """
@@ -90,6 +91,11 @@ def test_a_method_of_ones_own_gets_the_whole_output():
         ("self.more[0](logits)", "self.more = [nn.Linear(10, 10)]", "built again.*ModuleList"),
         ("logits @ self.mix", "self.mix = torch.randn(10, 10)", "built again.*persistent buffer"),
         ("logits", "type(self).train = lambda self, mode=True: None", "must return self"),
+        (
+            "logits + self.seen.add_(1)",
+            "self.register_buffer('seen', torch.zeros(1))",
+            "evaluation changes 'seen'.*only if self.training",
+        ),
         ("logits", "self.spare = nn.Linear(1, 1, device='meta')", "meta device"),
         ("logits", "self.low = nn.Parameter(torch.tensor(-torch.inf))", "'low' holds NaN or inf"),
         (
@@ -139,6 +145,12 @@ class Drawing(Squeezing):
     def forward(self, x):
         return super().forward(x + torch.randn_like(x) / 1e3)
 
+class Sparse(nn.EmbeddingBag):
+    def __init__(self):
+        super().__init__(4, 10, sparse=True)
+    def forward(self, x):
+        return super().forward(x.flatten(1).clamp(0, 3).long())
+
 def tied():
     shared = nn.Linear(10, 10)
     return nn.Sequential(plain(), shared, shared)
@@ -166,7 +178,7 @@ needy = lambda depth, width, classes: plain()
     "name",
     [
         *("Squeezing", "Drawing", "tied", "sharing", "scripted", "traced", "symbolic", "parallel"),
-        *("spectral", "normed", "masked", "unknown", "boolean", "empty", "expanded"),
+        *("spectral", "normed", "masked", "unknown", "boolean", "empty", "expanded", "Sparse"),
     ],
 )
 def test_an_unusual_model_trains_resumes_evaluates_and_predicts_one_image(name):
@@ -210,3 +222,13 @@ def test_a_run_that_has_begun_goes_on_whatever_the_rehearsal_finds(monkeypatch):
         patch.setattr("fedflower.server.trainer.rehearse", lambda _: set())
         begun = run("logits.softmax(1)")
     assert len(fedflower.resume(begun.path, rounds=2, quiet=True).metrics) == 2
+
+
+def test_a_model_that_squeezes_is_exported_for_one_image_too():
+    onnxruntime = pytest.importorskip("onnxruntime", reason="it needs the onnx extra")
+    Path("unusual.py").write_text(UNUSUAL)
+    done, image = tiny_run(model="unusual.py:Squeezing", rounds=1), torch.rand(1, 1, 16, 16)
+    content = to_onnx(SavedModel(done.path, None, "cpu"))
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    [exported] = session.run(None, {"images": image.numpy()})
+    torch.testing.assert_close(torch.from_numpy(exported), done.model()(image))

@@ -12,7 +12,10 @@ from fedflower.data.dataset import Shape
 from fedflower.learning.heads import as_logits
 
 FLOATS = (torch.float16, torch.float32, torch.float64)
-INPUT_REMEDY = " It must take any number of float32 images of this shape; see model.float()."
+INPUT_REMEDY = (
+    " It must run on one argument, any number of float32 images of this shape, and under "
+    "no_grad() too. If its weights have another type, return model.float()."
+)
 
 
 def model_plugin(spec: str, shape: Shape, classes: int) -> nn.Module:
@@ -21,7 +24,8 @@ def model_plugin(spec: str, shape: Shape, classes: int) -> nn.Module:
     model = _build(plugin, shape, classes)
     if isinstance(model, torch.jit.ScriptModule):  # which takes no hook
         model = nn.Sequential(OrderedDict(script=model))
-    with plugin.wrap_errors("in switching between training and evaluation, it"):
+    remedy = " It needs torch's train(mode) and eval(), which an exported program lacks."
+    with plugin.wrap_errors("in switching between training and evaluation, it", remedy):
         if model.train() is not model or model.eval() is not model:
             raise plugin.refusal("its train() and eval() must return self, as torch's do.")
     model.register_forward_pre_hook(_in_the_usual_layout)
