@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from flwr.app import ConfigRecord
 
 from fedflower.core.files import Record
+from fedflower.core.version import READER
+from fedflower.experiment.sides import record_sides
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import INIT, REPORT, Run
@@ -27,6 +29,9 @@ class SummaryFile(Callback):
         if experiment.deployment:  # first, so that no resume takes it for a simulation
             experiment.deployment.save(run.path)
         folder.write_setup(experiment.settings, experiment.partition.to_npz(experiment.dataset))
+        if experiment.dataset.reader == READER:  # a released run knows nothing of its ancestors
+            split = experiment.settings, experiment.dataset, experiment.partition.validation
+            record_sides(run.path, *split, deployed=experiment.deployment is not None)
         if experiment.start and not (run.path / INIT).exists():
             first = self.server.trainer.learner.whole(self.server.trainer.weights())
             experiment.start.save(first, experiment.settings, run.summary, run.path)

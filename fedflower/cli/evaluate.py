@@ -4,7 +4,8 @@ import click
 
 from fedflower.cli.options import model_flags, setting_flags
 from fedflower.cli.outputs import print_table
-from fedflower.core.files import to_json
+from fedflower.core.class_metrics import shown_accuracy, shown_means
+from fedflower.core.files import Record, to_json
 from fedflower.errors import plain
 
 SAMPLED = (
@@ -16,7 +17,7 @@ SAMPLED = (
 @click.command()
 @click.argument("folder", metavar="RUN")
 @click.option("--dataset", metavar="TEXT", help="Data to evaluate on; unset: the run's own.")
-@setting_flags(["labels", "damaged", "data-dir", "layout"], defaults=False)
+@setting_flags(["labels", "damaged", "data-dir", "layout", "pixel-range"], defaults=False)
 @model_flags
 @click.option("--test", is_flag=True, help="Use the test split of a run that has a validation one.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
@@ -30,33 +31,27 @@ def evaluate(
     result = evaluation.evaluate(SavedModel(folder, server_round, device), data, on_test=test)
     for note in result["notes"]:
         click.echo(f"Warning: {plain(note)}", err=True)
-    if repeated := result["also_in_training"]:
-        click.echo(
-            f"Warning: {repeated:,} of these {result['examples']:,} images are also in the run's "
-            "training data, so the accuracy may be too high.",
-            err=True,
-        )
     if as_json:
         click.echo(to_json(result, indent=2).decode(), nl=False)
         return
     click.echo(
-        f"Round {result['round']}: accuracy {result['accuracy']:.2%}, loss {result['loss']:.4f}, "
-        f"on {result['examples']:,} {result['split']} images of {plain(result['dataset'])}\n"
-        f"Macro F1 {result['macro_f1']:.2%}, balanced accuracy {result['balanced_accuracy']:.2%}"
+        f"Round {result['round']}: accuracy {_shown(result)}, loss {result['loss']:.4f}, "
+        f"on the {result['split']} images of {plain(result['dataset'])}\n{shown_means(result)}"
     )
-    for title, group, columns in (
-        ("class", "classes", ["precision", "recall", "F1"]),
-        ("client", "clients", ["accuracy"]),
-    ):
-        rows = [
-            [name, *(_percent(each[key.lower()]) for key in columns), each["examples"]]
-            for name, each in result[group].items()
-        ]
-        if rows:
-            print_table([title, *columns, "images"], rows)
+    rows = [
+        [name, _percent(each["precision"]), _percent(each["f1"]), _shown(each)]
+        for name, each in result["classes"].items()
+    ]
+    print_table(["class", "precision", "F1", "recall"], rows)
+    if clients := result["clients"]:
+        print_table(["client", "accuracy"], [[name, _shown(clients[name])] for name in clients])
     if result["clients"] and result["client_images"] == "sampled":
         click.echo(SAMPLED.format_map(result))
 
 
+def _shown(result: Record) -> str:
+    return shown_accuracy(result["accuracy"], result["examples"]) if result["examples"] else "-"
+
+
 def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.2%}"
+    return "-" if share is None else f"{share:.1%}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from fedflower.cli.options import model_flags
+from fedflower.cli.options import model_flags, setting_flags
 from fedflower.cli.outputs import output_path, write_output
 from fedflower.core.files import as_text
 from fedflower.errors import InputError, plain
@@ -20,9 +20,15 @@ HEADER = ["path", "class", "confidence"]
 @click.argument("folder", metavar="RUN")
 @click.argument("paths", metavar="IMAGE...", nargs=-1, required=True, type=Path)
 @model_flags
+@setting_flags(["pixel-range"], defaults=False)
 @click.option("--out", metavar="FILE.csv", help="Write a table with each class's probability.")
 def predict(
-    folder: str, paths: tuple[Path, ...], server_round: int | None, device: str, out: str | None
+    folder: str,
+    paths: tuple[Path, ...],
+    server_round: int | None,
+    device: str,
+    pixel_range: str | None,
+    out: str | None,
 ) -> None:
     """Classify images, or all those in a folder.
 
@@ -36,7 +42,7 @@ def predict(
     for note in notes:
         click.echo(f"Warning: {plain(note)}", err=True)
     saved, results, faults = SavedModel(folder, server_round, device), [], []
-    for result in saved.predict(files):
+    for result in saved.predict(files, pixel_range):
         if isinstance(result, InputError):
             faults.append(plain(result))
         elif target:

@@ -6,7 +6,6 @@ other settings or on the data.
 """
 
 import enum
-import os
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,6 +30,7 @@ from fedflower.config.privacy import mechanism_of, require_private
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
 from fedflower.core.version import READER
+from fedflower.data.files.parallel import cores
 from fedflower.errors import InputError, choose_from, setting_error
 
 Value = bool | int | float | str
@@ -136,7 +136,7 @@ class DataSettings(_Part):
         "rgb", "For a cloud with dataset none: the images' colour mode."
     )
     fraction_test: Annotated[float, PARTITION | CLIENT] = _setting(
-        0.2, "Share of your own labelled images to test on, without a test split.", gt=0, lt=1
+        0.2, "Share of your own labelled images to test on, without a test split.", ge=0, lt=1
     )
 
     @property
@@ -467,9 +467,7 @@ class EngineSettings(FederationSettings):
     @property
     def num_workers(self) -> int:
         """The number of workers: as set, or else as many as the cores allow."""
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        usual = min(max(1, cores // self.threads), MAX_DEFAULT_WORKERS)
+        usual = min(max(1, cores() // self.threads), MAX_DEFAULT_WORKERS)
         if self.cluster_address:  # this machine's cores say nothing of the cluster's
             usual = MAX_DEFAULT_WORKERS
         return min(self.workers or usual, self.clients)

@@ -7,16 +7,20 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflower.core.version import READER
 from fedflower.data.stored import StoredImages, chunks
 
 Images = NDArray[np.uint8]
 AnyImages = Images | StoredImages
 Indices = NDArray[np.int64]
 Labels = NDArray[np.int64]
+Keys = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
 Shape = tuple[int, int, int]  # channels, height, width
 PixelRange = tuple[float, float]  # the values that are black and white
 
 UNLABELLED = -1  # the label of a user's image whose class nobody knows
+USUAL_MEAN, USUAL_STD = 0.5, 0.25
 NOBODY, SERVER = -1, -2  # the owners of images that lie in no client's folder
 
 
@@ -25,13 +29,15 @@ class Split:
     """Images of shape (count, channels, height, width), and a class number for each.
 
     Where the user's files come in a folder for each client, ``owners`` has each image's client.
-    Images with the same number in ``copies`` are the same image.
+    The user's images have three ``keys`` each: digests of the content as it is stored, of the
+    decoded pixels, and of the group (or else the content again). Images that share a key are
+    copies, or belong together.
     """
 
     images: AnyImages
     labels: Labels
     owners: Indices | None = None
-    copies: Indices | None = None
+    keys: Keys | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -42,8 +48,28 @@ class Split:
         return Split(
             images.subset(indices) if isinstance(images, StoredImages) else images[indices],
             self.labels[indices],
-            *(None if each is None else each[indices] for each in (self.owners, self.copies)),
+            None if self.owners is None else self.owners[indices],
+            None if self.keys is None else self.keys[indices],
         )
+
+
+def _no_keys() -> Keys:
+    return np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The keys of the images that a model, and those it started from, had on each side.
+
+    ``client_test`` is the least ``fraction-test`` that any of their deployed clients held out.
+    ``unknown`` names a run whose training images cannot be told.
+    """
+
+    train: Keys = field(default_factory=_no_keys)
+    validation: Keys = field(default_factory=_no_keys)
+    test: Keys = field(default_factory=_no_keys)
+    client_test: float = 1.0
+    unknown: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,7 +80,9 @@ class Dataset:
     an image keeps its class when flipped left to right, which digits and letters do not.
     ``notes`` tell the user which of their files were left out, and ``damaged`` are the unreadable
     ones. ``validation`` are the training samples that the user set apart for that. Images of more
-    than 8 bits were scaled from ``pixel_range``.
+    than 8 bits were scaled from ``pixel_range``. ``reader`` is the version of the rules by which
+    it was read, ``names`` a digest of its classes, clients and groups, and ``ancestors`` what the
+    model to start from has seen.
     """
 
     train: Split
@@ -68,6 +96,9 @@ class Dataset:
     damaged: tuple[str, ...] = ()
     validation: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     pixel_range: PixelRange | None = None
+    reader: int = READER
+    names: bytes = b""
+    ancestors: Sides = field(default_factory=Sides)
 
     @property
     def shape(self) -> Shape:
@@ -77,14 +108,36 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest that changes when any image or label does."""
-        digest = hashlib.sha256()
+        """A digest that changes when any image, label or name does."""
+        digest = hashlib.sha256(self.names)
         for split in (self.train, self.test):
             for chunk in chunks(split.images):
                 digest.update(np.ascontiguousarray(chunk).data)
             digest.update(np.ascontiguousarray(split.labels).data)
         digest.update(self.validation.data)
         return digest.hexdigest()
+
+
+def moments_of(images: AnyImages) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return each channel's mean and deviation, or the usual ones where there is no image."""
+    if not len(images):
+        return (USUAL_MEAN,) * images.shape[1], (USUAL_STD,) * images.shape[1]
+    sums = [
+        [((x / 255) ** n).mean(axis=(2, 3)).sum(axis=0) for n in (1, 2)] for x in chunks(images)
+    ]
+    return mean_and_std(np.sum(sums, axis=0) / len(images))
+
+
+def mean_and_std(moments: NDArray[np.float64]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return each channel's mean and deviation, from its mean and its mean square."""
+    mean, square = moments
+    std = np.sqrt(np.maximum(square - mean**2, 1e-4))
+    return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())
+
+
+def key_of(*parts: bytes) -> int:
+    """Return a digest of 64 bits."""
+    return int.from_bytes(hashlib.sha256(b"".join(parts)).digest()[:8])
 
 
 def require_labels_below(labels: Labels, limit: int) -> None:
@@ -108,7 +161,7 @@ def hold_out(
     fraction: float,
     rng: np.random.Generator,
     least: int = 0,
-    copies: Indices | None = None,
+    copies: Keys | None = None,
 ) -> tuple[Indices, Indices]:
     """Split samples into (kept, held out), holding out the same share of every class.
 

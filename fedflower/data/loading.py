@@ -1,5 +1,6 @@
 """Loading what the ``dataset`` setting names: a well-known set, or the user's own files."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from fedflower.data.builtin.colour_sets import cifar10, cifar100, svhn
 from fedflower.data.builtin.digits import digits
 from fedflower.data.builtin.mnist import emnist, fashion_mnist, mnist
 from fedflower.data.dataset import Dataset
-from fedflower.data.files.cache import cache_dir
+from fedflower.data.files.cache import cache_dir, swept_afterwards
 from fedflower.data.files.own import USUAL, load_own
 from fedflower.data.files.plugins import dataset_plugin
 from fedflower.data.files.reading import Reading
@@ -27,6 +28,7 @@ DATASETS: registry.Registry[Dataset] = {
 }
 
 
+@swept_afterwards()
 def load_dataset(
     spec: str,
     data_dir: str | None = None,
@@ -58,4 +60,5 @@ def load_dataset(
         raise setting_error(
             "data-dir", data_dir, "this is a file; give the folder that holds the data."
         )
-    return registry.build("dataset", spec, DATASETS, folder)
+    named = registry.build("dataset", spec, DATASETS, folder)
+    return dataclasses.replace(named, reader=reading.data_reader, ancestors=reading.ancestors)

@@ -1,5 +1,6 @@
 """What the cloud of a deployment holds, when its clients bring their own files."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,19 +9,20 @@ from fedflower.config import defaults
 from fedflower.config.consistency import require_few_epochs, require_fit_for_data
 from fedflower.config.paths import NO_DATA
 from fedflower.config.settings import Settings
-from fedflower.data.dataset import Dataset, Split
+from fedflower.data.dataset import Dataset, Split, moments_of
 from fedflower.data.files.decoders import DEFAULT_SIDE
 from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import choose_labels, label_candidates, set_aside
 from fedflower.errors import setting_error
 from fedflower.experiment.allocation import (
     allocate,
+    ancestors,
     dataset_of,
     side_of,
     start_shape,
 )
+from fedflower.experiment.sides import require_unseen_by_clients
 
-USUAL_MEAN, USUAL_STD = 0.5, 0.25
 MAX_LISTED_CLASSES = 10_000
 
 
@@ -31,7 +33,9 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
     nothing = server = validation = np.empty(0, np.int64)
     if settings.dataset == NO_DATA:
         settings = settings.with_defaults(defaults.for_cloud(settings, 0))
-        dataset = _without_data(settings)
+        dataset = dataclasses.replace(
+            _without_data(settings), reader=settings.data_reader, ancestors=ancestors(settings)
+        )
     else:
         dataset = dataset_of(settings)
         pool, validation = set_aside(dataset, settings.fraction_validation, settings.seed)
@@ -50,6 +54,7 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
         )
     edge = np.arange(settings.clients) * settings.edges // settings.clients  # until they join
     partition = Partition(server, (nothing,) * settings.clients, edge, nothing, validation)
+    require_unseen_by_clients(settings, dataset.ancestors)
     return settings, dataset, partition
 
 
@@ -68,6 +73,6 @@ def _without_data(settings: Settings) -> Dataset:
     side, channels = side_of(settings) or DEFAULT_SIDE, 1 if settings.colour == "grey" else 3
     shape = start_shape(settings) or (channels, side, side)
     empty = Split(np.empty((0, *shape), np.uint8), np.empty(0, np.int64))
-    mean, std = (USUAL_MEAN,) * shape[0], (USUAL_STD,) * shape[0]
+    mean, std = moments_of(empty.images)
     pixel_range = settings.pixel_bounds
     return Dataset(empty, empty, classes, mean, std, False, pixel_range=pixel_range)

@@ -7,6 +7,7 @@ images are too few for the default ten clients. Such a setting follows the data 
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,19 +19,22 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check
 from fedflower.core.specs import name_of
-from fedflower.data.dataset import SERVER, UNLABELLED, Dataset, Shape
+from fedflower.core.version import READER
+from fedflower.data.dataset import SERVER, UNLABELLED, Dataset, Shape, Sides, moments_of
 from fedflower.data.files.reading import Reading
 from fedflower.data.loading import load_dataset
 from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import Plan, label_candidates, make_partition, set_aside
 from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS
 from fedflower.errors import setting_error
+from fedflower.experiment.sides import ancestors_of
 from fedflower.runs.result import PARTITION
+from fedflower.runs.settings import with_reader_of_partition
 from fedflower.runs.start import Start
 
 
-def dataset_of(settings: Settings) -> Dataset:
-    """Load the data set that the settings name."""
+def dataset_of(settings: Settings, **changes: Any) -> Dataset:
+    """Load the data set that the settings name. ``changes`` go to its ``Reading``."""
     if settings.dataset == NO_DATA:
         raise setting_error(
             "dataset", NO_DATA, "only a deployed cloud can do without data; name some."
@@ -41,8 +45,17 @@ def dataset_of(settings: Settings) -> Dataset:
         image_size=side_of(settings),
         shape=start_shape(settings),
         validation=bool(settings.early_stop and not settings.fraction_validation),
+        ancestors=ancestors(settings),
     )
-    return load_dataset(settings.dataset, settings.data_dir, reading)
+    return load_dataset(
+        settings.dataset, settings.data_dir, dataclasses.replace(reading, **changes)
+    )
+
+
+def ancestors(settings: Settings) -> Sides:
+    """Return the sides that images had for the model in ``init``. Released runs ignored them."""
+    init = settings.init if settings.data_reader == READER else None
+    return ancestors_of(init, settings, dataset_of)
 
 
 def reading_of(settings: DataSettings) -> Reading:
@@ -77,7 +90,16 @@ def side_of(settings: Settings) -> int | None:
 
 def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
     """Return the settings completed from the data, the data set, and its partition."""
-    dataset = dataset_of(settings)
+    settings = with_reader_of_partition(settings)
+    if not (settings.is_private and settings.own_data and settings.data_reader == READER):
+        return _partitioned(settings, dataset_of(settings))
+    # No noise covers the scale and the normalisation, so the clients' pixels must not set them.
+    settings, dataset, partition = _partitioned(settings, dataset_of(settings, fits_range=False))
+    mean, std = moments_of(dataset.train.take(partition.server).images)
+    return settings, dataclasses.replace(dataset, mean=mean, std=std), partition
+
+
+def _partitioned(settings: Settings, dataset: Dataset) -> tuple[Settings, Dataset, Partition]:
     if path := settings.saved_partition:
         partition = Partition.load(path / PARTITION if path.is_dir() else path, dataset)
         settings = _as_saved(settings, partition, dataset)

@@ -2,21 +2,23 @@
 
 import contextlib
 import dataclasses
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from fedflower.config.settings import Settings
+from fedflower.core.class_metrics import interval
 from fedflower.core.files import Record
-from fedflower.data.dataset import AnyImages, Dataset, Indices, Split
+from fedflower.data.dataset import Dataset, Indices, Split
 from fedflower.data.files import images
 from fedflower.data.files.own import load_for_evaluation
+from fedflower.data.files.splits import sharing
 from fedflower.data.loading import load_dataset
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.allocation import dataset_of, reading_of
+from fedflower.experiment.sides import sides_of
 from fedflower.learning import evaluation
 from fedflower.learning.devices import to_device
 from fedflower.runs.deployment import DEPLOYMENT
@@ -26,27 +28,38 @@ from fedflower.runs.settings import run_settings
 
 
 class _Data(NamedTuple):
-    """The images to evaluate on, and each client's share: its ``own`` files, or a sample."""
+    """The images to evaluate on, and each client's share: its ``own`` files, or a sample.
+
+    ``also_in_training`` counts the images that the model was trained on, where that is known.
+    """
 
     name: str
     split: Split
     shares: dict[str, Indices]
     own: bool
     notes: tuple[str, ...] = ()
+    also_in_training: int | None = None
 
 
 def evaluate(saved: SavedModel, changes: dict[str, object], *, on_test: bool = False) -> Record:
     """Evaluate on the run's own data, or on the ``dataset`` and ``labels`` in ``changes``."""
     settings = run_settings(saved.run.path, changes)
-    own = _same_data(saved, settings)
+    changes_data = any(changes.get(key) for key in ("dataset", "labels"))
+    own = _if_trained_on(saved, settings) if changes_data else _same_data(saved, settings)
     data = _held_out(saved, own, on_test) if own else _other_data(saved, settings, changes)
-    split = data.split
+    if not len(split := data.split):
+        raise InputError(
+            f"{settings.dataset} has no labelled image that the model was not trained on. Give "
+            "other data with --dataset."
+        )
     logits, labels = saved.logits(split.images), to_device(split.labels, saved.device)
     whole = evaluation.evaluate(logits, labels)
     right, metrics = (logits.argmax(dim=1) == labels).cpu().numpy(), whole.class_metrics
 
     def accuracy(hits: np.typing.NDArray[np.bool_]) -> Record:
-        return {"accuracy": float(hits.mean()) if len(hits) else None, "examples": len(hits)}
+        share = float(hits.mean()) if len(hits) else None
+        ends = interval(share, len(hits))
+        return {"accuracy": share, "accuracy_interval": ends, "examples": len(hits)}
 
     return {
         "round": saved.round,
@@ -56,7 +69,8 @@ def evaluate(saved: SavedModel, changes: dict[str, object], *, on_test: bool = F
         "loss": whole.loss,
         "macro_f1": metrics["macro_f1"],
         "balanced_accuracy": metrics["balanced_accuracy"],
-        "also_in_training": _also_in_training(saved, split, own),
+        "balanced_accuracy_interval": metrics["balanced_accuracy_interval"],
+        "also_in_training": data.also_in_training,
         "classes": {
             name: accuracy(right[split.labels == k])
             | {key: metrics[f"per_class_{key}"][k] for key in ("precision", "recall", "f1")}
@@ -68,39 +82,22 @@ def evaluate(saved: SavedModel, changes: dict[str, object], *, on_test: bool = F
     }
 
 
-def _same_data(saved: SavedModel, settings: Settings) -> Dataset | None:
-    """Return the run's own data, even if it has moved: only its held-out split may be used."""
-    if (settings.dataset, settings.labels) != (saved.settings.dataset, saved.settings.labels):
-        return _if_trained_on(saved, settings)
+def _same_data(saved: SavedModel, settings: Settings) -> Dataset:
+    """Return the run's own data, of which only the held-out split may be used."""
     if (dataset := dataset_of(settings)).fingerprint != saved.run.summary["data"]:
         raise InputError(
-            f"dataset = {settings.dataset!r} has changed since the run, so its test split may "
-            "hold images that the model was trained on. Give separate data with --dataset."
+            f"dataset = {settings.dataset!r} has changed since the run, so its test split is "
+            "gone. Name data with --dataset, to evaluate on all that the model was not trained on."
         )
     return dataset
 
 
 def _if_trained_on(saved: SavedModel, settings: Settings) -> Dataset | None:
-    """Return the data that these settings name, if it loads and is the run's own."""
+    """Return the data that these settings name, if it loads and is the run's own, moved or not."""
     with contextlib.suppress(InputError):  # other data need not be fit for training
         if (dataset := dataset_of(settings)).fingerprint == saved.run.summary["data"]:
             return dataset
     return None
-
-
-def _also_in_training(saved: SavedModel, split: Split, own: Dataset | None) -> int | None:
-    """Count the images that the run's own training files hold too, if those are at hand."""
-    if not (saved.settings.own_data and (own or Path(saved.settings.dataset).exists())):
-        return None
-    if (dataset := own or _if_trained_on(saved, saved.settings)) is None:
-        return None
-    trained = np.delete(np.arange(len(dataset.train)), _partition(saved, dataset).validation)
-    known = set(_hashes(dataset.train.take(trained).images))
-    return sum(each in known for each in _hashes(split.images))
-
-
-def _hashes(pixels: AnyImages) -> list[int]:
-    return [hash(image.tobytes()) for image in pixels]
 
 
 def _partition(saved: SavedModel, dataset: Dataset) -> Partition:
@@ -113,12 +110,17 @@ def _held_out(saved: SavedModel, dataset: Dataset, on_test: bool) -> _Data:
     if on_test:
         partition, name = dataclasses.replace(partition, validation=np.empty(0, np.int64)), "test"
     split = partition.evaluation_split(dataset)
-    if not any(map(len, partition.clients)):
-        return _Data(name, split, {}, False)
+    repeats = None
+    if split.keys is not None and dataset.train.keys is not None:  # a released run may have some
+        trained = np.delete(dataset.train.keys, _partition(saved, dataset).validation, axis=0)
+        repeats = int(sharing(split.keys, trained).sum())
+    notes = (f"{repeats:,} of these images were also trained on",) if repeats else ()
+    if not any(map(len, partition.clients)) or not len(split):
+        return _Data(name, split, {}, False, notes, repeats)
     shares = partition.evaluation_shares(dataset, saved.settings.seed)
     names = dataset.client_names or [f"client-{k}" for k in range(len(shares))]
     is_own = split.owners is not None and bool((split.owners >= 0).any())
-    return _Data(name, split, dict(zip(names, shares, strict=True)), is_own)
+    return _Data(name, split, dict(zip(names, shares, strict=True)), is_own, notes, repeats)
 
 
 def _other_data(saved: SavedModel, settings: Settings, changes: dict[str, object]) -> _Data:
@@ -126,7 +128,7 @@ def _other_data(saved: SavedModel, settings: Settings, changes: dict[str, object
         reading_of(settings),
         layout=settings.layout if changes.get("layout") else "auto",
         labels=settings.labels if changes.get("labels") else None,
-        pixel_range=saved.pixel_range,
+        pixel_range=settings.pixel_bounds or saved.pixel_range,
         classes=tuple(saved.classes),
         shape=saved.shape,
     )
@@ -141,7 +143,15 @@ def _other_data(saved: SavedModel, settings: Settings, changes: dict[str, object
         split = Split(
             np.stack([images.fit(x, saved.shape, settings.resize) for x in each]), split.labels
         )
+    notes, repeats = dataset.notes, None
+    if split.keys is not None:
+        sides = sides_of(saved.run.path, settings, dataset_of)
+        if sides.unknown:
+            notes += (f"cannot check that {sides.unknown} was not trained on these images",)
+        if repeats := int((trained := sharing(split.keys, sides.train)).sum()):
+            notes += (f"left out {repeats:,} image(s) that the model was trained on",)
+            split = split.take(np.flatnonzero(~trained))
     shares = {
         name: np.flatnonzero(split.owners == k) for k, name in enumerate(dataset.client_names)
     }
-    return _Data("test", split, shares, True, dataset.notes)
+    return _Data("test", split, shares, True, notes, repeats)

@@ -84,7 +84,7 @@ class Checkpoints:
             {name.removeprefix(kind): a for name, a in arrays.items() if name.startswith(kind)}
             for kind in ("model/", "memory/")
         )
-        settings = migrate.settings(settings, migrate.format_of(about, path))
+        settings = migrate.settings(settings, migrate.format_of(about, path), self._path.parent)
         return Checkpoint(server_round, model, memory, about.get("data", ""), settings)
 
     def latest(self, warn: Callable[[str], None], *, expected: bool) -> Checkpoint | None:

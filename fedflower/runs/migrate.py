@@ -4,13 +4,17 @@
 none. Reading changes no file; a resume writes today's format from then on.
 """
 
+import contextlib
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedflower.core.class_metrics import class_metrics
 from fedflower.core.files import Record
 from fedflower.core.import_paths import is_plugin
 from fedflower.errors import InputError
+from fedflower.runs.deployment import DEPLOYMENT
 
 FORMAT = 2
 
@@ -18,7 +22,7 @@ FORMAT = 2
 UNSTATED_SETTINGS: Record = {"data-reader": 1, "resize": "stretch", "baseline": "no"}
 UNSTATED_RESULTS: Record = {
     **dict.fromkeys(("best_round", "baseline_accuracy", "test", "tolerated", "init")),
-    **dict.fromkeys(("epsilon", "delta", "model_sha256")),
+    **dict.fromkeys(("epsilon", "delta", "model_sha256", "examples")),
     **{key: [] for key in ("missing_rounds", "attackers", "damaged")},
     "stopped_early": False,
 }
@@ -34,13 +38,15 @@ def format_of(record: Mapping[str, Any], path: Path) -> int:
     return int(stated)
 
 
-def settings(stored: Record, written: int) -> Record:
+def settings(stored: Record, written: int, folder: Path) -> Record:
     """Return the settings of a ``config.toml`` or a checkpoint, as they would be written today."""
     if written == FORMAT:
         return stored
     unstated = dict(UNSTATED_SETTINGS)
     if is_plugin(str(stored.get("model"))):
         unstated["send-frozen"] = "yes"  # it has sent whole models, which its momentum spans
+    if stored.get("privacy", "none") != "none" and not (folder / DEPLOYMENT).exists():
+        stored = stored | {"privacy": f"{stored['privacy']},repeatable=yes"}  # its noise was seeded
     return unstated | stored
 
 
@@ -48,4 +54,14 @@ def summary(stored: Record, written: int) -> Record:
     """Return a ``summary.json`` with every key that today's has a plain value for."""
     if written == FORMAT or "input" not in stored:
         return stored
-    return UNSTATED_RESULTS | stored | {"input": {"range": None} | stored["input"]}
+    derived = class_metrics(stored["confusion"]) if stored.get("confusion") else {}
+    derived["baseline_method"] = None if stored.get("baseline_accuracy") is None else "labels-only"
+    return UNSTATED_RESULTS | derived | stored | {"input": {"range": None} | stored["input"]}
+
+
+def settings_of_partition(path: Path) -> Record:
+    """Return the reader of a partition of a user's files that was saved outside a run folder."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as saved:
+        if saved.comment.startswith(b"labels "):  # today's begins with "data"
+            return {"data-reader": 2}
+    return {}

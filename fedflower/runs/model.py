@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fedflower.data.dataset import AnyImages, PixelRange, Shape
-from fedflower.data.files import images
-from fedflower.data.files.decoders import file_scale
+from fedflower.data.files.decoders import survey
+from fedflower.data.files.images import Picture
 from fedflower.data.files.parallel import each_of
+from fedflower.data.files.released import READERS
 from fedflower.errors import InputError
 from fedflower.learning import evaluation
 from fedflower.learning.augment.views import Views
@@ -80,17 +81,23 @@ class SavedModel:
         finally:
             torch.set_num_threads(threads)
 
-    def predict(self, paths: Sequence[Path]) -> Iterator[Prediction | InputError]:
+    def predict(
+        self, paths: Sequence[Path], stated_range: str | None = None
+    ) -> Iterator[Prediction | InputError]:
         """Yield what the model makes of each image, or why it cannot be read."""
-        scale = file_scale(self.pixel_range, self.settings.data_reader)
+        reader, pixel_range = READERS[self.settings.data_reader], self.pixel_range
+        if stated_range:
+            pixel_range = self.settings.changed({"pixel-range": stated_range}).pixel_bounds
+        if not pixel_range and (deep := survey(paths, reader)[1]):
+            pixel_range = reader.range_for_a_model(deep)
         size = max(1, min(evaluation.BATCH, BYTES_AT_ONCE // int(np.prod(self.shape))))
         for batch in (paths[start : start + size] for start in range(0, len(paths), size)):
             read = each_of(
-                lambda p: images.read(p, self.shape, self.settings.resize, scale), batch, ""
+                lambda p: reader.read(p, self.shape, self.settings.resize, pixel_range), batch
             )
             results = list(zip(batch, read, strict=True))
             yield from (each for _, each in results if isinstance(each, InputError))
-            readable = [(path, each) for path, each in results if isinstance(each, np.ndarray)]
+            readable = [(path, each.pixels) for path, each in results if isinstance(each, Picture)]
             if readable:
                 logits = self.logits(np.stack([pixels for _, pixels in readable]))
                 for (path, _), row in zip(readable, logits.softmax(dim=1).tolist(), strict=True):

@@ -15,6 +15,8 @@ import torch
 from fedflower.core.plugins import described
 from fedflower.core.seeds import stream
 from fedflower.core.version import __version__
+from fedflower.data.files.images import DRAFT_FACTOR
+from fedflower.data.files.released import READERS
 from fedflower.errors import InputError, RunError
 from fedflower.runs.graph import traced
 from fedflower.runs.model import SavedModel
@@ -74,6 +76,9 @@ def metadata(saved: SavedModel) -> dict[str, str]:
     """Return the classes in the output's order, and how an image file becomes the input."""
     (channels, height, width), resize = saved.shape, saved.settings.resize
     colour = "grey" if channels == 1 else "rgb"
+    draft = DRAFT_FACTOR * max(height, width)
+    applies_profiles = READERS[saved.settings.data_reader].applies_profiles
+    profile = "Convert from any embedded colour profile to sRGB. " if applies_profiles else ""
     return {
         "classes": json.dumps(saved.classes, ensure_ascii=False),
         "height": str(height),
@@ -81,12 +86,16 @@ def metadata(saved: SavedModel) -> dict[str, str]:
         "colour": colour,
         "resize": resize,
         "interpolation": "bilinear",
+        "jpeg_draft": str(draft),
+        "colour_profiles": "srgb" if applies_profiles else "ignored",
         "pixel_range": json.dumps(saved.pixel_range),
         "preprocessing": (
-            "Turn the image upright by its EXIF tag. If it has over 8 bits, map pixel_range to 0 "
-            f"to 255. Put any transparency on white, and convert to {colour}. With an antialiased "
-            f"bilinear filter, {RESIZING[resize]}. Divide by 255, and put the channels first. The "
-            "model normalises by itself."
+            f"Decode a JPEG as Pillow's draft(None, ({draft}, {draft})) does: at the smallest of "
+            "1/8, 1/4, 1/2 and its full size that keeps both sides that long. Turn the image "
+            "upright by its EXIF tag. If it has over 8 bits, map pixel_range, or else the range of "
+            f"its bit depth, to 0 to 255, and clip. {profile}Put any transparency on white, and "
+            f"convert to {colour}. With an antialiased bilinear filter, {RESIZING[resize]}. Divide "
+            "by 255, and put the channels first. The model normalises by itself."
         ),
         "fedflower": __version__,
     }

@@ -73,18 +73,20 @@ class Run:
 
         return SavedModel(self.path, None, "cpu").classifier()
 
-    def predict(self, paths: str | Path | Iterable[str | Path]) -> list[Prediction]:
+    def predict(
+        self, paths: str | Path | Iterable[str | Path], *, pixel_range: str | None = None
+    ) -> list[Prediction]:
         """Classify image files, and all the images in any folders among them.
 
         Each result has ``path``, ``label``, ``confidence`` and ``probabilities``. A file that
-        cannot be read raises ``InputError``.
+        cannot be read raises ``InputError``. ``pixel_range`` is the setting of that name.
         """
         from fedflower.data.files.walk import images_at
         from fedflower.runs.model import SavedModel
 
         given = [paths] if isinstance(paths, str | os.PathLike) else paths
         files, _ = images_at([Path(path) for path in given])
-        results = list(SavedModel(self.path, None, "auto").predict(files))
+        results = list(SavedModel(self.path, None, "auto").predict(files, pixel_range))
         if faults := [str(each) for each in results if isinstance(each, InputError)]:
             raise InputError(f"{len(faults):,} image(s) cannot be read:{listed(faults)}")
         return [each for each in results if isinstance(each, Prediction)]

@@ -18,7 +18,7 @@ def saved_settings(folder: Path) -> dict[str, object]:
     written = migrate.format_of(stored, folder)
     stored.pop("format", None)
     try:
-        return normalise(migrate.settings(stored, written))
+        return normalise(migrate.settings(stored, written, folder))
     except InputError as error:
         raise InputError(f"{folder / CONFIG}: {error}") from None
 
@@ -48,3 +48,13 @@ def resumed_settings(
         # The run has its own copy of a saved partition, so the original may have gone.
         return settings.changed({"partition": folder / PARTITION})
     return settings
+
+
+def with_reader_of_partition(settings: Settings) -> Settings:
+    """Have a saved partition's indices count the user's images as they did when it was saved."""
+    if not (path := settings.saved_partition) or not settings.own_data or settings.init:
+        return settings
+    folder = path if path.is_dir() else path.parent
+    if (folder / CONFIG).exists() and (path.is_dir() or path.name == PARTITION):
+        return settings.with_defaults({"data-reader": saved_settings(folder)["data-reader"]})
+    return settings.with_defaults(migrate.settings_of_partition(path))

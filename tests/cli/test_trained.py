@@ -41,20 +41,21 @@ def test_evaluate_repeats_the_runs_metrics_for_any_kept_checkpoint(capsys):
             assert result["clients"][name]["accuracy"] == pytest.approx(metrics["accuracy"])
     assert "rounds [2, 3, 4]" in refusal(capsys, "evaluate", "a", "--round", "1").err
     main(["evaluate", "a"])
-    assert f"accuracy {run.accuracy:.2%}" in capsys.readouterr().out
+    assert f"accuracy {run.accuracy:.1%} (95% CI" in capsys.readouterr().out
 
 
 def test_evaluate_matches_other_data_by_class_name(fruit, tmp_path, capsys):
-    write_tree(tmp_path / "new", "ann/pear", "bo/pear", "bo/apple")
+    held_out = evaluated(capsys, fruit)["examples"]
+    write_tree(tmp_path / "new", "ann/pear", "bo/pear", "bo/apple", seed=1000)
     result = evaluated(capsys, fruit, "--dataset", "new")
     assert (result["accuracy"], result["examples"]) == (1, 9)
     assert [each["examples"] for each in result["clients"].values()] == [3, 6]
-    write_tree(tmp_path / "one", "pear")
+    write_tree(tmp_path / "one", "pear", seed=1000)
     assert evaluated(capsys, fruit, "--dataset", "one")["classes"]["pear"]["accuracy"] == 1
     write_tree(tmp_path / "one", "kiwi")
     assert "no class 'kiwi'" in refusal(capsys, "evaluate", fruit, "--dataset", "one").err
     shutil.copytree("fruit", "copy")  # of the training data, so only its held-out part counts
-    assert evaluated(capsys, fruit, "--dataset", "copy")["examples"] == 6
+    assert evaluated(capsys, fruit, "--dataset", "copy")["examples"] == held_out
     Path("fruit/pear/0.png").unlink()
     assert "has changed" in refusal(capsys, "evaluate", fruit).err
 
@@ -72,15 +73,15 @@ def test_predict_needs_only_the_run_and_goes_on_past_a_bad_file(fruit, capsys):
     assert "bad.jpg: it is damaged" in shown.err
 
 
-def test_evaluate_warns_of_images_that_were_trained_on(fruit, tmp_path, capsys):
+def test_evaluate_leaves_out_images_that_were_trained_on(fruit, tmp_path, capsys):
     Path("more/pear").mkdir(parents=True)
     Image.new("RGB", (8, 8), (1, 2, 3)).save("more/pear/new.png")
     assert evaluated(capsys, fruit, "--dataset", "more")["also_in_training"] == 0
-    shutil.copytree("fruit/apple", "more/apple")  # 6 of its 8 were trained on
-    main(["evaluate", fruit, "--dataset", "more"])
-    assert "6 of these 9 images are also in the run's training data" in capsys.readouterr().err
+    held_out = evaluated(capsys, fruit)["classes"]["apple"]["examples"]
+    shutil.copytree("fruit/apple", "more/apple")
     shutil.rmtree("fruit")
-    assert evaluated(capsys, fruit, "--dataset", "more")["also_in_training"] is None
+    result = evaluated(capsys, fruit, "--dataset", "more")
+    assert (result["examples"], result["also_in_training"]) == (1 + held_out, 8 - held_out)
 
 
 def test_predict_says_which_files_of_a_folder_it_left_out(fruit, capsys):

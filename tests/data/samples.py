@@ -44,12 +44,12 @@ def write_emnist(folder, split, labels):
     return upright
 
 
-def write_tree(root, *folders, count=3):
+def write_tree(root, *folders, count=3, seed=0):
     """Write images of noise into each folder: red under apple, green under pear, else blue."""
     for number, folder in enumerate(folders):
         (root / folder).mkdir(parents=True, exist_ok=True)
         for k in range(count):
-            pixels = noise(16, 16, 3, seed=100 * number + k) // 4
+            pixels = noise(16, 16, 3, seed=seed + 100 * number + k) // 4
             pixels[..., 0 if "apple" in folder else 1 if "pear" in folder else 2] += 180
             Image.fromarray(pixels).save(root / folder / f"{k}.png")
     return root

@@ -10,7 +10,7 @@ import fedflower
 from fedflower import RunError
 from fedflower.client.deployed import deployed_client
 from fedflower.client.run_spec import public_value, training_spec_of
-from fedflower.data.files import images
+from fedflower.data.files.images import ImageReader
 from fedflower.deployment import membership
 from fedflower.deployment.discovery import Unavailable
 from fedflower.deployment.membership import Membership, Presence
@@ -114,8 +114,8 @@ class Camera:
         if metrics["round"] == 2:
             open("a/dark/half.jpg", "w").close()
 """)
-    decoded, read = [], images.read
-    monkeypatch.setattr(images, "read", lambda p, *a, **k: decoded.append(p) or read(p, *a, **k))
+    decoded, read = [], ImageReader.read
+    monkeypatch.setattr(ImageReader, "read", lambda *a, **k: decoded.append(a[1]) or read(*a, **k))
     given = {"dataset": photos("cloud", dark=0, red=220), "method": "supervised", "rounds": 3}
     run = deployed(
         [0], [{"data": photos("a", dark=0)}], **given, edges=1, callbacks="camera.py:Camera"

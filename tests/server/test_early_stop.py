@@ -57,7 +57,7 @@ def test_a_val_folder_serves(tmp_path, others):
     root = write_tree(
         tmp_path / "d", *(f"{s}/{c}" for s in others for c in ("apple", "pear")), count=5
     )
-    write_tree(root, "val/apple", "val/pear", count=7)
+    write_tree(root, "val/apple", "val/pear", count=7, seed=1000)
     run = tiny_run(dataset=root, early_stop=1, method="supervised", clients=2)
     with np.load(run.path / "partition.npz") as saved:
         assert len(saved["validation"]) == np.sum(run.summary["confusion"]) == 14

@@ -110,7 +110,14 @@ def test_the_client_app_works_under_flowers_fedavg():
 def test_the_run_folder_holds_the_result_and_repeats_the_run():
     run = tiny_run(out="a", edge_rule="median", local_epochs=0.05, local_steps=None)
     assert {file.name for file in run.path.glob("[!.]*")} == {
-        *("config.toml", "partition.npz", "metrics.jsonl", "preview.npz", "status.json"),
+        *(
+            "config.toml",
+            "partition.npz",
+            "split.npz",
+            "metrics.jsonl",
+            "preview.npz",
+            "status.json",
+        ),
         *("checkpoints", "model.safetensors", "summary.json"),
     }
     summary = json.loads((run.path / "summary.json").read_text())

@@ -24,7 +24,7 @@ from fedflower.data.files.reading import (
 )
 from fedflower.errors import InputError
 
-MAX_BYTES, MAX_LABEL_BYTES = 4 * 2**30, 2**29
+MAX_BYTES, MAX_LABEL_BYTES, MAX_ARRAYS = 4 * 2**30, 2**29, 10_000
 KINDS = {"x": ("x", "images", "data"), "y": ("y", "labels", "targets", "target")}
 BARE, VALIDATION_WORDS = "unlabelled", ("val", "valid", "validation")
 CLASS_NAMES = ("classes", "classnames")
@@ -34,7 +34,7 @@ class Archive:
     """The arrays of an open ``.npz``, under the names that Keras, MedMNIST and people use."""
 
     def __init__(self, arrays: np.lib.npyio.NpzFile, reading: Reading) -> None:
-        self._arrays, self._reading = arrays, reading
+        self._arrays = arrays
         held: dict[str, tuple[str, ...]] = {TEST: (TEST, *VALIDATION_WORDS)}
         if reading.validation:
             held = {TEST: (TEST,), VALIDATION: VALIDATION_WORDS}
@@ -52,8 +52,9 @@ class Archive:
         """Return the name that ``key`` finds, or raise an error that lists the expected names."""
         if key := self.key(kind, split):
             return key
+        found = ", ".join(self._arrays.files[:20])
         raise ValueError(
-            f"it has no {kind}_{split} among its arrays ({', '.join(self._arrays.files)}). Save "
+            f"it has no {kind}_{split} among its arrays ({found}). Save "
             "x_train and y_train, and optionally x_test, y_test and x_unlabeled"
         )
 
@@ -70,8 +71,6 @@ class Archive:
         shape, _ = self._header(key)
         if not shape or math.prod(shape) > MAX_BYTES:
             raise ValueError(f"{key} has the shape {shape}, which is no set of images")
-        if shape[0] > MAX_SAMPLES:
-            raise ValueError(f"{key} has {shape[0]:,} images; the limit is {MAX_SAMPLES:,}")
         return int(shape[0])
 
     def labels(self, split: str) -> list[str | None]:
@@ -89,7 +88,7 @@ class Archive:
         if values.dtype.kind in "SU":
             given = map(_text, values.ravel())
             texts = [None if t in ("", "-1") or UNLABELLED.search(t) else t for t in given]
-            if self._reading.data_reader == 1 or not self._are_numbers(texts):
+            if not self.are_positions(texts):
                 return texts
             values = np.array([float(text or -1) for text in texts])
         numbers = np.nan_to_num(values.ravel().astype(float), nan=-1)
@@ -116,12 +115,14 @@ class Archive:
     def _class_names(self, key: str, largest: float) -> list[str]:
         if not (given := next((self._names[n] for n in CLASS_NAMES if n in self._names), None)):
             return []
+        if math.prod(self._header(given)[0]) > MAX_SAMPLES:
+            raise ValueError(f"{given} names over {MAX_SAMPLES:,} classes")
         names = [_text(name) for name in self._small(given).ravel()]
         if names and largest >= len(names):
             raise ValueError(f"{key} has the label {largest:g}, but {given} names {len(names)}")
         return names
 
-    def _are_numbers(self, texts: list[str | None]) -> bool:
+    def are_positions(self, texts: list[str | None]) -> bool:
         """Tell whether labels that are text are positions in ``classes``, and not its names."""
         used = {text for text in texts if text is not None}
         names = set(self._class_names("", -1))
@@ -129,19 +130,23 @@ class Archive:
         return bool(names) and is_digits and not used <= names
 
 
-def list_archive(path: Path, reading: Reading, *, needs_labels: bool) -> tuple[Listing, list[str]]:
+def list_archive(
+    path: Path, reading: Reading, kind: type[Archive] = Archive, *, needs_labels: bool
+) -> tuple[Listing, list[str]]:
     """Return an ``.npz``'s samples, and the arrays that hold their images, in that order."""
-    with open_archive(path) as arrays:
-        archive, listing = Archive(arrays, reading), Listing()
+    with open_archive(path, MAX_ARRAYS) as arrays:
+        archive, listing = kind(arrays, reading), Listing()
         if needs_labels or not archive.count(BARE):
             archive.require("x", TRAIN)
         splits = [split for split in archive.splits if archive.count(split)]
+        if (count := sum(map(archive.count, splits))) > MAX_SAMPLES:
+            raise ValueError(f"it has {count:,} images; the limit is {MAX_SAMPLES:,}")
         for split in splits:
             if split != BARE and (needs_labels or archive.key("y", split)):
                 listing.samples += [Sample(path, split, y, None) for y in archive.labels(split)]
             else:
                 listing.samples += [Sample(path, TRAIN, None, None)] * archive.count(split)
-        if unused := ", ".join(archive.unused(splits)):
+        if unused := ", ".join(archive.unused(splits)[:20]):
             listing.notes.append(f"left out these arrays of {path.name}: {unused}")
         return listing, [archive.require("x", split) for split in splits]
 
@@ -158,12 +163,14 @@ def unpacked(path: Path, keys: Sequence[str], folder: Path) -> dict[str, NDArray
 
 
 @contextlib.contextmanager
-def open_archive(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+def open_archive(path: Path, most: int = MAX_SAMPLES) -> Iterator[np.lib.npyio.NpzFile]:
     """Open an ``.npz`` within the size limit. Whatever goes wrong inside names the file."""
     with wrap_errors(path):
         with zipfile.ZipFile(path) as packed:
-            size = sum(member.file_size for member in packed.infolist())
-        if size > MAX_BYTES:
+            sizes = [member.file_size for member in packed.infolist()]
+        if len(sizes) > most:
+            raise ValueError(f"it has {len(sizes):,} arrays; the limit is {most:,}")
+        if (size := sum(sizes)) > MAX_BYTES:
             raise ValueError(f"it unpacks to {size:,} bytes; the limit is {MAX_BYTES:,}")
         with np.load(path, allow_pickle=False) as arrays:
             yield arrays

@@ -1,29 +1,32 @@
-"""Decoded images, kept in one file that every worker shares, whatever their labels are."""
+"""Decoded images, kept in one private file that every worker shares, while their source lasts."""
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflower.data.dataset import Images, Indices, PixelRange, Shape
+from fedflower.core import files
+from fedflower.data.dataset import Keys, PixelRange, Shape, key_of
 from fedflower.data.files.changes import digest, identity_of
+from fedflower.data.files.images import Picture
 from fedflower.data.stored import StoredImages
 from fedflower.errors import InputError, setting_error
 
-VERSION = 2  # raise it when decoding changes, so that older caches are not used
+VERSION = 3  # raise it when decoding changes, so that older caches are not used
 MAX_BYTES = 16 * 2**30
+KEPT_SECONDS = 30 * 24 * 3600  # since an entry was last used
+UNREADABLE = OSError, ValueError, EOFError  # an entry is absent, outdated or damaged
 
-# Gives a row's pixels, if they were decoded before to this shape and from this range.
-Earlier = Callable[[int, Shape, PixelRange | None], Images | None]
+# Gives a row's picture, if it was decoded before to this shape and from this range.
+Earlier = Callable[[int, Shape, PixelRange | None], Picture | None]
 
 
 class Decoding(NamedTuple):
@@ -31,7 +34,7 @@ class Decoding(NamedTuple):
 
     total: int
     shape: Shape
-    images: Iterable[Images | InputError]
+    images: Iterable[Picture | InputError]
     pixel_range: PixelRange | None
     notes: list[str]
 
@@ -39,7 +42,7 @@ class Decoding(NamedTuple):
 class Decoder(Protocol):
     """A folder's files, or an ``.npz``."""
 
-    def files(self) -> Iterable[Path]:
+    def files(self) -> Sequence[Path]:
         """Return the files that a change would show in."""
 
     def decoding(self, scratch: Path, earlier: Earlier) -> Decoding:
@@ -50,10 +53,10 @@ class Decoder(Protocol):
 
 
 class Decoded(NamedTuple):
-    """Each image with its first copy's row, and each channel's mean and mean square."""
+    """The images, the keys of their content and pixels, and each channel's mean and mean square."""
 
     images: StoredImages
-    copies: Indices
+    keys: Keys
     moments: NDArray[Any]
     faults: dict[int, str]
     pixel_range: PixelRange | None
@@ -65,41 +68,99 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedflower"
 
 
+def private_folder(name: str) -> Path:
+    """Return the folder in the cache for one kind of thing that is made from users' images."""
+    files.make_folder(folder := cache_dir() / name)
+    folder.chmod(files.PRIVATE_FOLDER)  # an earlier release may have made it
+    return folder
+
+
 def cached(source: Path, options: object, decoder: Decoder) -> Decoded:
     """Return the decoded images of ``source``, decoding only the files that have changed."""
-    home = cache_dir() / "images" / digest([VERSION, str(source.resolve()), options])
     identities = [identity_of(file, source) for file in decoder.files()]
-    folder = home / digest(identities)
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(home / "lock"):
-            with contextlib.suppress(OSError, ValueError, EOFError):  # absent, outdated or damaged
+        home = private_folder("images") / digest([VERSION, str(source.resolve()), options])
+        files.make_folder(home)
+        with files.locked(home):
+            home.touch()
+            folder = home / digest(identities)
+            with contextlib.suppress(*UNREADABLE):
                 if not any(map(decoder.is_readable, (decoded := _load(folder)).faults)):
                     return decoded
-            earlier = _earlier(folders := [*filter(Path.is_dir, home.iterdir())], identities)
-            for old in folders:  # its images stay readable through the open file
+            earlier = _earlier(_entries(home), identities)
+            for old in _entries(home):  # its images stay readable through the open file
                 shutil.rmtree(old, ignore_errors=True)
-            try:
-                (scratch := folder / "scratch").mkdir(parents=True, exist_ok=True)
-                (folder / "files.json").write_text(json.dumps(identities))
-                _store(folder, source, decoder.decoding(scratch, earlier))
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            shutil.rmtree(scratch, ignore_errors=True)
+            with files.building(folder) as aside:
+                _write(aside / "identities.json", identities)
+                _record_source(aside, source, decoder.files())
+                files.make_folder(scratch := aside / "scratch")
+                _store(aside, source, decoder.decoding(scratch, earlier))
+                shutil.rmtree(scratch, ignore_errors=True)
             return _load(folder)
     except OSError as error:
         raise InputError(
-            f"cannot write the image cache {home} ({error.strerror}). Free some space, or set "
-            "XDG_CACHE_HOME to another folder."
+            f"cannot write the image cache in {cache_dir()} ({error.strerror}). Free some space, "
+            "or set XDG_CACHE_HOME to another folder."
         ) from None
 
 
+@contextlib.contextmanager
+def swept_afterwards() -> Iterator[None]:
+    """After the block, delete what holds an image that has gone, or has long been unused."""
+    try:
+        yield
+    finally:
+        for entry in (e for name in ("images", "features", "plug-ins") for e in _within(name)):
+            with contextlib.suppress(OSError, InputError):  # another process is using it
+                if time.time() - entry.stat().st_mtime > KEPT_SECONDS:
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                elif entry.parent.name == "images" and _entries(entry):
+                    with files.locked(entry, wait=False):
+                        _drop_outlived(entry)
+
+
+def _within(name: str) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return list((cache_dir() / name).iterdir())
+    return []
+
+
+def _entries(home: Path) -> list[Path]:
+    return [each for each in home.iterdir() if each.is_dir()]
+
+
+def _record_source(folder: Path, source: Path, paths: Sequence[Path]) -> None:
+    """Record the files, and their folders' dates, which show cheaply that none has gone."""
+    parents = {parent.absolute() for parent in {path.parent for path in paths}}
+    dates = {str(parent): _date_of(parent) for parent in parents}
+    _write(folder / "source.json", [str(source.absolute()), dates])
+    _write(folder / "files.json", [str(path.absolute()) for path in paths])
+
+
+def _drop_outlived(home: Path) -> None:
+    for folder in _entries(home):
+        with contextlib.suppress(*UNREADABLE):
+            source, dates = _read(folder / "source.json")
+            if all(_date_of(parent) == date for parent, date in dates.items()):
+                continue
+            if all(map(os.path.exists, _read(folder / "files.json"))):
+                continue
+            if not Path(source).exists():  # features do not say which source they are from
+                shutil.rmtree(cache_dir() / "features", ignore_errors=True)
+        shutil.rmtree(folder)
+
+
+def _date_of(folder: str | Path) -> int | None:
+    with contextlib.suppress(OSError):
+        return Path(folder).stat().st_ctime_ns
+    return None
+
+
 def _earlier(folders: list[Path], identities: list[str]) -> Earlier:
-    """Return what finds an unchanged file's pixels in the cache that is being replaced."""
+    """Return what finds an unchanged file's pixels in the entry that is being replaced."""
     for folder in folders:
-        with contextlib.suppress(OSError, ValueError, EOFError):
-            old, listed = _load(folder), json.loads((folder / "files.json").read_bytes())
+        with contextlib.suppress(*UNREADABLE):
+            old, listed = _load(folder), _read(folder / "identities.json")
             rows = {each: row for row, each in enumerate(listed) if row not in old.faults}
             return functools.partial(_kept, old, [rows.get(each) for each in identities])
     return lambda *_: None
@@ -107,16 +168,18 @@ def _earlier(folders: list[Path], identities: list[str]) -> Earlier:
 
 def _kept(
     old: Decoded, rows: list[int | None], row: int, shape: Shape, pixel_range: PixelRange | None
-) -> Images | None:
-    is_same = (old.images.shape[1:], old.pixel_range) == (shape, pixel_range)
-    return old.images[rows[row]] if is_same and rows[row] is not None else None
+) -> Picture | None:
+    old_row = rows[row]
+    if old_row is None or (old.images.shape[1:], old.pixel_range) != (shape, pixel_range):
+        return None
+    return Picture(old.images[old_row], int(old.keys[old_row, 0]))
 
 
 def _load(folder: Path) -> Decoded:
-    shape, faults, pixel_range, notes = json.loads((folder / "about.json").read_bytes())
+    shape, faults, pixel_range, notes = _read(folder / "about.json")
     return Decoded(
         StoredImages.open(folder / "images.bytes", tuple(shape)),
-        np.load(folder / "copies.npy"),
+        np.load(folder / "keys.npy"),
         np.load(folder / "moments.npy"),
         dict(faults),
         pixel_range and tuple(pixel_range),
@@ -131,21 +194,26 @@ def _store(folder: Path, source: Path, decoding: Decoding) -> None:
         raise setting_error(
             "dataset", str(source), f"{advice} Lower image-size, or use fewer images."
         )
-    copies, moments, faults = np.arange(count), np.zeros((count, 2, shape[0])), []
-    first: dict[bytes, int] = {}
+    keys, moments, faults = np.zeros((count, 2), np.uint64), np.zeros((count, 2, shape[0])), []
     # Written through a file, since a full disk under a memory map kills the process.
-    with (folder / "images.bytes").open("wb") as file:
-        for row, image in enumerate(decoding.images):
-            if isinstance(image, InputError):
-                faults.append((row, str(image)))
-                image = np.zeros(shape, np.uint8)
-            file.write(content := image.tobytes())
-            copies[row] = first.setdefault(hashlib.sha256(content).digest(), row)
+    with files.writing(folder / "images.bytes") as file:
+        for row, picture in enumerate(decoding.images):
+            if isinstance(picture, InputError):
+                faults.append((row, str(picture)))
+                picture = Picture(np.zeros(shape, np.uint8), 0)
+            file.write(content := picture.pixels.tobytes())
+            keys[row] = np.array([picture.key, key_of(content)], np.uint64)
             values = np.frombuffer(content, np.uint8).reshape(shape[0], -1) / 255
             moments[row] = values.sum(axis=1), np.square(values).sum(axis=1)
-        file.flush()
-        os.fsync(file.fileno())
-    np.save(folder / "copies.npy", copies)
-    np.save(folder / "moments.npy", moments / (shape[1] * shape[2]))
-    about = [(count, *shape), faults, decoding.pixel_range, decoding.notes]
-    (folder / "about.json").write_text(json.dumps(about))  # last: it marks the rest as whole
+    for name, array in (("keys", keys), ("moments", moments / (shape[1] * shape[2]))):
+        with files.writing(folder / f"{name}.npy") as file:
+            np.save(file, array)
+    _write(folder / "about.json", [(count, *shape), faults, decoding.pixel_range, decoding.notes])
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def _write(path: Path, value: object) -> None:
+    files.replace(path, json.dumps(value).encode())

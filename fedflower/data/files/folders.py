@@ -1,9 +1,10 @@
 """Listing the images in a user's folders, each with its split, class and client."""
 
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fedflower.data.files import label_files, layouts
-from fedflower.data.files.images import HEIF_SUFFIXES, SUFFIXES
+from fedflower.data.files.images import SUFFIXES
 from fedflower.data.files.layouts import Entry
 from fedflower.data.files.reading import TEST, TRAIN, VALIDATION, Listing, Reading, Sample
 from fedflower.data.files.walk import ENDINGS, Contents, contents_of
@@ -14,15 +15,18 @@ EMPTY_SHOWN = 5
 
 def list_folder(root: Path, reading: Reading, *, of_one_client: bool = False) -> Listing:
     """Return the samples under a folder. One client's images in no class folder are unlabelled."""
-    is_first = reading.data_reader == 1
-    contents = contents_of(root, SUFFIXES - HEIF_SUFFIXES if is_first else SUFFIXES)
-    if not contents.images:
-        raise setting_error("dataset", str(root), f"there is no image in it; {ENDINGS}.")
+    contents = images_under(root)
     if reading.labels:
         return label_files.list_labelled(root, contents, reading, of_one_client=of_one_client)
     try:
-        listing = _by_folders(contents, reading, of_one_client)
-        if reading.layout == "auto" and not is_first:
+        listing = by_folders(layouts.interpret(contents.images, reading), reading, of_one_client)
+        classes = {sample.label for sample in listing.samples if sample.label}
+        if not (classes or of_one_client):
+            advice = f"Put each class in its own folder. {layouts.LABELS_OR_LAYOUT}"
+            raise layouts.UnclearError(f"it has no labelled image. {advice}")
+        if reading.layout == "auto":
+            by_client = any(sample.owner for sample in listing.samples)
+            layouts.require_likely_classes(classes - set(reading.classes), by_client)
             listing.notes += label_files.require_agreement(root, contents, listing.samples)
     except layouts.UnclearError as error:
         tables = label_files.hint(contents)
@@ -32,8 +36,17 @@ def list_folder(root: Path, reading: Reading, *, of_one_client: bool = False) ->
     return listing
 
 
-def _by_folders(contents: Contents, reading: Reading, of_one_client: bool) -> Listing:
-    listing, entries = Listing(), layouts.interpret(contents.images, reading)
+def images_under(root: Path, suffixes: Collection[str] = SUFFIXES) -> Contents:
+    """Return the contents of a folder, which must hold an image."""
+    contents = contents_of(root, suffixes)
+    if not contents.images:
+        raise setting_error("dataset", str(root), f"there is no image in it; {ENDINGS}.")
+    return contents
+
+
+def by_folders(entries: Sequence[Entry], reading: Reading, of_one_client: bool) -> Listing:
+    """Give each image the split, the class and the client that its folders name."""
+    listing = Listing()
     has_test = any(entry.split == TEST and entry.folders for entry in entries)
     # The split of each kind of folder. Without a test folder, a validation folder serves as one.
     held = {TEST: TEST} if has_test else {VALIDATION: TEST}
@@ -54,13 +67,6 @@ def _by_folders(contents: Contents, reading: Reading, of_one_client: bool) -> Li
         else:
             split = held.get(entry.split or TRAIN, TRAIN)
             listing.samples.append(Sample(entry.path, split, label, owner))
-    classes = {sample.label for sample in listing.samples if sample.label}
-    if reading.data_reader > 1 and not classes:
-        if not of_one_client:
-            advice = f"Put each class in its own folder. {layouts.LABELS_OR_LAYOUT}"
-            raise layouts.UnclearError(f"it has no labelled image. {advice}")
-    elif reading.data_reader > 1 and reading.layout == "auto":
-        layouts.require_likely_classes(classes - set(reading.classes), by_client)
     listing.skip(classless, "in no class folder (unlabelled images belong in unlabeled/)")
     listing.skip(spare, "in neither the training nor the test folder (--early-stop uses val/)")
     return listing

@@ -1,7 +1,7 @@
 """Telling whether an array holds images, and on which scale."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from fedflower.data.dataset import PixelRange
 from fedflower.data.files.images import MAX_PIXELS
-from fedflower.data.files.scale import joined, range_for, usual_white
+from fedflower.data.files.scale import OVERSHOOT, USUAL_WHITES, Levels, levels_of
 from fedflower.data.stored import chunks
 
-LEAST_SIDE, MOST_STRETCH = 4, 4
+LEAST_SIDE, MOST_STRETCH, IMAGES_SAMPLED = 4, 4, 2000
 OWN_APP = (
     "fedflower's own clients take only images. For tables, text or series, run your own Flower "
     "app with fedflower's strategies (docs/strategies.md)"
@@ -63,27 +63,42 @@ def require_images(
     return notes[:1]
 
 
-def ranges_of(stacks: Sequence[NDArray[Any]], stated: PixelRange | None) -> list[PixelRange | None]:
-    """Return the one range that all the arrays share. ``None`` leaves 8 bits as they are."""
-    if stated:
-        return [None if each.dtype == np.uint8 else stated for each in stacks]
-    own: list[PixelRange | None] = [None] * len(stacks)
+def ranges_of(
+    stacks: Sequence[NDArray[Any]],
+    stated: PixelRange | None,
+    range_of: Callable[[Sequence[NDArray[Any]]], PixelRange],
+) -> list[PixelRange | None]:
+    """Return each array's range, which those of one type share. ``None`` leaves 8 bits alone."""
+    ranges: list[PixelRange | None] = [None] * len(stacks)
     # Splits that were saved with different types have different whites.
-    for kind in {(each.dtype.kind == "f", each.dtype == np.uint8) for each in stacks}:
-        alike = [
-            k for k, s in enumerate(stacks) if (s.dtype.kind == "f", s.dtype == np.uint8) == kind
-        ]
-        low, top, fractions = summary_of([stacks[k] for k in alike])
-        try:
-            white = usual_white(low, top, floats=kind[0], fractions=fractions)
-        except ValueError as error:
-            raise ValueError(f"{error}. {OWN_APP}") from None
+    kinds = [(each.dtype.kind == "f", each.dtype == np.uint8) for each in stacks]
+    for kind in set(kinds):
+        alike, is_8_bit = [k for k, each in enumerate(kinds) if each == kind], kind[1]
+        if stated and is_8_bit:
+            continue
+        shared = stated or range_of([stacks[k] for k in alike])
         for k in alike:
-            own[k] = range_for(0, min(top, white)) if white > 255 else (0, white)
-    return [
-        None if r == (0, 255) and s.dtype == np.uint8 else r
-        for r, s in zip(own, stacks, strict=True)
-    ]
+            ranges[k] = None if is_8_bit and shared == (0, 255) else shared
+    return ranges
+
+
+def white_of(stacks: Sequence[NDArray[Any]], low: float, top: float, fractions: bool) -> int:
+    """Return the first usual white that fits, or refuse values that look normalised."""
+    slack = OVERSHOOT if stacks[0].dtype.kind == "f" else 1
+    white = next((limit for limit in USUAL_WHITES if top <= limit * slack), None)
+    too_coarse = white == 255 and top < 16 and fractions
+    if white is None or too_coarse or not low >= (1 - slack) / 2 * top:
+        raise ValueError(
+            f"its pixels run from {low:g} to {top:g}; save them from 0 to 1, 255 or 65535, "
+            f"without normalising them, or set pixel-range. {OWN_APP}"
+        )
+    return white
+
+
+def levels_of_each(stacks: Sequence[NDArray[Any]]) -> list[Levels]:
+    """Return the levels of images from all over the arrays, and the arrays' extremes."""
+    some = (image for stack in stacks for image in stack[:: 1 + len(stack) // IMAGES_SAMPLED])
+    return [*map(levels_of, some), np.array(summary_of(stacks)[:2])]
 
 
 def summary_of(stacks: Sequence[NDArray[Any]]) -> tuple[float, float, bool]:
@@ -94,4 +109,4 @@ def summary_of(stacks: Sequence[NDArray[Any]]) -> tuple[float, float, bool]:
         if not np.isfinite(ranges[-1]).all():
             raise ValueError("its pixels include NaN or infinity")
         fractions = fractions or (chunk.dtype.kind == "f" and bool((chunk % 1).any()))
-    return *joined(ranges), fractions
+    return float(np.min(ranges)), float(np.max(ranges)), fractions

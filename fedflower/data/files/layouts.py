@@ -4,11 +4,11 @@ Where the signs are weak, nothing is guessed: the error shows the setting that d
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fedflower.data.files import names, reader_1
+from fedflower.data.files import names
 from fedflower.data.files.names import Folders
 from fedflower.data.files.reading import SERVER_FOLDER, TRAIN, Reading
 
@@ -30,15 +30,18 @@ class Entry(NamedTuple):
 
 def interpret(images: Sequence[tuple[Path, Folders]], reading: Reading) -> list[Entry]:
     """Take the wrappers, the split and the unlabelled mark out of each image's folders."""
-    paths = {folders for _, folders in images}
-    if reading.data_reader == 1:
-        plain = reader_1.unwrapped(paths)
-        splits = [reader_1.splits_at(level, plain.values()) for level in (0, 1)]
-    else:
-        plain = unwrapped(paths, reading)
-        splits = [_top_splits(plain.values(), reading)]
-        inner = (path[1:] for path in plain.values() if path and path[0] not in splits[0])
-        splits.append(_inner_splits(list(inner), reading))
+    plain = unwrapped({folders for _, folders in images}, reading)
+    top = _top_splits(plain.values(), reading)
+    inner = [path[1:] for path in plain.values() if path and path[0] not in top]
+    return entries_of(images, plain, [top, _inner_splits(inner, reading)])
+
+
+def entries_of(
+    images: Sequence[tuple[Path, Folders]],
+    plain: Mapping[Folders, Folders],
+    splits: Sequence[Mapping[str, str]],
+) -> list[Entry]:
+    """Return the entries, given each path without wrappers and the splits at its first levels."""
     meanings = {}
     for original, folders in plain.items():
         at = next((n for n, name in enumerate(folders[:2]) if name in splits[n]), None)

@@ -8,14 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedflower.data.dataset import NOBODY, SERVER, UNLABELLED, Dataset, Indices, Split
-from fedflower.data.files.arrays import list_archive
-from fedflower.data.files.cache import Decoded, Decoder, cached
+from fedflower.data.dataset import (
+    NOBODY,
+    SERVER,
+    UNLABELLED,
+    Dataset,
+    Indices,
+    Split,
+    key_of,
+    mean_and_std,
+)
+from fedflower.data.files.cache import Decoded, Decoder, cached, swept_afterwards
 from fedflower.data.files.decoders import ArrayDecoder, FileDecoder
-from fedflower.data.files.folders import list_folder
 from fedflower.data.files.names import natural
-from fedflower.data.files.reading import SERVER_FOLDER, TEST, Listing, Reading, Sample
-from fedflower.data.files.splits import choose_splits
+from fedflower.data.files.reader import Reader
+from fedflower.data.files.reading import SERVER_FOLDER, TEST, TRAIN, Listing, Reading, Sample
+from fedflower.data.files.released import READERS
 from fedflower.errors import InputError, listed, setting_error
 
 DARK = 0.1
@@ -33,25 +41,32 @@ class _Source(NamedTuple):
 
 def load_own(path: Path, reading: Reading = USUAL) -> Dataset:
     """Load a folder or an ``.npz`` to train on."""
-    source = _source(path, reading, least_classes=2)
-    dataset = _dataset(source, _classes_of(source.samples), reading, reading.fraction_test)
+    source = _source(path, reading, READERS[reading.data_reader], least_classes=2)
+    dataset = _dataset(source, _classes_of(source.samples), reading)
     _require_trainable(path, dataset, source.samples)
-    return dataclasses.replace(dataset, notes=(*dataset.notes, *_warnings(dataset)))
+    return dataclasses.replace(dataset, notes=(*dataset.notes, *_warnings(dataset, reading)))
 
 
 def load_for_evaluation(path: Path, reading: Reading) -> Dataset:
-    """Load data to evaluate a model on. Without a test split, all labelled images are one."""
-    source = _source(path, reading, least_classes=1)
+    """Load data to evaluate a model on. Without a test split, all labelled images are one.
+
+    The files are listed by today's rules, and decoded as the model's own were.
+    """
+    reading = dataclasses.replace(reading, fits_range=False)
+    source = _source(path, reading, Reader(), least_classes=1)
     if not any(sample.split == TEST and sample.label for sample in source.samples):
         source = source._replace(samples=[each._replace(split=TEST) for each in source.samples])
-    return _dataset(source, _classes_of(source.samples), reading, 0)
+    dataset = _dataset(source, _classes_of(source.samples), reading)
+    return dataclasses.replace(dataset, notes=tuple(source.notes))  # none is about training
 
 
+@swept_afterwards()
 def load_share(path: Path, reading: Reading, owner: int) -> Dataset:
     """Load a deployed client's files. It may have any of the model's classes, or no label."""
     if not path.exists():
         raise setting_error("data", str(path), "there is no such folder or file.")
-    source = _source(path, dataclasses.replace(reading, layout="classes"), least_classes=0)
+    reading = dataclasses.replace(reading, layout="classes", fits_range=False)
+    source = _source(path, reading, READERS[reading.data_reader], least_classes=0)
     if strange := [name for name in _classes_of(source.samples) if name not in reading.classes]:
         remedy = "Rename it, or leave that label empty."
         if not reading.labels:
@@ -62,7 +77,7 @@ def load_share(path: Path, reading: Reading, owner: int) -> Dataset:
         known = ", ".join(reading.classes[:20])
         advice = f"it has the class {strange[0]!r}, and the cloud's are {known}. {remedy}"
         raise setting_error("data", str(path), advice)
-    dataset = _dataset(source, reading.classes, reading, reading.fraction_test)
+    dataset = _dataset(source, reading.classes, reading)
     if not len(dataset.train):
         raise setting_error("data", str(path), "it has no image to train on.")
     train, test = (
@@ -72,17 +87,25 @@ def load_share(path: Path, reading: Reading, owner: int) -> Dataset:
     return dataclasses.replace(dataset, train=train, test=test, client_names=())
 
 
-def _source(path: Path, reading: Reading, least_classes: int) -> _Source:
-    listing, decoder, keys = _listed(path, reading, of_one_client=not least_classes)
+def _source(path: Path, reading: Reading, lister: Reader, least_classes: int) -> _Source:
+    listing, decoder, keys = _listed(path, reading, lister, of_one_client=not least_classes)
     _require_classes(path, reading, listing.samples, least_classes)  # before decoding, if it can be
+    if (count := len({sample.label for sample in listing.samples} - {None})) > lister.max_classes:
+        advice = (
+            f"it has {count:,} classes; the limit is {lister.max_classes:,}. Do its labels name "
+            "the images, and not their classes?"
+        )
+        raise setting_error("dataset", str(path), advice)
     options = reading.shape, reading.image_size, reading.resize, reading.pixel_range
-    decoded = cached(path, [*options, reading.data_reader, keys], decoder)
+    decoded = cached(path, [*options, reading.fits_range, reading.data_reader, keys], decoder)
     if (faults := list(decoded.faults.values())) and reading.damaged == "refuse":
         raise InputError(
             f"{len(faults):,} image(s) cannot be read. Mend or remove them, or leave them out "
             f"with --damaged skip:{listed(faults)}"
         )
     rows = np.setdiff1d(np.arange(len(listing.samples)), list(decoded.faults))
+    if reading.only:
+        rows = rows[[reading.only(listing.samples[row].path) for row in rows]]
     samples = [listing.samples[row] for row in rows]
     notes = [*listing.notes, *decoded.notes, *(f"left out {each.rstrip('.')}" for each in faults)]
     if lost := sorted(set(_classes_of(listing.samples)) - set(_classes_of(samples))):
@@ -91,46 +114,57 @@ def _source(path: Path, reading: Reading, least_classes: int) -> _Source:
     return _Source(samples, rows, decoded, notes)
 
 
-def _listed(path: Path, reading: Reading, of_one_client: bool) -> tuple[Listing, Decoder, object]:
+def _listed(
+    path: Path, reading: Reading, lister: Reader, of_one_client: bool
+) -> tuple[Listing, Decoder, object]:
+    reader = READERS[reading.data_reader]
     if path.is_dir():
-        listing = list_folder(path, reading, of_one_client=of_one_client)
+        listing = lister.list_folder(path, reading, of_one_client)
         if not listing.samples and of_one_client:
             raise setting_error("data", str(path), "it has no image to train on.")
-        return listing, FileDecoder([sample.path for sample in listing.samples], reading), None
+        paths = [sample.path for sample in listing.samples]
+        return listing, FileDecoder(paths, reading, reader), None
     if reading.labels:
         raise setting_error("labels", reading.labels, "it is for a folder; an .npz has its own.")
-    listing, keys = list_archive(path, reading, needs_labels=not of_one_client)
-    return listing, ArrayDecoder(path, keys, reading), keys
+    listing, keys = lister.list_archive(path, reading, of_one_client)
+    return listing, ArrayDecoder(path, keys, reading, reader), keys
 
 
-def _dataset(source: _Source, classes: Sequence[str], reading: Reading, fraction: float) -> Dataset:
+def _dataset(source: _Source, classes: Sequence[str], reading: Reading) -> Dataset:
+    reader = READERS[reading.data_reader]
     samples, rows, decoded = source.samples, source.rows, source.decoded
     number = {name: place for place, name in enumerate(classes)}
     labels = np.array([number[s.label] if s.label else UNLABELLED for s in samples], np.int64)
     named = {sample.owner for sample in samples if sample.owner}
-    if reading.labels and fraction:  # a site with only test images is no client
+    if reading.labels and not reading.classes:  # a site with only test images is no client
         named &= {sample.owner for sample in samples if sample.split != TEST}
     clients = sorted((name for name in named if name.casefold() != SERVER_FOLDER), key=natural)
     ids = dict.fromkeys(named, SERVER) | {name: k for k, name in enumerate(clients)}
     owners = np.array([ids.get(sample.owner or "", NOBODY) for sample in samples])
-    copies = None if reading.data_reader == 1 else decoded.copies[rows]
-    whole = Split(decoded.images.subset(rows), labels, owners if clients else None, copies)
-    splits = choose_splits(samples, labels, copies, fraction)
+    keys = decoded.keys[rows][:, [0, 1, 0]]
+    for place, sample in enumerate(samples):
+        if sample.group:
+            keys[place, 2] = key_of(b"group ", sample.group.encode())
+    whole = Split(decoded.images.subset(rows), labels, owners if clients else None, keys)
+    splits = reader.split(whole, [sample.split for sample in samples], reading)
+    notes = [f"{text}, such as {samples[place].path}" for text, place in splits.notes]
     trained = rows[np.delete(splits.train, splits.validation)]
-    mean, square = decoded.moments[trained].sum(axis=0) / max(len(trained), 1)
-    std = np.sqrt(np.maximum(square - mean**2, 1e-4))
+    mean, std = mean_and_std(decoded.moments[trained].sum(axis=0) / max(len(trained), 1))
     return Dataset(
         whole.take(splits.train),
         whole.take(splits.test),
         tuple(classes),
-        tuple(mean.round(4).tolist()),
-        tuple(std.round(4).tolist()),
+        mean,
+        std,
         mirror=False,
         client_names=tuple(clients),
-        notes=(*source.notes, *splits.notes),
+        notes=(*source.notes, *notes),
         damaged=tuple(decoded.faults.values()),
         validation=splits.validation,
         pixel_range=decoded.pixel_range,
+        reader=reading.data_reader,
+        names=reader.digest_of_names(whole, [*classes, "", *clients]),
+        ancestors=reading.ancestors,
     )
 
 
@@ -154,16 +188,17 @@ def _require_classes(path: Path, reading: Reading, samples: Sequence[Sample], le
 def _require_trainable(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> None:
     trained = set(np.delete(dataset.train.labels, dataset.validation))
     if unseen := [name for k, name in enumerate(dataset.classes) if k not in trained]:
-        split = next(each.split for each in samples if each.label == unseen[0])
-        advice = f"the class {unseen[0]!r} has {split} images but none for training."
-        raise setting_error("dataset", str(path), f"{advice} Is it spelt the same in both?")
-    if not len(dataset.test):
-        raise setting_error(
-            "dataset", str(path), "with one image a class, none is left to test on."
-        )
+        splits = [each.split for each in samples if each.label == unseen[0]]
+        advice = f"has {splits[0]} images but none for training. Is it spelt the same in both?"
+        if TRAIN in splits:
+            advice = (
+                "has no training image that is not a copy of a test or validation image, or in a "
+                "group with one. Give the splits different images."
+            )
+        raise setting_error("dataset", str(path), f"the class {unseen[0]!r} {advice}")
 
 
-def _warnings(dataset: Dataset) -> Iterator[str]:
+def _warnings(dataset: Dataset, reading: Reading) -> Iterator[str]:
     """Yield a warning for each thing that is allowed but looks like a mistake."""
     for first, second in itertools.pairwise(dataset.classes):
         if first.strip().casefold() == second.strip().casefold():
@@ -171,3 +206,8 @@ def _warnings(dataset: Dataset) -> Iterator[str]:
     if max(dataset.mean) + 3 * max(dataset.std) < DARK:
         remedy = "set pixel-range" if dataset.pixel_range else "rescale them"
         yield f"the images are nearly black at 8 bits; if they use part of their range, {remedy}"
+    if reading.fraction_test and not len(dataset.test):
+        yield (
+            "there is no test split, and so no test accuracy: each labelled image is needed for "
+            "training, or was trained on before. Add different images"
+        )

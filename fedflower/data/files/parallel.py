@@ -1,10 +1,8 @@
 """Reading many files on all cores, in order, and showing how far that has come."""
 
 import os
-import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,19 +11,20 @@ from fedflower.errors import InputError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 FILES_PER_CORE = 32  # read before any is handed on, which bounds the memory
-SECONDS_IN_A_TERMINAL, SECONDS_IN_A_LOG = 0.5, 5.0
+LEAST_FOR_A_BAR = 500
 
 
 def cores() -> int:
     """Return how many cores this process may use."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def each_of(
-    read: Callable[[Item], Result], items: Sequence[Item], doing: str
+    read: Callable[[Item], Result], items: Sequence[Item], doing: str = ""
 ) -> Iterator[Result | InputError]:
     """Yield what ``read`` makes of each item, or why it cannot. Pillow frees the GIL meanwhile."""
+    from rich.console import Console  # late, since the settings need only the cores
+    from rich.progress import track
 
     def attempt(item: Item) -> Result | InputError:
         try:
@@ -33,26 +32,12 @@ def each_of(
         except InputError as error:
             return InputError(str(error))  # without the traceback, which holds the image
 
-    progress, at_once = _Progress(doing, len(items)), FILES_PER_CORE * cores()
+    at_once = FILES_PER_CORE * cores()
+    starts: Iterable[int] = range(0, len(items), at_once)
+    if doing and len(items) >= LEAST_FOR_A_BAR:
+        starts = track(starts, f"{doing} {len(items):,} images", console=Console(stderr=True))
     with ThreadPoolExecutor(cores()) as pool:
-        for start in range(0, len(items), at_once):
+        for start in starts:
             with warnings.catch_warnings(action="ignore"):  # Pillow's, of odd metadata
                 results = list(pool.map(attempt, items[start : start + at_once]))
-            progress.show(start + len(results))
             yield from results
-
-
-class _Progress:
-    """One line that counts up in a terminal, and ever rarer lines in a log. Quick work has none."""
-
-    def __init__(self, doing: str, total: int) -> None:
-        self._doing, self._total, self._in_place = doing, total, sys.stderr.isatty()
-        self._began = self._last = time.monotonic()
-
-    def show(self, done: int) -> None:
-        now, is_last = time.monotonic(), done == self._total
-        pause = max(SECONDS_IN_A_LOG, (self._last - self._began) / 2)
-        is_due = now - self._last >= (SECONDS_IN_A_TERMINAL if self._in_place else pause)
-        if self._doing and (is_due or (is_last and self._last > self._began)):
-            self._last, end = now, "\r" if self._in_place and not is_last else "\n"
-            print(f"{self._doing} {done:,} of {self._total:,} images", end=end, file=sys.stderr)

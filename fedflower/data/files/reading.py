@@ -1,16 +1,18 @@
 """How the user's files are to be read, and what is known of each before it is decoded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fedflower.data.dataset import PixelRange, Shape
+from fedflower.core.version import READER
+from fedflower.data.dataset import PixelRange, Shape, Sides
 
 Layout = Literal["auto", "classes", "clients"]
 Resize = Literal["stretch", "crop", "pad"]
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 SERVER_FOLDER = "server"
-MAX_SAMPLES = 2_000_000
+MAX_SAMPLES, MAX_CLASSES = 2_000_000, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +20,10 @@ class Reading:
     """The settings of the same names, and what an existing model fixes.
 
     ``classes`` are names that are known to be classes, and ``shape`` is the one that images must
-    take. With ``validation``, a validation split of the user's is kept as one.
+    take. With ``validation``, a validation split of the user's is kept as one. ``ancestors`` are
+    the sides that images had in the runs that this one starts from. ``only`` tells which files
+    to use. Without ``fits_range``, images of over 8 bits get the range of their bit depth, and not
+    one that is fitted to them.
     """
 
     layout: Layout = "auto"
@@ -28,10 +33,13 @@ class Reading:
     pixel_range: PixelRange | None = None
     fraction_test: float = 0.2
     damaged: Literal["refuse", "skip"] = "refuse"
-    data_reader: int = 2
+    data_reader: int = READER
     validation: bool = False
     classes: tuple[str, ...] = ()
     shape: Shape | None = None
+    ancestors: Sides = field(default_factory=Sides)
+    fits_range: bool = True
+    only: Callable[[Path], bool] | None = None
 
 
 class Sample(NamedTuple):

@@ -1,4 +1,8 @@
-"""Which of the user's images are for training and which for the test, minding copies."""
+"""Which of the user's images are for training, validation and the test.
+
+An image's side follows from a digest of its content, or of its group's name. So no other file, no
+name, no label and no seed can move it. An image that an earlier run had keeps its side from there.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,51 +11,122 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedflower.core.seeds import stream
-from fedflower.data.dataset import UNLABELLED, Indices, Labels, hold_out
-from fedflower.data.files.reading import TEST, VALIDATION, Sample
+from fedflower.data.dataset import UNLABELLED, Dataset, Indices, Keys, Mask, Split, hold_out
+from fedflower.data.files.reading import TEST, VALIDATION, Reading
+from fedflower.errors import setting_error
 
-Mask = NDArray[np.bool_]
+STAND_INS_TRIED = 100
 
 
 class Splits(NamedTuple):
-    """Positions among the samples. ``validation`` counts within ``train``."""
+    """Positions among the samples. ``validation`` counts within ``train``.
+
+    Each note says which images were left out, and has the position of one.
+    """
 
     train: Indices
     test: Indices
     validation: Indices
-    notes: list[str]
+    notes: Sequence[tuple[str, int]] = ()
 
 
-def choose_splits(
-    samples: Sequence[Sample], labels: Labels, copies: Indices | None, fraction: float
-) -> Splits:
-    """Return the user's own splits. Without a test split, ``fraction`` of each class is one."""
-    known = labels != UNLABELLED
-    test, validation = (
-        np.array([sample.split == split for sample in samples], bool) & known
-        for split in (TEST, VALIDATION)
-    )
-    spare, notes = np.zeros(len(samples), bool), []
-    if fraction and not test.any():
-        test = _seeded_test(np.where(validation, UNLABELLED, labels), fraction, copies)
-        if copies is not None and (spare := np.isin(copies, copies[test]) & ~known).any():
-            notes.append(f"left out {spare.sum():,} unlabelled copies of test images")
-    train = ~test & ~spare
-    if copies is not None:
-        for name, held in ((TEST, test), (VALIDATION, validation)):
-            if (repeats := held & np.isin(copies, copies[train & ~validation])).any():
-                notes.append(
-                    f"{repeats.sum():,} of the {held.sum():,} {name} images are also training "
-                    f"images, such as {samples[repeats.argmax()].path}; accuracy may be too high"
-                )
+def choose_splits(whole: Split, stated: Sequence[str], reading: Reading) -> Splits:
+    """Return the user's own splits. Without a test split, ``fraction_test`` of the images is one.
+
+    Nothing is held out that an ancestor trained on, and nothing is trained on that is a copy of a
+    held-out image or in a group with one.
+    """
+    assert whole.keys is not None
+    keys, ancestors, known = whole.keys, reading.ancestors, whole.labels != UNLABELLED
+    test, validation = ((np.array(stated) == side) & known for side in (TEST, VALIDATION))
+    trained = sharing(keys, ancestors.train)
+    if reading.fraction_test and not test.any():
+        _require_known(ancestors.unknown, "--fraction-test 0")
+        used = trained | sharing(keys, ancestors.validation) | sharing(keys, keys[validation])
+        draws = _draws(keys[:, 2] >> np.uint64(32), sharing(keys, ancestors.test), used | ~known)
+        # A deployed client, which knows the classes, need not keep an image of each.
+        needs = [np.zeros(len(keys), int)] if reading.classes else _needs(whole)
+        test = _held_out(keys, draws, reading.fraction_test, needs)
+    held = test | validation
+    stale = held & trained
+    repeated = validation & ~stale & sharing(keys, keys[test])
+    test, validation = test & ~stale, validation & ~stale & ~repeated
+    related = ~held & sharing(keys, keys[test | validation])
+    notes = [
+        (f"left out {left_out.sum():,} {what}", int(left_out.argmax()))
+        for left_out, what in (
+            (stale, "test or validation image(s) that the model in init was trained on"),
+            (repeated, "validation image(s) that repeat a test image or share its group"),
+            (related, "training image(s) that repeat a held-out image or share its group"),
+        )
+        if left_out.any()
+    ]
+    train = (~held & ~related) | validation
     set_apart = np.flatnonzero(validation[train])
     return Splits(np.flatnonzero(train), np.flatnonzero(test), set_apart, notes)
 
 
-def _seeded_test(labels: Labels, fraction: float, copies: Indices | None) -> Mask:
-    """Choose the test split, the same for every ``seed`` so that runs can be compared."""
-    test = np.zeros(len(labels), bool)
-    test[hold_out(labels, fraction, stream(0, "test split"), 1, copies)[1]] = True
-    if copies is not None and not test.any():  # no class has two different images
-        return _seeded_test(labels, fraction, None)
-    return test
+def choose_validation(dataset: Dataset, fraction: float) -> tuple[Indices, Indices]:
+    """Return the training samples that remain, and ``fraction`` of them as a validation split."""
+    train, ancestors = dataset.train, dataset.ancestors
+    if train.keys is None or not fraction:  # a named set, which never changes
+        return hold_out(train.labels, fraction, stream(0, "validation"))
+    _require_known(ancestors.unknown, "no --fraction-validation")
+    keys = train.keys
+    barred = sharing(keys, ancestors.train) | (train.labels == UNLABELLED)
+    draws = _draws(keys[:, 2] & np.uint64(2**32 - 1), sharing(keys, ancestors.validation), barred)
+    held = _held_out(keys, draws, fraction, _needs(train))
+    if not held.any() and len(ancestors.train):
+        advice = "the model in init was trained on all the images that could serve; add new ones."
+        raise setting_error("fraction-validation", fraction, advice)
+    return np.flatnonzero(~sharing(keys, keys[held])), np.flatnonzero(held)
+
+
+def sharing(keys: Keys, others: Keys) -> Mask:
+    """Tell which images have one of the ``others`` as a key, or are in a group with such a one."""
+    direct = np.isin(keys, others).any(axis=1)
+    return np.isin(keys[:, 2], keys[direct, 2])
+
+
+def _draws(bits: Keys, inherited: Mask, barred: Mask) -> NDArray[np.float64]:
+    """Return a number for each image. Those below the fraction are held out."""
+    return np.where(barred, np.inf, np.where(inherited, 0.0, bits / 2**32))
+
+
+def _needs(split: Split) -> list[Indices]:
+    """Return the numberings, by class and by client, of which each number needs training data."""
+    return [split.labels] if split.owners is None else [split.labels, split.owners]
+
+
+def _held_out(
+    keys: Keys, draws: NDArray[np.float64], fraction: float, needs: Sequence[Indices]
+) -> Mask:
+    """Hold out the images whose draw is below ``fraction``; in a tiny set, at least the lowest."""
+    held = _sparing(draws < fraction, keys, draws, needs)
+    for limit in np.unique(draws[np.isfinite(draws)])[:STAND_INS_TRIED]:
+        if held.any():
+            break
+        held = _sparing(draws == limit, keys, draws, needs)
+    return held
+
+
+def _sparing(held: Mask, keys: Keys, draws: NDArray[np.float64], needs: Sequence[Indices]) -> Mask:
+    """Give back to each class or client that would have no training image its highest draw."""
+    for numbers in needs:
+        left = ~sharing(keys, keys[held])
+        for number in np.setdiff1d(numbers[numbers >= 0], numbers[left]):
+            members = np.flatnonzero(numbers == number)
+            group = keys[:, 2] == keys[members[draws[members].argmax()], 2]
+            held = held & ~sharing(keys, keys[group])
+    return held
+
+
+def _require_known(unknown: str, remedy: str) -> None:
+    if unknown:
+        raise setting_error(
+            "init",
+            unknown,
+            "that run has no record of the images it was trained on, and its data has changed, so "
+            "none is safe to hold out. Restore its data and table, put images that it has never "
+            f"seen in test/ and val/ folders, or train on all with {remedy}.",
+        )

@@ -3,7 +3,8 @@
 import itertools
 import os
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from fedflower.data.files.reading import MAX_SAMPLES, Listing
 from fedflower.errors import InputError, setting_error
 
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+MAX_DEPTH, MAX_VISITS = 64, 1000
 ENDINGS = f"these endings count: {', '.join(sorted(SUFFIXES))}"
 
 Found = tuple[Path, Folders]  # a file or a folder, and the folders that lead to it
@@ -28,16 +30,38 @@ class Contents(NamedTuple):
 
 def contents_of(root: Path, suffixes: Collection[str] = SUFFIXES) -> Contents:
     """Return everything under a folder but hidden files and what systems leave there."""
-    contents = Contents([], [], [])
-    for count, (is_folder, found) in zip(itertools.count(1), _walk(root, (), frozenset())):
-        if count > MAX_SAMPLES:
+    contents, visits = Contents([], [], []), Counter[Path]()
+    room = MAX_SAMPLES
+
+    def walk(folder: Path, names: Folders, above: frozenset[Path]) -> None:
+        nonlocal room
+        if (real := folder.resolve()) in above:  # links are followed, but not in circles
+            return
+        visits[real] += 1
+        if visits[real] > MAX_VISITS:
+            advice = f"its links lead to {real} in over {MAX_VISITS:,} ways; remove some."
+            raise setting_error("dataset", str(root), advice)
+        if len(names) > MAX_DEPTH:
+            advice = f"its folders under {names[0]} are nested over {MAX_DEPTH} deep; flatten them."
+            raise setting_error("dataset", str(root), advice)
+        if names:
+            contents.folders.append((folder, names[:-1]))
+        entries = _entries(folder, room + 1)
+        room -= len(entries)
+        if room < 0:
             raise setting_error("dataset", str(root), f"it has over {MAX_SAMPLES:,} files.")
-        if is_folder:
-            contents.folders.append(found)
-        elif found[0].suffix.lower() in suffixes:
-            contents.images.append(found)
-        else:
-            contents.others.append(found[0])
+        for entry in sorted(entries, key=lambda entry: natural(as_text(entry.name))):
+            if entry.name.startswith(".") or entry.name.casefold() in LITTER:
+                continue
+            path = folder / entry.name
+            if _is_folder(entry):
+                walk(path, (*names, as_text(entry.name)), above | {real})
+            elif path.suffix.lower() in suffixes:
+                contents.images.append((path, names))
+            else:
+                contents.others.append(path)
+
+    walk(root, (), frozenset())
     return contents
 
 
@@ -61,19 +85,16 @@ def as_text(name: str) -> str:
         return os.fsencode(name).decode("latin-1")
 
 
-def _walk(folder: Path, names: Folders, above: frozenset[Path]) -> Iterator[tuple[bool, Found]]:
-    """Yield each file and folder under a folder. Links are followed, but not in circles."""
+def _entries(folder: Path, most: int) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as scan:
-            found = {entry.name: entry.is_dir() for entry in scan}
+            return list(itertools.islice(scan, most))
     except OSError as error:
         raise setting_error("dataset", str(folder), f"cannot read it ({error.strerror}).") from None
-    above |= {folder.resolve()}
-    for name in sorted(found, key=lambda name: natural(as_text(name))):
-        if name.startswith(".") or name.casefold() in LITTER:
-            continue
-        if not found[name]:
-            yield False, (folder / name, names)
-        elif (folder / name).resolve() not in above:
-            yield True, (folder / name, names)
-            yield from _walk(folder / name, (*names, as_text(name)), above)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads nowhere, or to itself
+        return False

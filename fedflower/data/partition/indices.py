@@ -105,7 +105,9 @@ class Partition:
 
 
 def _stamp(dataset: Dataset) -> bytes:
-    return b"labels " + hashlib.sha256(dataset.train.labels.tobytes()).hexdigest().encode()
+    """Return a digest of the labels, and of the names of the user's own data if it has any."""
+    digest = hashlib.sha256(dataset.names + dataset.train.labels.tobytes()).hexdigest()
+    return f"{'data' if dataset.names else 'labels'} {digest}".encode()
 
 
 def class_counts(held: tuple[Indices, ...], dataset: Dataset) -> Indices:

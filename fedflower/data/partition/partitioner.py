@@ -15,8 +15,8 @@ from fedflower.data.dataset import (
     Indices,
     Labels,
     class_rank,
-    hold_out,
 )
+from fedflower.data.files.released import READERS
 from fedflower.data.partition.edges import ASSIGNMENTS
 from fedflower.data.partition.indices import Partition, class_counts
 from fedflower.data.partition.plugins import partition_plugin
@@ -44,9 +44,7 @@ def set_aside(dataset: Dataset, fraction: float, seed: int) -> tuple[Indices, In
     train = dataset.train
     if len(dataset.validation):
         return np.setdiff1d(np.arange(len(train)), dataset.validation), dataset.validation
-    pool, validation = hold_out(train.labels, fraction, stream(seed, "validation"), 0, train.copies)
-    if train.copies is not None:  # unlabelled copies of validation images are not trained on
-        pool = pool[~np.isin(train.copies[pool], train.copies[validation])]
+    pool, validation = READERS[dataset.reader].validation(dataset, fraction, seed)
     if fraction and not len(validation):
         raise setting_error("fraction-validation", fraction, "that is no sample; raise it.")
     return pool, validation

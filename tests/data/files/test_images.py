@@ -7,7 +7,13 @@ import pytest
 from PIL import Image
 
 from fedflower import InputError
-from fedflower.data.files import images
+from fedflower.data.files.images import ImageReader
+
+READER = ImageReader()
+
+
+def read(*arguments):
+    return READER.read(*arguments).pixels
 
 
 def saved(image, path, **options):
@@ -38,7 +44,7 @@ def palette_with_a_clear_colour():
     ],
 )
 def test_every_mode_keeps_its_colour(tmp_path, name, image, colour):
-    pixels = images.read(saved(image, tmp_path / name), (3, 8, 8))
+    pixels = read(saved(image, tmp_path / name), (3, 8, 8))
     assert (pixels.shape, pixels.dtype) == ((3, 8, 8), np.uint8)
     np.testing.assert_allclose(pixels[:, 4, 4], colour, atol=2)
 
@@ -51,13 +57,13 @@ def test_a_photo_is_turned_upright(tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6
     path = saved(Image.fromarray(np.rot90(upright)), tmp_path / name, exif=exif.tobytes())
-    assert images.probe(path).shape[1:] == (32, 16)
-    np.testing.assert_allclose(images.read(path, (1, 32, 16))[0], upright, atol=12)
+    assert READER.probe(path).shape[1:] == (32, 16)
+    np.testing.assert_allclose(read(path, (1, 32, 16))[0], upright, atol=12)
 
 
 def test_content_decides_the_format(tmp_path):
     path = saved(Image.new("L", (4, 4), 9), tmp_path / "really-png.jpg", format="PNG")
-    assert images.read(path, (1, 2, 2)).tolist() == [[[9, 9], [9, 9]]]
+    assert read(path, (1, 2, 2)).tolist() == [[[9, 9], [9, 9]]]
 
 
 @pytest.mark.parametrize("side", [9_000, 100_000])
@@ -68,4 +74,4 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     path.write_bytes(content)
     with pytest.raises(InputError, match=r"huge\.png: it has over 80,000,000 pixels"):
-        images.probe(path)
+        READER.probe(path)

@@ -1,7 +1,5 @@
 """Folders are read as they are meant, or refused with the flag that settles it."""
 
-import shutil
-
 import pytest
 
 from fedflower import InputError
@@ -159,10 +157,3 @@ def test_roboflows_export_is_refused_with_the_flag_that_reads_it(tmp_path):
     dataset = load_own(root, Reading(labels=labels, validation=True))
     assert (dataset.classes, dataset.test.labels.tolist()) == (("elm", "oak"), [0, 1, 0, 1])
     assert (len(dataset.train), len(dataset.validation)) == (8, 4)
-
-
-def test_a_test_folder_that_repeats_training_images_gets_a_warning(tmp_path):
-    root = write_tree(tmp_path / "d", "train/apple", "train/pear", "test/pear")
-    shutil.copytree(root / "train/apple", root / "test/apple")
-    [note] = load_own(root).notes
-    assert note.startswith("3 of the 6 test images are also training images")

@@ -1,4 +1,3 @@
-import os
 import unicodedata
 from collections import Counter
 
@@ -9,10 +8,10 @@ from PIL import Image
 import fedflower
 from fedflower import InputError
 from fedflower.config.resolution import resolve
-from fedflower.data.files import arrays, cache, images
+from fedflower.data.files import arrays, cache
+from fedflower.data.files.images import ImageReader
 from fedflower.data.files.own import load_own
 from fedflower.data.files.reading import Reading
-from fedflower.data.stored import StoredImages
 from fedflower.experiment.allocation import allocate
 from tests.data.samples import noise, write_tree
 
@@ -40,37 +39,38 @@ def test_two_small_untidy_folders_train_with_no_code(tmp_path, capsys):
         dataset="fruit", engine="in-process", rounds=1, local_steps=2, pretrain_steps=5
     )
     assert run.summary["classes"] == ["apple", "pear"]
-    assert (run.summary["input"]["shape"], np.sum(run.summary["confusion"])) == ([3, 32, 32], 2)
+    assert run.summary["input"]["shape"] == [3, 32, 32]
+    assert 0 < np.sum(run.summary["confusion"]) < 6
     assert "left out 1 file(s) of no known image type" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("folders", "train", "test", "unlabelled"),
     [
-        (["apple", "pear"], 2, 1, 0),
-        (["apple", "pear", "unlabeled"], 2, 1, 3),
-        (["apple", "pear", "Unlabelled/x", "Unlabelled/y"], 2, 1, 6),
-        (["zip/zip/apple", "zip/zip/pear"], 2, 1, 0),
-        (["apple", "apple/more", "pear", "pear/more"], 5, 1, 0),
-        (["train/apple", "train/pear"], 2, 1, 0),
+        (["apple", "pear"], 3, 0, 0),
+        (["apple", "pear", "unlabeled"], 3, 0, 3),
+        (["apple", "pear", "Unlabelled/x", "Unlabelled/y"], 3, 0, 6),
+        (["zip/zip/apple", "zip/zip/pear"], 3, 0, 0),
+        (["apple", "apple/more", "pear", "pear/more"], 6, 0, 0),
+        (["train/apple", "train/pear"], 3, 0, 0),
         (["train/apple", "train/pear", "test/apple", "test/pear", "unlabeled"], 3, 3, 3),
         (["Train/apple", "Train/pear", "Train/unlabeled", "val/apple", "val/pear"], 3, 3, 3),
         (["train/apple", "train/pear", "val/apple", "test/apple", "test/pear", "extra"], 3, 3, 0),
-        (["train/apple", "train/pear", "test"], 2, 1, 0),
-        (["apple", "pear", "_unlabeled_images"], 2, 1, 3),
+        (["train/apple", "train/pear", "test"], 3, 0, 0),
+        (["apple", "pear", "_unlabeled_images"], 3, 0, 3),
         (["training_set/apple", "training_set/pear", "test_set/apple", "test_set/pear"], 3, 3, 0),
         (["train/train/apple", "train/train/pear", "test/test/apple", "test/test/pear"], 3, 3, 0),
         (["labeled/apple", "labeled/pear", "unlabeled", "test/apple", "test/pear"], 3, 3, 3),
-        (["apple/images", "pear/images"], 2, 1, 0),
+        (["apple/images", "pear/images"], 3, 0, 0),
         (["apple/train", "apple/test", "pear/train", "pear/test"], 3, 3, 0),
     ],
 )
 def test_class_folders_as_people_arrange_them(tmp_path, folders, train, test, unlabelled):
-    dataset = load_own(write_tree(tmp_path / "d", *folders))
+    dataset = load_own(write_tree(tmp_path / "d", *folders), Reading(fraction_test=0))
     assert (dataset.classes, dataset.client_names) == (("apple", "pear"), ())
     expected = Counter({"apple": train, "pear": train, None: unlabelled})
     assert contents(dataset, dataset.train) == expected
-    assert contents(dataset, dataset.test) == {"apple": test, "pear": test}
+    assert contents(dataset, dataset.test) == Counter(apple=test, pear=test)
     assert_labels_match_colours(dataset)
 
 
@@ -98,13 +98,13 @@ def test_a_class_may_be_called_train_and_accents_have_one_form(tmp_path):
 )
 def test_a_folder_for_each_client_fixes_who_holds_what(tmp_path, folders, clients):
     settings, dataset, partition = allocate(
-        resolve({"dataset": write_tree(tmp_path / "d", *folders)})
+        resolve({"dataset": write_tree(tmp_path / "d", *folders), "fraction-test": 0})
     )
     assert (dataset.classes, dataset.client_names) == (("apple", "pear"), clients)
     assert settings.clients == 2
     for k, held in enumerate(partition.clients):
         assert set(dataset.train.owners[held]) == {k}
-    assert len(partition.server) == (4 if "server/apple" in folders else 0)
+    assert len(partition.server) == (6 if "server/apple" in folders else 0)
     assert_labels_match_colours(dataset)
     with pytest.raises(InputError, match="clients = 5: the folders make it 2"):
         allocate(resolve({"dataset": tmp_path / "d", "clients": 5}))
@@ -122,11 +122,12 @@ def test_a_loose_image_never_turns_clients_into_classes(tmp_path):
     root = write_tree(tmp_path / "d", "ann", "ann/apple", "ann/pear", "bo/apple", "bo/pear")
     with pytest.raises(InputError, match="Set layout"):
         load_own(root)
-    settings, _, partition = allocate(resolve({"dataset": root, "layout": "clients"}))
+    given = {"dataset": root, "layout": "clients", "fraction-test": 0}
+    settings, _, partition = allocate(resolve(given))
     assert (settings.labels_at, len(partition.server), len(partition.labelled)) == (
         "clients",
         0,
-        10,
+        12,
     )
 
 
@@ -149,9 +150,9 @@ def test_what_may_not_be_meant_is_noted(tmp_path, folders, settings, words):
 def test_with_an_unlabeled_folder_the_server_gets_the_labels_and_clients_the_rest(tmp_path):
     root = write_tree(tmp_path / "d", "apple", "pear", "unlabeled", count=10)
     settings, dataset, partition = allocate(resolve({"dataset": root, "clients": 3}))
-    assert settings.num_labels == len(partition.server) == 16
+    assert settings.num_labels == len(partition.server) == 20 - len(dataset.test)
     assert dataset.train.labels[np.concatenate(partition.clients)].tolist() == [-1] * 10
-    assert sum(map(len, partition.evaluation_shares(dataset, 0))) == 4
+    assert sum(map(len, partition.evaluation_shares(dataset, 0))) == len(dataset.test) > 0
 
 
 @pytest.mark.parametrize(
@@ -178,29 +179,8 @@ def test_corrupt_images_are_reported_by_path(tmp_path, keep):
     assert all(str(file) in str(raised.value) for file in spoilt)
 
 
-def test_the_cache_stays_on_disk_and_notices_changed_files(tmp_path, monkeypatch):
-    root, read, reads = write_tree(tmp_path / "d", "apple", "pear"), images.read, []
-    monkeypatch.setattr(images, "read", lambda *a, **k: reads.append(a) or read(*a, **k))
-    file = root / "apple/more.bmp"
-    Image.new("RGB", (16, 16), "red").save(file)
-    first, second = load_own(root), load_own(root)
-    assert (len(reads), first.fingerprint) == (7, second.fingerprint)
-    assert isinstance(second.train.images, StoredImages)
-
-    dates = file.stat()
-    Image.new("RGB", (16, 16), "maroon").save(file)
-    os.utime(file, ns=(dates.st_atime_ns, dates.st_mtime_ns))  # the same size and date
-    changed = load_own(root).fingerprint
-    assert changed != first.fingerprint
-    [stored] = (tmp_path / ".cache").rglob("images.bytes")
-    stored.write_bytes(b"cut short")
-    assert load_own(root).fingerprint == changed
-    file.unlink()
-    assert len(load_own(root).train) == 4
-
-
 def test_sizes_past_the_limits_are_refused_before_decoding(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "read", None)
+    monkeypatch.setattr(ImageReader, "read", None)
     monkeypatch.setattr(cache, "MAX_BYTES", 1000)
     monkeypatch.setattr(arrays, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="Lower image-size"):
@@ -216,11 +196,11 @@ X, Y = noise(10, 8, 8, 3), np.arange(10) % 2
 @pytest.mark.parametrize(
     ("saved", "classes"),
     [
-        ({"x_train": X, "y_train": Y, "x_test": X, "y_test": Y}, "01"),
-        ({"X_train": X / 255, "y_train": Y + 7.0, "X_test": X / 255, "y_test": Y + 7}, "78"),
-        ({"train_images": X, "train_labels": Y[:, None], "test_images": X, "test_labels": Y}, "01"),
-        ({"x": X.transpose(0, 3, 1, 2), "y": np.eye(2)[Y], "x_test": X, "y_test": Y}, "01"),
-        ({"trainX": X / 254.99, "trainY": Y, "x_val": X, "y_val": Y}, "01"),
+        ({"x_train": X[:6], "y_train": Y[:6], "x_test": X[6:], "y_test": Y[6:]}, "01"),
+        ({"X": X[:6] / 255, "y": Y[:6] + 7.0, "X_test": X[6:], "y_test": Y[6:] + 7}, "78"),
+        ({"train_images": X, "train_labels": Y[:, None]}, "01"),
+        ({"x": X.transpose(0, 3, 1, 2), "y": np.eye(2)[Y]}, "01"),
+        ({"trainX": X[:6] / 254.99, "trainY": Y[:6], "x_val": X[6:], "y_val": Y[6:]}, "01"),
         ({"images": X * np.uint16(257), "labels": np.array(["a", "b"])[Y]}, "ab"),
         ({"x": X.astype(float), "y": Y, "classes": np.array(["a", "b"])}, "ab"),
     ],

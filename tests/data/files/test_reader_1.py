@@ -60,7 +60,7 @@ def test_a_released_run_resumes_evaluates_and_predicts(tmp_path, write, fingerpr
     config = run.path / "config.toml"
     config.write_text(re.sub(r"(format = 2|data-reader = 1)\n", "", config.read_text()))
     main(["evaluate", str(run.path)])
-    assert f"accuracy {run.accuracy:.2%}" in capsys.readouterr().out
+    assert f"accuracy {run.accuracy:.0%}" in capsys.readouterr().out
     assert fedflower.resume(run.path, rounds=5, quiet=True).summary["data"] == run.summary["data"]
     assert "data-reader = 1" in config.read_text()
     Image.new("F", (9, 9), 320).save("new.tif")
