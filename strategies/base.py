@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,7 +122,7 @@ class RoundStrategy(Hooks):
         state: RoundState,
         config: ConfigRecord | None,
         timeout: float,
-        observer: Observer | None = None,
+        observers: Sequence[Observer] = (),
         faults: FaultInjector | None = None,
         request: MethodRequest | None = None,
     ) -> tuple[RoundState, RoundReport]:
@@ -138,7 +138,7 @@ class RoundStrategy(Hooks):
             after,
             self.tier_rules,
             request or MethodRequest(),
-            observer or Observer(),
+            observers,
             faults or FaultInjector(),
             self._managed(grid).unavailable,
             timeout,

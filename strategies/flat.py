@@ -57,7 +57,7 @@ class FlatStrategy(RoundStrategy):
             schedule=lambda step: topology.clients,
             aggregator=functools.partial(RuleAggregator, clients, rule, quorum),
             rounds=self._sub_rounds,
-            observer=context.observer,
+            observers=context.observers,
         )
 
     def _describe(self) -> list[str]:

@@ -113,7 +113,7 @@ class GroupedStrategy(RoundStrategy):
         schedule = functools.partial(self._form_groups, context, groups)
         aggregator = functools.partial(RuleAggregator, groups, rule, self.cloud_quorum)
         return Tier(
-            CLOUD.tier, 0, groups, schedule, aggregator, self.periods, observer=context.observer
+            CLOUD.tier, 0, groups, schedule, aggregator, self.periods, observers=context.observers
         )
 
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
@@ -195,10 +195,11 @@ class _Groups(Tiers):
         for group, start, _ in tasks:
             idle = Update(group.name, 1.0, pooled_metrics(everyone, ERROR_KEY), {MODEL: start})
             update = trained.get(group.name, idle)
-            model = models[group.name] = self._mixed(update.arrays, len(group.senders), server)
-            self.context.observer.on_aggregation(
-                Place(group.name, step.index_in_round), start, model
+            model = models[group.name] = self._mixed(
+                update.payloads[MODEL], len(group.senders), server
             )
+            for observer in self.context.observers:
+                observer.on_aggregation(Place(group.name, step.index_in_round), start, model)
             nbytes = sum(array.nbytes for array in model.values())
             yield update._replace(payloads={**update.payloads, MODEL: model}, nbytes=nbytes)
 

@@ -159,7 +159,7 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
             schedule=lambda step: children,
             aggregator=functools.partial(RuleAggregator, edges, rule, self.cloud_quorum),
             optimizer=functools.partial(self._with_momentum, context),
-            observer=context.observer,
+            observers=context.observers,
         )
 
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:

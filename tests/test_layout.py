@@ -2,6 +2,8 @@
 
 import ast
 import re
+import runpy
+import textwrap
 import tomllib
 
 import pytest
@@ -55,3 +57,25 @@ def test_each_file_that_the_architecture_page_names_exists():
     assert len(named) > 30
     homes = ROOT, ROOT / "fedflower", ROOT / "fedflower/engines"
     assert [name for name in named if not any((home / name).exists() for home in homes)] == []
+
+
+def test_the_architecture_page_shows_the_tiers_own_loop():
+    [shown] = re.findall(r"```python\n(async def run.*?)```", ARCHITECTURE, re.S)
+    source = (ROOT / "strategies/tier/tier.py").read_text()
+    assert textwrap.indent(shown, "    ") in source
+
+
+def test_the_architecture_page_follows_an_update_as_a_real_trace_does():
+    listed = re.findall(r"^\| \d+ \| `([\w/.]+)` \|", ARCHITECTURE, re.M)
+    trace = runpy.run_path(str(ROOT / "benchmarks/update_path.py"))["traced"]()
+    traced = [name.removeprefix("fedflower/") for name in trace.files]
+    # The hook passes on an iterator of replies, in which the trace cannot see the update.
+    assert [name for name in listed if name != "strategies/hooks.py"] == traced
+    assert len(listed) <= 12
+
+
+def test_nothing_walks_the_stack_or_tests_a_name_or_a_methods_identity():
+    pattern = r"walk_stack|currentframe|_getframe|inspect\.stack|__func__|__name__ (==|!=|in) "
+    for file in SOURCES:
+        text = file.read_text().replace('__name__ == "__main__"', "")
+        assert not re.search(pattern, text), file

@@ -43,7 +43,7 @@ def chosen_diagnostics(settings: Settings) -> dict[str, object]:
     }
 
 
-class Diagnostics(Callback):
+class Diagnostics(Callback, tier.Observer):
     """Measures the rounds that are due, and adds the result to their line of metrics."""
 
     def __init__(self, server: Server) -> None:
@@ -71,10 +71,13 @@ class Diagnostics(Callback):
         if "gradient-diversity" in self._chosen:
             config["gradient-in-edge-round"] = self._last
 
+    def observers(self) -> list[tier.Observer]:
+        return [self] if self._chosen.keys() - {"none"} else []
+
     def on_client_update(self, place: tier.Place, update: tier.Update) -> None:
         if not self._chosen or place.edge_round != self._last:
             return
-        start, end = update.base, update.arrays
+        start, end = update.base, update.payloads[tier.MODEL]
         self._clients.append(update.sender)
         self._snapshot(update.sender, end)
         if "divergence" in self._chosen:

@@ -13,7 +13,7 @@ from fedflower.runs.result import Run
 from fedflower.strategies import tier
 
 
-class Callback(tier.Observer):
+class Callback:
     """Does nothing in each hook. The first three are public, and all that a plug-in gets."""
 
     def on_run_start(self, run: Run) -> None:
@@ -25,6 +25,10 @@ class Callback(tier.Observer):
 
     def on_run_end(self, run: Run) -> None:
         """End, whatever ``run.summary["status"]`` is: completed, failed or interrupted."""
+
+    def observers(self) -> list[tier.Observer]:
+        """Return those who must see each update and each tier's model in the coming round."""
+        return []
 
     def watching(self, grid: Grid) -> Grid:
         """Return the Grid for the rounds, wrapped by a callback that follows its messages."""
@@ -69,11 +73,8 @@ class CallbackList(Callback):
     def on_server_update(self, start: Weights, end: Weights) -> None:
         self._each("on_server_update", start, end)
 
-    def on_client_update(self, place: tier.Place, update: tier.Update) -> None:
-        self._each("on_client_update", place, update)
-
-    def on_aggregation(self, place: tier.Place, start: Weights, end: Weights) -> None:
-        self._each("on_aggregation", place, start, end)
+    def observers(self) -> list[tier.Observer]:
+        return [observer for callback in self._callbacks for observer in callback.observers()]
 
     def _each(self, hook: str, *arguments: object) -> list[object]:
         return [getattr(callback, hook)(*arguments) for callback in self._callbacks]

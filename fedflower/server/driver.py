@@ -155,7 +155,7 @@ class RoundDriver(ABC):
             state,
             config,
             settings.deadline,
-            callback,
+            callback.observers(),
             faults,
             request,
         )

@@ -1,16 +1,12 @@
-"""The metrics in replies, which are as untrusted as updates: reading, bounding and pooling them."""
+"""The metrics in replies, which are as untrusted as updates: bounding and pooling them."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from flwr.app import MetricRecord, RecordDict
 
-from ..errors import BadReplyError
 from ..report import Metrics
-from .arrays import records_of
 
 COUNT_KEY = "num-examples"
 MAX_COUNT = 2**53  # times the largest float32, this is still far from overflowing a float64
@@ -58,20 +54,6 @@ class Limits:
         return kept, why
 
 
-def read_metrics(content: RecordDict, weight_key: str) -> Weighted:
-    """Return a reply's weight and its other finite metrics, or raise ``BadReplyError``."""
-    found: Metrics = {}
-    for record in records_of(content, MetricRecord).values():
-        for key, value in record.items():
-            found[key] = [*value] if isinstance(value, list) else value
-    weight = found.pop(weight_key, None)
-    if weight is None:
-        raise BadReplyError(f"the reply has no {weight_key!r}")
-    if isinstance(weight, list) or not 0 <= weight <= MAX_COUNT:
-        raise BadReplyError(f"{weight_key!r} is {str(weight)[:40]}, not a count of 0 or more")
-    return weight, {key: value for key, value in found.items() if _is_finite(value)}
-
-
 def mean_metrics(reported: Iterable[Weighted]) -> Metrics:
     """Average each metric by sample count, over those who report it."""
     columns: dict[str, list[tuple[float, float | list[float]]]] = {}
@@ -101,10 +83,3 @@ def pooled_metrics(reported: Sequence[Weighted], without: str) -> Metrics:
     keys = [key for key, _ in counts.most_common(MOST_POOLED)]
     means = mean_metrics((n, {key: m[key] for key in keys if key in m}) for n, m in reported)
     return {key: means[key] for key in keys if isinstance(means.get(key), float)}
-
-
-def _is_finite(value: float | list[float]) -> bool:
-    try:
-        return all(map(math.isfinite, value if isinstance(value, list) else [value]))
-    except OverflowError:
-        return False

@@ -9,4 +9,4 @@ from .edges import edge_sample, edge_sample_sizes
 from .options import EdgeOptions, Options, Privacy
 from .remote import EdgeServer
 from .statistics import STATISTICS, MethodRequest, Range, Statistics
-from .update import Step, Update
+from .update import MODEL, Step, Update

@@ -130,7 +130,8 @@ class RuleAggregator(Aggregator):
         with np.errstate(over="ignore", invalid="ignore"):  # the result is checked
             for name, arrays in update.payloads.items():  # only the model, which is first, can fail
                 self._reducers[name].add(arrays, update.weight)
-        self._integers.append({n: update.arrays[n].copy() for n in self._context.spec.integers})
+        model = update.payloads[MODEL]
+        self._integers.append({n: model[n].copy() for n in self._context.spec.integers})
         carried: dict[str, Arrays] = {name: {} for name in update.payloads}
         self._senders.append(Update(update.sender, update.weight, update.metrics, carried))
 
@@ -138,7 +139,7 @@ class RuleAggregator(Aggregator):
         """Under a mean, refuse finite values that would overflow in any model that they enter."""
         if not (growth := self._options.limits.growth) or not is_mean(self._rule.given):
             return
-        if (largest := _largest_value(update.arrays)) > SUSPICIOUS_GROWTH * self._scale:
+        if (largest := _largest_value(update.payloads[MODEL])) > SUSPICIOUS_GROWTH * self._scale:
             found = f"values up to {largest:.3g}, where the model's end at {self._scale:.3g}"
             if largest > growth * self._scale:
                 raise BadReplyError(f"it has {found}")

@@ -116,6 +116,7 @@ class Clients(Nodes):
     def __init__(self, context: RoundContext, tier: str, members: Mapping[int, Client]) -> None:
         super().__init__(context, tier, context.options.client_compression)
         self.members = members
+        self._without_size: dict[str, int] = {}  # ids by name, of those who have replied
 
     def train_message(self, step: Step, child: Client, model: ArrayRecord, config: Any) -> Message:
         context, compressor = self.context, self.uplink.compressor
@@ -132,12 +133,16 @@ class Clients(Nodes):
         if reply.has_error() and STYPE in (reply.error.reason or ""):
             self.context.state.uncompressed.add(child.node_id)
             return NoUpdate(child.name, MOD_ORDER)
+        if child.size is None:
+            self._without_size[child.name] = child.id
         return self.uplink.read(child.name, reply, task.model)
 
     def record(self, place: Place, update: Update) -> None:
         super().record(place, update)
-        if update.weight:
-            self.context.observer.on_client_update(place, update)
+        if update.sender in self._without_size:
+            self.context.state.sample_counts[self._without_size[update.sender]] = update.weight
+        for observer in self.context.observers if update.weight else ():
+            observer.on_client_update(place, update)
 
     def evaluation_messages(
         self, sample: Sequence[Client], model: ArrayRecord, config: Mapping[str, Any]

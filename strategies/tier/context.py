@@ -1,6 +1,6 @@
 """What the tiers of one cloud round share, and two ways in from outside: to observe and to harm."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..messaging import Arrays, ModelSpec
@@ -71,7 +71,7 @@ class RoundContext:
     state: RoundState
     rules: Rules
     request: MethodRequest = field(default_factory=MethodRequest)
-    observer: Observer = field(default_factory=Observer)
+    observers: Sequence[Observer] = ()
     faults: FaultInjector = field(default_factory=FaultInjector)
     unavailable: Callable[[Iterable[int]], set[int]] = lambda node_ids: set()
     timeout: float = 3600.0  # Flower's default

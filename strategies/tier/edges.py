@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..messaging import Arrays
-from ..report import Place
 from ..sampling import sample, sample_sizes, stream
 from ..topology import Client, Topology
 from .aggregators import Aggregator, RuleAggregator
@@ -13,7 +12,7 @@ from .context import RoundContext
 from .options import EdgeOptions, Options
 from .privacy import PrivateAggregator
 from .tier import Tier
-from .update import Step, Update
+from .update import Step
 
 
 def edge_tiers(context: RoundContext, options: EdgeOptions, topology: Topology) -> list[Tier]:
@@ -40,22 +39,12 @@ class EdgeClients(Clients):
     def __init__(self, context: RoundContext, topology: Topology, edge: str) -> None:
         super().__init__(context, edge, topology.edge_members[edge])
         self._known_size = topology.edge_sizes.get(edge)
-        self._counts = context.state.sample_counts
-
-    def record(self, place: Place, update: Update) -> None:
-        super().record(place, update)
-        if self._known_size is None:
-            self._counts[self._ids[update.sender]] = update.weight
 
     def size(self) -> float:
         if self._known_size is not None:
             return self._known_size
-        clients = self.members.values()
-        return sum(self._counts.get(c.id, 0) if c.size is None else c.size for c in clients)
-
-    @functools.cached_property
-    def _ids(self) -> dict[str, int]:
-        return {client.name: client.id for client in self.members.values()}
+        counts, clients = self.context.state.sample_counts, self.members.values()
+        return sum(counts.get(c.id, 0) if c.size is None else c.size for c in clients)
 
 
 def _edge(
@@ -76,5 +65,5 @@ def _edge(
         # Where nobody is free, the messages fail at once and say why.
         return edge_sample(free or everyone, size, options.seed, step)
 
-    rounds, observer = options.edge_rounds, context.observer
-    return Tier(name, everyone[0].id, clients, schedule, aggregator, rounds, observer=observer)
+    rounds, observers = options.edge_rounds, context.observers
+    return Tier(name, everyone[0].id, clients, schedule, aggregator, rounds, observers=observers)

@@ -1,7 +1,7 @@
 """One tier of HierFAVG (Liu et al. 2020, arXiv 1905.06641): an edge, a group or the cloud."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..compression import ERROR_KEY
@@ -39,7 +39,7 @@ class Tier:
     aggregator: Callable[[Step, Arrays], Aggregator]
     rounds: int = 1
     optimizer: Callable[[Vector], Vector] = lambda change: change
-    observer: Observer = field(default_factory=Observer)
+    observers: Sequence[Observer] = ()
 
     def __post_init__(self) -> None:
         self.payloads: dict[str, Arrays] = {}  # the model, and the statistics summed so far
@@ -82,7 +82,8 @@ class Tier:
             before = self.payloads.get(name) or payloads[name].origin(start)
             self.payloads[name] = payloads[name].spec.moved(before, change)
         self.model.update(aggregate.integers)
-        self.observer.on_aggregation(aggregate.place, start, self.model)
+        for observer in self.observers:
+            observer.on_aggregation(aggregate.place, start, self.model)
 
     def _update_from(self, base: Arrays) -> Update | NoUpdate:
         if self.is_lost:

@@ -59,11 +59,6 @@ class Update(NamedTuple):
     nbytes: int = 0
     records: Mapping[str, ArrayRecord] = {}
 
-    @property
-    def arrays(self) -> Arrays:
-        """The model."""
-        return self.payloads[MODEL]
-
 
 class NoUpdate(NamedTuple):
     """A client or a tier that failed, or whose reply cannot be used."""

@@ -1,5 +1,6 @@
 """An uplink, from clients or from edges: where a reply becomes a checked update, and back."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,9 +9,9 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from ..compression import ERROR_KEY, Compressor
 from ..errors import BadReplyError
-from ..messaging import Arrays, from_record, reason_of, records_of, to_record
+from ..messaging import MAX_COUNT, Arrays, from_record, reason_of, records_of, to_record
 from ..messaging.arrays import model_record_name, payload_bytes
-from ..messaging.metrics import read_metrics
+from ..report import Metrics
 from .options import Options
 from .payloads import Payload
 from .update import MODEL, NoUpdate, Update
@@ -33,7 +34,7 @@ class Uplink:
                 return NoUpdate(sender, reason_of(reply))
             reply = reply.content
         try:
-            weight, metrics = read_metrics(reply, self.options.weighted_by_key)
+            weight, metrics = _read_metrics(reply, self.options.weighted_by_key)
             if not weight or base is None:
                 return Update(sender, weight, metrics)
             records = records_of(reply, ArrayRecord)
@@ -68,3 +69,24 @@ class Uplink:
         if self.compressor and payload.compress:
             return self.compressor.unpack(payload.origin(base), record, payload.spec)
         return from_record(record)
+
+
+def _read_metrics(content: RecordDict, weight_key: str) -> tuple[float, Metrics]:
+    """Return a reply's weight and its other finite metrics, or raise ``BadReplyError``."""
+    found: Metrics = {}
+    for record in records_of(content, MetricRecord).values():
+        for key, value in record.items():
+            found[key] = [*value] if isinstance(value, list) else value
+    weight = found.pop(weight_key, None)
+    if weight is None:
+        raise BadReplyError(f"the reply has no {weight_key!r}")
+    if isinstance(weight, list) or not 0 <= weight <= MAX_COUNT:
+        raise BadReplyError(f"{weight_key!r} is {str(weight)[:40]}, not a count of 0 or more")
+    return weight, {key: value for key, value in found.items() if _is_finite(value)}
+
+
+def _is_finite(value: float | list[float]) -> bool:
+    try:
+        return all(map(math.isfinite, value if isinstance(value, list) else [value]))
+    except OverflowError:
+        return False

@@ -49,7 +49,7 @@ def test_three_levels_by_hand():
         messages = [message for batch in running.batches for message in batch.messages({})]
         sent.append(len(messages))
         running.deliver(Exchange(grid, messages, window=6, timeout=9))
-    assert running.result.arrays["w"] == 10 + 2 * (3 * 10 + 6) / 2
+    assert running.result.payloads["model"]["w"] == 10 + 2 * (3 * 10 + 6) / 2
     assert sent == [6, 6, 6, 3, 3, 3] * 2  # siblings train side by side for as long as both can
     assert running.result.weight == 8 + 3
 
@@ -103,7 +103,7 @@ def test_a_real_edge_sends_up_no_model_of_fewer_clients_than_its_min_group(secon
 def test_under_a_mean_no_earlier_update_is_held_while_a_client_trains():
     class Watching(tier.Observer):
         def on_client_update(self, place, update):
-            seen.append(weakref.ref(update.arrays["w"]))
+            seen.append(weakref.ref(update.payloads["model"]["w"]))
 
     def train(k, arrays, config):
         gc.collect()
@@ -111,7 +111,7 @@ def test_under_a_mean_no_earlier_update_is_held_while_a_client_trains():
         return {"w": arrays["w"] + 1}, 1
 
     seen, held, start = [], [], tier.RoundState(0, {"w": f32(0)})
-    HierarchicalStrategy(2, window=1).train_round(grid_of(6, train), start, None, 9, Watching())
+    HierarchicalStrategy(2, window=1).train_round(grid_of(6, train), start, None, 9, [Watching()])
     assert (len(seen), held) == (6, [0] * 6)
 
 
