@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from fedflower import Run
 from fedflower.cli.main import main
@@ -85,6 +85,7 @@ def test_each_link_leads_somewhere(page):
 
 @pytest.mark.usefixtures("_shortened")
 def test_the_walkthrough_runs_and_its_application_agrees_with_predict(capsys):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     for month, classes in (("may", ["fox", "deer"]), ("june", ["fox", "deer", "boar"])):
         rows = ["Camera traps;", "File;Label"]
         for k in range(60):
@@ -92,7 +93,7 @@ def test_the_walkthrough_runs_and_its_application_agrees_with_predict(capsys):
             pixels = noise(240, 320, 3, seed=k) // 3
             pixels[..., (label := k // 2 % len(classes))] += 150
             Path(month, name).parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels).save(Path(month, name))
+            Image.fromarray(pixels).save(Path(month, name), icc_profile=profile)
             rows += [name.replace("/", "\\") + f";{classes[label]}"] * (k < 42)
         Path(month, "south/cut.jpg").write_bytes(Path(month, name).read_bytes()[:999])
         Path(f"{month}.csv").write_text("\r\n".join(rows), "utf-8-sig")

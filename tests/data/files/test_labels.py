@@ -275,6 +275,18 @@ def test_a_column_that_looks_like_a_group_is_asked_about(tmp_path, header):
         listing_of(tmp_path, [rows[0], "0,a,", "1,b,NA"], f",group={header}")
 
 
+def test_a_runs_test_split_takes_whole_groups(tmp_path):
+    write_tree(tmp_path / "d", "a", count=80)
+    rows = [f"{k},{'ab'[k // 4 % 2]},L{k // 4}" for k in range(80)]
+    (tmp_path / "l.csv").write_text("\n".join(["file,dx,lesion_id", *rows]))
+    _, dataset, _ = allocate(resolve({"dataset": "d", "labels": "l.csv,group=lesion_id"}))
+    train, test = (set(split.keys[:, 2]) for split in (dataset.train, dataset.test))
+    assert test
+    assert train.isdisjoint(test)
+    assert (len(dataset.train), len(dataset.test)) == (4 * len(train), 4 * len(test))
+    assert len(train) + len(test) == 20
+
+
 def test_other_columns_are_no_groups(tmp_path):
     write_tree(tmp_path / "d", "a", count=24)
     rows = [f"{k},{'ab'[k % 2]},{k},7,{k // 2},{k % 2}" for k in range(24)]
