@@ -49,7 +49,7 @@ def plain(value: object) -> str:
 
 def listed(faults: Sequence[str], most: int = 5) -> str:
     """Return the first few faults on lines of their own, and how many more there are."""
-    more = [f"and {len(faults) - most:,} more"] * (len(faults) > most)
+    more = [f"and {len(faults) - most:,} more"] if len(faults) > most else []
     return "".join(f"\n  {plain(fault)}" for fault in [*faults[:most], *more])
 
 

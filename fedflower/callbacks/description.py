@@ -109,7 +109,8 @@ def _used_labels(experiment: Experiment) -> NDArray[np.bool_]:
     at_clients = partition.clients if experiment.method.supervised else [partition.labelled]
     is_used = np.zeros(len(labels), bool)
     is_used[np.concatenate([partition.server, partition.validation, *at_clients])] = True
-    return np.logical_and(is_used, labels != UNLABELLED)
+    is_used[labels == UNLABELLED] = False
+    return is_used
 
 
 def _unused_labels(experiment: Experiment) -> int:

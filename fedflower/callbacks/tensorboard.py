@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
-from fedflower.core.files import Record
+from fedflower.core.files import Record, make_folder
 from fedflower.errors import plain
 from fedflower.runs.result import Run, client_mean
 from fedflower.server.callback import Callback
@@ -21,10 +21,11 @@ class TensorBoard(Callback):
     def on_run_start(self, run: Run) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        make_folder(folder := run.path / "tensorboard")
         # The curves follow metrics.jsonl, whatever a resume has dropped from it or finds in it.
-        for events in (run.path / "tensorboard").glob("events.out.tfevents.*"):
+        for events in folder.glob("events.out.tfevents.*"):
             events.unlink()
-        self._writer = SummaryWriter(str(run.path / "tensorboard"), purge_step=1)
+        self._writer = SummaryWriter(str(folder), purge_step=1)
         for metrics in run.metrics:
             self.on_round_end(run, metrics)
 

@@ -57,7 +57,8 @@ def for_data(settings: Settings, data: Holdings, *, is_supervised: bool) -> dict
         holders = 2 if settings.labels_at == "both" else 1
         few = 0 if is_supervised else max(settings.num_labels, holders * data.classes)
         return {"num-labels": few, "edges": min(settings.edges, settings.clients)}
-    labels_at, labels = settings.labels_at, 0
+    labels_at: str = settings.labels_at
+    labels = 0
     if data.server_labels or not is_supervised:
         labels_at = labels_at if "labels-at" in given else _holder(data, "num-labels" in given)
         labels = data.labels

@@ -14,7 +14,7 @@ import numpy as np
 from fedflower.config import defaults
 from fedflower.config.consistency import require_few_epochs, require_fit_for_data
 from fedflower.config.paths import NO_DATA
-from fedflower.config.settings import DataSettings, Layer, PartitionSettings, Settings
+from fedflower.config.settings import FIELDS, DataSettings, Layer, PartitionSettings, Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check
@@ -143,7 +143,7 @@ def all_labelled(settings: Settings) -> bool:
 def _warnings(settings: Settings, dataset: Dataset, partition: Partition) -> Iterator[str]:
     """Yield a warning for each setting that the user's files override or leave without effect."""
     train, held = dataset.train, np.concatenate(partition.clients)
-    if "partition" in settings.given and settings.partition != "iid":
+    if settings.partition not in ("iid", FIELDS["partition"].default):
         if dataset.client_names:
             yield f"partition = {settings.partition!r} is not used: the client folders replace it"
         elif UNLABELLED in train.labels[held]:
@@ -152,7 +152,7 @@ def _warnings(settings: Settings, dataset: Dataset, partition: Partition) -> Ite
         yield "label-partition is not used: nearly all images have a label, so partition decides"
     used = np.concatenate([held, partition.server, partition.validation])
     if train.owners is not None and (unused := np.sum(np.delete(train.owners, used) == SERVER)):
-        yield f"{unused:,} images of the server folder go unused; num-labels and labels-at decide"
+        yield f"{unused:,} images of the server folder go unused: it trains on kept labels alone"
     labelled = set(train.labels[np.append(partition.server, partition.labelled)])
     if labelled and not all_labelled(settings):
         for number in sorted(set(range(len(dataset.classes))) - labelled):

@@ -53,7 +53,8 @@ class Cell:
         """
         settings = self.settings()
         values, keys = settings.as_config(), settings.given | defaults.for_settings(settings.given)
-        learnt = {"seed": 0} | {k: values[k] for k in keys.keys() - (INCIDENTAL - self.varied)}
+        learnt: dict[str, object] = {"seed": 0}
+        learnt |= {key: values[key] for key in keys.keys() - (INCIDENTAL - self.varied)}
         learnt |= inputs.digests(settings, learnt)
         digest = hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()[:10]
         earlier = sorted(out.glob(f"*-{digest}"), reverse=True)

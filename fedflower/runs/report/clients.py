@@ -52,38 +52,33 @@ class ClientPanels:
     """A run's topology and partition, and which updates were dropped or trimmed."""
 
     def __init__(self, run: Run, preview: Preview | None, topology: str) -> None:
-        self._run, self._preview, self._topology = run, preview, topology
+        self._run, self._preview, self._has_edges = run, preview, topology == "hierarchical"
         self._edge, self._sizes, self.labels = _partition(run, preview)
-        # A deployment's topology is its members', as they were last seen.
-        self._placed, self._away = (
-            dict(enumerate(zip(self._edge.tolist(), self._sizes.tolist(), strict=True))),
-            set[int](),
-        )
-        if deployment := Deployment.load(run.path):
+        edge_of = dict(enumerate(self._edge.tolist()))
+        size_of = dict(enumerate(self._sizes.tolist()))
+        self._away: set[int] = set()
+        if deployment := Deployment.load(run.path):  # its members count, as they were last seen
             self._away = set(deployment.away)
-            self._placed = {
-                c.id: (
-                    self._placed[c.id][0]
-                    if c.edge is None and c.id in self._placed
-                    else c.edge or 0,
-                    c.size or 0,
-                )
-                for c in deployment.members
+            size_of = {client.id: client.size or 0 for client in deployment.members}
+            edge_of = {
+                client.id: edge_of.get(client.id, 0) if client.edge is None else client.edge
+                for client in deployment.members
             }
+        self._edge_of, self._size_of = edge_of, size_of
         self._shares = trimmed_shares(run.metrics)
         self.suspects = suspects(self._shares)
 
     def branches(self) -> tuple[list[Branch], int]:
         """Return the first edges, those with suspects before the others, and how many remain."""
         behind: dict[int, list[int]] = {}
-        for number, (edge, _) in self._placed.items():
-            behind.setdefault(edge * (self._topology == "hierarchical"), []).append(number)
+        for number, edge in self._edge_of.items():
+            behind.setdefault(edge if self._has_edges else 0, []).append(number)
         branches = []
         for edge, ids in sorted(behind.items()):
             ranked = sorted(ids, key=lambda k: f"client-{k}" not in self.suspects)
-            name = f"edge-{edge}" if self._topology == "hierarchical" else "all clients"
+            name = f"edge-{edge}" if self._has_edges else "all clients"
             clients = [self._client(k) for k in sorted(ranked[:MOST_CLIENTS])]
-            images = sum(self._placed[k][1] for k in ids)
+            images = sum(self._size_of[k] for k in ids)
             branches.append(Branch(name, len(ids), images, clients, name in self.suspects))
         if len(branches) > MOST_EDGES:
             branches.sort(key=lambda b: not (b.suspect or any(c.suspect for c in b.clients)))
@@ -94,8 +89,8 @@ class ClientPanels:
         known = "classes" in self._run.summary and len(self._edge)
         if not (known and self._preview and self._preview.class_counts.any()):
             return None
-        by_edge = self._topology == "hierarchical"
-        order = np.argsort(self._edge * by_edge, kind="stable")
+        by_edge = self._has_edges
+        order = np.argsort(self._edge, kind="stable") if by_edge else np.arange(len(self._edge))
         pooled = -(-len(order) // MOST_COLUMNS)
         counts = np.add.reduceat(self._preview.class_counts[order], range(0, len(order), pooled))
         shares = (counts / counts.sum(axis=1, keepdims=True).clip(min=1)).T
@@ -105,7 +100,7 @@ class ClientPanels:
             middles = (ends + np.append(-0.5, ends[:-1])) / 2
             columns = {middle: f"edge-{edge}" for edge, middle in enumerate(middles.tolist())}
         rows: dict[float, str] = dict(enumerate(self._run.summary["classes"]))
-        across = "clients" + f", {pooled} to a column" * (pooled > 1)
+        across = f"clients, {pooled} to a column" if pooled > 1 else "clients"
         titles = "class", across, "share of the client's images"
         figure = charts.heatmap(
             shares, rows, columns, titles, borders=ends[:-1].tolist() if by_edge else ()
@@ -137,7 +132,7 @@ class ClientPanels:
         return Client(
             number,
             self._named(name),
-            self._placed[number][1],
+            self._size_of[number],
             name in self.suspects,
             number in self._away,
         )
