@@ -68,7 +68,16 @@ def for_data(settings: Settings, data: Holdings, *, is_supervised: bool) -> dict
     at_server = {"server": labels, "both": max(labels // 2, data.classes), "clients": 0}[labels_at]
     clients = data.client_folders or max(1, min(settings.clients, data.images - at_server))
     edges = min(settings.edges, settings.clients if "clients" in given else clients)
-    return {"labels-at": labels_at, "num-labels": labels, "clients": clients, "edges": edges}
+    values = {"labels-at": labels_at, "num-labels": labels, "clients": clients, "edges": edges}
+    if labels_at == "both" and data.server_labels:
+        return values | _server_steps(settings, share=data.server_labels / data.labels)
+    return values
+
+
+def _server_steps(settings: Settings, share: float) -> dict[str, object]:
+    """Return fewer steps for a server with a small share of the labels, which it would overfit."""
+    usual = FIELDS["server-steps"].default
+    return {"server-steps": max(1, round(usual * share))} if settings.server_steps == usual else {}
 
 
 def _holder(data: Holdings, is_experiment: bool) -> str:
@@ -83,11 +92,13 @@ def _holder(data: Holdings, is_experiment: bool) -> str:
     return "server" if is_experiment or has_unlabelled else "clients"
 
 
-def for_cloud(settings: Settings, labels: int) -> dict[str, object]:
+def for_cloud(settings: Settings, labels: int, *, is_supervised: bool) -> dict[str, object]:
     """Return the defaults of a cloud with this many labels, whose clients bring their own files."""
     values: dict[str, object] = {"edges": min(settings.edges, settings.clients)}
     if settings.dataset == NO_DATA:
         return values | {"labels-at": "clients", "fraction-evaluate": 1.0}
+    if is_supervised:  # the clients' labels are not counted yet, but all their images have one
+        values |= _server_steps(settings, share=0)
     return values | {"labels-at": "both", "num-labels": labels}
 
 

@@ -275,8 +275,8 @@ class AggregationSettings(FederationSettings):
     privacy: Annotated[str, CLIENT | EDGE] = _setting(
         "none",
         "Client-level differential privacy at each edge: none, or "
-        "gaussian,clip=C,noise=Z,delta=D[,max-epsilon=E]; repeatable=yes seeds the noise, and claims "
-        "no epsilon.",
+        "gaussian,clip=C,noise=Z,delta=D[,max-epsilon=E]; repeatable=yes seeds the noise, and "
+        "claims no epsilon.",
     )
 
     @property

@@ -1,6 +1,7 @@
 """What the cloud of a deployment holds, when its clients bring their own files."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import choose_labels, label_candidates, set_aside
 from fedflower.errors import setting_error
 from fedflower.experiment.allocation import (
+    all_labelled,
     allocate,
     ancestors,
     dataset_of,
@@ -31,8 +33,9 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
     if not settings.own_data:
         return allocate(settings)
     nothing = server = validation = np.empty(0, np.int64)
+    for_cloud = functools.partial(defaults.for_cloud, is_supervised=all_labelled(settings))
     if settings.dataset == NO_DATA:
-        settings = settings.with_defaults(defaults.for_cloud(settings, 0))
+        settings = settings.with_defaults(for_cloud(settings, 0))
         dataset = dataclasses.replace(
             _without_data(settings), reader=settings.data_reader, ancestors=ancestors(settings)
         )
@@ -40,7 +43,7 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
         dataset = dataset_of(settings)
         pool, validation = set_aside(dataset, settings.fraction_validation, settings.seed)
         candidates = label_candidates(dataset, pool, "server")
-        settings = settings.with_defaults(defaults.for_cloud(settings, len(candidates)))
+        settings = settings.with_defaults(for_cloud(settings, len(candidates)))
         if settings.labels_at != "clients":
             if settings.num_labels > len(candidates):
                 advice = f"the cloud has {len(candidates)} labelled training images."

@@ -54,6 +54,14 @@ def test_every_label_is_used_unless_an_experiment_is_asked_for(folders, given, e
     assert again.to_npz(dataset) == partition.to_npz(dataset)
 
 
+def test_a_server_with_few_of_the_labels_takes_few_steps():
+    given = {"dataset": folder(*SERVER, *SITES)}
+    settings = allocate(resolve(given))[0]
+    assert settings.server_steps == allocate(settings)[0].server_steps == round(20 * 20 / 60)
+    assert allocate(resolve(given | {"server-steps": 20}))[0].server_steps == 20
+    assert allocate_at_cloud(resolve(given | {"method": "supervised"}))[0].server_steps == 1
+
+
 def test_a_named_set_keeps_its_experiment_and_can_have_labels_at_both():
     assert len(allocate(resolve({}))[2].server) == 10
     _, dataset, partition = allocate(resolve({"labels-at": "both"}))

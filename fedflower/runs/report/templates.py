@@ -87,7 +87,7 @@ balanced accuracy{% endcall %}{% endif %}
 {%- if settings.attack != "none" %},<br>attackers included{% endif %}
 <br><small>by {{ settings.method }}</small></div>{% endif %}
 {% if run.epsilon %}<div class="figure"><b>{{ run.epsilon }}</b>epsilon, at delta {{ run.delta }}
-{%- if settings.engine != "deployed" %}<br>simulated: the noise is not secret{% endif %}</div>
+{%- if "repeatable=yes" in settings.privacy %}<br>void: the noise was seeded{% endif %}</div>
 {% endif %}{% if run.backdoor is not none %}
 <div class="figure"><b>{{ run.backdoor | percent }}</b>backdoor success</div>{% endif %}
 <div class="figure"><b>{{ run.rounds }} of {{ settings.rounds }}</b>rounds, {{ run.status }}</div>
@@ -109,7 +109,7 @@ balanced accuracy{% endcall %}{% endif %}
 {{ branch.size | number }} client{{ "s" if branch.size != 1 else "" }}
 {%- if branch.images %}, {{ branch.images | number }} images{% endif %}
 {% if topology != "flat" %}<br>
-{{ "clipped mean with noise" if run.epsilon else settings["edge-rule"] }}
+{{ "clipped mean with noise" if settings.privacy != "none" else settings["edge-rule"] }}
 {%- endif %}</div><div class="stem"></div>
 <div class="clients">{% for client in branch.clients %}<span
 class="{{ 'suspect' if client.suspect else 'away' if client.away else '' }}"
