@@ -25,7 +25,7 @@ from fedflower.callbacks.run_files import Checkpointing
 from fedflower.client.trainer import ClientTrainer
 from fedflower.learning import training
 from fedflower.learning.features import FrozenFeatures
-from fedflower.methods.gaussian_mixture import GaussianMixture, _Sums
+from fedflower.methods.gaussian_mixture import GaussianMixture
 from fedflower.server.loop import RoundLoop
 from fedflower.server.trainer import ServerTrainer
 
@@ -33,8 +33,8 @@ LEARNING = "training and labelling"
 PARTS: dict[str, list[tuple[Any, str]]] = {
     LEARNING: [
         (training, "train"),
-        (ClientTrainer, "_objective"),  # which makes the pseudo-labels, and any features
-        (_Sums, "statistics"),
+        (ClientTrainer, "_receive"),  # which makes the pseudo-labels, and any features
+        (GaussianMixture, "on_train_end"),
         (GaussianMixture, "update_server_state"),
         (FrozenFeatures, "__call__"),
     ],

@@ -57,9 +57,6 @@ class Experiment:
         if is_plugin(given.method) and flips_labels(given.attack) and self.method.uses_unlabelled:
             advice = "the method makes its own pseudo-labels, which cannot be flipped from here."
             raise setting_error("attack", given.attack, advice)
-        if self.method.works_on_features and given.attack not in ("none", "label-flip"):
-            advice = f"{given.method} uses no client's update, so only label-flip can reach it."
-            raise setting_error("attack", given.attack, advice)
         build_optimizer(given.optimizer)
         self._schedule = build_schedule(given.lr_schedule, given.warmup_rounds, given.rounds)
         check_model(given.model)

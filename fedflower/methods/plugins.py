@@ -19,6 +19,7 @@ HOOKS = (
     *("load_state_dict", "on_train_start", "on_step_end", "on_train_end", "state_dict"),
     *("statistic_ranges", "initial_server_state", "broadcast", "update_server_state"),
 )
+ATTRIBUTES = ("supervised", "statistics_norm", "statistics_reducer", "compresses_statistics")
 
 
 def method_plugin(spec: str) -> Method:
@@ -39,11 +40,13 @@ def method_plugin(spec: str) -> Method:
 
 
 class _LossMethod(Method):
-    """The method that minimises the user's loss. Any hook that the loss has is the method's."""
+    """The method that minimises the user's loss. It takes the loss's hooks and attributes."""
 
     def __init__(self, loss: Callable[..., Any], name: str) -> None:
         self._loss, self._name = loss, name
-        self.supervised = bool(getattr(loss, "supervised", False))
+        for attribute in ATTRIBUTES:
+            if hasattr(loss, attribute):
+                setattr(self, attribute, getattr(loss, attribute))
         self.uses_unlabelled = not self.supervised
         for hook in HOOKS:
             if callable(getattr(loss, hook, None)):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import fedflower
 from fedflower import InputError
+from fedflower.client import run_spec
 from fedflower.data.files import images
 from fedflower.engines.grpc.node import Refusal
 from fedflower.experiment.evaluation import evaluate
@@ -95,7 +96,7 @@ def test_what_cannot_be_built_is_refused_with_a_remedy(options, words):
 def test_a_deployed_client_takes_weights_from_its_operator_alone_and_they_must_agree():
     cloud = {"model": from_file(), "trainable": "head", "image_size": 32}
     message = told(**cloud)
-    assert "safetensors" not in message.content["brief"]["json"]
+    assert "safetensors" not in message.content[run_spec.RECORD]["json"]
     assert answer(message, model=from_file(file="other.safetensors").replace("other", "weights"))
     with pytest.raises(Refusal, match="frozen part here differs"):
         answer(message, model="timm,name=test_resnet,weights=other.safetensors")

@@ -52,7 +52,6 @@ def test_unlabelled_digits_improve_the_head(labels_at):
     [
         ({"trainable": "all"}, "trainable = 'head'"),
         ({"model": "net.py:build"}, "with a bias"),
-        ({"attack": "sign-flip"}, "only label-flip"),
         ({"edge_rule": "net.py:private"}, "would pass the privacy wrapper"),
         ({"strategy": "grouped", "cloud_momentum": 0}, "use hierarchical"),
         ({"method": "gaussian-mixture,shrinkage=0"}, "from 1e-12"),
@@ -80,3 +79,9 @@ def test_the_baseline_is_the_same_fit_without_the_unlabelled_images(labels_at):
     alone = tiny_run(**settings | {"method": GaussianMixture(shrinkage=0.2).baseline})
     drowned = tiny_run(**settings | {"method": "gaussian-mixture,shrinkage=0.2,label-weight=1e6"})
     assert alone.summary["loss"] == pytest.approx(drowned.summary["loss"], rel=0.01)
+
+
+@pytest.mark.parametrize("attack", ["sign-flip", "gaussian", "inner-product", "backdoor"])
+def test_an_attack_reaches_the_head_through_the_sums(attack):
+    honest, attacked = (tiny_run(**FROZEN, rounds=2, attack=each) for each in ("none", attack))
+    assert attacked.summary["loss"] != honest.summary["loss"]

@@ -60,6 +60,15 @@ class WithHistory(Saved):
     def __init__(self):
         self.calls, self.kept = 0, 2 * torch.ones(1, requires_grad=True)
 
+class Declaring(Saved):
+    statistics_norm, statistics_reducer, compresses_statistics = 1.5, "sum", True
+    def __init__(self, size=1.0):
+        self.calls, self.size = 0, size
+    def statistic_ranges(self, model):
+        return {"pair": ((2,), 0, 9)}
+    def on_train_end(self, model):
+        return {"pair": torch.full((2,), self.size)}
+
 class Unasked(Counting):
     def on_train_end(self, model):
         return {"calls": self.calls}
@@ -186,6 +195,15 @@ def test_a_plugin_can_be_a_built_in_method_with_hooks_of_its_own():
     assert memory(counted)["method/clients"] == 6 * 2
     built_in = tiny_run(method="alternate,threshold=0", **settings)
     assert model_bytes(counted.path) == model_bytes(built_in.path)
+
+
+def test_what_a_plugin_declares_of_its_statistics_is_heeded():
+    Path("mine.py").write_text(COUNTING)
+    method = build_method(f"{Path('mine.py').absolute()}:Declaring")
+    assert (method.statistics_reducer, method.compresses_statistics) == ("sum", True)
+    assert not tiny_run(method="mine.py:Declaring,size=1", rounds=1).metrics[0]["dropped"]
+    with pytest.raises(RunError, match="norm"):
+        tiny_run(method="mine.py:Declaring,size=2", rounds=1)
 
 
 def test_hooks_that_do_not_fit_are_named():

@@ -40,8 +40,8 @@ def adapt(layer: nn.Linear | nn.Conv2d, path: str, rank: int) -> None:
 
 def _adapted_weight(layer: Any) -> Tensor:
     """Return W + BA, for a model that reads a layer's weight and never calls the layer."""
-    weight: Tensor = layer._parameters["weight"]
-    return weight + torch.tensordot(layer.lora_b, layer.lora_a, 1)
+    weight: Tensor = layer._parameters["weight"] + torch.tensordot(layer.lora_b, layer.lora_a, 1)
+    return weight
 
 
 class _AdaptedLinear(nn.Linear):

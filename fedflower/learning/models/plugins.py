@@ -70,7 +70,8 @@ def loaded_weights(build: Callable[[str], nn.Module]) -> LoadedWeights:
     """Tell loaded weights from random ones: from two random streams, they come out the same."""
     first, first_seed = build("model"), torch.initial_seed()
     second, second_seed = build("another model"), torch.initial_seed()
-    loaded, drawn = [], []
+    loaded: list[int] = []
+    drawn: list[int] = []
     for (name, p), q in zip(first.named_parameters(), second.parameters(), strict=False):
         if p.ndim > 1 and p.numel() and p.min() < p.max() and "lora_" not in name:
             kind = loaded if torch.equal(p, q) else drawn

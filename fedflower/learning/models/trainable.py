@@ -28,7 +28,8 @@ def set_trainable(model: nn.Module, spec: str, classes: int) -> None:
 
 def trainable_parts(model: nn.Module, spec: str, classes: int) -> Parts:
     """Return the parameters of each part that the setting names. LoRA's are added if need be."""
-    steps, parts = steps_of(spec), {}
+    steps = steps_of(spec)
+    parts: Parts = {}
     try:
         for step in steps:
             parts |= _choice(step)(model, classes)
