@@ -71,6 +71,9 @@ class ClientHooks:
             if not metrics["num-examples"]:
                 return LocalResult(metrics, {}, None, objective.pseudo_labels())
             statistics = _as_arrays(method.on_train_end(model), "on_train_end", method)
+            for name, array in statistics.items():
+                if array.dtype.kind != "f":  # such as counts, whose mean is no whole number
+                    statistics[name] = array.astype(np.float32)
             return LocalResult(metrics, statistics, self._changes(), objective.pseudo_labels())
 
     def _state(self) -> Weights:

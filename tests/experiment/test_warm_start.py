@@ -14,6 +14,7 @@ from fedflower.data.loading import load_dataset
 from fedflower.experiment.evaluation import evaluate
 from fedflower.runs.model import SavedModel
 from tests.data.samples import write_tree
+from tests.deployment import threads
 from tests.helpers import TINY, model_bytes, tiny_experiment, tiny_run
 
 SHORT = {"method": "supervised", "clients": 2, "rounds": 2, "lr_schedule": "constant"}
@@ -105,7 +106,7 @@ def test_what_does_not_fit_is_refused_before_a_folder_is_made(may, changes, word
 
 def test_a_class_that_the_data_lacks_lasts_through_a_resume_and_the_month_after(may):
     tiny_run(**may)
-    june = next_run(init="old", out="june-run")
+    june = next_run(init="old", out="june-run", report="yes", fraction_evaluate=1)
     resumed = fedflower.resume(june.path, rounds=3)
     assert resumed.summary["classes"] == ["acorn", "apple", "pear", "plum", "kiwi"]
     assert resumed.summary["init"]["kept_classes"] == ["kiwi"]
@@ -156,3 +157,15 @@ def test_a_bare_file_may_have_its_names_under_a_prefix(may, prefix):
     model = tiny_experiment(init="bare.safetensors", dataset="may", image_size=20).new_model()
     for name, tensor in model.state_dict().items():
         np.testing.assert_array_equal(tensor, weights[name])
+
+
+def test_deployed_clients_follow_a_cloud_that_keeps_a_class(monkeypatch):
+    threads.remember_all_devices(monkeypatch)
+    digits = load_dataset("digits").train
+    labels = np.where(np.arange(300) < 30, 10, digits.labels[:300])
+    np.savez("eleven.npz", x_train=digits.images[:300], y_train=labels)
+    tiny_run(**threads.LIGHT | {"method": "supervised"}, dataset="eleven.npz", out="old")
+    real = threads.deployed([0, 0, 1, 1], init="old")
+    assert real.summary["init"]["kept_classes"] == ["10"]
+    assert not real.metrics[-1]["dropped"]
+    assert model_bytes(real.path) == model_bytes(tiny_run(**threads.LIGHT, init="old").path)
