@@ -159,8 +159,7 @@ def test_a_bare_file_may_have_its_names_under_a_prefix(may, prefix):
         np.testing.assert_array_equal(tensor, weights[name])
 
 
-def test_deployed_clients_follow_a_cloud_that_keeps_a_class(monkeypatch):
-    threads.remember_all_devices(monkeypatch)
+def test_deployed_clients_follow_a_cloud_that_keeps_a_class():
     digits = load_dataset("digits").train
     labels = np.where(np.arange(300) < 30, 10, digits.labels[:300])
     np.savez("eleven.npz", x_train=digits.images[:300], y_train=labels)
