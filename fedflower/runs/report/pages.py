@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from fedflower.config.resolution import resolve
-from fedflower.config.settings import FIELDS, UNSET, Tag, Value, tagged
+from fedflower.config.settings import FIELDS, RECORDED, UNSET, Tag, Value, tagged
 from fedflower.core import class_metrics
 from fedflower.core.specs import name_of
 from fedflower.errors import InputError, plain
@@ -109,11 +109,9 @@ def _of_many(runs: Sequence[Run]) -> dict[str, Any]:
 
 def _main(settings: Mapping[str, Value]) -> list[str]:
     """Return the keys shown by default: the main ones, and those that are off their default."""
-    return [
-        key
-        for key, value in settings.items()
-        if key in MAIN_SETTINGS or (key != "baseline" and value not in (FIELDS[key].default, UNSET))
-    ]
+    unusual = {key for key, value in settings.items() if value not in (FIELDS[key].default, UNSET)}
+    shown = {*MAIN_SETTINGS, *unusual} - {"baseline", *RECORDED}
+    return [key for key in settings if key in shown]
 
 
 def _curves(
