@@ -1,6 +1,6 @@
 """Flower strategies for clients behind edge servers, and the rules that they aggregate by.
 
-The names in ``__all__`` are the public interface. This package needs Flower and NumPy only,
+The names in ``__all__`` are the public interface. This package needs only what Flower installs,
 and imports itself by relative names, so that it can be loaded under another name.
 """
 
