@@ -21,6 +21,7 @@ from .messaging import Arrays, Exchange, FlowerGrid, ManagedGrid, ModelSpec, fro
 from .report import CLOUD, RoundReport
 from .rules.bound import Bound
 from .rules.filters import steps_of
+from .rules.traits import AnyRule
 from .state import RoundState, stop_if_lost
 from .tier.children import Clients
 from .tier.context import FaultInjector, Observer, RoundContext
@@ -65,8 +66,8 @@ class RoundStrategy(Hooks):
         """Raise ``TooFewUpdatesError`` if a quorum or a rule could never be satisfied."""
 
     @abstractmethod
-    def _exchanges(self, topology: Topology) -> int:
-        """Return the number of exchanges in a cloud round."""
+    def _rules(self) -> Sequence[AnyRule]:
+        """Return the rule of each kind of tier."""
 
     def why_too_few(self, topology: Topology) -> str | None:
         """Return why no round could succeed with these clients, if none could."""
@@ -78,8 +79,8 @@ class RoundStrategy(Hooks):
 
     def has_privacy_wrapper(self) -> bool:
         """Tell whether one of Flower's wrappers for differential privacy combines any tier."""
-        rules = (getattr(self, n, None) for n in ("edge_rule", "group_rule", "cloud_rule", "inner"))
-        return any(internals.unwrapped(r) is not r for rule in rules for r in steps_of(rule))
+        steps = (step for rule in self._rules() for step in steps_of(rule))
+        return any(internals.unwrapped(step) is not step for step in steps)
 
     def start(
         self,
@@ -143,33 +144,30 @@ class RoundStrategy(Hooks):
             self._managed(grid).unavailable,
             timeout,
         )
-        arrays, report, self._training = to_record(state.arrays), context.report, None
+        arrays, self._training, exchanges = to_record(state.arrays), None, 0
         try:
-            for _ in range(self._exchanges(topology)):
+            while True:
                 entries = ConfigRecord(dict(config or {}))
                 messages = self.configure_train(after.round, arrays, entries, grid)
-                if self._training is None:  # a subclass has written the messages itself
-                    self._begin(context, arrays, after.round)
-                training = self._open_training()
+                training = self._training or self._begin(context, arrays, after.round)
                 if self.overrides_hooks:
                     messages = in_order(messages, training.recipients, outgoing=True)
                 send = functools.partial(self._exchange, grid, messages, arrays, context)
-                replies = (
-                    with_faulty_clients(training.running.batches, messages, send)
-                    if faults
-                    else send()
-                )
+                batches = training.running.batches
+                replies = with_faulty_clients(batches, messages, send) if faults else send()
                 # An overriding hook gets a list, as from Flower's Grids. Ours takes each in turn.
-                trained, report.metrics = self.aggregate_train(
+                trained, context.report.metrics = self.aggregate_train(
                     after.round, list(replies) if self.overrides_hooks else replies
                 )
-                arrays = arrays if trained is None else trained
+                arrays, exchanges = arrays if trained is None else trained, exchanges + 1
+                if exchanges >= training.exchanges_planned:
+                    break
         finally:
             self._training = self._round_of_own_loop = None
         self.tier_rules.save(after)
         after.save("strategy", self)
-        after.lost, self._state = state.lost + 1 if report.lost else 0, after
-        return after.copy(arrays=from_record(arrays)), report
+        after.lost, self._state = state.lost + 1 if context.report.lost else 0, after
+        return after.copy(arrays=from_record(arrays)), context.report
 
     def evaluate_round(
         self, grid: Grid, state: RoundState, config: ConfigRecord | None, timeout: float
@@ -252,11 +250,13 @@ class RoundStrategy(Hooks):
             return ModelSpec(model, list(filter(USUAL_BUFFERS.search, model)))
         return ModelSpec(model, self.buffers)
 
+    def _may_overshoot(self) -> bool:
+        """Tell whether a step could leave the range of the clients' values."""
+        averages = all(internals.only_averages(steps_of(rule)[-1]) for rule in self._rules())
+        return bool(self.client_compression) or not averages
+
     def _warnings_about(self, context: RoundContext, before: Arrays, after: Arrays) -> list[str]:
-        averages = all(internals.only_averages(rule.steps[-1]) for rule in self.tier_rules.values())
-        options = ("cloud_momentum", "client_compression", "edge_compression")
-        may_overshoot = not averages or any(getattr(self, name, None) for name in options)
-        if context.spec.buffers or not (self._finds_buffers and may_overshoot):
+        if context.spec.buffers or not (self._finds_buffers and self._may_overshoot()):
             return []
         return [
             f"array {name!r} was positive and now is not. If it holds a variance, name the "

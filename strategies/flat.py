@@ -63,8 +63,8 @@ class FlatStrategy(RoundStrategy):
     def _describe(self) -> list[str]:
         return [f"{type(self.inner).__name__} over all clients"]
 
-    def _exchanges(self, topology: Topology) -> int:
-        return self._sub_rounds
+    def _rules(self) -> list[Strategy]:
+        return [self.inner]
 
     def _evaluation_messages(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

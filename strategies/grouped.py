@@ -159,8 +159,8 @@ class GroupedStrategy(RoundStrategy):
     def _discover(self, grid: Grid, timeout: float) -> Topology:
         return Topology.in_blocks(connected(grid, self.groups, self, timeout), 1)
 
-    def _exchanges(self, topology: Topology) -> int:
-        return self.periods
+    def _rules(self) -> list[AnyRule]:
+        return [self.group_rule, self.cloud_rule]
 
     def _sample_size(self, topology: Topology) -> int:
         return sample_sizes([len(topology.clients)], self.fraction_train, self.min_train_nodes)[0]

@@ -198,8 +198,11 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         at_edges = not self.overrides_hooks
         return self._managed(grid).live_topology(self, self._edges, at_edges=at_edges)
 
-    def _exchanges(self, topology: Topology) -> int:
-        return 1 if topology.edge_nodes else self.edge_rounds
+    def _rules(self) -> list[AnyRule]:
+        return [self.edge_rule, self.cloud_rule]
+
+    def _may_overshoot(self) -> bool:
+        return bool(self.cloud_momentum or self.edge_compression) or super()._may_overshoot()
 
     def _nodes_of(self, context: RoundContext, topology: Topology) -> Clients | RemoteEdges:
         if topology.edge_nodes:

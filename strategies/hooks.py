@@ -39,6 +39,9 @@ class Training:
         self.context, self.root, self.server_round = context, root, server_round
         self.running = Running(root.run(model, Step(server_round), {}))
         self.exchanges = 0
+        self.exchanges_planned = max(
+            (b.step.count_in_round for b in self.running.batches), default=1
+        )
         self.requests: list[Message] = []  # what ``configure_train`` returned last
         self.contents: Contents = {}
 
@@ -154,8 +157,9 @@ class Hooks(Options, Strategy):
             report.log_warnings(server_round)
         return self._evaluation_metrics(report, contents)
 
-    def _begin(self, context: RoundContext, arrays: ArrayRecord, server_round: int) -> None:
+    def _begin(self, context: RoundContext, arrays: ArrayRecord, server_round: int) -> Training:
         self._training = Training(context, self._root(context), from_record(arrays), server_round)
+        return self._training
 
     def _open_training(self) -> Training:
         if self._training is None:
@@ -165,7 +169,7 @@ class Hooks(Options, Strategy):
     def _refuse_unfinished_round(self) -> None:
         training, name = self._training, type(self).__name__
         if training and training.exchanges and not self._round_of_own_loop:
-            self._training, count = None, training.running.batches[0].step.count_in_round
+            self._training, count = None, training.exchanges_planned
             raise RoundError(
                 f"the loop around {name} moved on after {training.exchanges} of its {count} edge "
                 "rounds or periods. Flower's loop and its wrappers run one in a round, so set "

@@ -51,7 +51,7 @@ def for_sample(rule: AnyRule, sampled: int) -> AnyRule:
     Those who send no update may all be honest, so the allowance must not shrink without them.
     """
     steps: list[Any] = [
-        step.for_sample(n) if isinstance(step, Allowance | TrimmedMean) and step.fraction else step
+        step.for_sample(n) if isinstance(step, Allowance | TrimmedMean) else step
         for step, n in _with_inputs(rule, sampled)
     ]
     fixed: AnyRule = Chain(tuple(steps)) if isinstance(rule, Chain) else steps[0]

@@ -22,7 +22,7 @@ class TrimmedMean(WithStats[Vector], stats=True):
     """For each coordinate, drop the b lowest and b highest of n values and average the rest.
 
     Give b as a ``count``, or as a ``fraction`` below one half, where b = floor(fraction * n)
-    as in Flower and SciPy. With neither, the fraction is 0.2.
+    as in Flower and SciPy. With neither, b is a fifth of n, and at least 1 if n is 3 or more.
 
     >>> TrimmedMean(count=1)([np.array([x]) for x in (0.0, 1.0, 2.0, 99.0)], [1, 1, 1, 1])
     array([1.5])
@@ -32,8 +32,6 @@ class TrimmedMean(WithStats[Vector], stats=True):
     fraction: float | None = None
 
     def __post_init__(self) -> None:
-        if self.count is None and self.fraction is None:
-            object.__setattr__(self, "fraction", 0.2)
         if self.count is not None and self.fraction is not None:
             raise ValueError("give a count or a fraction, not both.")
         if self.count is not None:
@@ -51,7 +49,11 @@ class TrimmedMean(WithStats[Vector], stats=True):
 
     def trimmed(self, updates: int) -> int:
         """Return b, the number of values cut from each end, for this many updates."""
-        return int(self.fraction * updates) if self.fraction is not None else self.count or 0
+        if self.count is not None:
+            return self.count
+        if self.fraction is not None:
+            return int(self.fraction * updates)
+        return max(1, updates // 5) if updates >= 3 else 0
 
     def for_sample(self, sampled: int) -> Self:
         """Return a copy that cuts as many values as this would among ``sampled`` updates."""

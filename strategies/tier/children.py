@@ -244,7 +244,8 @@ class Running:
     def deliver(self, replies: Iterable[Message]) -> None:
         """Hand over the replies to ``batches``, which must come batch by batch."""
         waiting = deque(self.batches)
-        self.resume(None)
+        if waiting:  # a tier without children has ended at once
+            self.resume(None)
         for reply in replies:
             while reply.metadata.src_node_id not in waiting[0].nodes.members:
                 waiting.popleft()

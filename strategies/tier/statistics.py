@@ -124,7 +124,7 @@ class _Sum:
     def finish(self, rule: TierRule, senders: Sequence[Update]) -> Reduced:
         if not (count := len(self._held)):
             return None, None
-        median, allowed = (count - 1) // 2, rule.allowed(count)
+        median, allowed = (count - 1) // 2, rule.allowed(len(senders))
         trim = TrimmedMean(count=median if allowed is None else min(allowed, median))
         total = count * trim(self._held, [1] * count).astype(np.float64)
         return self._payload.from_sum(total, self._senders), None

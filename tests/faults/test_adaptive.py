@@ -136,6 +136,26 @@ def test_the_robust_preset_withstands_what_ruins_the_mean_and_names_the_attacker
     assert sorted(suspects(trimmed_shares(run.metrics))) == sorted(run.summary["attackers"])
 
 
+@pytest.mark.parametrize(
+    "faults", [{"fraction_dropouts": 0.1}, {"fraction_stragglers": 0.2}, {"clients": 6}], ids=str
+)
+def test_the_robust_preset_withstands_an_attacker_among_few_or_missing_clients(faults):
+    given = LIGHT | {
+        "preset": "robust",
+        "clients": 10,
+        "edges": 2,
+        "fraction_train": 1,
+        "rounds": 4,
+    }
+    attacked = tiny_run(**given | faults, attack="sign-flip,scale=100", fraction_attackers=0.17)
+    assert attacked.accuracy > tiny_run(**given | faults).accuracy - 0.08 > 0.5
+
+
+def test_the_robust_preset_is_refused_where_it_could_allow_for_nobody():
+    with pytest.raises(InputError, match="needs 3 updates and gets 2"):
+        tiny_run(**LIGHT, preset="robust", clients=4, edges=2, fraction_train=1)
+
+
 def test_rules_with_state_resume_bit_for_bit():
     given = LIGHT | {"edge_rule": "bucketing+centred-clipping", "cloud_rule": "centred-clipping"}
     given |= {"attack": "optimal-alie", "lr_schedule": "constant", "fraction_train": 1}

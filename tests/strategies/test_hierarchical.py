@@ -192,6 +192,32 @@ def test_a_subclass_can_override_the_hooks():
     assert calls == [1, 1, 2, 2]
 
 
+def test_a_subclass_can_choose_the_edge_rounds_and_the_clients_of_each_round():
+    class Adaptive(HierarchicalStrategy):
+        def configure_train(self, server_round, arrays, config, grid):
+            self.edge_rounds = server_round
+            messages = super().configure_train(server_round, arrays, config, grid)
+            return [each for each in messages if each.metadata.dst_node_id != 2]
+
+    grid = grid_of(4, lambda k, arrays, _: ({"w": arrays["w"] + (1 if k else 99)}, 1))
+    assert final(Adaptive(2), grid, ZERO, 3) == 1 + 2 + 3
+
+
+def test_a_subclass_that_defines_no_hook_is_not_handed_all_replies_at_once():
+    class Named(HierarchicalStrategy):
+        def summary(self):
+            pass
+
+    class Logging:
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies)
+
+    class Mixed(Logging, Named):
+        pass
+
+    assert (Named().overrides_hooks, Mixed().overrides_hooks) == (False, True)
+
+
 def test_the_result_is_flowers():
     strategy, config = HierarchicalStrategy(), ConfigRecord({"lr": 0.1})
     result = strategy.start(

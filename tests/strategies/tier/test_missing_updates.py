@@ -72,3 +72,9 @@ def test_a_reply_that_never_comes_counts_in_a_loop_of_ones_own():
 @pytest.mark.parametrize(("sampled", "allowed"), [(3, 1), (9, 1), (10, 2), (50, 10)])
 def test_f_beside_a_fraction_is_the_least_allowance(sampled, allowed):
     assert CAF(fraction=0.2, f=1).allowed(sampled) == allowed
+
+
+@pytest.mark.parametrize("clients", [3, 4, 5])
+def test_the_default_trim_withstands_one_attacker_wherever_three_are_sampled(clients):
+    grid = fixed(*[HONEST] * (clients - 1), ATTACKER)
+    assert final(TIERS["edge"](TrimmedMean()), grid, f32(0)) == 1
