@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from fedflower.config.settings import Settings
+from fedflower.config.settings import FaultSettings
 from fedflower.core.plugins import described
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.errors import RunError
@@ -20,7 +20,7 @@ STRAGGLED = "it missed the deadline (simulated straggler)"
 class SimulatedFaults(tier.FaultInjector):
     """The fault injector of a simulation. The hostile edges are the last ones."""
 
-    def __init__(self, settings: Settings, attackers: Iterable[int]) -> None:
+    def __init__(self, settings: FaultSettings, attackers: Iterable[int]) -> None:
         self._settings = settings
         self.attacks = build_attacks(settings.attack)
         hostile = range(settings.edges - settings.hostile_edges, settings.edges)

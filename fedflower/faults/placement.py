@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from fedflower.config.settings import Settings
+from fedflower.config.settings import FaultSettings
 from fedflower.core import registry
 from fedflower.core.seeds import stream
 from fedflower.data.dataset import Indices, class_rank
@@ -34,7 +34,7 @@ def packed(edge: Indices, rng: Generator, *, per_edge: int | None = None) -> Ind
 PLACEMENTS: registry.Registry[Indices] = {"spread": spread, "random": at_random, "packed": packed}
 
 
-def attackers(settings: Settings, edge: Indices) -> list[int]:
+def attackers(settings: FaultSettings, edge: Indices) -> list[int]:
     """Return the numbers of the attacking clients, given each client's edge."""
     spec, share = settings.attacker_placement, settings.fraction_attackers
     rng = stream(settings.seed, "attackers")

@@ -7,7 +7,7 @@ from flwr.serverapp import strategy as flower
 
 from fedflower import strategies
 from fedflower.config.privacy import mechanism_of
-from fedflower.config.settings import Settings
+from fedflower.config.settings import AggregationSettings
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
@@ -53,7 +53,7 @@ def build_rule(key: str, spec: str) -> rules.traits.AnyRule:
     return rules.filters.Chain(tuple(steps)) if filters else last
 
 
-def tier_options(settings: Settings, buffers: Collection[str]) -> dict[str, Any]:
+def tier_options(settings: AggregationSettings, buffers: Collection[str]) -> dict[str, Any]:
     """Return the strategy's arguments that the tier above the clients works by."""
     return {
         "fraction_train": settings.fraction_sampled,
@@ -67,7 +67,7 @@ def tier_options(settings: Settings, buffers: Collection[str]) -> dict[str, Any]
     }
 
 
-def edge_options(settings: Settings) -> dict[str, Any]:
+def edge_options(settings: AggregationSettings) -> dict[str, Any]:
     """Return the further arguments of an edge, simulated or real."""
     return {
         "edge_rounds": settings.edge_rounds,
@@ -78,7 +78,7 @@ def edge_options(settings: Settings) -> dict[str, Any]:
     }
 
 
-def privacy_of(settings: Settings) -> tier.Privacy | None:
+def privacy_of(settings: AggregationSettings) -> tier.Privacy | None:
     """Return what edges need to know of the setting ``privacy``."""
     if not (mechanism := mechanism_of(settings)):
         return None
