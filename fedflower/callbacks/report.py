@@ -28,7 +28,7 @@ class Report(Callback):
         preview_of(self.experiment).save(run.path)  # always, since a report may be asked for later
 
     def on_run_end(self, run: Run) -> None:
-        is_wanted = self.experiment.settings.report == "yes" and RunFolder(run.path).has_begun()
+        is_wanted = self.experiment.settings.report != "no" and RunFolder(run.path).has_begun()
         if not is_wanted or run.summary["status"] == "interrupted":
             return
         try:
@@ -45,7 +45,7 @@ def preview_of(experiment: Experiment) -> Preview:
     rng = stream(experiment.settings.seed, "preview")
     chosen = rng.choice(len(data.train), min(IMAGES, len(data.train)), replace=False)
     shown = np.empty(0, np.uint8)
-    if len(chosen) and experiment.settings.augment != "none":
+    if len(chosen) and experiment.settings.shows_images and experiment.settings.augment != "none":
         images = torch.from_numpy(data.train.images[chosen])
         each = torch.stack(
             [views.plain(images), views.weak(images, rng), views.strong(images, rng)]

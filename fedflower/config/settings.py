@@ -402,8 +402,8 @@ class OutputSettings(FederationSettings):
     baseline: Annotated[Literal["auto", "yes", "no"], SERVER | RESUMABLE] = _setting(
         "auto", "Also train on the labels alone, to compare; auto: wherever that can be done."
     )
-    report: Annotated[Literal["yes", "no"], SERVER | RESUMABLE] = _setting(
-        "yes", "Write report.html at the end."
+    report: Annotated[Literal["yes", "no", "images"], SERVER | RESUMABLE] = _setting(
+        "yes", "Write report.html at the end; images: with 12 of your own images in it."
     )
     callbacks: Annotated[Pluggable, SERVER | RESUMABLE] = _setting(
         "none", "Extra callbacks: tensorboard, or your own as FILE.py:NAME; join several by +."
@@ -507,6 +507,11 @@ class Settings(
     def changed(self, values: Layer) -> Self:
         """Return the settings as if the user had also given these values."""
         return self.of(overlay(self.given, values), self.model_dump(by_alias=True))
+
+    @property
+    def shows_images(self) -> bool:
+        """Whether a report, which people pass on, may hold training images."""
+        return self.report == "images" or not self.own_data
 
     def as_config(self) -> dict[str, Value]:
         """Return every setting but ``out``, as ``config.toml`` and a run-config hold them."""

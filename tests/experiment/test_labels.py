@@ -13,7 +13,9 @@ from fedflower.experiment.allocation import allocate
 from fedflower.experiment.baseline import baseline_settings, with_baseline
 from fedflower.experiment.components import Experiment
 from tests.data.samples import write_tree
+from tests.deployment.threads import deployed
 from tests.helpers import model_bytes, tiny_experiment, tiny_run
+from tests.methods.test_gaussian_mixture import FROZEN
 
 CLASSES = ["train/apple", "train/pear"]
 SITES = ["site1/apple", "site1/pear", "site2/apple", "site2/pear"]
@@ -103,7 +105,7 @@ def test_the_server_and_the_clients_both_learn_and_so_does_the_baseline(capsys):
 
 
 @pytest.mark.parametrize(
-    ("given", "deployed", "expected"),
+    ("given", "is_deployed", "expected"),
     [
         ({}, False, "yes"),
         ({"rounds": 7, "labels_at": "both"}, False, "yes"),
@@ -115,9 +117,9 @@ def test_the_server_and_the_clients_both_learn_and_so_does_the_baseline(capsys):
         ({"labels_at": "both", "privacy": "gaussian,clip=1,noise=1,delta=1e-5"}, False, "no"),
     ],
 )
-def test_there_is_a_baseline_wherever_one_can_be_had(given, deployed, expected):
+def test_there_is_a_baseline_wherever_one_can_be_had(given, is_deployed, expected):
     experiment = tiny_experiment(baseline="auto", **given)
-    assert with_baseline(experiment, deployed=deployed).baseline == expected
+    assert with_baseline(experiment, deployed=is_deployed).baseline == expected
 
 
 def test_a_deployed_baseline_has_the_clouds_labels_and_no_clients():
@@ -128,8 +130,6 @@ def test_a_deployed_baseline_has_the_clouds_labels_and_no_clients():
 
 
 def test_the_baseline_of_em_is_the_same_fit_on_the_labels():
-    from tests.methods.test_gaussian_mixture import FROZEN
-
     given = FROZEN | {"rounds": 1}
     run = tiny_run(**given | {"method": "gaussian-mixture,shrinkage=0.3", "baseline": "auto"})
     assert run.summary["baseline_method"] == "discriminant,shrinkage=0.3"
@@ -146,3 +146,14 @@ def test_without_a_test_split_there_is_no_accuracy_and_no_baseline(capsys):
     assert not (run.path / "labels-only").exists()
     assert "unknown" in (run.path / "report.html").read_text()
     assert "No accuracy" in capsys.readouterr().out
+
+
+def test_a_deployment_says_that_its_baseline_lacks_the_clients_labels():
+    site = write_tree(Path("site"), "apple", "pear", "unlabeled", seed=1).absolute()
+    given = {"dataset": folder(*CLASSES), "edges": 1, "baseline": "auto", "report": "yes"}
+    run = deployed([None], [{"data": str(site)}], **given)
+    assert (run.summary["baseline_method"], run.summary["examples"]) == ("labels-only", 20)
+    assert fedflower.Run.load(run.path / "labels-only").metrics[0]["participants"] == []
+    page = " ".join((run.path / "report.html").read_text().split())
+    assert "with the cloud&#39;s labels alone" in page
+    assert "with the clients' images and labels" in page

@@ -13,7 +13,7 @@ from fedflower import InputError, Run, RunError
 from fedflower.cli.main import main
 from fedflower.core.class_metrics import class_metrics
 from fedflower.runs.preview import Preview
-from fedflower.runs.report.pages import page_for
+from fedflower.runs.report.pages import page_for, settings_of
 from tests.helpers import model_bytes, tiny_run
 
 NAME = "<script>window.hacked=1</script>$x^$ &'\""
@@ -27,7 +27,8 @@ def full(tmp_path_factory):
     images = np.random.default_rng(0).integers(256, size=(200, 8, 8, 3), dtype=np.uint8)
     np.savez(home / "own.npz", x=images, y=np.array([NAME, "猫"])[np.arange(200) % 2])
     faults = {"attack": "gaussian", "edge_rule": "trimmed-mean,count=1", "fraction_dropouts": 0.1}
-    shown = {"baseline": True, "report": True, "diagnostics": "diversity", "out": home / "<b>a"}
+    shown = {"baseline": True, "report": "images", "diagnostics": "diversity"}
+    shown["out"] = home / "<b>a"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(home))
         own = {"dataset": home / "own.npz", "clients": 12, "fraction_train": 1, "num_labels": 16}
@@ -80,6 +81,14 @@ def test_names_stay_text_in_the_page_and_in_its_charts(full):
     page = (full.path / "report.html").read_text()
     assert "<script" not in page
     assert {NAME[:17] + "…", "猫", "update diversity"} <= chart_texts(page)
+
+
+def test_the_users_images_stay_out_of_a_report_unless_asked_for(full):
+    data = settings_of(full)["dataset"]
+    own, named = tiny_run(**LIGHT, dataset=data), tiny_run(**LIGHT)
+    assert Preview.load(own.path).views.size == 0
+    shown = ["Views" in headings(page_for([run]).decode()) for run in (own, named, full)]
+    assert shown == [False, True, True]
 
 
 def test_the_baseline_is_the_labels_only_run(capsys):

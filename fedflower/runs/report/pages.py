@@ -69,6 +69,7 @@ def _of_one(run: Run) -> dict[str, Any]:
     shown = {str(settings["method"]): run}
     if settings["baseline"] == "yes" and (run.path / BASELINE / CONFIG).exists():
         shown["labels only"] = Run.load(run.path / BASELINE)
+    views = preview.views if preview and resolve(saved_settings(run.path)).shows_images else ()
     method = name_of(str(settings["method"]))
     notes = [f"Round {line['round']}: {note}" for line in run.metrics for note in line["notes"]]
     has_clients = method not in ON_LABELS_ALONE or settings["labels-at"] != "server"
@@ -88,7 +89,7 @@ def _of_one(run: Run) -> dict[str, Any]:
         and ACCOMPLICES,
         "rows": panels.rows(),
         "notes": (notes[-MOST_NOTES:], max(0, len(notes) - MOST_NOTES)),
-        "views": [list(map(charts.address_of, row)) for row in (preview.views if preview else ())],
+        "views": [list(map(charts.address_of, row)) for row in views],
     }
 
 
