@@ -116,6 +116,7 @@ def _build(
         experiment = Experiment(settings, lambda _: (settings, dataset, partition))
         if experiment.dataset.fingerprint != spec.data:
             raise InputError(f"this node's copy of {settings.dataset} differs from the cloud's.")
+    experiment.kept_classes = spec.kept_classes
     trainer = ClientTrainer(experiment)
     if digest_of(trainer.learner.weights()) != spec.arrays:
         advice = "its arrays here differ from the cloud's in name or shape; use the same code."

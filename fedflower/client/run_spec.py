@@ -46,6 +46,7 @@ class TrainingSpec(BaseModel):
     arrays: str
     buffers: tuple[str, ...]
     frozen: str = ""
+    kept_classes: int = 0
     pixel_range: tuple[float, float] | None = None
 
     def settings_for(self, tags: Tag, local: Mapping[str, object]) -> Settings:

@@ -87,6 +87,7 @@ class Cloud:
             arrays=digest_of(server.trainer.weights()),
             buffers=tuple(sorted(server.trainer.buffers)),
             frozen=server.trainer.learner.digest,
+            kept_classes=server.experiment.kept_classes,
             pixel_range=data.pixel_range,
         )
         self.spec = NodeSpec(

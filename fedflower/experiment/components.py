@@ -66,8 +66,10 @@ class Experiment:
         if self._timm:
             mean, std = self._timm.moments(self.dataset.shape[0])
             self.dataset = dataclasses.replace(self.dataset, mean=mean, std=std)
+        self.kept_classes = 0  # how many of the last classes come from init, and not from the data
         if self.start:
             self.dataset = self.start.continued(self.dataset, self.settings)
+            self.kept_classes = len(self.start.kept_classes)
         if "lr" not in given.given and self._fine_tunes():
             self.settings = self.settings.with_defaults(defaults.for_fine_tuning(given.given))
         settings, data = self.settings, self.dataset

@@ -19,6 +19,7 @@ from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, load_weights, weights_of
 from fedflower.learning.features import FrozenFeatures
 from fedflower.learning.models.trainable import frozen_names
+from fedflower.learning.objectives import KEPT_CLASSES
 from fedflower.learning.samples import Samples, samples_on
 
 MOST_FEATURES = 8192  # for a method that works on them: a client then sends 270 MB
@@ -66,6 +67,7 @@ class Learner:
             is_same = name_of(settings.augment) == "none" and features.is_exact_in_training
             if experiment.method.works_on_features or (is_same and not is_plugin(settings.method)):
                 self.training = self.evaluation
+        setattr(self.training.model, KEPT_CLASSES, experiment.kept_classes)
 
     def weights(self, *, copy: bool = True) -> Weights:
         """Return the shared weights. Without ``copy``, they may share the model's memory."""

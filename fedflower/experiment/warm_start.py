@@ -23,7 +23,7 @@ class WarmStart:
     def __init__(self, init: str) -> None:
         self._init, self._start = init, Start.read(init)
         self.taken: Record = self._start.taken or {}
-        self._kept: list[str] = []
+        self.kept_classes: list[str] = []
 
     @property
     def has_settings(self) -> bool:
@@ -52,12 +52,12 @@ class WarmStart:
                 f"its images have {known['shape'][0]} channel(s), and these {dataset.shape[0]}."
             )
             raise setting_error("init", self._init, advice)
-        self._kept = self._classes_to_keep(dataset.classes, settings.classes)
+        self.kept_classes = self._classes_to_keep(dataset.classes, settings.classes)
         return dataclasses.replace(
             dataset,
             mean=tuple(known["mean"]),
             std=tuple(known["std"]),
-            classes=(*dataset.classes, *self._kept),
+            classes=(*dataset.classes, *self.kept_classes),
         )
 
     def _classes_to_keep(self, present: tuple[str, ...], listed: str | None) -> list[str]:
@@ -92,7 +92,7 @@ class WarmStart:
             "from": self._init,
             "by_name": known is not None,
             "classes": taken,
-            "kept_classes": self._kept,
+            "kept_classes": self.kept_classes,
             "new_classes": [name for name in classes if name not in taken],
             "dropped_classes": [name for name in known or () if name not in classes],
             "changed": changed,

@@ -66,7 +66,7 @@ def logits_of(model: nn.Module, images: Samples, view: Callable[[Tensor], Tensor
     model.eval()
     size, pixels = batch_size(images), getattr(model, SEEN_PIXELS, math.prod(images.shape[2:]))
     views = (view(images[i : i + size]) for i in range(0, len(images), size))
-    at_once = max(1, PIXELS_IN_A_PASS // pixels)
+    at_once = max(2, PIXELS_IN_A_PASS // pixels)
     batches = (each[i : i + at_once] for each in views for i in range(0, len(each), at_once))
     return torch.cat([batch_logits(model, batch) for batch in batches])
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
@@ -26,6 +27,7 @@ Outcome = tuple[Tensor, Tensor | None]  # the loss, and any pseudo-labels that i
 PseudoLabels = tuple[Tensor, Tensor]  # positions among a client's unlabelled images, and classes
 LossFunction = Callable[[nn.Module, Batch, Draws], Outcome]
 RandomView = Callable[[Tensor, Generator], Tensor]
+KEPT_CLASSES = "fedflower_kept_classes"  # on a model: how many of its last classes the data lacks
 MASKED = -1  # in place of a pseudo-label that is not confident enough
 
 
@@ -81,9 +83,23 @@ class Objective(ABC):
         return {}
 
 
+def class_loss(model: nn.Module, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+    """Return the cross-entropy, in float32, of a model's logits with labels or pseudo-labels.
+
+    A class that is kept from an earlier model is left out of the softmax, unless the batch has a
+    label of it. Otherwise every step would train it away.
+    """
+    logits, kept = logits.float(), getattr(model, KEPT_CLASSES, 0)
+    if kept:
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        is_absent = (classes >= len(classes) - kept) & (labels[:, None] != classes).all(dim=0)
+        logits = logits.masked_fill(is_absent, -torch.inf)
+    return functional.cross_entropy(logits, labels, reduction=reduction)
+
+
 def cross_entropy(model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
     """Return the mean cross-entropy of views with their labels."""
-    return functional.cross_entropy(as_logits(model(batch[0])).float(), batch[1]), None
+    return class_loss(model, as_logits(model(batch[0])), batch[1]), None
 
 
 @dataclass

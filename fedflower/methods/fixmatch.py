@@ -14,7 +14,6 @@ from dataclasses import dataclass
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.heads import as_logits
@@ -27,6 +26,7 @@ from fedflower.learning.objectives import (
     Outcome,
     PseudoLabels,
     RandomView,
+    class_loss,
 )
 from fedflower.methods.base import LocalData, PseudoLabelling
 
@@ -52,16 +52,16 @@ class ConsistencyLoss:
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
         """Return the loss and the pseudo-labels, from one forward pass over both views."""
         weak, strong = as_logits(model(torch.cat(batch[:2]))).chunk(2)
-        return self._masked_loss(weak, strong, *batch[2:])
+        return self._masked_loss(model, weak, strong, *batch[2:])
 
     def _masked_loss(
-        self, teacher: Tensor, student: Tensor, relabel: Tensor | None = None
+        self, model: nn.Module, teacher: Tensor, student: Tensor, relabel: Tensor | None = None
     ) -> Outcome:
         confidence, labels = teacher.detach().float().softmax(dim=1).max(dim=1)
         if relabel is not None:  # for each sample, the target that each pseudo-label stands for
             labels = relabel.gather(1, labels[:, None]).flatten()
         mask = confidence >= self.threshold
-        losses = functional.cross_entropy(student.float(), labels, reduction="none")
+        losses = class_loss(model, student, labels, reduction="none")
         return (losses * mask).mean(), labels.where(mask, MASKED)
 
 

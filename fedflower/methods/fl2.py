@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.heads import as_logits
-from fedflower.learning.objectives import Batch, Objective
+from fedflower.learning.objectives import Batch, Objective, class_loss
 from fedflower.methods.adaptive import Adaptive, AdaptivePseudoLabels
 from fedflower.methods.base import LocalData
 from fedflower.methods.pseudo_labels import weak_probabilities
@@ -80,7 +80,7 @@ class _SharpnessAware(AdaptivePseudoLabels):
     def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
         strong, labels, sure = batch
         logits = as_logits(model(strong)).float()
-        losses = functional.cross_entropy(logits, labels, reduction="none")
+        losses = class_loss(model, logits, labels, reduction="none")
         if not (self._rho and sure.any()):
             return losses.mean()
         # The second pass gets copies of the buffers, so that it moves no BatchNorm statistics.

@@ -25,7 +25,7 @@ from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.heads import as_logits
-from fedflower.learning.objectives import Batch, Draws, LossFunction, Objective, Outcome
+from fedflower.learning.objectives import Batch, Draws, LossFunction, Objective, Outcome, class_loss
 from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
 from fedflower.methods.pseudo_labels import FixedPseudoLabels, responsibilities, weak_logits
 
@@ -86,7 +86,7 @@ class LabelShift(Method):
 
 def _adjusted_loss(model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
     images, labels, adjustment = batch
-    return functional.cross_entropy(as_logits(model(images)).float() + adjustment, labels), None
+    return class_loss(model, as_logits(model(images)).float() + adjustment, labels), None
 
 
 class _LogitAdjusted(FixedPseudoLabels):

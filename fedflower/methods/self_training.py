@@ -33,4 +33,4 @@ class _SelfTrainingLoss(ConsistencyLoss):
     def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
         with torch.no_grad():
             teacher = as_logits(model.eval()(batch[0]))
-        return self._masked_loss(teacher, as_logits(model.train()(batch[0])), *batch[1:])
+        return self._masked_loss(model, teacher, as_logits(model.train()(batch[0])), *batch[1:])

@@ -20,7 +20,6 @@ from typing import Any
 
 from numpy.random import Generator
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import to_device
@@ -31,6 +30,7 @@ from fedflower.learning.objectives import (
     LossFunction,
     Objective,
     Outcome,
+    class_loss,
     cross_entropy,
 )
 from fedflower.methods.base import LocalData, PseudoLabelling
@@ -66,7 +66,7 @@ def _mixup_loss(model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
     loss, _ = cross_entropy(model, batch, draws)
     (_, labels, weak, partners, partner_labels), (share,) = batch, draws
     logits = as_logits(model(share * weak + (1 - share) * partners)).float()
-    first, second = (functional.cross_entropy(logits, each) for each in (labels, partner_labels))
+    first, second = (class_loss(model, logits, each) for each in (labels, partner_labels))
     return loss + share * first + (1 - share) * second, None
 
 

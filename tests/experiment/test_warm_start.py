@@ -130,6 +130,7 @@ def test_classes_are_dropped_only_on_request_or_for_another_task(may, tmp_path):
     "settings",
     [
         {"method": "supervised", "model": "logistic"},
+        {"method": "alternate", "model": "cnn", "num_labels": 45, "augment": "standard"},
         {"method": "label-shift", "model": "logistic", "num_labels": 90},
         {"method": "gaussian-mixture", "model": "mlp", "trainable": "head", "server_steps": 0},
     ],

@@ -13,9 +13,13 @@ from tests.helpers import model_bytes, tiny_run
 @pytest.mark.parametrize(
     "changes",
     [
-        {"method": "alternate,threshold=0.1,mix=0.75", "model": "cnn,norm=static-batch"},
-        {"method": "fixmatch,threshold=0.1", "labels_at": "clients"},
-        {"method": "fl2"},
+        {
+            "method": "alternate,threshold=0.1,mix=0.75",
+            "model": "cnn,norm=static-batch",
+            "num_labels": 32,
+        },
+        {"method": "fixmatch,threshold=0.1", "labels_at": "clients", "num_labels": 32},
+        {"method": "fl2", "num_labels": 32},
     ],
 )
 def test_images_that_stay_in_their_file_train_the_same_model(tmp_path, monkeypatch, changes):
@@ -30,7 +34,7 @@ def test_images_that_stay_in_their_file_train_the_same_model(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("side", "view", "passed"), [(32, 256, 256), (224, 256, 20), (1024, 12, 1)]
+    ("side", "view", "passed"), [(32, 256, 256), (224, 256, 20), (1024, 12, 2)]
 )
 def test_large_images_are_evaluated_a_few_at_a_time(side, view, passed):
     model, views, passes = torch.nn.Flatten(), [], []

@@ -4,6 +4,7 @@ import torch
 
 from fedflower.core import registry
 from fedflower.learning.augment.views import Views
+from fedflower.learning.objectives import KEPT_CLASSES, class_loss
 from fedflower.learning.training import gradient
 from fedflower.methods import METHODS
 from fedflower.methods.base import LocalData
@@ -146,3 +147,13 @@ def test_a_loss_that_reads_the_device_is_never_replayed():
 )
 def test_the_papers_names_are_aliases(alias, spec):
     assert registry.build("method", alias, METHODS) == registry.build("method", spec, METHODS)
+
+
+@pytest.mark.parametrize(("labels", "classes_in_softmax"), [([0, 1], 2), ([0, 2], 3)])
+def test_a_kept_class_is_in_the_softmax_only_if_the_batch_has_it(labels, classes_in_softmax):
+    model, logits = linear(0, 0), torch.zeros(2, 4, requires_grad=True)
+    setattr(model, KEPT_CLASSES, 2)
+    loss = class_loss(model, logits, torch.tensor(labels))
+    loss.backward()
+    assert loss.exp().item() == pytest.approx(classes_in_softmax)
+    assert logits.grad[:, classes_in_softmax:].count_nonzero() == 0
