@@ -130,7 +130,7 @@ def test_classes_are_dropped_only_on_request_or_for_another_task(may, tmp_path):
     "settings",
     [
         {"method": "supervised", "model": "logistic"},
-        {"method": "alternate", "model": "cnn", "num_labels": 45, "augment": "standard"},
+        {"method": "alternate", "model": "cnn", "num_labels": 45, "batch_size": 32},
         {"method": "label-shift", "model": "logistic", "num_labels": 90},
         {"method": "gaussian-mixture", "model": "mlp", "trainable": "head", "server_steps": 0},
     ],
@@ -144,10 +144,14 @@ def test_a_kept_class_is_still_recognised(settings):
     common = {"partition": "iid", "local_steps": 20, "augment": "none", "cloud_momentum": 0}
     tiny_run(**common | settings, dataset="first.npz", pretrain_steps=100, out="old")
     later = tiny_run(**common | settings, dataset="later.npz", init="old")
-    guesses = later.model()(torch.tensor(x / 255).float()).argmax(dim=1).numpy()
-    is_four = np.array(later.summary["classes"])[guesses] == "4"
-    assert is_four[700:][y[700:] == 4].mean() > 0.6
-    assert is_four[y != 4].mean() < 0.03
+
+    def called_four(run, images):
+        guesses = run.model()(torch.tensor(images / 255).float()).argmax(dim=1).numpy()
+        return np.mean(np.array(run.summary["classes"])[guesses] == "4")
+
+    fours = x[700:][y[700:] == 4]
+    assert called_four(later, fours) > 0.6
+    assert called_four(later, x[y != 4]) < 0.03
 
 
 @pytest.mark.parametrize("prefix", ["module.", "model._orig_mod.", "net."])

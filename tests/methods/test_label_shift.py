@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import nn
 
-from fedflower import InputError
 from fedflower.methods.base import LocalData, MethodContext
 from fedflower.methods.label_shift import LabelShift
 from tests.helpers import tiny_run
@@ -63,9 +62,8 @@ def test_a_run_aligns_wherever_the_labels_and_tiers_are(settings):
     assert np.abs(memory(run)["method/offsets"]).max() > 0
 
 
-def test_without_alignment_it_sends_no_statistics_and_so_can_be_private():
+@pytest.mark.parametrize("align", [0, 1])
+def test_it_can_be_private_and_without_alignment_sends_no_statistics(align):
     private = {"privacy": "gaussian,clip=1,noise=1,delta=1e-5", "rounds": 2}
-    with pytest.raises(InputError, match="statistics would reach the cloud"):
-        tiny_run(method="label-shift", **private)
-    run = tiny_run(method="label-shift,align=0", **private)
-    assert "method/offsets" not in memory(run)
+    run = tiny_run(method=f"label-shift,align={align}", **private)
+    assert ("method/offsets" in memory(run)) == bool(align)
