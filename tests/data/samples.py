@@ -1,17 +1,32 @@
 """Small data sets, written in the real formats."""
 
 import pickle
+import struct
 import tarfile
 
 import numpy as np
 import scipy.io
-from PIL import Image
+from PIL import Image, ImageCms
 
 from tests.helpers import write_idx
 
 
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+def display_p3():
+    """Return Display P3's colour profile: that of sRGB, with other primaries and another name."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {
+        b"rXYZ": (0.51512, 0.24120, -0.00105),
+        b"gXYZ": (0.29198, 0.69225, 0.04189),
+        b"bXYZ": (0.15710, 0.06657, 0.78407),
+    }
+    for tag, xyz in primaries.items():
+        [start] = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, start + 8, *(round(65536 * value) for value in xyz))
+    return bytes(profile).replace("sRGB".encode("utf-16-be"), "DP3 ".encode("utf-16-be"))
 
 
 def write_cifar10(folder, packed=False):

@@ -13,7 +13,10 @@ from PIL import Image
 import fedflower
 from fedflower import InputError
 from fedflower.cli.main import main
-from tests.data.samples import write_tree
+from fedflower.data.files.images import ImageReader
+from fedflower.runs.model import SavedModel
+from fedflower.runs.onnx_export import metadata
+from tests.data.samples import noise, write_tree
 from tests.helpers import tiny_run
 
 PLUG_IN = """
@@ -154,3 +157,16 @@ def test_evaluate_the_summary_and_the_report_give_each_classs_metrics(capsys):
     assert f"<td>{result['classes']['3']['precision']:.1%}" in page
     main(["evaluate", "a"])
     assert "each row is a slice of the shared test split" in capsys.readouterr().out
+
+
+def test_the_onnx_metadata_gives_the_pixels_of_a_large_jpeg(tmp_path):
+    root = write_tree(tmp_path / "d", "apple", "pear")
+    run = tiny_run(dataset=root, method="supervised", clients=2, rounds=1)
+    about = metadata(SavedModel(run.path, None, "cpu"))
+    Image.fromarray(noise(300, 400, 3)).save("large.jpg")
+    with Image.open("large.jpg") as image:
+        image.draft(None, (int(about["jpeg_draft"]),) * 2)
+        followed = image.resize((16, 16), Image.Resampling.BILINEAR)
+    pixels = ImageReader().read(Path("large.jpg"), (3, 16, 16)).pixels
+    np.testing.assert_array_equal(pixels.transpose(1, 2, 0), followed)
+    assert "draft(None, (32, 32))" in about["preprocessing"]

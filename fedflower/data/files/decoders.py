@@ -82,7 +82,7 @@ class ArrayDecoder:
         decoded = self._each(zip(stacks, ranges, strict=True), shape)
         # Files are often 8-bit where an array of the same images is not.
         deep = reading.pixel_range or next(
-            (each for each in ranges if each and each[1] > 255), None
+            (each for each in ranges if each not in (None, (0, 1), (0, 255))), None
         )
         return Decoding(total, shape, decoded, deep, notes)
 

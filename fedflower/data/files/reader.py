@@ -50,12 +50,11 @@ class Reader(ImageReader):
 
     def range_of_arrays(self, stacks: Sequence[NDArray[Any]], reading: Reading) -> PixelRange:
         """Return black and white for arrays of one type."""
-        low, top, fractions = image_arrays.summary_of(stacks)
-        if 0 <= low <= top <= 255:
-            return 0, image_arrays.white_of(stacks, low, top, fractions)
-        deep = image_arrays.levels_of_each(stacks)
+        if stacks[0].dtype.itemsize == 1 and (found := image_arrays.summary_of(stacks))[0] >= 0:
+            return 0, image_arrays.white_of(stacks, *found)
+        deep, fractions = image_arrays.levels_of_each(stacks), image_arrays.summary_of(stacks)[2]
         white = image_arrays.white_of(stacks, *scale.extremes(deep), fractions)
-        if white <= 255:
+        if white <= 255 and not (reading.fits_range and scale.would_flatten(deep, white)):
             return 0, white
         return scale.fitted_range(deep) if reading.fits_range else scale.nominal_range(deep)
 

@@ -63,6 +63,12 @@ def fitted_range(deep: Sequence[Levels]) -> PixelRange:
     return black, float(white) if white > black else black + 1
 
 
+def would_flatten(deep: Sequence[Levels], white: float) -> bool:
+    """Tell whether 8 bits from 0 to ``white`` would merge a set's values into a few levels."""
+    (low, top), levels = extremes(deep), np.concatenate(deep) * 255 / white
+    return top - low < white / 8 and not np.allclose(levels, levels.round(), atol=0.01)
+
+
 def nominal_range(deep: Sequence[Levels]) -> PixelRange:
     """Return the range of floats, or of 8, 12 or 16 bits, of which the images fill a quarter."""
     low, top = extremes(deep)
