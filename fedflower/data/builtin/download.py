@@ -1,6 +1,7 @@
-"""Downloading a named data set with torchvision: under a lock, aside, and then renamed."""
+"""A named data set's files: reporting a damaged one, and downloading them with torchvision."""
 
 import contextlib
+import filecmp
 import logging
 import shutil
 import socket
@@ -11,14 +12,33 @@ from typing import TypeVar
 import filelock
 
 from fedflower.core.files import PARTIAL
-from fedflower.data.builtin.reading import MissingFilesError, is_web_page
 from fedflower.errors import InputError
 
 STALL_SECONDS = 30
-CHUNK_BYTES = 2**20
 
 T = TypeVar("T")
 log = logging.getLogger("fedflower")
+
+
+class MissingFilesError(InputError):
+    """Files of a data set are absent. The text is their names."""
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn any error in reading a data set's file into an ``InputError`` that names the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each format's reader has its own errors
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if file.read(64).lstrip().startswith(b"<"):
+                cause = "it is a web page, as a failed download leaves"
+        raise InputError(
+            f"{path} cannot be read: {cause.rstrip('.:')}. Put a good copy in {path.parent}."
+        ) from None
 
 
 def read_or_download(
@@ -91,11 +111,11 @@ def _download(torchvision_name: str, folder: Path, options: dict[str, str]) -> N
 
 
 def _install(aside: Path, data_dir: Path, needed: Collection[str]) -> None:
-    """Move each file into its place, unless the user has a file of their own there."""
+    """Move each file into its place, unless a different file is there."""
     moves = []
     for new in sorted(path for path in aside.rglob("*") if path.is_file()):
         target = data_dir / new.relative_to(aside)
-        if not target.exists() or _is_leftover(target, new):
+        if not target.exists() or filecmp.cmp(target, new, shallow=False):
             moves.append((new, target))
         elif target.name in needed:  # the set would be a mixture of two sources
             raise InputError(
@@ -108,17 +128,6 @@ def _install(aside: Path, data_dir: Path, needed: Collection[str]) -> None:
         beside = target.with_name(f".{target.name}{PARTIAL}")
         shutil.move(new, beside)  # this copies, where a link leads to another disk
         beside.replace(target)
-
-
-def _is_leftover(old: Path, new: Path) -> bool:
-    """Tell whether a file is just the beginning of the new one, or an error page in its place."""
-    if is_web_page(old) and not is_web_page(new):
-        return True
-    with old.open("rb") as theirs, new.open("rb") as ours:
-        while chunk := theirs.read(CHUNK_BYTES):
-            if chunk != ours.read(len(chunk)):
-                return False
-    return True
 
 
 def _failure(data_dir: Path, problem: InputError, error: Exception) -> InputError:

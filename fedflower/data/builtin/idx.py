@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflower.data.builtin.reading import reading
+from fedflower.data.builtin.download import reading
 from fedflower.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"

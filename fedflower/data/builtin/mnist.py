@@ -8,8 +8,7 @@ from typing import Literal
 import numpy as np
 
 from fedflower.data.builtin import idx
-from fedflower.data.builtin.download import read_or_download
-from fedflower.data.builtin.reading import MissingFilesError, reading
+from fedflower.data.builtin.download import MissingFilesError, read_or_download, reading
 from fedflower.data.dataset import Dataset, Split, require_labels_below
 from fedflower.errors import InputError
 

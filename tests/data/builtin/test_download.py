@@ -85,13 +85,22 @@ def test_a_download_that_is_cut_off_leaves_nothing_and_is_tried_again(source, na
 
 @pytest.mark.parametrize("spoil", [cut, lambda file: file.write_text("<html>Sign in</html>")])
 @pytest.mark.parametrize("name", WRITERS)
-def test_what_a_download_in_place_has_left_is_replaced(source, name, spoil):
-    expected = source.publish(name)
+def test_a_spoilt_copy_is_named_and_left_as_it_is(source, name, spoil):
+    source.publish(name)
     shutil.copytree(PUBLISHED, DATA)
     for file in contents(DATA):
         spoil(DATA / file)
-    assert load(name) == expected
-    assert contents(DATA) == contents(PUBLISHED)
+    before = contents(DATA)
+    with pytest.raises(InputError, match="move it away to have the set downloaded"):
+        load(name)
+    assert contents(DATA) == before
+
+
+def test_a_copy_that_lacks_a_file_is_completed(source):
+    expected = source.publish("mnist")
+    shutil.copytree(PUBLISHED, DATA)
+    (DATA / "MNIST/raw/t10k-labels-idx1-ubyte").unlink()
+    assert load("mnist") == expected
 
 
 def test_the_files_of_a_killed_download_are_not_used(source):
