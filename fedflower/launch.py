@@ -19,8 +19,9 @@ from fedflower.engines.launch import launch
 from fedflower.errors import FedflowerError
 from fedflower.experiment.allocation import allocate
 from fedflower.experiment.baseline import baseline_settings
+from fedflower.runs.contents import BASELINE, CONFIG, MODEL
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import BASELINE, CONFIG, MODEL, Run
+from fedflower.runs.result import Run
 from fedflower.server.callback import Callback, CallbackList
 from fedflower.server.loop import Engine, RoundLoop
 from fedflower.server.resume import require_same_run, warn_of_gaps

@@ -9,9 +9,10 @@ from fedflower.callbacks.terminal import Terminal
 from fedflower.core.class_metrics import shown_accuracy, shown_gain, shown_means
 from fedflower.core.files import Record
 from fedflower.errors import plain
+from fedflower.runs.contents import REPORT
+from fedflower.runs.figures import suspects, trimmed_shares
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import REPORT, Run
-from fedflower.runs.suspects import suspects, trimmed_shares
+from fedflower.runs.result import Run
 from fedflower.server.callback import Callback
 from fedflower.server.setup import Server
 

@@ -3,7 +3,7 @@
 import math
 
 from fedflower.core.files import Record
-from fedflower.runs.privacy import shown_epsilon
+from fedflower.runs.figures import shown_epsilon
 from fedflower.runs.result import Run
 from fedflower.server.setup import Server
 

@@ -9,9 +9,10 @@ import torch
 from fedflower.core import files
 from fedflower.core.seeds import stream
 from fedflower.experiment.components import Experiment
+from fedflower.runs.contents import REPORT
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.preview import Preview
-from fedflower.runs.result import REPORT, Run
+from fedflower.runs.result import Run
 from fedflower.server.callback import Callback
 
 IMAGES, LARGEST_SIDE = 12, 128

@@ -9,8 +9,9 @@ from fedflower.core.files import Record
 from fedflower.core.version import READER
 from fedflower.experiment.sides import record_sides
 from fedflower.runs.checkpoints import Checkpoint
+from fedflower.runs.contents import INIT, REPORT
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import INIT, REPORT, Run
+from fedflower.runs.result import Run
 from fedflower.server.callback import Callback
 from fedflower.server.early_stop import best_round
 from fedflower.server.saved_state import flattened
@@ -88,7 +89,8 @@ class Checkpointing(Callback):
         checkpoint = Checkpoint(state.round, model, flattened(state), data, settings.as_config())
         keep, early_stop = settings.keep_checkpoints, self.server.early_stop
         # A resume from any kept checkpoint needs the round that was the best at that time.
-        spared = [best_round(lines[: len(lines) - back]) for back in range(keep) if early_stop]
+        backs = range(min(keep, len(lines) + 1) if early_stop else 0)
+        spared = [best_round(lines[: len(lines) - back]) for back in backs]
         self._folder.checkpoints.save(checkpoint, keep=keep, spared=spared)
         if self.server.result is state.arrays:
             self._folder.write_model(model)

@@ -6,7 +6,8 @@ from typing import Any
 
 from fedflower.core.files import Record, make_folder
 from fedflower.errors import plain
-from fedflower.runs.result import Run, client_mean
+from fedflower.runs.figures import client_mean
+from fedflower.runs.result import Run
 from fedflower.server.callback import Callback
 
 

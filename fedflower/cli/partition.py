@@ -11,7 +11,7 @@ from fedflower.config.resolution import resolve
 from fedflower.config.settings import Tag, tagged
 from fedflower.core import files
 from fedflower.errors import plain, setting_error
-from fedflower.runs.result import PARTITION
+from fedflower.runs.contents import PARTITION
 
 if TYPE_CHECKING:
     from fedflower.data.dataset import Dataset

@@ -11,7 +11,7 @@ from fedflower.cli.options import model_flags, setting_flags
 from fedflower.cli.outputs import output_path, write_output
 from fedflower.core.files import as_text
 from fedflower.errors import InputError, plain
-from fedflower.runs.result import Prediction
+from fedflower.runs.contents import Prediction
 
 HEADER = ["path", "class", "confidence"]
 

@@ -7,7 +7,8 @@ import click
 from fedflower.cli.outputs import output_path, write_output
 from fedflower.core import files
 from fedflower.errors import plain
-from fedflower.runs.result import CONFIG, REPORT, Run
+from fedflower.runs.contents import CONFIG, REPORT
+from fedflower.runs.result import Run
 from fedflower.sweeps.running import CSV, LOGS, MARKDOWN, PLOT
 
 COMPARISON = "comparison.html"

@@ -15,8 +15,8 @@ from fedflower.client.trainer import ClientTrainer
 from fedflower.config.settings import Settings, Tag, Value, tagged
 from fedflower.core.files import absolute
 from fedflower.data.dataset import UNLABELLED, Dataset
-from fedflower.data.files.changes import state_of
-from fedflower.data.files.own import load_share
+from fedflower.data.files.user_data import load_share
+from fedflower.data.files.walk import state_of
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import InputError, RunError, setting_error, timed
 from fedflower.experiment.allocation import all_labelled, allocate, reading_of

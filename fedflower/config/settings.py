@@ -136,7 +136,10 @@ class DataSettings(_Part):
         "rgb", "For a cloud with dataset none: the images' colour mode."
     )
     fraction_test: Annotated[float, PARTITION | CLIENT] = _setting(
-        0.2, "Share of your own labelled images to test on, without a test split.", ge=0, lt=1
+        0.2,
+        "Share of your own labelled images to test on if you give no test split; may be 0.",
+        ge=0,
+        lt=1,
     )
 
     @property

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
+from fedflower.core.version import READER
 from fedflower.data.builtin.colour_sets import cifar10, cifar100, svhn
 from fedflower.data.builtin.digits import digits
-from fedflower.data.builtin.mnist import emnist, fashion_mnist, mnist
+from fedflower.data.builtin.mnist import emnist, fashion_mnist, mnist, refuse_its_twin
 from fedflower.data.dataset import Dataset
 from fedflower.data.files.cache import cache_dir, swept_afterwards
-from fedflower.data.files.own import USUAL, load_own
 from fedflower.data.files.plugins import dataset_plugin
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import USUAL, load_user_data
 from fedflower.errors import setting_error
 
 DATASETS: registry.Registry[Dataset] = {
@@ -33,7 +34,7 @@ def load_dataset(
     spec: str,
     data_dir: str | None = None,
     reading: Reading = USUAL,
-    load: Callable[[Path, Reading], Dataset] = load_own,
+    load: Callable[[Path, Reading], Dataset] = load_user_data,
 ) -> Dataset:
     """Load a set by name, absolute path or plug-in. The user's own go through ``load``."""
 
@@ -61,4 +62,6 @@ def load_dataset(
             "data-dir", data_dir, "this is a file; give the folder that holds the data."
         )
     named = registry.build("dataset", spec, DATASETS, folder)
+    if reading.data_reader == READER:  # a released run goes on with what it had
+        refuse_its_twin(spec, named)
     return dataclasses.replace(named, reader=reading.data_reader, ancestors=reading.ancestors)

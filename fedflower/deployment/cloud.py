@@ -17,9 +17,10 @@ from fedflower.core.files import Record
 from fedflower.deployment.grpc_nodes import Admission, listening
 from fedflower.deployment.membership import Membership, Nodes
 from fedflower.errors import setting_error
+from fedflower.runs.contents import CONFIG
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.folder import require_empty
-from fedflower.runs.result import CONFIG, Run
+from fedflower.runs.result import Run
 from fedflower.runs.settings import resumed_settings, run_settings
 from fedflower.runs.status import Status
 from fedflower.server.callback import Callback

@@ -28,7 +28,7 @@ from fedflower.data.partition.partitioner import Plan, label_candidates, make_pa
 from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS
 from fedflower.errors import setting_error
 from fedflower.experiment.sides import ancestors_of
-from fedflower.runs.result import PARTITION
+from fedflower.runs.contents import PARTITION
 from fedflower.runs.settings import with_reader_of_partition
 from fedflower.runs.start import Start
 

@@ -7,7 +7,7 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import steps_of
 from fedflower.errors import setting_error
 from fedflower.experiment.components import Experiment
-from fedflower.runs.result import CONFIG
+from fedflower.runs.contents import CONFIG
 from fedflower.runs.settings import run_settings
 
 

@@ -12,8 +12,8 @@ from fedflower.core.class_metrics import interval
 from fedflower.core.files import Record
 from fedflower.data.dataset import Dataset, Indices, Split
 from fedflower.data.files import images
-from fedflower.data.files.own import load_for_evaluation
 from fedflower.data.files.splits import sharing
+from fedflower.data.files.user_data import load_for_evaluation
 from fedflower.data.loading import load_dataset
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import InputError, setting_error
@@ -21,9 +21,9 @@ from fedflower.experiment.allocation import dataset_of, reading_of
 from fedflower.experiment.sides import sides_of
 from fedflower.learning import evaluation
 from fedflower.learning.devices import to_device
+from fedflower.runs.contents import PARTITION
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.model import SavedModel
-from fedflower.runs.result import PARTITION
 from fedflower.runs.settings import run_settings
 
 

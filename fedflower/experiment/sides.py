@@ -18,8 +18,8 @@ from fedflower.data.dataset import Dataset, Indices, Sides
 from fedflower.data.files.arrays import open_archive
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import InputError, setting_error
+from fedflower.runs.contents import INIT, PARTITION, Contents
 from fedflower.runs.deployment import DEPLOYMENT
-from fedflower.runs.result import INIT, PARTITION, Run
 from fedflower.runs.settings import run_settings
 
 SIDES, INIT_SIDES = "split.npz", "init-split.npz"
@@ -51,7 +51,7 @@ def ancestors_of(init: str | None, now: Settings, load: Load) -> Sides:
         return Sides()
     if (folder / INIT_SIDES).exists():
         return _read(folder / INIT_SIDES)
-    taken = Run.load(folder).summary.get("init") or {"by_name": True, "from": init}
+    taken = Contents.load(folder).summary.get("init") or {"by_name": True, "from": init}
     if not taken["by_name"]:
         return Sides()
     earlier = run_folder_of(taken["from"])
@@ -70,7 +70,7 @@ def sides_of(folder: Path, now: Settings, load: Load) -> Sides:
         sides = dataclasses.replace(sides, client_test=0.0)
     if settings.dataset == NO_DATA or not settings.own_data:
         return sides
-    summary = Run.load(folder).summary
+    summary = Contents.load(folder).summary
     for candidate, changes in _readings(folder, settings, now, summary):
         with contextlib.suppress(InputError, OSError):
             if (dataset := load(candidate, **changes)).fingerprint == summary.get("data"):

@@ -17,9 +17,9 @@ from fedflower.config.settings import Settings
 from fedflower.core import files
 from fedflower.errors import setting_error
 from fedflower.runs.checkpoints import Arrays, Checkpoints
+from fedflower.runs.contents import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, STATUS, SUMMARY
 from fedflower.runs.deployment import DEPLOYMENT
 from fedflower.runs.migrate import FORMAT
-from fedflower.runs.result import CHECKPOINTS, CONFIG, METRICS, MODEL, PARTITION, STATUS, SUMMARY
 
 
 class RunFolder:

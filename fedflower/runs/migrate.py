@@ -20,6 +20,9 @@ FORMAT = 2
 
 # What held for a format 1 run whose files do not say, since its release lacked the choice.
 UNSTATED_SETTINGS: Record = {"data-reader": 1, "resize": "stretch", "baseline": "no"}
+# Today's limits, on settings for which people wrote a huge number to mean "never".
+MOST = {"deadline": 1e9, "keep-checkpoints": 10**6, "workers": 1024}
+MOST |= {"early-stop": 10**12, "diagnose-every": 10**12}
 UNSTATED_RESULTS: Record = {
     **dict.fromkeys(("best_round", "baseline_accuracy", "test", "tolerated", "init")),
     **dict.fromkeys(("epsilon", "delta", "model_sha256", "examples")),
@@ -47,7 +50,8 @@ def settings(stored: Record, written: int, folder: Path) -> Record:
         unstated["send-frozen"] = "yes"  # it has sent whole models, which its momentum spans
     if stored.get("privacy", "none") != "none" and not (folder / DEPLOYMENT).exists():
         stored = stored | {"privacy": f"{stored['privacy']},repeatable=yes"}  # its noise was seeded
-    return unstated | stored
+    numbers = (key for key in MOST if isinstance(stored.get(key), int | float))
+    return unstated | stored | {key: min(stored[key], MOST[key]) for key in numbers}
 
 
 def summary(stored: Record, written: int) -> Record:

@@ -19,8 +19,8 @@ from fedflower.learning.devices import Weights, pick_device
 from fedflower.learning.models import build_model, load_saved
 from fedflower.learning.models.trainable import set_trainable
 from fedflower.learning.samples import samples_on
+from fedflower.runs.contents import SUMMARY, Contents, Prediction
 from fedflower.runs.graph import GRAPH, load_graph
-from fedflower.runs.result import SUMMARY, Prediction, Run
 from fedflower.runs.settings import run_settings
 from fedflower.runs.weights import read_weights
 
@@ -52,7 +52,7 @@ class SavedModel:
     """The run's final model, or that of a kept round. It reads the folder and writes nothing."""
 
     def __init__(self, folder: str | Path, server_round: int | None, device: str) -> None:
-        self.run = run = Run.load(folder)
+        self.run = run = Contents.load(folder)
         if "input" not in run.summary:
             raise InputError(f"{run.path / SUMMARY} is absent or damaged; a resume writes it anew.")
         self.settings = run_settings(run.path, {"device": device})

@@ -11,8 +11,9 @@ import numpy as np
 from fedflower.config.resolution import read_file
 from fedflower.core.files import Record
 from fedflower.data.files.names import natural
+from fedflower.runs.contents import CONFIG, PARTITION
 from fedflower.runs.deployment import Deployment
-from fedflower.runs.result import CONFIG, PARTITION, Run
+from fedflower.runs.result import Run
 from fedflower.runs.status import AWAY, SILENT_SECONDS, Status
 
 LIVE = ("starting", "waiting", "running")

@@ -8,7 +8,7 @@ from fedflower.config.resolution import normalise, read_toml, resolve
 from fedflower.config.settings import Settings, Tag, tagged
 from fedflower.errors import InputError, setting_error
 from fedflower.runs import migrate
-from fedflower.runs.result import CONFIG, INIT, PARTITION, require_run
+from fedflower.runs.contents import CONFIG, INIT, PARTITION, require_run
 
 
 def saved_settings(folder: Path) -> dict[str, object]:

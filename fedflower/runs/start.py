@@ -13,7 +13,7 @@ from fedflower.config.resolution import OF_A_MODEL
 from fedflower.core import files
 from fedflower.errors import InputError, setting_error
 from fedflower.runs.checkpoints import Arrays
-from fedflower.runs.result import CHECKPOINTS, INIT, SUMMARY, Run
+from fedflower.runs.contents import CHECKPOINTS, INIT, SUMMARY, Contents
 from fedflower.runs.settings import run_settings
 from fedflower.runs.weights import read_weights
 
@@ -36,7 +36,7 @@ class Start:
     def read(cls, init: str) -> "Start":
         """Return what is known, without reading the weights."""
         if folder := run_folder_of(init):
-            summary, values = Run.load(folder).summary, run_settings(folder, {}).as_config()
+            summary, values = Contents.load(folder).summary, run_settings(folder, {}).as_config()
             if "input" not in summary:
                 raise setting_error("init", init, f"its {SUMMARY} is absent or damaged.")
             return cls(summary["classes"], summary["input"], {k: values[k] for k in OF_A_MODEL})
@@ -61,7 +61,7 @@ def start_weights(init: str) -> Arrays:
     try:
         if folder:
             number = path.stem.rpartition("-")[2] if path.parent.name == CHECKPOINTS else None
-            return read_weights(Run.load(folder), int(number) if number else None)
+            return read_weights(Contents.load(folder), int(number) if number else None)
         from safetensors.torch import load_file  # late, since it imports torch
 
         tensors: dict[str, Any] = load_file(path)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedflower.core.files import PARTIAL, Record, open_private
 from fedflower.core.periodic import repeated
-from fedflower.runs.result import STATUS
+from fedflower.runs.contents import STATUS
 
 WRITE_SECONDS, SILENT_SECONDS = 1.0, 30.0
 IDLE, AWAY = "idle", "away"

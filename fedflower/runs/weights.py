@@ -6,7 +6,7 @@ import safetensors.numpy
 
 from fedflower.errors import InputError, setting_error
 from fedflower.runs.checkpoints import Arrays, Checkpoints, checksum
-from fedflower.runs.result import CHECKPOINTS, MODEL, Run
+from fedflower.runs.contents import CHECKPOINTS, MODEL, Contents
 
 CHECKSUM = "model_sha256"  # in the summary of a completed run
 
@@ -16,7 +16,7 @@ def model_checksum(weights: Arrays) -> str:
     return checksum(dict(sorted(weights.items())))
 
 
-def read_weights(run: Run, server_round: int | None = None) -> Arrays:
+def read_weights(run: Contents, server_round: int | None = None) -> Arrays:
     """Return ``model.safetensors``, or the model in one round's checkpoint."""
     checkpoints, path = Checkpoints(run.path / CHECKPOINTS), run.path / MODEL
     if server_round is not None:
@@ -35,7 +35,7 @@ def read_weights(run: Run, server_round: int | None = None) -> Arrays:
     raise InputError(f"{path} is absent or damaged; a resume writes it anew.")
 
 
-def _agrees(weights: Arrays, checkpoints: Checkpoints, run: Run) -> bool:
+def _agrees(weights: Arrays, checkpoints: Checkpoints, run: Contents) -> bool:
     """Tell whether a checkpoint holds these weights, or none is left to compare them with."""
     trained = [line["round"] for line in run.metrics if not line.get("lost")]
     rounds = checkpoints.rounds()

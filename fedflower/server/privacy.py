@@ -15,7 +15,7 @@ from fedflower.config.privacy import Gaussian, mechanism_of
 from fedflower.core import files
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment
-from fedflower.runs.result import SUMMARY
+from fedflower.runs.contents import SUMMARY
 from fedflower.strategies import tier
 
 LEDGER = "privacy.json"

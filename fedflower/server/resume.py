@@ -7,8 +7,8 @@ from fedflower.core.files import Record
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.runs.checkpoints import Checkpoint
+from fedflower.runs.contents import METRICS
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import METRICS
 from fedflower.server.records import missing_rounds
 
 

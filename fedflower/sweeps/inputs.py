@@ -11,8 +11,9 @@ from fedflower.config.settings import Layer, Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import InputError
+from fedflower.runs.contents import MODEL, PARTITION
 from fedflower.runs.folder import RunFolder
-from fedflower.runs.result import MODEL, PARTITION, Run
+from fedflower.runs.result import Run
 from fedflower.runs.settings import resumed_settings
 
 

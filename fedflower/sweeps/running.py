@@ -15,7 +15,8 @@ from fedflower.config.settings import Tag, tagged
 from fedflower.core import files
 from fedflower.core.class_metrics import shown_accuracy
 from fedflower.errors import InputError
-from fedflower.runs.result import CONFIG, Run
+from fedflower.runs.contents import CONFIG
+from fedflower.runs.result import Run
 from fedflower.sweeps.grid import Cell
 
 POLL_SECONDS, RETRY_SECONDS, STOP_SECONDS = 0.05, 0.5, 30.0

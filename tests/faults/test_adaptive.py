@@ -11,8 +11,8 @@ import fedflower
 from fedflower import InputError
 from fedflower.faults.adaptive import Mimic, MinMax, OptimalAlie, OptimalInnerProduct
 from fedflower.faults.backdoor import Backdoor, patched
+from fedflower.runs.figures import suspects, trimmed_shares
 from fedflower.runs.report.pages import page_for
-from fedflower.runs.suspects import suspects, trimmed_shares
 from strategies import Bucketing, CentredClipping, Krum, Median, TrimmedMean
 from tests.faults.test_attacks import attacked
 from tests.helpers import model_bytes, tiny_run

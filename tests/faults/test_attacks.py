@@ -6,7 +6,7 @@ from fedflower import InputError
 from fedflower.config.resolution import resolve
 from fedflower.faults.injector import DROPPED_OUT, STRAGGLED, SimulatedFaults
 from fedflower.faults.placement import attackers
-from fedflower.runs.suspects import suspects, trimmed_shares
+from fedflower.runs.figures import suspects, trimmed_shares
 from strategies import HierarchicalStrategy, Median, Sparsify, compression_mod
 from strategies.tier import Client, RoundState, Topology
 from tests.helpers import model_bytes, tiny_run

@@ -151,3 +151,10 @@ def test_its_deployed_clients_are_not_evaluated_on_files_that_they_trained_on(re
     given = {"dataset": "./photos", "method": "supervised", "fraction_evaluate": 1}
     with pytest.raises(InputError, match=r"fraction-test = 0\.2: the clients would evaluate"):
         threads.cloud(0, **given, init="deployed").result(60)
+
+
+def test_a_huge_number_that_meant_never_still_opens(released):
+    released("private")
+    config = Path("private/config.toml")
+    config.write_text(config.read_text().replace("deadline = 3600.0", "deadline = 1e30"))
+    assert run_settings(Path("private"), {}).deadline == 1e9

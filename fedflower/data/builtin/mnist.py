@@ -10,7 +10,7 @@ import numpy as np
 from fedflower.data.builtin import idx
 from fedflower.data.builtin.download import MissingFilesError, read_or_download, reading
 from fedflower.data.dataset import Dataset, Split, require_labels_below
-from fedflower.errors import InputError
+from fedflower.errors import InputError, setting_error
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -22,6 +22,7 @@ CLOTHES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
+MEANS = {"mnist": 0.1307, "fashion-mnist": 0.2860}  # of the published training images
 EmnistSplit = Literal["balanced", "bymerge", "byclass", "letters", "digits", "mnist"]
 MERGED = digits + ascii_uppercase + "abdefghnqrt"  # other small letters count as their capitals
 EMNIST_CLASSES = {
@@ -37,13 +38,22 @@ EMNIST_CLASSES = {
 def mnist(data_dir: Path) -> Dataset:
     """Load MNIST, downloading it if ``data_dir`` lacks it."""
     train, test = _splits(data_dir, "mnist", "MNIST")
-    return Dataset(train, test, tuple("0123456789"), (0.1307,), (0.3081,), mirror=False)
+    return Dataset(train, test, tuple("0123456789"), (MEANS["mnist"],), (0.3081,), mirror=False)
 
 
 def fashion_mnist(data_dir: Path) -> Dataset:
     """Load Fashion-MNIST, downloading it if ``data_dir`` lacks it."""
     train, test = _splits(data_dir, "fashion-mnist", "FashionMNIST")
-    return Dataset(train, test, CLOTHES, (0.2860,), (0.3530,), mirror=True)
+    return Dataset(train, test, CLOTHES, (MEANS["fashion-mnist"],), (0.3530,), mirror=True)
+
+
+def refuse_its_twin(name: str, dataset: Dataset) -> None:
+    """Refuse MNIST's files for Fashion-MNIST's, and the reverse. They have the same names."""
+    if name in MEANS:
+        [other] = MEANS.keys() - {name}
+        if abs(dataset.train.images[:].mean() / 255 - MEANS[other]) < 1e-4:
+            advice = f"the files in data-dir are those of {other}. Give each set its own folder."
+            raise setting_error("dataset", name, advice)
 
 
 def emnist(data_dir: Path, *, split: EmnistSplit = "balanced") -> Dataset:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from fedflower.core import files
 from fedflower.data.dataset import Keys, PixelRange, Shape, key_of
-from fedflower.data.files.changes import digest, identity_of
 from fedflower.data.files.images import Picture
+from fedflower.data.files.walk import digest, identity_of
 from fedflower.data.stored import StoredImages
 from fedflower.errors import InputError, setting_error
 

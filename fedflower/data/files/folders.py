@@ -19,7 +19,9 @@ def list_folder(root: Path, reading: Reading, *, of_one_client: bool = False) ->
     if reading.labels:
         return label_files.list_labelled(root, contents, reading, of_one_client=of_one_client)
     try:
-        listing = by_folders(layouts.interpret(contents.images, reading), reading, of_one_client)
+        entries = layouts.interpret(contents.images, reading)
+        # Where a model's classes are known, a wrong guess cannot pass unnoticed.
+        listing = by_folders(entries, reading, of_one_client, by_recurrence=bool(reading.classes))
         classes = {sample.label for sample in listing.samples if sample.label}
         if not (classes or of_one_client):
             advice = f"Put each class in its own folder. {layouts.LABELS_OR_LAYOUT}"
@@ -44,7 +46,9 @@ def images_under(root: Path, suffixes: Collection[str] = SUFFIXES) -> Contents:
     return contents
 
 
-def by_folders(entries: Sequence[Entry], reading: Reading, of_one_client: bool) -> Listing:
+def by_folders(
+    entries: Sequence[Entry], reading: Reading, of_one_client: bool, *, by_recurrence: bool
+) -> Listing:
     """Give each image the split, the class and the client that its folders name."""
     listing = Listing()
     has_test = any(entry.split == TEST and entry.folders for entry in entries)
@@ -54,7 +58,8 @@ def by_folders(entries: Sequence[Entry], reading: Reading, of_one_client: bool) 
     by_client = reading.layout == "clients"
     tops = {entry.folders[0] for entry in entries if entry.folders}
     if reading.layout == "auto" and not tops <= set(reading.classes):
-        by_client = layouts.has_clients(entries, TEST if has_test else VALIDATION, listing.notes)
+        test = TEST if has_test else VALIDATION
+        by_client = layouts.has_clients(entries, test, by_recurrence=by_recurrence)
     has_train, spare, classless = any(entry.split == TRAIN for entry in entries), [], []
     for entry in entries:
         owner, label = _owner_and_label(entry, by_client, entry.split in held)

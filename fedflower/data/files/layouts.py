@@ -52,8 +52,11 @@ def entries_of(
     return [Entry(path, *meanings[folders]) for path, folders in images]
 
 
-def has_clients(entries: Iterable[Entry], test: str, notes: list[str]) -> bool:
-    """Tell whether the top folders are clients or classes."""
+def has_clients(entries: Iterable[Entry], test: str, *, by_recurrence: bool) -> bool:
+    """Tell whether the top folders are clients or classes.
+
+    With ``by_recurrence``, it is enough that the same names recur in them.
+    """
     inside: dict[str, set[str]] = {}
     tested, with_images = set(), set()
     for entry in (entry for entry in entries if entry.folders):
@@ -69,15 +72,11 @@ def has_clients(entries: Iterable[Entry], test: str, notes: list[str]) -> bool:
         return False
     if len(tops) < len(inside) or all(map(names.CLIENT.fullmatch, tops)) or tested & set(seconds):
         return True
-    if not with_images and len(set(seconds)) < len(seconds):
-        notes.append(
-            f"{_some(tops)} are taken for clients, as the same names recur in them. If they are "
-            "classes, set --layout classes; --layout clients confirms it"
-        )
+    if by_recurrence and not with_images and len(set(seconds)) < len(seconds):
         return True
     raise UnclearError(
         f"its top folders ({_some(tops)}) could be classes or clients, as they hold further "
-        "folders. Set layout to classes or clients, or give a folder further in. "
+        "folders. Set --layout classes or --layout clients, or give a folder further in. "
         + LABELS_OR_LAYOUT
     )
 
@@ -89,6 +88,10 @@ def require_likely_classes(classes: Collection[str], by_client: bool) -> None:
     for kind, pattern in names.NO_CLASSES.items():
         if 2 * sum(bool(pattern.fullmatch(name)) for name in listed) > len(listed):
             doubts.append(f"they look like {kind}")
+    spellings: dict[str, str] = {}
+    for name in listed:
+        if (first := spellings.setdefault(name.strip().casefold(), name)) != name:
+            doubts.append(f"{first!r} and {name!r} may be one; if so, rename one")
     if doubts:
         remedy = "--layout classes if they are the classes"
         if by_client:

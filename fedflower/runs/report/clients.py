@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflower.runs.contents import PARTITION
 from fedflower.runs.deployment import Deployment
+from fedflower.runs.figures import suspects, trimmed_shares
 from fedflower.runs.preview import Preview
 from fedflower.runs.report import charts
 from fedflower.runs.report.progress import Picture
-from fedflower.runs.result import PARTITION, Run
-from fedflower.runs.suspects import suspects, trimmed_shares
+from fedflower.runs.result import Run
 
 MOST_EDGES, MOST_CLIENTS, MOST_ROWS, MOST_COLUMNS = 12, 20, 25, 500
 

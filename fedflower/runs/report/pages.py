@@ -13,11 +13,12 @@ from fedflower.config.settings import FIELDS, RECORDED, UNSET, Tag, Value, tagge
 from fedflower.core import class_metrics
 from fedflower.core.specs import name_of
 from fedflower.errors import InputError, plain
+from fedflower.runs.contents import BASELINE, CONFIG
 from fedflower.runs.deployment import ACCOMPLICES, DEPLOYMENT, Deployment
+from fedflower.runs.figures import shown_epsilon
 from fedflower.runs.preview import Preview
-from fedflower.runs.privacy import shown_epsilon
 from fedflower.runs.report import charts, clients, progress, templates
-from fedflower.runs.result import BASELINE, CONFIG, Run
+from fedflower.runs.result import Run
 from fedflower.runs.settings import saved_settings
 
 MAIN_SETTINGS = ("dataset", "model", "method", "num-labels", "clients", "edges", "rounds", "seed")

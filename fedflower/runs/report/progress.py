@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from fedflower.core.files import Record
+from fedflower.runs.figures import client_mean
 from fedflower.runs.report import charts
-from fedflower.runs.result import Run, client_mean
+from fedflower.runs.result import Run
 
 Reading = Callable[[Record], float | None]
 UPLINKS = ("client_to_edge", "edge_to_cloud")

@@ -151,3 +151,13 @@ def test_a_missing_archive_or_a_web_page_in_its_place_is_named(tmp_path, dataset
     (tmp_path / file).write_text("<html>Sign in to this network</html>" * 9)
     with pytest.raises(InputError, match=f"{file} .*web page.*good copy in {tmp_path}"):
         load_dataset(dataset, str(tmp_path))
+
+
+def test_mnists_files_are_not_taken_for_fashion_mnist(tmp_path):
+    write_mnist(tmp_path)
+    pixels = np.zeros(60 * 28 * 28)
+    pixels[: round(0.1307 * len(pixels))] = 255
+    write_idx(tmp_path / "train-images-idx3-ubyte", pixels.reshape(60, 28, 28))
+    assert len(load_dataset("mnist", str(tmp_path)).train) == 60
+    with pytest.raises(InputError, match="are those of mnist"):
+        load_dataset("fashion-mnist", str(tmp_path))

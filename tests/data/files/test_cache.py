@@ -12,8 +12,8 @@ from PIL import Image
 from fedflower import InputError
 from fedflower.data.files import cache
 from fedflower.data.files.images import ImageReader
-from fedflower.data.files.own import load_own, load_share
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import load_share, load_user_data
 from fedflower.data.loading import load_dataset
 from fedflower.data.stored import StoredImages
 from tests.data.samples import noise, write_tree
@@ -29,18 +29,18 @@ def test_the_cache_stays_on_disk_and_notices_changed_files(tmp_path, monkeypatch
     monkeypatch.setattr(ImageReader, "read", lambda *a, **k: reads.append(a) or read(*a, **k))
     file = root / "apple/more.bmp"
     Image.new("RGB", (16, 16), "red").save(file)
-    first, second = load_own(root), load_own(root)
+    first, second = load_user_data(root), load_user_data(root)
     assert (len(reads), first.fingerprint) == (7, second.fingerprint)
     assert isinstance(second.train.images, StoredImages)
 
     dates = file.stat()
     Image.new("RGB", (16, 16), "maroon").save(file)
     os.utime(file, ns=(dates.st_atime_ns, dates.st_mtime_ns))  # the same size and date
-    changed = load_own(root).fingerprint
+    changed = load_user_data(root).fingerprint
     assert (len(reads), changed == first.fingerprint) == (8, False)
     [pixels] = (tmp_path / ".cache").rglob("images.bytes")
     pixels.write_bytes(b"cut short")
-    assert load_own(root).fingerprint == changed
+    assert load_user_data(root).fingerprint == changed
 
 
 def swap(first, second):
@@ -70,11 +70,11 @@ def test_files_of_one_size_and_date_that_swap_names_are_told_apart(monkeypatch, 
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "stat", within_one_tick)
-        before = load_own(Path("d").absolute()).fingerprint
+        before = load_user_data(Path("d").absolute()).fingerprint
         change()
-        cached = load_own(Path("d").absolute()).fingerprint
+        cached = load_user_data(Path("d").absolute()).fingerprint
     shutil.rmtree(".cache")
-    assert before != cached == load_own(Path("d").absolute()).fingerprint
+    assert before != cached == load_user_data(Path("d").absolute()).fingerprint
 
 
 def test_the_cache_and_the_run_folder_are_private_whatever_the_umask(tmp_path):

@@ -3,8 +3,8 @@
 import pytest
 
 from fedflower import InputError
-from fedflower.data.files.own import load_for_evaluation, load_own, load_share
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import load_for_evaluation, load_share, load_user_data
 from tests.data.samples import write_tree
 
 DATES = [f"{site}/2026-0{month}-05" for site in ("north", "south") for month in (1, 2)]
@@ -23,14 +23,15 @@ DATES = [f"{site}/2026-0{month}-05" for site in ("north", "south") for month in 
         (["train", "public_test", "private_test"], "look like splits"),
         (["train", "predict"], "look like splits"),
         (["client-1/car", "client-1/train/x", "client-2/car"], "a class or a split"),
-        (DATES, "look like dates"),
+        (DATES, "could be classes or clients"),
+        ([f"site-{k}/2026-0{m}-05" for k in (1, 2) for m in (1, 2)], "look like dates"),
         (["20260105", "20260106"], "look like dates"),
         (["cam/January", "cam/February"], "look like dates"),
         (["site-1", "site-2"], "look like clients"),
         (["site-1/train", "site-1/test", "site-2/train", "site-2/test"], "look like clients"),
         (["HAM10000_images_part_1", "HAM10000_images_part_2"], "batches of files"),
         (["images_001/images", "images_002/images"], "batches of files"),
-        (["covid/images", "covid/masks", "normal/images", "normal/masks"], "seldom one"),
+        (["covid/images", "covid/masks", "normal/images", "normal/masks"], "classes or clients"),
         (["images", "masks"], "seldom one"),
         (["valid", "invalid"], "a class or a split"),
         (["apple", "pear", "test"], "a class or a split"),
@@ -39,7 +40,7 @@ DATES = [f"{site}/2026-0{month}-05" for site in ("north", "south") for month in 
 )
 def test_folders_that_may_be_no_classes_are_refused_with_the_flag(tmp_path, folders, words):
     with pytest.raises(InputError, match=f"{words}.*--layout"):
-        load_own(write_tree(tmp_path / "d", *folders))
+        load_user_data(write_tree(tmp_path / "d", *folders))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_folders_that_may_be_no_classes_are_refused_with_the_flag(tmp_path, fold
     ],
 )
 def test_layout_classes_always_wins(tmp_path, folders):
-    dataset = load_own(write_tree(tmp_path / "d", *folders), Reading(layout="classes"))
+    dataset = load_user_data(write_tree(tmp_path / "d", *folders), Reading(layout="classes"))
     assert dataset.classes == tuple(folder.split("/")[0] for folder in folders)
     assert len(dataset.train) + len(dataset.test) == 6
 
@@ -69,13 +70,13 @@ def test_such_a_class_is_kept_within_splits_and_clients(tmp_path, name):
         "clients": [f"{top}/{each}" for top in ("ann", "bo") for each in classes],
     }
     for layout, folders in inside.items():
-        dataset = load_own(write_tree(tmp_path / layout, *folders), Reading(layout=layout))
+        dataset = load_user_data(write_tree(tmp_path / layout, *folders), Reading(layout=layout))
         assert (list(dataset.classes), len(dataset.train) + len(dataset.test)) == (classes, 12)
 
 
 def test_kaggles_doubled_splits_beside_a_folder_to_predict(tmp_path):
     folders = [f"seg_{s}/seg_{s}/{c}" for s in ("train", "test") for c in ("apple", "pear")]
-    dataset = load_own(write_tree(tmp_path / "d", *folders, "seg_pred/seg_pred"))
+    dataset = load_user_data(write_tree(tmp_path / "d", *folders, "seg_pred/seg_pred"))
     assert (dataset.classes, len(dataset.train), len(dataset.test)) == (("apple", "pear"), 6, 6)
 
 
@@ -88,13 +89,7 @@ def test_kaggles_doubled_splits_beside_a_folder_to_predict(tmp_path):
     ],
 )
 def test_nested_copies_and_a_data_folder_beside_others_add_no_class(tmp_path, folders):
-    assert load_own(write_tree(tmp_path / "d", *folders)).classes == ("a", "b")
-
-
-def test_clients_that_are_only_guessed_are_named_in_a_warning(tmp_path):
-    root = write_tree(tmp_path / "d", "cat/in", "cat/out", "dog/in", "dog/out")
-    assert "cat, dog are taken for clients" in load_own(root).notes[0]
-    assert load_own(root, Reading(layout="clients")).notes == ()
+    assert load_user_data(write_tree(tmp_path / "d", *folders)).classes == ("a", "b")
 
 
 def test_a_class_without_an_image_is_named(tmp_path):
@@ -103,7 +98,7 @@ def test_a_class_without_an_image_is_named(tmp_path):
     (root / "kiwi").mkdir()
     (root / "kiwi/scan.dcm").touch()
     assert f"2 folder(s) hold no image, and are left out: {root / 'kiwi'}, {root / 'plum'}" in (
-        load_own(root).notes
+        load_user_data(root).notes
     )
 
 
@@ -133,17 +128,17 @@ def test_a_table_that_contradicts_the_folders_stops_the_run(tmp_path):
     rows = [f"{site}/{k}.png,{'ab'[k % 2]}" for site in ("north", "south") for k in range(3)]
     (root / "labels.csv").write_text("\n".join(["file,label", *rows]))
     with pytest.raises(InputError, match=r"do not agree.*Try: --labels .*labels\.csv"):
-        load_own(root)
-    assert load_own(root, Reading(layout="classes")).classes == ("north", "south")
+        load_user_data(root)
+    assert load_user_data(root, Reading(layout="classes")).classes == ("north", "south")
     (root / "labels.csv").write_text("file,label\n0.png,a\n1.png,b")
     with pytest.raises(InputError, match="do not agree"):
-        load_own(root)
+        load_user_data(root)
     (root / "labels.csv").write_text("\n".join(["file,fold", *rows]))
-    assert "the classes are the folders" in load_own(root).notes[0]
+    assert "the classes are the folders" in load_user_data(root).notes[0]
     (root / "labels.csv").write_text("file,label\nnorth/0.png,0\nsouth/0.png,1")
-    assert load_own(root).classes == ("north", "south")
+    assert load_user_data(root).classes == ("north", "south")
     (root / "labels.csv").rename(root / "labels.xlsx")
-    assert "the classes are the folders" in load_own(root).notes[0]
+    assert "the classes are the folders" in load_user_data(root).notes[0]
 
 
 def test_roboflows_export_is_refused_with_the_flag_that_reads_it(tmp_path):
@@ -152,8 +147,8 @@ def test_roboflows_export_is_refused_with_the_flag_that_reads_it(tmp_path):
         rows = "".join(f"{k}.png, {k % 2}, {1 - k % 2}, 0\n" for k in range(4))
         (root / split / "_classes.csv").write_text(f"filename, oak, elm, Unlabeled\n{rows}")
     with pytest.raises(InputError, match="Try: --labels ") as raised:
-        load_own(root)
+        load_user_data(root)
     labels = str(raised.value).rpartition("--labels ")[2]
-    dataset = load_own(root, Reading(labels=labels, validation=True))
+    dataset = load_user_data(root, Reading(labels=labels, validation=True))
     assert (dataset.classes, dataset.test.labels.tolist()) == (("elm", "oak"), [0, 1, 0, 1])
     assert (len(dataset.train), len(dataset.validation)) == (8, 4)

@@ -13,8 +13,8 @@ from fedflower import InputError
 from fedflower.config.resolution import resolve
 from fedflower.data.files import parallel
 from fedflower.data.files.images import ImageReader
-from fedflower.data.files.own import load_own
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import load_user_data
 from fedflower.experiment.allocation import allocate
 from tests.data.samples import noise, write_tree
 from tests.helpers import python, tiny_run
@@ -48,7 +48,7 @@ def test_heic_and_avif_are_read_without_an_encoder(tmp_path):
         for k in range(2):
             (tmp_path / "d" / file[0]).mkdir(parents=True, exist_ok=True)
             shutil.copy(file, tmp_path / "d" / file[0] / f"{k}{file}")
-    assert load_own(tmp_path / "d").classes == ("a", "b")
+    assert load_user_data(tmp_path / "d").classes == ("a", "b")
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_heic_and_avif_are_read_without_an_encoder(tmp_path):
     ],
 )
 def test_a_set_has_one_scale_that_keeps_its_contrast(tmp_path, ending, dtype, tops):
-    dataset = load_own(write_ramps(tmp_path / "d", ending, dtype, tops))
+    dataset = load_user_data(write_ramps(tmp_path / "d", ending, dtype, tops))
     assert dataset.pixel_range == (0, tops[1])
     assert set(everything(dataset).max(axis=(1, 2, 3))) == {round(255 * tops[0] / tops[1]), 255}
 
@@ -70,8 +70,8 @@ def test_a_set_has_one_scale_that_keeps_its_contrast(tmp_path, ending, dtype, to
 def test_negative_and_missing_values_and_a_stated_range(tmp_path):
     root = write_ramps(tmp_path / "d", ".tif", "float32", (-1000, 3000))
     Image.fromarray(np.full((16, 16), np.nan, "float32")).save(root / "dim/gap.tif")
-    assert load_own(root).pixel_range == (-1000, 3000)
-    windowed = load_own(root, Reading(pixel_range=(0, 400)))
+    assert load_user_data(root).pixel_range == (-1000, 3000)
+    windowed = load_user_data(root, Reading(pixel_range=(0, 400)))
     assert windowed.notes == ("pixels from -1000 to 3000 are clipped to 0 and 400",)
 
 
@@ -124,8 +124,8 @@ def test_a_file_that_could_not_be_read_once_is_tried_again(tmp_path, monkeypatch
 
     with monkeypatch.context() as patch:
         patch.setattr(ImageReader, "read", flaky)
-        assert len(load_own(root, Reading(damaged="skip")).damaged) == 2
-    assert load_own(root).damaged == ()
+        assert len(load_user_data(root, Reading(damaged="skip")).damaged) == 2
+    assert load_user_data(root).damaged == ()
 
 
 def test_decoding_is_in_order_and_shows_progress_for_many_files(capsys):
@@ -155,12 +155,12 @@ Y, RNG = np.arange(10) % 2, np.random.default_rng(0)
 def test_an_array_that_is_no_images_is_refused(tmp_path, array):
     np.savez("a.npz", x=array, y=Y)
     with pytest.raises(InputError, match="run your own Flower app"):
-        load_own(tmp_path / "a.npz")
+        load_user_data(tmp_path / "a.npz")
 
 
 def test_a_stated_range_says_that_an_array_holds_images(tmp_path):
     np.savez("a.npz", x=np.full((10, 9, 60), -1) * np.arange(10)[:, None, None], y=Y)
-    pixels = everything(load_own(tmp_path / "a.npz", Reading(pixel_range=(-9, 0))))
+    pixels = everything(load_user_data(tmp_path / "a.npz", Reading(pixel_range=(-9, 0))))
     assert sorted(pixels[:, 0, 0, 0]) == [round(k * 255 / 9) for k in range(10)]
 
 
@@ -170,7 +170,7 @@ def test_an_npzs_splits_share_a_scale_and_digits_count_its_classes(tmp_path):
         Y.astype(str),
     )
     np.savez("a.npz", x=x * 100, y=labels, x_test=x * 9, y_test=labels, classes=["oak", "elm"])
-    dataset = load_own(tmp_path / "a.npz")
+    dataset = load_user_data(tmp_path / "a.npz")
     assert (dataset.train.images[1].max(), dataset.test.images[9].max()) == (51, 23)
     assert [dataset.classes[k] for k in dataset.train.labels[:2]] == ["oak", "elm"]
 
@@ -181,7 +181,7 @@ def test_an_npz_is_not_held_in_memory(tmp_path):
     np.savez_compressed("a.npz", x=x, y=np.arange(1600) % 2)
     tracemalloc.start()
     try:
-        dataset = load_own(tmp_path / "a.npz")
+        dataset = load_user_data(tmp_path / "a.npz")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

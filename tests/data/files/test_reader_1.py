@@ -11,8 +11,8 @@ import fedflower
 from fedflower.callbacks.terminal import Terminal
 from fedflower.cli.main import main
 from fedflower.config.resolution import resolve
-from fedflower.data.files.own import load_own
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import load_user_data
 from fedflower.launch import Launcher
 from tests.data.samples import noise, write_tree
 from tests.helpers import TINY
@@ -52,7 +52,7 @@ def splits(root):
 )
 def test_a_released_run_resumes_evaluates_and_predicts(tmp_path, write, fingerprint, capsys):
     path = write(tmp_path / "d")
-    assert load_own(path, Reading(data_reader=1)).fingerprint[:16] == fingerprint
+    assert load_user_data(path, Reading(data_reader=1)).fingerprint[:16] == fingerprint
     given = {"dataset": path, "data_reader": 1, "method": "supervised", "clients": 2}
     settings = resolve(TINY | given | {"model": "logistic", "engine": "in-process"})
     launcher = Launcher(settings, Terminal(quiet=True), "in-process", None)

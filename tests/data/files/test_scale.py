@@ -11,8 +11,8 @@ from PIL import Image
 from fedflower import InputError
 from fedflower.cli.main import main
 from fedflower.data.files.images import ImageReader
-from fedflower.data.files.own import load_own, load_share
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import load_share, load_user_data
 from tests.data.samples import display_p3, noise
 from tests.helpers import tiny_run
 
@@ -61,21 +61,21 @@ def test_markers_and_offsets_cost_no_contrast(saved, low, top, dtype, markers, e
     stack = ramps(low, top, dtype)
     for column, marker in enumerate(markers):
         stack[area][..., column] = marker
-    dataset = load_own(saved(stack), ALL)
+    dataset = load_user_data(saved(stack), ALL)
     assert fewest_levels(dataset) > 240
     assert dataset.pixel_range == (None if saved is as_archive and top == 1 else expected)
 
 
 def test_dark_8_bit_images_that_were_saved_as_floats_stay_as_dark():
     dark = noise(8, 16, 16) // 10
-    dataset = load_own(as_archive((dark / 255).astype("float32")), ALL)
+    dataset = load_user_data(as_archive((dark / 255).astype("float32")), ALL)
     np.testing.assert_array_equal(dataset.train.images[:][:, 0], dark)
 
 
 def test_a_tile_of_nothing_but_markers_is_black():
     stack = ramps(0, 1, "float32")
     stack[0] = -9999
-    dataset = load_own(as_folder(stack), ALL)
+    dataset = load_user_data(as_folder(stack), ALL)
     assert (dataset.pixel_range, dataset.train.images[0].max()) == ((0, 1), 0)
 
 
@@ -83,8 +83,8 @@ def test_many_far_values_are_asked_about():
     stack = ramps(100, 120, "float32")
     stack[:, 0, 0] = -9999 / np.arange(1, 9)  # as where a marker was interpolated
     with pytest.raises(InputError, match=r"few grey levels.*--pixel-range=-9999/120"):
-        load_own(root := as_folder(stack), ALL)
-    assert fewest_levels(load_own(root, Reading(pixel_range=(100, 120)))) > 240
+        load_user_data(root := as_folder(stack), ALL)
+    assert fewest_levels(load_user_data(root, Reading(pixel_range=(100, 120)))) > 240
 
 
 def test_a_model_of_8_bit_images_reads_deeper_files_by_their_bit_depth(capsys):

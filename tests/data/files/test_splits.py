@@ -13,8 +13,8 @@ import fedflower
 from fedflower import InputError
 from fedflower.cli.main import main
 from fedflower.config.resolution import resolve
-from fedflower.data.files.own import load_own
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import load_user_data
 from fedflower.experiment.allocation import allocate
 from tests.data.samples import noise
 from tests.helpers import tiny_run
@@ -84,23 +84,25 @@ def test_new_metadata_does_not_move_a_jpeg():
     for k in range(40):
         save(f"plain/{'ab'[k % 2]}/{k}.jpg", k)
         save(f"tagged/{'ab'[k % 2]}/{k}.jpg", k, exif=exif, comment="x")
-    plain, tagged = (load_own(Path(name).absolute()) for name in ("plain", "tagged"))
+    plain, tagged = (load_user_data(Path(name).absolute()) for name in ("plain", "tagged"))
     np.testing.assert_array_equal(plain.test.images[:], tagged.test.images[:])
     assert 2 < len(plain.test) < 16
 
 
 def test_an_array_is_split_as_its_files_are():
-    files = load_own(write("d", range(40)))
+    files = load_user_data(write("d", range(40)))
     x = np.concatenate([files.test.images[:], files.train.images[:]]).transpose(0, 2, 3, 1)
     np.savez("d.npz", x=x, y=np.arange(40) % 2)
-    np.testing.assert_array_equal(load_own(Path("d.npz")).test.images[:], files.test.images[:])
+    np.testing.assert_array_equal(
+        load_user_data(Path("d.npz")).test.images[:], files.test.images[:]
+    )
 
 
 @pytest.mark.parametrize("fraction", [0.01, 0.2, 0.99])
 def test_a_tiny_set_trains_every_class_and_client_and_has_a_test_image(fraction):
     for k, folder in enumerate(["site-1/a", "site-1/a", "site-1/b", "site-2/a", "site-3/c"]):
         save(f"d/{folder}/{k}.png", k)
-    dataset = load_own(Path("d").absolute(), Reading(fraction_test=fraction))
+    dataset = load_user_data(Path("d").absolute(), Reading(fraction_test=fraction))
     assert (set(dataset.train.labels), set(dataset.train.owners)) == ({0, 1, 2}, {0, 1, 2})
     assert len(dataset.test) in (1, 2)
 
@@ -108,7 +110,7 @@ def test_a_tiny_set_trains_every_class_and_client_and_has_a_test_image(fraction)
 def test_a_set_of_copies_has_no_test_split():
     for k in range(8):
         save(f"d/{'ab'[k % 2]}/{k}.png", k % 2)
-    dataset = load_own(Path("d").absolute())
+    dataset = load_user_data(Path("d").absolute())
     assert (len(dataset.train), len(dataset.test)) == (8, 0)
     assert "no test accuracy" in dataset.notes[0]
 

@@ -36,7 +36,8 @@ class Reader2(Reader):
         if reading.labels:
             return tables.list_labelled(root, images, reading)
         try:
-            return folders.by_folders(self.entries(images, reading), reading, of_one_client)
+            entries = self.entries(images, reading)
+            return folders.by_folders(entries, reading, of_one_client, by_recurrence=True)
         except layouts.UnclearError as error:
             raise setting_error("dataset", str(root), str(error)) from None
 

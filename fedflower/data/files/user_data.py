@@ -1,7 +1,6 @@
 """The user's own images, from folders or an ``.npz``, as a data set."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +38,7 @@ class _Source(NamedTuple):
     notes: list[str]
 
 
-def load_own(path: Path, reading: Reading = USUAL) -> Dataset:
+def load_user_data(path: Path, reading: Reading = USUAL) -> Dataset:
     """Load a folder or an ``.npz`` to train on."""
     source = _source(path, reading, READERS[reading.data_reader], least_classes=2)
     dataset = _dataset(source, _classes_of(source.samples), reading)
@@ -200,9 +199,6 @@ def _require_trainable(path: Path, dataset: Dataset, samples: Sequence[Sample]) 
 
 def _warnings(dataset: Dataset, reading: Reading) -> Iterator[str]:
     """Yield a warning for each thing that is allowed but looks like a mistake."""
-    for first, second in itertools.pairwise(dataset.classes):
-        if first.strip().casefold() == second.strip().casefold():
-            yield f"{first!r} and {second!r} are separate classes; rename one if they are the same"
     if max(dataset.mean) + 3 * max(dataset.std) < DARK:
         remedy = "set pixel-range" if dataset.pixel_range else "rescale them"
         yield f"the images are nearly black at 8 bits; if they use part of their range, {remedy}"

@@ -10,8 +10,8 @@ from fedflower import InputError
 from fedflower.config.resolution import resolve
 from fedflower.data.files import arrays, cache
 from fedflower.data.files.images import ImageReader
-from fedflower.data.files.own import load_own
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import load_user_data
 from fedflower.experiment.allocation import allocate
 from tests.data.samples import noise, write_tree
 
@@ -66,7 +66,7 @@ def test_two_small_untidy_folders_train_with_no_code(tmp_path, capsys):
     ],
 )
 def test_class_folders_as_people_arrange_them(tmp_path, folders, train, test, unlabelled):
-    dataset = load_own(write_tree(tmp_path / "d", *folders), Reading(fraction_test=0))
+    dataset = load_user_data(write_tree(tmp_path / "d", *folders), Reading(fraction_test=0))
     assert (dataset.classes, dataset.client_names) == (("apple", "pear"), ())
     expected = Counter({"apple": train, "pear": train, None: unlabelled})
     assert contents(dataset, dataset.train) == expected
@@ -75,20 +75,20 @@ def test_class_folders_as_people_arrange_them(tmp_path, folders, train, test, un
 
 
 def test_a_class_may_be_called_train_and_accents_have_one_form(tmp_path):
-    assert load_own(write_tree(tmp_path / "a", "bus", "train")).classes == ("bus", "train")
+    assert load_user_data(write_tree(tmp_path / "a", "bus", "train")).classes == ("bus", "train")
     names = ("test tube", "train", "train station")
     assert (
-        load_own(write_tree(tmp_path / "c", *names, *(f"test/{n}" for n in names))).classes == names
+        load_user_data(write_tree(tmp_path / "c", *names, *(f"test/{n}" for n in names))).classes
+        == names
     )
     apart = unicodedata.normalize("NFD", "café")
     root = write_tree(tmp_path / "b", "train/café", "train/train", f"test/{apart}", "test/train")
-    assert load_own(root).classes == ("café", "train")
+    assert load_user_data(root).classes == ("café", "train")
 
 
 @pytest.mark.parametrize(
     ("folders", "clients"),
     [
-        (["ann/apple", "ann/pear", "bo/apple", "bo/pear"], ("ann", "bo")),
         (["client-2/apple", "client-10/pear"], ("client-2", "client-10")),
         (["clients/a/apple", "clients/b/pear", "test/apple", "test/pear"], ("a", "b")),
         (["site_a/train/apple", "site_a/test/apple", "site_b/train/pear"], ("site_a", "site_b")),
@@ -112,16 +112,33 @@ def test_a_folder_for_each_client_fixes_who_holds_what(tmp_path, folders, client
 
 def test_an_unclear_layout_is_asked_about(tmp_path):
     root = write_tree(tmp_path / "d", "apple/monday", "pear/friday")
-    with pytest.raises(InputError, match="Set layout to classes or clients"):
-        load_own(root)
-    assert load_own(root, Reading(layout="classes")).classes == ("apple", "pear")
-    assert load_own(root, Reading(layout="clients")).classes == ("friday", "monday")
+    with pytest.raises(InputError, match="Set --layout classes or --layout clients"):
+        load_user_data(root)
+    assert load_user_data(root, Reading(layout="classes")).classes == ("apple", "pear")
+    assert load_user_data(root, Reading(layout="clients")).classes == ("friday", "monday")
+
+
+@pytest.mark.parametrize(
+    ("folders", "layout", "classes"),
+    [
+        (["cat/day", "cat/night", "dog/day", "dog/night"], "classes", ("cat", "dog")),
+        (["ann/apple", "ann/pear", "bo/apple", "bo/pear"], "clients", ("apple", "pear")),
+        (["A", "a", "b"], "classes", ("A", "a", "b")),
+        (["site1/pear", "site2/pear "], "clients", ("pear", "pear ")),
+    ],
+)
+def test_names_that_recur_or_nearly_match_are_asked_about(tmp_path, folders, layout, classes):
+    root = write_tree(tmp_path / "d", *folders)
+    with pytest.raises(InputError, match=f"--layout {layout}"):
+        load_user_data(root)
+    assert load_user_data(root, Reading(layout=layout)).classes == classes
+    assert len(load_user_data(root, Reading(data_reader=2)).classes) > 1  # as a released run had it
 
 
 def test_a_loose_image_never_turns_clients_into_classes(tmp_path):
     root = write_tree(tmp_path / "d", "ann", "ann/apple", "ann/pear", "bo/apple", "bo/pear")
-    with pytest.raises(InputError, match="Set layout"):
-        load_own(root)
+    with pytest.raises(InputError, match="Set --layout"):
+        load_user_data(root)
     given = {"dataset": root, "layout": "clients", "fraction-test": 0}
     settings, _, partition = allocate(resolve(given))
     assert (settings.labels_at, len(partition.server), len(partition.labelled)) == (
@@ -134,7 +151,6 @@ def test_a_loose_image_never_turns_clients_into_classes(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "settings", "words"),
     [
-        (["site1/apple", "site2/Apple"], {"method": "supervised"}, "are separate classes"),
         (["site1/apple", "site2/pear"], {"partition": "dirichlet"}, "is not used"),
         (["apple", "pear", "unlabeled"], {"partition": "dirichlet"}, "split IID"),
         (["server/apple", "site1/apple", "site1/pear"], {"labels-at": "server"}, "'pear' is kept"),
@@ -160,12 +176,12 @@ def test_with_an_unlabeled_folder_the_server_gets_the_labels_and_clients_the_res
     [
         (["apple"], "only the class 'apple'"),
         (["."], "no labelled image"),
-        (["train/apple", "train/pear", "test/Pear"], "'Pear' has test images but none"),
+        (["train/apple", "train/pear", "test/plum"], "'plum' has test images but none"),
     ],
 )
 def test_folders_that_cannot_train_say_why(tmp_path, folders, words):
     with pytest.raises(InputError, match=words):
-        load_own(write_tree(tmp_path / "d", *folders))
+        load_user_data(write_tree(tmp_path / "d", *folders))
 
 
 @pytest.mark.parametrize("keep", [0, 100])
@@ -175,7 +191,7 @@ def test_corrupt_images_are_reported_by_path(tmp_path, keep):
     for file in spoilt:
         file.write_bytes(file.read_bytes()[:keep])
     with pytest.raises(InputError, match="2 image") as raised:
-        load_own(root)
+        load_user_data(root)
     assert all(str(file) in str(raised.value) for file in spoilt)
 
 
@@ -184,10 +200,10 @@ def test_sizes_past_the_limits_are_refused_before_decoding(tmp_path, monkeypatch
     monkeypatch.setattr(cache, "MAX_BYTES", 1000)
     monkeypatch.setattr(arrays, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="Lower image-size"):
-        load_own(write_tree(tmp_path / "d", "apple", "pear"))
+        load_user_data(write_tree(tmp_path / "d", "apple", "pear"))
     np.savez_compressed("a.npz", x=np.zeros((9, 99, 99)), y=np.zeros(9))
     with pytest.raises(InputError, match=r"a\.npz .*the limit is 1,000"):
-        load_own(tmp_path / "a.npz")
+        load_user_data(tmp_path / "a.npz")
 
 
 X, Y = noise(10, 8, 8, 3), np.arange(10) % 2
@@ -207,7 +223,7 @@ X, Y = noise(10, 8, 8, 3), np.arange(10) % 2
 )
 def test_an_npz_as_people_save_it(tmp_path, saved, classes):
     np.savez("a.npz", **saved)
-    dataset = load_own(tmp_path / "a.npz")
+    dataset = load_user_data(tmp_path / "a.npz")
     assert dataset.classes == tuple(classes)
     found = {
         image.transpose(1, 2, 0).tobytes(): label
@@ -219,7 +235,7 @@ def test_an_npz_as_people_save_it(tmp_path, saved, classes):
 
 def test_an_npz_may_hold_unlabelled_images(tmp_path):
     np.savez("a.npz", x=X[..., 0], y=[-1, -1, *Y[2:]], x_unlabeled=X[:3, :, :, 1], ids=Y)
-    dataset = load_own(tmp_path / "a.npz")
+    dataset = load_user_data(tmp_path / "a.npz")
     assert dataset.notes == ("left out these arrays of a.npz: ids",)
     assert (dataset.shape, contents(dataset, dataset.train)[None]) == ((1, 8, 8), 5)
 
@@ -238,4 +254,4 @@ def test_an_npz_may_hold_unlabelled_images(tmp_path):
 def test_a_wrong_npz_says_why(tmp_path, saved, words):
     np.savez("a.npz", **saved)
     with pytest.raises(InputError, match=rf"a\.npz cannot be used: .*{words}"):
-        load_own(tmp_path / "a.npz")
+        load_user_data(tmp_path / "a.npz")

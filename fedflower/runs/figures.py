@@ -1,5 +1,6 @@
-"""The clients and edges whose updates a run's robust rules trimmed most."""
+"""Figures that the console and the report derive from a run's metrics."""
 
+import math
 import statistics
 from collections.abc import Iterable
 
@@ -26,3 +27,16 @@ def suspects(shares: dict[str, float]) -> dict[str, float]:
     typical = {kind: statistics.median(each) for kind, each in kinds.items()}
     found = {p: s for p, s in shares.items() if s > typical[p.partition("-")[0]] + MARGIN}
     return dict(sorted(found.items(), key=lambda pair: -pair[1]))
+
+
+def client_mean(line: Record, metric: str) -> float | None:
+    """Return the mean of a metric over the clients that reported it in a round."""
+    replies = (each for each in line["participants"] + line["abstained"] if each["edge_round"])
+    values = (each["metrics"].get(metric) for each in replies)
+    numbers = [value for value in values if isinstance(value, int | float)]
+    return sum(each / len(numbers) for each in numbers) if numbers else None
+
+
+def shown_epsilon(epsilon: float) -> str:
+    """Return epsilon with two decimals, rounded up so that it claims no more than holds."""
+    return f"{math.ceil(round(100 * epsilon, 6)) / 100:.2f}"
