@@ -37,7 +37,7 @@ class LabelShift(Method):
     """The method. ``align`` takes the classes to be about equally common over all clients."""
 
     uses_unlabelled = True
-    statistics_norm = 1.0  # since the shares add up to 1
+    # No statistics_norm, so privacy needs align=0: aligning by noisy shares cost accuracy.
 
     align: float = 1.0
 

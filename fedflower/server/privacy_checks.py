@@ -17,7 +17,7 @@ def require_covered(
     if statistics and statistics.norm is None:
         advice = (
             "with privacy, no noise could hide its statistics, since it declares no "
-            "statistics_norm. Use another method, such as alternate or label-shift."
+            "statistics_norm. Use another method, such as alternate or label-shift,align=0."
         )
         raise setting_error("method", settings.method, advice)
     if _normalisation_statistics(trainer) and not norms.static_layers(trainer.learner.model):

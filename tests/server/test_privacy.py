@@ -66,7 +66,11 @@ def test_repeatable_noise_survives_a_resume_and_claims_no_epsilon(capsys):
 
 
 def test_statistics_are_a_second_release_and_no_pseudo_label_is_checked():
-    run = private_run(method="label-shift", rounds=2)
+    Path("bounded.py").write_text(
+        "from fedflower.methods.label_shift import LabelShift\n"
+        "class Bounded(LabelShift):\n    statistics_norm = 1.0\n"
+    )
+    run = private_run(method="bounded.py:Bounded", rounds=2)
     assert run.summary["epsilon"] == epsilon(4)
     assert [line["pseudo_label_accuracy"] for line in run.metrics] == [None, None]
 
@@ -151,6 +155,7 @@ def test_max_epsilon_ends_the_run_in_good_order_and_no_resume_passes_it(capsys):
             {"method": "gaussian-mixture", "model": "mlp,hidden=8", "trainable": "head"},
             "declares no statistics_norm",
         ),
+        ({"method": "label-shift"}, "label-shift,align=0"),
         ({"model": "cnn,norm=batch"}, "BatchNorm's statistics"),
         ({"method": "alternate", "labels_at": "clients", "baseline": "yes"}, "second budget"),
         ({"privacy": f"{PRIVACY},max-epsilon=0.1"}, "one cloud round costs"),
