@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fedflower.core import files
 from fedflower.core.seeds import stream
 from fedflower.data.dataset import AnyImages, Images, Shape
-from fedflower.data.files.cache import cache_dir
+from fedflower.data.files.cache import cache_dir, private_folder
 from fedflower.learning.devices import to_device
 from fedflower.learning.heads import as_logits, head_of
 
@@ -106,7 +106,7 @@ def _pieces(rows: Sequence[int], size: int) -> Iterator[Sequence[int]]:
 
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[sqlite3.Connection]:
-    files.make_folder(file.parent)
+    private_folder(file.parent.name)  # which may have been deleted meanwhile
     file.touch(files.PRIVATE_FILE)  # which also marks it as used
     with contextlib.closing(sqlite3.connect(file, timeout=LOCK_SECONDS)) as table, table:
         table.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")

@@ -1,5 +1,6 @@
 """A data set from a plug-in, checked like the user's files."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import Path
@@ -14,7 +15,7 @@ from fedflower.core.plugins import Plugin, load
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.data.dataset import Dataset
 from fedflower.data.files.arrays import MAX_BYTES
-from fedflower.data.files.cache import cache_dir
+from fedflower.data.files.cache import cache_dir, private_folder
 from fedflower.data.files.reading import MAX_SAMPLES
 from fedflower.errors import InputError
 
@@ -35,14 +36,31 @@ def dataset_plugin(
         given = plugin.call(**({"data_dir": folder} if plugin.takes("data_dir") else {}))
         with plugin.wrap_errors(f"reading what it returned, which must be {FORMS},"):
             arrays = _Collector(plugin, as_format_1=data_reader <= 2).arrays(given)
-    digest = hashlib.sha256()
+    if data_reader <= 2 or not _tests_on_training_data(arrays):
+        return _read(plugin, arrays, read)
+    del arrays["x_test"], arrays["y_test"]
+    dataset = _read(plugin, arrays, read)
+    note = f"{plugin.name} gives its training data as its test split too, so that one is ignored"
+    return dataclasses.replace(dataset, notes=(*dataset.notes, note))
+
+
+def _tests_on_training_data(arrays: Arrays) -> bool:
+    pairs = (("x_train", "x_test"), ("y_train", "y_test"))
+    return all(
+        train in arrays and test in arrays and np.array_equal(arrays[train], arrays[test])
+        for train, test in pairs
+    )
+
+
+def _read(plugin: Plugin, arrays: Arrays, read: Callable[[Path], Dataset]) -> Dataset:
+    spec, digest = plugin.spec, hashlib.sha256()
     for name, array in arrays.items():
         if array.dtype.hasobject:
             raise plugin.refusal(f"its {name} is no array of numbers or text. Return {FORMS}.")
         digest.update(f"{name}{array.shape}{array.dtype}".encode() + array.tobytes())
-    home = cache_dir() / "plug-ins" / hashlib.sha256(spec.encode()).hexdigest()[:24]
-    file, stamp = home / "arrays.npz", home / digest.hexdigest()
-    with plugin.wrap_errors(f"writing it to {home}"):
+    with plugin.wrap_errors(f"writing it to {cache_dir()}"):
+        home = private_folder("plug-ins") / hashlib.sha256(spec.encode()).hexdigest()[:24]
+        file, stamp = home / "arrays.npz", home / digest.hexdigest()
         files.make_folder(home)
         with files.locked(home):
             home.touch()  # so that it counts as used

@@ -111,3 +111,9 @@ def test_a_run_of_format_1_keeps_the_pixels_that_it_had():
 def test_what_cannot_be_read_is_refused_with_a_remedy(result, words):
     with pytest.raises(InputError, match=words):
         loaded(result)
+
+
+def test_a_test_split_that_repeats_the_training_data_gives_way_to_a_held_out_one():
+    data = loaded("Rows(range(16)), Rows(range(16))")
+    assert data.fingerprint == loaded("X, Y").fingerprint
+    assert "training data as its test split too" in data.notes[-1]
