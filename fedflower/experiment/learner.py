@@ -166,7 +166,7 @@ class Learner:
                 "a linear layer with a bias, with trainable = 'head' and send-frozen = 'no'."
             )
             raise setting_error("method", settings.method, advice)
-        if features.size > MOST_FEATURES:
+        if features.size > MOST_FEATURES and not self._experiment.saved_model:
             advice = (
                 f"it needs the covariance of the head's {features.size:,} inputs, and the limit is "
                 f"{MOST_FEATURES:,}. Use a model with fewer, or another method."

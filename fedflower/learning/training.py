@@ -40,6 +40,7 @@ class Recipe:
     precision: Precision = "auto"
     optimizer: MakeOptimizer = LocalSGD
     classes: int = 0
+    may_replay: bool = True  # as CUDA graphs, which leave no gradient for a hook to read
 
     @property
     def options(self) -> StepOptions:
@@ -119,8 +120,8 @@ def _stepper(
     """Return a function that takes one step on a batch at a learning rate, and gives the loss."""
     precision = autocast(recipe.precision, objective.images.device)
     loss_function = objective.loss_function()
-    is_sgd = recipe.optimizer is LocalSGD
-    if loss_function and is_sgd and cuda_graphs.can_replay(model, objective.images.device):
+    may_replay = recipe.may_replay and recipe.optimizer is LocalSGD
+    if loss_function and may_replay and cuda_graphs.can_replay(model, objective.images.device):
         replays = cuda_graphs.restart(model, recipe.options, recipe.precision)
 
         def replayed(batch: Batch, lr: float) -> Tensor:

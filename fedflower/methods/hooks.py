@@ -5,6 +5,7 @@ Hooks work on tensors, while messages and checkpoints hold arrays.
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -65,6 +66,8 @@ class ClientHooks:
     ) -> LocalResult:
         """Train the model on that loss."""
         method, model = self._method, self._model
+        if is_plugin(method.spec):
+            recipe = dataclasses.replace(recipe, may_replay=False)
         with _named_errors(method):
             metrics = training.train(model, objective, recipe, rng, rate, method.on_step_end)
             metrics["num-examples"] = method.aggregation_weight(objective)
