@@ -4,6 +4,7 @@
     python benchmarks/wire.py no-op       1 cloud, 2 edges, 4 clients; 0.4 MB in 10 arrays
     python benchmarks/wire.py superlink   the same round on Flower's SuperLink, which has no edges
     python benchmarks/wire.py large       the same processes with a 200 MB model
+    python benchmarks/wire.py wide        1 edge and 12 clients, with a 100 MB model
     python benchmarks/wire.py many        200 clients on 4 edges, 50 to a process
 
 The cloud and the edges run the real commands' strategies, with no run folder and no evaluation.
@@ -54,6 +55,7 @@ CASES = {
     "no-op": Case(2, 4, 1, 0.4, 100),
     "superlink": Case(2, 4, 1, 0.4, 5),
     "large": Case(2, 4, 1, 200, 3),
+    "wide": Case(1, 12, 4, 100, 3),
     "many": Case(4, 200, 50, 0.4, 10),
 }
 ARRAYS, PATIENCE = 10, 300

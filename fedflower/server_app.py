@@ -25,7 +25,7 @@ def main(grid: Grid, context: Context) -> None:
     """Run the experiment that the run-config describes, on the federation's nodes."""
     terminal = Terminal()
     try:
-        if not (is_flower_simulation(grid) or type(grid) is InProcessGrid):
+        if not (is_flower_simulation(grid) or isinstance(grid, InProcessGrid)):
             settings, resumed = cloud_settings(resolve(context.run_config))
             run_on_superlink(launch.cloud(settings, resumed, terminal), grid, terminal.say)
             return

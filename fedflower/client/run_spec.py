@@ -135,23 +135,21 @@ def _parsed(text: str) -> NodeSpec:
         raise InputError("the parent's message has no settings that fedflower can read.") from None
 
 
-RecordsFor = Callable[[Message], Mapping[str, ConfigRecord]]
+class GridWithRecords(messaging.GridWrapper):
+    """Adds records, such as the spec, to each message that is pushed."""
 
-
-class _WithRecords(messaging.GridWrapper):
-    def __init__(self, grid: Grid, records_for: RecordsFor) -> None:
+    def __init__(
+        self, grid: Grid, records_for: Callable[[Message], Mapping[str, ConfigRecord]]
+    ) -> None:
         super().__init__(grid)
         self._records_for = records_for
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        for message in (messages := list(messages)):
+        """Add the records, and send the messages."""
+        messages = list(messages)
+        for message in messages:
             message.content.update(self._records_for(message))
         return self.grid.push_messages(messages)
-
-
-def attached(grid: Grid, records_for: RecordsFor) -> Grid:
-    """Return the Grid, with records added to each message that is pushed."""
-    return _WithRecords(grid, records_for)
 
 
 def _is_plain(key: str, value: Value) -> bool:

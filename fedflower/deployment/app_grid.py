@@ -6,26 +6,25 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flwr.app import Error, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
 
 from fedflower.deployment import relay
 from fedflower.deployment.grpc_nodes import GrpcNodes
 from fedflower.deployment.membership import Membership
 from fedflower.deployment.relay import RelayedGrid
-from fedflower.engines.base_grid import BaseGrid
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.internals.flower_messages import MESSAGE_EXPIRED, with_content
 from fedflower.engines.watched import watched
 from fedflower.errors import InputError
 from fedflower.runs.deployment import ACCOMPLICES
 from fedflower.runs.status import Status
-from fedflower.strategies import tier
+from fedflower.strategies import messaging, tier
 
 WAIT_SECONDS, FRESH_SECONDS = 0.05, 0.5
 EXPIRED = Error(MESSAGE_EXPIRED, "the message's ttl has passed")
 
 
-class AppGrid(BaseGrid):
+class AppGrid(messaging.GridWrapper):
     """A ``HierarchicalStrategy`` asks it for ``live_topology``, and then talks to the edges."""
 
     def __init__(
@@ -37,8 +36,8 @@ class AppGrid(BaseGrid):
         say: Callable[[str], None],
     ) -> None:
         self._nodes, self._membership, self._status, self._say = nodes, membership, status, say
-        relayed: Any = RelayedGrid(nodes.grid, self._edge_of, nodes.spec.deadline)
-        self._grid: Any = watched(relayed, status, lambda node: str(Identity.of_node(node)))
+        relayed = RelayedGrid(nodes.grid, self._edge_of, nodes.spec.deadline)
+        super().__init__(watched(relayed, status, lambda node: str(Identity.of_node(node))))
         self._strategy: tier.EdgeOptions | None = None
         self._topology, self._lock = topology, threading.Lock()
         self._open: dict[str, Message] = {}  # without their content
@@ -58,7 +57,8 @@ class AppGrid(BaseGrid):
         def why_too_few(topology: tier.Topology) -> str | None:
             if len(topology.clients) < least:
                 return f"the strategy, which needs {least}"
-            return strategy.why_too_few(topology)
+            reason: str | None = strategy.why_too_few(topology)
+            return reason
 
         with self._lock:
             self._nodes.aggregate_at_edges(strategy if at_edges else None)
@@ -75,21 +75,6 @@ class AppGrid(BaseGrid):
             self._topology, self._looked = self._membership.refresh(), time.monotonic()
         return list(self._topology.by_node)
 
-    @property
-    def has_queue(self) -> bool:
-        """True: large replies wait at their senders."""
-        return True
-
-    def started_at(self, message_id: str) -> float | None:
-        """Return when a message's deadline began to count."""
-        started: float | None = self._grid.started_at(message_id)
-        return started
-
-    def unavailable(self, node_ids: Iterable[int]) -> set[int]:
-        """Return the nodes that cannot take a message, or whose edge cannot."""
-        links = self._nodes.links
-        return {node for node in node_ids if not links.is_available(self._edge_of(node) or node)}
-
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         """Send messages to clients, or a strategy's to its edges."""
         ids = []
@@ -97,7 +82,7 @@ class AppGrid(BaseGrid):
             self._refresh_for(message)
             self._require_relaying_edges(message)
             self._note_round(message)
-            for message_id in self._grid.push_messages([message]):
+            for message_id in self.grid.push_messages([message]):
                 self._open[message_id] = with_content(message, RecordDict())
                 ids.append(message_id)
         return ids
@@ -105,7 +90,7 @@ class AppGrid(BaseGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Hand over the replies that have come, once; and an error for a message past its ttl."""
         wanted = list(message_ids)
-        replies = list(self._grid.pull_messages(wanted))
+        replies = list(self.grid.pull_messages(wanted))
         for reply in replies:
             self._open.pop(reply.metadata.reply_to_message_id, None)
         for message in filter(None, map(self._open.get, wanted)):
@@ -134,18 +119,14 @@ class AppGrid(BaseGrid):
             self.abandon(message_id)
         return sorted(replies, key=lambda reply: reply.metadata.src_node_id)
 
-    def wait_for_reply(self, message_id: str, seconds: float) -> None:
-        """Return once the reply may have come, or after ``seconds``."""
-        self._grid.wait_for_reply(message_id, seconds)
-
     def abandon(self, message_id: str) -> None:
         """Give up on a message."""
         self._open.pop(message_id, None)
-        self._grid.abandon(message_id)
+        self.grid.abandon(message_id)
 
     def on_report(self, server_round: int, report: tier.RoundReport) -> None:
         """Note what a strategy has learnt of the clients behind the edges."""
-        if self._strategy is None:  # then the clients have other names, and were seen directly
+        if self._strategy is None:  # without real edges, the status has seen each reply itself
             return
         for result in report.results:
             self._status.replied(result.party, server_round, time.time())
@@ -173,13 +154,13 @@ class AppGrid(BaseGrid):
         return self._topology.edge_nodes.get(client.edge) if client else None
 
     def _note_round(self, message: Message) -> None:
-        if message.metadata.message_type == MessageType.TRAIN:
-            each = (
-                record.get("server-round") for record in message.content.config_records.values()
-            )
-            stated = next((number for number in each if isinstance(number, int)), None)
-            if stated not in (None, self._status.round):
-                self._status.begin_round(stated or 0)
+        if message.metadata.message_type != MessageType.TRAIN:
+            return
+        for record in messaging.records_of(message.content, ConfigRecord).values():
+            if isinstance(server_round := record.get("server-round"), int):
+                if server_round != self._status.round:
+                    self._status.begin_round(server_round)
+                return
 
     def _introduce(self, strategy: object, edges: int, at_edges: bool) -> None:
         name, real = type(strategy).__name__, len(self._topology.edges)

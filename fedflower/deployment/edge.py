@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from flwr.app import ConfigRecord, Message
 
-from fedflower.client.run_spec import NodeSpec, attached
+from fedflower.client.run_spec import GridWithRecords, NodeSpec
 from fedflower.deployment import discovery, edge_options, relay
 from fedflower.deployment.discovery import ClientList, ListedClient, Unavailable
 from fedflower.deployment.grpc_nodes import beyond_the_last, client_registrar
@@ -85,7 +85,7 @@ class _Edge:
                 self._begin_run(spec)
             if edge_options.RECORD in records:
                 del message.content[edge_options.RECORD]
-                self._options = self._reader.read(records[edge_options.RECORD])
+                self._adopt(self._reader.read(records[edge_options.RECORD]))
         except InputError as error:
             raise Refusal(str(error)) from None
         if relay.RECORD in records:
@@ -99,15 +99,20 @@ class _Edge:
 
     def _begin_run(self, spec: NodeSpec) -> None:
         """Forget the last run, or the settings that this run had before it was resumed."""
-        self._options, self._reader = tier.EdgeOptions(), edge_options.OptionsReader(self._rule)
-        self._server = tier.EdgeServer(self._options, self._min_group)
-        self._clients = attached(self._links, lambda _: spec.records())
+        self._reader = edge_options.OptionsReader(self._rule)
+        self._server = tier.EdgeServer(tier.EdgeOptions(), self._min_group)
+        self._clients = GridWithRecords(self._links, lambda _: spec.records())
         self._relay.abandon(self._links)
         self.registrar.begin_anew(self._clients)
         self._spec = spec
 
+    def _adopt(self, options: tier.EdgeOptions) -> None:
+        privacy = options.privacy
+        if privacy and privacy.repeatable and privacy != self._server.options.privacy:
+            self._say("Warning: the cloud asks for repeatable noise, which it can subtract")
+        self._server.options = options
+
     def _run_round(self, message: Message) -> Message:
-        self._server.options = self._options
         reply, report = self._server.answer(self._clients, message)
         for warning in report.warnings():
             self._say(f"Warning: {warning}")
@@ -125,7 +130,7 @@ class _Edge:
                 self._links.dismiss(node.node_id, reason)
                 unavailable[node.number] = Unavailable(state="unfit", reason=reason)
         # With privacy, whether a client has missed a deadline depends on its data.
-        is_private = self._options.privacy is not None
+        is_private = self._server.options.privacy is not None
         ready, others = self.registrar.list_clients(asks_again=True, busy_is_ready=is_private)
         for node_id, client in others.items():
             number = Identity.of_node(node_id).number

@@ -9,6 +9,7 @@ import json
 from typing import Any
 
 from flwr.app import ConfigRecord
+from flwr.serverapp.strategy import Strategy
 
 from fedflower import strategies
 from fedflower.client.run_spec import USER_PREFIX, public_value
@@ -18,17 +19,24 @@ from fedflower.server.aggregation import build_rule
 from fedflower.strategies import messaging, rules, tier
 
 RECORD = "fedflower-edge-options"
-VALUES = (
-    *("edge_rounds", "fraction_train", "edge_quorum", "too_few", "seed"),
-    *("weighted_by_key", "arrayrecord_key", "configrecord_key"),
-)
 COMPONENTS = ("client_compression", "edge_compression", "limits", "privacy")
+# The cloud applies these itself, or hands an edge its share of them with each round's members.
+AT_THE_CLOUD = (
+    *("fraction_evaluate", "cloud_quorum", "window", "buffers"),
+    *("min_available_nodes", "min_train_nodes", "min_evaluate_nodes"),
+    *("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"),
+)
+VALUES = [
+    field.name
+    for field in dataclasses.fields(tier.EdgeOptions)
+    if field.name not in ("edge_rule", *COMPONENTS, *AT_THE_CLOUD)
+]
+_PUBLIC = [getattr(strategies, name) for name in vars(strategies)["__all__"]]
 BUILT_IN: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*map(vars(strategies).get, vars(strategies)["__all__"]), tier.Privacy)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
-    if not issubclass(kind, tier.EdgeOptions | strategies.GroupedStrategy)
-} | {"Limits": messaging.Limits}
+    for kind in (*_PUBLIC, tier.Privacy, messaging.Limits)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and not issubclass(kind, Strategy)
+}
 
 
 def record_of(options: tier.EdgeOptions, rule_setting: str | None = None) -> ConfigRecord:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from flwr.app import ConfigRecord, Message
-from flwr.serverapp import Grid
 
-from fedflower.client.run_spec import NodeSpec, attached
+from fedflower.client.run_spec import GridWithRecords, NodeSpec
 from fedflower.core.periodic import repeated
 from fedflower.deployment import discovery, edge_options
 from fedflower.deployment.discovery import ClientList, Unavailable
@@ -62,7 +61,7 @@ def beyond_the_last(node: Identity, count: int) -> str:
     return f"the run has {key} = {count}, so ids end at {count - 1}"
 
 
-def client_registrar(grid: Grid | None) -> Registrar:
+def client_registrar(grid: messaging.ManagedGrid | None) -> Registrar:
     """Return a parent's registrar. A client's id comes from its certificate, not from its reply."""
     return Registrar(
         grid, lambda n: Identity.of_node(n).role == "client", lambda n: Identity.of_node(n).number
@@ -91,7 +90,7 @@ class GrpcNodes:
         status: Status,
         planned_edge: Callable[[int], int | None],
     ) -> None:
-        self.links, self.grid = links, attached(links, self._records_for)
+        self.links, self.grid = links, GridWithRecords(links, self._records_for)
         self.spec, self._admission, self._revocations = spec, admission, revocations
         self._status, self._planned_edge = status, planned_edge
         self.registrar, self.real_edges = client_registrar(self.grid), bool(admission.real_edges)

@@ -8,8 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from flwr.serverapp import Grid
-
 from fedflower.core.periodic import repeated
 from fedflower.deployment import discovery
 from fedflower.deployment.discovery import ClientList, Unavailable
@@ -29,7 +27,7 @@ class Registrar:
 
     def __init__(
         self,
-        grid: Grid | None,
+        grid: messaging.ManagedGrid | None,
         is_client: Callable[[int], bool],
         id_of: Callable[[int], int | None],
     ) -> None:
@@ -52,14 +50,14 @@ class Registrar:
             while asks_again and self._is_waiting():
                 time.sleep(POLL_SECONDS)
                 self._collect()
-            busy = set() if busy_is_ready else {n for n in self._known if not self._is_available(n)}
+            busy = self.grid.unavailable(self._known) if self.grid and not busy_is_ready else set()
             others = dict.fromkeys(self._open.keys() - self._known.keys(), LOADING)
             others |= dict.fromkeys(busy, BUSY)
             for node, (reason, _) in self._unfit.items():
                 others[node] = Unavailable(state="unfit", reason=reason)
             return {node: each for node, each in self._known.items() if node not in busy}, others
 
-    def begin_anew(self, grid: Grid) -> None:
+    def begin_anew(self, grid: messaging.ManagedGrid) -> None:
         """Forget every answer, because the run or its spec has changed."""
         with self._lock:
             self.grid = grid
@@ -83,25 +81,19 @@ class Registrar:
         self._collect()
         self._known = {node: each for node, each in self._known.items() if node in nodes}
         for node in self._open.keys() - nodes:
-            self._drop(self._open.pop(node)[0])
+            self.grid.abandon(self._open.pop(node)[0])
         # A node that was unfit has mostly left. Its reason is kept for a while, to be reported.
         self._unfit = {n: each for n, each in self._unfit.items() if now < each[1] + RETRY_SECONDS}
-        for node in sorted(nodes - self._open.keys()):
-            is_due = (
-                again and self._is_available(node) if node in self._known else self._is_new(node)
-            )
-            if is_due:
-                for message_id in self.grid.push_messages(
-                    [discovery.query(node, self._id_of(node))]
-                ):
-                    self._open[node] = message_id, now
+        due = nodes - self._known.keys() - (self._unfit.keys() & self._present)
+        if again:
+            due |= self._known.keys() - self.grid.unavailable(self._known)
+        for node in sorted(due - self._open.keys()):
+            for message_id in self.grid.push_messages([discovery.query(node, self._id_of(node))]):
+                self._open[node] = message_id, now
         self._present = nodes
 
     def _is_waiting(self) -> bool:
         return any(time.monotonic() < sent + GRACE_SECONDS for _, sent in self._open.values())
-
-    def _is_new(self, node: int) -> bool:
-        return node not in self._unfit or node not in self._present
 
     def _collect(self) -> None:
         asked = {message_id: node for node, (message_id, _) in self._open.items()}
@@ -116,10 +108,3 @@ class Registrar:
             elif not (reply.has_error() and reply.error.code == NODE_UNAVAILABLE):
                 why = listed if isinstance(listed, str) else "it does not say who it is"
                 self._unfit[node] = why, time.monotonic()
-
-    def _drop(self, message_id: str) -> None:
-        if self.grid:
-            messaging.managed(self.grid).abandon(message_id)
-
-    def _is_available(self, node: int) -> bool:
-        return not (self.grid and messaging.managed(self.grid).unavailable([node]))

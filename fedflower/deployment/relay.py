@@ -49,7 +49,7 @@ class Relay:
         self._open: dict[str, str] = {}  # the edge's id for each of the cloud's
         self._errors: dict[str, Error] = {}
 
-    def answer(self, clients: Any, message: Message) -> Message:
+    def answer(self, clients: messaging.ManagedGrid, message: Message) -> Message:
         """Pass a message on to a client, or hand over a client's reply."""
         record: Any = message.content.pop(RECORD)
         if "to" in record and self._min_group > 1 and is_training(message):
@@ -65,7 +65,7 @@ class Relay:
         self.abandon(clients, record["abandoned"])
         return Message(self._first_of(clients, record["wanted"]), reply_to=message)
 
-    def abandon(self, clients: Any, ids: list[str] | None = None) -> None:
+    def abandon(self, clients: messaging.ManagedGrid, ids: list[str] | None = None) -> None:
         """Give up on these messages, or on all."""
         for each in list(self._open) if ids is None else ids:
             clients.abandon(self._open.pop(each, ""))
@@ -103,9 +103,9 @@ class RelayedGrid(messaging.GridWrapper):
     messages that are queued for it, and to hand over one reply.
     """
 
-    def __init__(self, grid: Any, edge_of: Callable[[int], int | None], deadline: float) -> None:
+    def __init__(self, grid: Grid, edge_of: Callable[[int], int | None], deadline: float) -> None:
         super().__init__(grid)
-        self._grid, self._edge_of, self._deadline = grid, edge_of, deadline
+        self._edge_of, self._deadline = edge_of, deadline
         self._numbers, self._lock = itertools.count(1), threading.RLock()
         self._open: dict[str, _Relayed] = {}
         self._replies: dict[str, Message] = {}
@@ -120,13 +120,13 @@ class RelayedGrid(messaging.GridWrapper):
         ids = []
         for message in messages:
             if (edge := self._edge_of(message.metadata.dst_node_id)) is None:
-                own = with_content(message, RecordDict(dict(message.content)))  # it gains records
-                for message_id in self._grid.push_messages([own]):
+                copy = with_content(message, RecordDict(dict(message.content)))  # it gains records
+                for message_id in self.grid.push_messages([copy]):
                     set_message_id(message, message_id)
                     ids.append(message_id)
                 continue
             set_message_id(message, message_id := f"relayed-{next(self._numbers)}")
-            for receipt in self._grid.push_messages([_forward(message, message_id, edge)]):
+            for receipt in self.grid.push_messages([_forward(message, message_id, edge)]):
                 self._open[message_id] = _Relayed(
                     edge, with_content(message, RecordDict()), receipt
                 )
@@ -138,16 +138,14 @@ class RelayedGrid(messaging.GridWrapper):
         wanted = list(message_ids)
         with self._lock:
             for edge in {self._open[each].edge for each in wanted if each in self._open}:
-                while self._collect(
-                    edge, [x for x in wanted if x in self._open and self._open[x].edge == edge]
-                ):
+                while self._fetch_one(edge, wanted):
                     pass
             relayed = [self._replies.pop(each) for each in wanted if each in self._replies]
-        return [*relayed, *self._grid.pull_messages(wanted)]
+        return [*relayed, *self.grid.pull_messages(wanted)]
 
-    def wait_for_reply(self, message_id: str, seconds: float) -> None:
-        """Wait for a direct reply. Asking an edge for one is a wait of its own."""
-        self._grid.wait_for_reply(message_id, seconds)
+    def unavailable(self, node_ids: Iterable[int]) -> set[int]:
+        """Return the nodes that cannot take a message, or whose edge cannot."""
+        return {node for node in node_ids if self.grid.unavailable([self._edge_of(node) or node])}
 
     def abandon(self, message_id: str) -> None:
         """Give up on a message."""
@@ -155,10 +153,11 @@ class RelayedGrid(messaging.GridWrapper):
             self._replies.pop(message_id, None)
             if relayed := self._close(message_id):
                 self._ask(_collect([], [message_id], relayed.edge))
-        self._grid.abandon(message_id)
+        self.grid.abandon(message_id)
 
-    def _collect(self, edge: int, wanted: list[str]) -> bool:
-        """Fetch one reply from an edge, and tell whether there was one."""
+    def _fetch_one(self, edge: int, message_ids: list[str]) -> bool:
+        """Fetch one reply from an edge, and tell whether there was one. The edge waits a moment."""
+        wanted = [x for x in message_ids if x in self._open and self._open[x].edge == edge]
         if not wanted:
             return False
         answer = self._ask(_collect(wanted, [], edge))
@@ -175,11 +174,11 @@ class RelayedGrid(messaging.GridWrapper):
 
     def _close(self, message_id: str) -> _Relayed | None:
         if relayed := self._open.pop(message_id, None):
-            self._grid.abandon(relayed.receipt)
+            self.grid.abandon(relayed.receipt)
         return relayed
 
     def _ask(self, message: Message) -> Message:
-        return next(messaging.Exchange(self._grid, [message], window=1, timeout=self._deadline))
+        return next(messaging.Exchange(self.grid, [message], window=1, timeout=self._deadline))
 
 
 def _readdressed(message: Message, content: RecordDict, node_id: int) -> Message:

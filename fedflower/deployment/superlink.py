@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from flwr.serverapp import Grid
 
-from fedflower.client.run_spec import attached
+from fedflower.client.run_spec import GridWithRecords
 from fedflower.deployment.cloud import Cloud
 from fedflower.deployment.discovery import Unavailable
 from fedflower.deployment.membership import Presence
@@ -18,8 +18,8 @@ from fedflower.strategies import tier
 
 def run_on_superlink(cloud: Cloud, grid: Grid, say: Callable[[str], None]) -> Run:
     """Ask each SuperNode for its id, its edge and its size, and train with those that are there."""
-    grid = attached(grid, lambda _: cloud.spec.records())
-    return cloud.train(grid, _SuperNodes(cloud, grid), say)
+    with_spec = GridWithRecords(grid, lambda _: cloud.spec.records())
+    return cloud.train(with_spec, _SuperNodes(cloud, with_spec), say)
 
 
 class _SuperNodes:
@@ -27,7 +27,7 @@ class _SuperNodes:
 
     real_edges = False
 
-    def __init__(self, cloud: Cloud, grid: Grid) -> None:
+    def __init__(self, cloud: Cloud, grid: GridWithRecords) -> None:
         self._cloud, self._registrar = cloud, Registrar(grid, lambda _: True, lambda _: None)
         self._ids: dict[int, int] = {}  # by node
         self._has_begun = False

@@ -94,6 +94,12 @@ def test_under_privacy_the_cloud_does_not_learn_who_missed_a_deadline():
     assert json.loads((run.path / "deployment.json").read_text())["away"] == []
 
 
+def test_an_edge_says_once_that_repeatable_noise_hides_nothing(capsys):
+    privacy = "gaussian,clip=1,noise=0.01,delta=1e-5,repeatable=yes"
+    deployed([0, 0], [THEIRS] * 2, edges=1, fraction_train=1, privacy=privacy)
+    assert capsys.readouterr().out.count("repeatable noise, which it can subtract") == 1
+
+
 def test_a_resume_may_add_a_site():
     configs = [{"data": photos(name, dark=0, red=220)} for name in "abc"]
     given = {"dataset": "none", "classes": "red,dark", "method": "supervised", "fraction_train": 1}

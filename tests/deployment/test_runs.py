@@ -19,6 +19,7 @@ from fedflower.engines.in_process import InProcessGrid
 from fedflower.experiment.evaluation import evaluate
 from fedflower.runs.model import SavedModel
 from fedflower.runs.report.pages import page_for
+from fedflower.strategies import messaging
 from tests.deployment import threads
 from tests.deployment.threads import LIGHT, deployed
 from tests.helpers import ROOT, model_bytes, tiny_run
@@ -297,12 +298,12 @@ def test_attacks_are_refused_in_a_deployment():
         threads.cloud(free_port(), attack="nan", fraction_attackers=0.5).result(30)
 
 
-class SuperNodes(InProcessGrid):
+class SuperNodes(messaging.GridWrapper):
     """Not a simulation, as far as the ServerApp can tell."""
 
     def __init__(self, *configs):
-        super().__init__(client_app.app, len(configs))
-        for context, config in zip(self._contexts.values(), configs, strict=True):
+        super().__init__(InProcessGrid(client_app.app, len(configs)))
+        for context, config in zip(self.grid._contexts.values(), configs, strict=True):
             context.node_config = config
 
 

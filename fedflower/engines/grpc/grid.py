@@ -114,13 +114,9 @@ class GrpcGrid(BaseGrid):
             self._listener.intake.release(request)
 
     def unavailable(self, node_ids: Iterable[int]) -> set[int]:
-        """Return the nodes among these that are not available."""
-        return {node_id for node_id in node_ids if not self.is_available(node_id)}
-
-    def is_available(self, node_id: int) -> bool:
-        """Tell whether a node is connected, and not still busy after missing a deadline."""
-        link = self._listener.links.get(node_id)
-        return link is not None and not link.is_busy
+        """Return the nodes that are not connected, or still busy after missing a deadline."""
+        links = {node_id: self._listener.links.get(node_id) for node_id in node_ids}
+        return {node_id for node_id, link in links.items() if link is None or link.is_busy}
 
     def announce_work(self, until: float = math.inf) -> None:
         """Tell nodes that have a choice of parents that this one is at work, up to a time."""

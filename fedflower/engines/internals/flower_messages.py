@@ -60,4 +60,6 @@ def from_bytes(data: bytes) -> Message:
 
 def is_flower_simulation(grid: object) -> bool:
     """Tell the Grid of Flower's simulation from that of real SuperNodes."""
-    return type(grid).__name__ == "InMemoryGrid"
+    from flwr.superlink.grid import InMemoryGrid  # slow to import, and no node needs it
+
+    return isinstance(grid, InMemoryGrid)
