@@ -15,7 +15,7 @@ from fedflower.engines.grpc.certificates import Credentials
 from fedflower.engines.grpc.flow import Request
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.listener import REVOKED, Listener
-from fedflower.engines.grpc.loop import event_loop, submit
+from fedflower.engines.grpc.loop import event_loop, share_heap, submit
 from fedflower.engines.internals.flower_messages import assume_identity, set_message_id
 from fedflower.errors import InputError
 
@@ -180,6 +180,7 @@ def listen(
         credentials.require_usable(identity)
     place.require_free()
     assume_identity(protocol.RUN_ID)
+    share_heap()
     listener = Listener(identity, credentials, admit, say, is_revoked)
     try:
         yield GrpcGrid(listener, submit(listener.start(place)).result())

@@ -4,7 +4,9 @@
 """
 
 import asyncio
+import ctypes
 import os
+import platform
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -14,6 +16,7 @@ from typing import Any, TypeVar
 import grpc
 
 T = TypeVar("T")
+M_ARENA_MAX = -8  # of glibc's mallopt
 
 _starting = threading.Lock()
 
@@ -27,6 +30,16 @@ def event_loop() -> asyncio.AbstractEventLoop:
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
     """Start a coroutine on the loop, from another thread."""
     return asyncio.run_coroutine_threadsafe(work, event_loop())
+
+
+def share_heap() -> None:
+    """Have later threads allocate from this thread's heap. Call it before the loop starts.
+
+    glibc gives each thread a heap. The space of a reply, which the loop allocated, could then
+    never hold the model that the main thread makes next, and a parent would need room for both.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 @cache
