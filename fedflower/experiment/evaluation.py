@@ -148,6 +148,8 @@ def _other_data(saved: SavedModel, settings: Settings, changes: dict[str, object
         sides = sides_of(saved.run.path, settings, dataset_of)
         if sides.unknown:
             notes += (f"cannot check that {sides.unknown} was not trained on these images",)
+        if sides.client_test < 1:
+            notes += ("cannot check that no deployed client has trained on these images",)
         if repeats := int((trained := sharing(split.keys, sides.train)).sum()):
             notes += (f"left out {repeats:,} image(s) that the model was trained on",)
             split = split.take(np.flatnonzero(~trained))

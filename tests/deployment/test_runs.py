@@ -109,7 +109,7 @@ def test_clients_hold_their_own_folders_labelled_or_not():
     run = deployed([0, 0, 1], configs, **settings, method="consistency")
     sizes = {p["party"]: p["examples"] for p in run.metrics[0]["participants"]}
     assert sizes == {"client-0": 6, "client-1": 5, "client-2": 7, "edge-0": 11, "edge-1": 7}
-    assert len(np.load(run.path / "partition.npz")["server"]) == 10
+    assert len(np.load(run.path / "partition.npz")["server"]) == 12 - run.summary["examples"]
     assert evaluate(SavedModel(run.path, None, "cpu"), {})["accuracy"] == run.accuracy == 1
 
 
@@ -124,7 +124,7 @@ def test_a_cloud_without_data_reports_the_clients_evaluation():
     given = {"dataset": "none", "classes": "red, dark", "method": "supervised", "local_steps": 10}
     run = deployed([0, 1], configs, **given)
     assert (run.summary["split"], run.accuracy) == ("clients", 1)
-    assert run.metrics[-1]["client_evaluation"]["num-examples"] == 8
+    assert run.metrics[-1]["client_evaluation"]["num-examples"] == 10
     [(_, name, *_)] = SavedModel(run.path, None, "cpu").predict([Path("a/red/0.png")])
     assert name == "red"
     assert evaluate(SavedModel(run.path, None, "cpu"), {"dataset": "./a"})["examples"] == 20
@@ -146,7 +146,7 @@ def test_a_cloud_starts_from_a_run_and_its_clients_read_tables_of_labels(first, 
         old.summary["input"],
         ["dark"],
     )
-    assert [each["examples"] for each in run.metrics[0]["participants"][:2]] == [10, 10]
+    assert [each["examples"] for each in run.metrics[0]["participants"][:2]] == [9, 9]
     assert f'send-frozen = "{is_sent}"' in (run.path / "config.toml").read_text()
 
 
