@@ -41,6 +41,8 @@ def test_each_preset_runs(preset, tmp_path):
     write_emnist(tmp_path, "balanced", [*range(47)] * 2)
     short = {"rounds": 1, "warmup_rounds": 0.5, "edge_rounds": 1, "local_steps": 1, "batch_size": 2}
     few = {"clients": 2, "edges": 1, "fraction_train": 1, "pretrain_steps": 1}
+    if preset == "robust":  # which must allow for one bad client
+        few["clients"] = 3
     few |= {
         "num_labels": 47 if "emnist" in preset else 10,
         "server_steps": 1,
