@@ -106,8 +106,9 @@ class Cloud:
         with listening(
             address, certs, self.spec, admission, say, self.status, self.planned_edge
         ) as nodes:
-            if not no_edges:
-                nodes.aggregate_at_edges(self.server.driver.strategy, settings.edge_rule)
+            strategy = self.server.driver.strategy
+            if isinstance(strategy, tier.EdgeOptions) and not no_edges:
+                nodes.aggregate_at_edges(strategy, settings.edge_rule)
             run = self.train(nodes.grid, nodes, say, address, certs)
             deployment = self.server.experiment.deployment
             nodes.wait_before_shutdown(deployment.present if deployment else [])

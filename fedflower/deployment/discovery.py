@@ -31,15 +31,15 @@ class ListedClient(BaseModel):
 
     id: Id | None
     edge: Id | None = None
-    size: int | None = Field(None, ge=0, le=messaging.MAX_COUNT)
+    size: int | None = Field(default=None, ge=0, le=messaging.MAX_COUNT)
 
 
 class ClientList(BaseModel):
     """The answer to discovery: a client lists itself, and an edge its clients and its limit."""
 
     ready: list[ListedClient]
-    unavailable: dict[Id, Unavailable] = Field({}, max_length=MOST_UNAVAILABLE)
-    min_group: int = Field(1, ge=1, le=NUMBERS)
+    unavailable: dict[Id, Unavailable] = Field(default={}, max_length=MOST_UNAVAILABLE)
+    min_group: int = Field(default=1, ge=1, le=NUMBERS)
 
     @classmethod
     def of(cls, reply: Message) -> "ClientList | str":

@@ -12,7 +12,7 @@ import ray
 from ray._private import auto_init_hook, ray_constants
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from fedflower.engines.internals import replaced, telemetry
 
