@@ -88,13 +88,13 @@ def load_share(path: Path, reading: Reading, owner: int) -> Dataset:
 
 def _source(path: Path, reading: Reading, lister: Reader, least_classes: int) -> _Source:
     listing, decoder, keys = _listed(path, reading, lister, of_one_client=not least_classes)
-    _require_classes(path, reading, listing.samples, least_classes)  # before decoding, if it can be
     if (count := len({sample.label for sample in listing.samples} - {None})) > lister.max_classes:
         advice = (
             f"it has {count:,} classes; the limit is {lister.max_classes:,}. Do its labels name "
             "the images, and not their classes?"
         )
         raise setting_error("dataset", str(path), advice)
+    _require_classes(path, reading, listing.samples, least_classes)  # before decoding, if it can be
     options = reading.shape, reading.image_size, reading.resize, reading.pixel_range
     decoded = cached(path, [*options, reading.fits_range, reading.data_reader, keys], decoder)
     if (faults := list(decoded.faults.values())) and reading.damaged == "refuse":

@@ -23,6 +23,7 @@ MAX_DEPTH, MAX_VISITS = 64, 1000
 ENDINGS = f"these endings count: {', '.join(sorted(SUFFIXES))}"
 
 Found = tuple[Path, Folders]  # a file or a folder, and the folders that lead to it
+_Tree = dict[str, "_Tree | None"]  # what a folder holds; a file is None
 
 
 class Contents(NamedTuple):
@@ -35,39 +36,54 @@ class Contents(NamedTuple):
 
 def contents_of(root: Path, suffixes: Collection[str] = SUFFIXES) -> Contents:
     """Return everything under a folder but hidden files and what systems leave there."""
-    contents, visits = Contents([], [], []), Counter[Path]()
-    room = MAX_SAMPLES
+    contents = Contents([], [], [])
 
-    def walk(folder: Path, names: Folders, above: frozenset[Path]) -> None:
-        nonlocal room
-        if (real := folder.resolve()) in above:  # links are followed, but not in circles
-            return
-        visits[real] += 1
-        if visits[real] > MAX_VISITS:
-            advice = f"its links lead to {real} in over {MAX_VISITS:,} ways; remove some."
-            raise setting_error("dataset", str(root), advice)
-        if len(names) > MAX_DEPTH:
-            advice = f"its folders under {names[0]} are nested over {MAX_DEPTH} deep; flatten them."
-            raise setting_error("dataset", str(root), advice)
-        if names:
-            contents.folders.append((folder, names[:-1]))
-        entries = _entries(folder, room + 1)
-        room -= len(entries)
-        if room < 0:
-            raise setting_error("dataset", str(root), f"it has over {MAX_SAMPLES:,} files.")
-        for entry in sorted(entries, key=lambda entry: natural(as_text(entry.name))):
-            if entry.name.startswith(".") or entry.name.casefold() in LITTER:
-                continue
-            path = folder / entry.name
-            if _is_folder(entry):
-                walk(path, (*names, as_text(entry.name)), above | {real})
+    def add(folder: Path, names: Folders, tree: _Tree) -> None:
+        for name in sorted(tree, key=lambda name: natural(as_text(name))):
+            path, inner = folder / name, tree[name]
+            if inner is not None:
+                contents.folders.append((path, names))
+                add(path, (*names, as_text(name)), inner)
             elif path.suffix.lower() in suffixes:
                 contents.images.append((path, names))
             else:
                 contents.others.append(path)
 
-    walk(root, (), frozenset())
+    add(root, (), _Scan(root).tree(root, frozenset()))
     return contents
+
+
+class _Scan:
+    """Lists bare names, which is quick enough to reach any limit within seconds."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._count, self._visits = root, 0, Counter[Path]()
+
+    def tree(self, folder: Path, above: frozenset[Path]) -> _Tree:
+        """Return the names under a folder. Links are followed, but not in circles."""
+        real = folder.resolve()
+        self._visits[real] += 1
+        if self._visits[real] > MAX_VISITS:
+            raise self._refusal(f"its links lead to {real} in over {MAX_VISITS:,} ways")
+        if len(above) > MAX_DEPTH:
+            top = folder.relative_to(self._root).parts[0]
+            raise self._refusal(f"its folders under {top} are nested over {MAX_DEPTH} deep")
+        entries = _entries(folder, MAX_SAMPLES + 1)
+        self._count += len(entries)
+        if self._count > MAX_SAMPLES:
+            raise self._refusal(f"it has over {MAX_SAMPLES:,} files")
+        tree, above = _Tree(), above | {real}
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name.casefold() in LITTER:
+                continue
+            if not _is_folder(entry):
+                tree[entry.name] = None
+            elif (folder / entry.name).resolve() not in above:
+                tree[entry.name] = self.tree(folder / entry.name, above)
+        return tree
+
+    def _refusal(self, cause: str) -> InputError:
+        return setting_error("dataset", str(self._root), f"{cause}; give a smaller folder.")
 
 
 def images_at(paths: Iterable[Path]) -> tuple[list[Path], list[str]]:
