@@ -28,7 +28,7 @@ from fedflower.runs.settings import run_settings
 
 
 class _Data(NamedTuple):
-    """The images to evaluate on, and each client's share: its ``own`` files, or a sample.
+    """The images to evaluate on, and each client's share: its local files, or a sample.
 
     ``also_in_training`` counts the images that the model was trained on, where that is known.
     """
@@ -36,7 +36,7 @@ class _Data(NamedTuple):
     name: str
     split: Split
     shares: dict[str, Indices]
-    own: bool
+    are_local: bool
     notes: tuple[str, ...] = ()
     also_in_training: int | None = None
 
@@ -45,8 +45,12 @@ def evaluate(saved: SavedModel, changes: dict[str, object], *, on_test: bool = F
     """Evaluate on the run's own data, or on the ``dataset`` and ``labels`` in ``changes``."""
     settings = run_settings(saved.run.path, changes)
     changes_data = any(changes.get(key) for key in ("dataset", "labels"))
-    own = _if_trained_on(saved, settings) if changes_data else _same_data(saved, settings)
-    data = _held_out(saved, own, on_test) if own else _other_data(saved, settings, changes)
+    trained_on = _if_trained_on(saved, settings) if changes_data else _same_data(saved, settings)
+    data = (
+        _held_out(saved, trained_on, on_test)
+        if trained_on
+        else _other_data(saved, settings, changes)
+    )
     if not len(split := data.split):
         raise InputError(
             f"{settings.dataset} has no labelled image that the model was not trained on. Give "
@@ -77,7 +81,7 @@ def evaluate(saved: SavedModel, changes: dict[str, object], *, on_test: bool = F
             for k, name in enumerate(saved.classes)
         },
         "clients": {name: accuracy(right[share]) for name, share in data.shares.items()},
-        "client_images": "own" if data.own else "sampled",
+        "client_images": "own" if data.are_local else "sampled",
         "notes": data.notes,
     }
 
@@ -119,8 +123,8 @@ def _held_out(saved: SavedModel, dataset: Dataset, on_test: bool) -> _Data:
         return _Data(name, split, {}, False, notes, repeats)
     shares = partition.evaluation_shares(dataset, saved.settings.seed)
     names = dataset.client_names or [f"client-{k}" for k in range(len(shares))]
-    is_own = split.owners is not None and bool((split.owners >= 0).any())
-    return _Data(name, split, dict(zip(names, shares, strict=True)), is_own, notes, repeats)
+    are_local = split.owners is not None and bool((split.owners >= 0).any())
+    return _Data(name, split, dict(zip(names, shares, strict=True)), are_local, notes, repeats)
 
 
 def _other_data(saved: SavedModel, settings: Settings, changes: dict[str, object]) -> _Data:

@@ -36,8 +36,9 @@ def record_sides(
     if deployed and settings.own_data:
         held_out = settings.fraction_test if settings.fraction_evaluate else 0.0
         sides = dataclasses.replace(sides, client_test=min(sides.client_test, held_out))
-    # Whatever an unknown ancestor has seen of these images, this run has now recorded their sides.
-    _write(folder / SIDES, dataclasses.replace(sides, unknown="") if len(dataset.train) else sides)
+    if dataset.train.keys is not None and not len(dataset.test):
+        sides = dataclasses.replace(sides, unknown="")  # all these images now count as trained on
+    _write(folder / SIDES, sides)
 
 
 def ancestors_of(init: str | None, now: Settings, load: Load) -> Sides:

@@ -150,7 +150,7 @@ def _values(image: ImageFile.ImageFile, path: Path) -> NDArray[Any]:
     with _opened(path) as lower:
         lower.tile = [tile._replace(args=_swapped(tile.args)) for tile in lower.tile]
         ImageOps.exif_transpose(lower, in_place=True)
-        return (np.asarray(image).astype(np.uint16) << 8 | np.asarray(lower))[..., :3]
+        return np.asarray(np.asarray(image, np.uint16) << 8 | np.asarray(lower))[..., :3]
 
 
 def _swapped(arguments: Any) -> Any:

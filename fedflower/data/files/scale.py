@@ -27,7 +27,7 @@ def levels_of(values: NDArray[Any]) -> Levels:
     distinct = np.unique(np.append(sample, [finite.min(), finite.max()]))
     last, ends = len(distinct) - 1, np.arange(MOST_MARKERS + 1)
     ranks = np.concatenate([ends, last - ends, np.linspace(0, last, LEVELS).astype(int)])
-    return distinct[np.unique(ranks.clip(0, last))].astype(float)
+    return np.array(distinct[np.unique(ranks.clip(0, last))], float)
 
 
 def extremes(deep: Sequence[Levels]) -> PixelRange:
