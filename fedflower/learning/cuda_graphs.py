@@ -64,27 +64,19 @@ class Replays:
         self._pool = torch.cuda.graph_pool_handle()
 
     def step(
-        self,
-        model: nn.Module,
-        loss_function: LossFunction,
-        batch: Batch,
-        numbers: tuple[float, ...],
+        self, model: nn.Module, loss_function: LossFunction, batch: Batch, lr: float
     ) -> Outcome:
-        """Take a step. ``numbers`` are the learning rate and the loss function's draws.
-
-        The next step may overwrite the outcome.
-        """
+        """Take a step. The next one may overwrite the outcome."""
         device = batch[0].device
-        inputs = (to_device(np.array(numbers, np.float32), device), *batch)
+        inputs = (to_device(np.array([lr], np.float32), device), *batch)
         key = (loss_function, *((each.shape, each.dtype) for each in inputs))
         if replay := self._graphs.get(key):
             return replay(inputs)
 
         def run(inputs: Batch) -> Outcome:
-            lr, *draws = inputs[0].unbind()
             with autocast(self._precision, device):
-                loss, labels = loss_function(model, inputs[1:], draws)
-            return self.optimizer.step(loss, lr), labels
+                loss, labels = loss_function(model, inputs[1:])
+            return self.optimizer.step(loss, inputs[0][0]), labels
 
         if key in self._graphs or len(self._graphs) >= MOST_GRAPHS:
             return run(inputs)

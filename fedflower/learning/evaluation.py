@@ -38,8 +38,7 @@ class Evaluation:
     @property
     def per_class(self) -> list[float | None]:
         """The accuracy within each class, or ``None`` for one without samples."""
-        pairs = zip(self.confusion.diagonal(), self.confusion.sum(axis=1), strict=True)
-        return [float(right / size) if size else None for right, size in pairs]
+        return list(self.class_metrics["per_class_recall"])
 
     @functools.cached_property
     def class_metrics(self) -> Record:

@@ -1,13 +1,13 @@
 """Objectives: a loss, with the samples and views that feed it.
 
-A loss function holds no data, draws nothing and reads nothing back from the device. Equal loss
-functions therefore launch the same kernels, and a CUDA graph captured for one client serves
-the next.
+A replayable loss function holds no data, draws nothing and reads nothing back from the device.
+Equal loss functions therefore launch the same kernels, and a CUDA graph captured for one client
+serves the next.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,10 +22,9 @@ from fedflower.learning.heads import as_logits
 from fedflower.learning.samples import Samples
 
 Batch = tuple[Tensor, ...]
-Draws = Sequence[float | Tensor]
 Outcome = tuple[Tensor, Tensor | None]  # the loss, and any pseudo-labels that it made
 PseudoLabels = tuple[Tensor, Tensor]  # positions among a client's unlabelled images, and classes
-LossFunction = Callable[[nn.Module, Batch, Draws], Outcome]
+LossFunction = Callable[[nn.Module, Batch], Outcome]
 RandomView = Callable[[Tensor, Generator], Tensor]
 KEPT_CLASSES = "fedflower_kept_classes"  # on a model: how many of its last classes the data lacks
 MASKED = -1  # in place of a pseudo-label that is not confident enough
@@ -34,11 +33,11 @@ MASKED = -1  # in place of a pseudo-label that is not confident enough
 class Objective(ABC):
     """A loss over ``images``, the set that a client or the server trains on. It may be empty.
 
-    A subclass gives ``inputs``, and either ``loss`` or a ``loss_function``. With the latter, its
-    steps can be replayed as a CUDA graph, which never calls ``loss``.
+    A subclass gives ``inputs``, and a ``loss_function`` unless that is the cross-entropy.
     """
 
     images: Samples
+    is_replayable = True  # as a CUDA graph, which runs no Python
 
     @property
     def size(self) -> int:
@@ -53,23 +52,17 @@ class Objective(ABC):
 
     @abstractmethod
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
-        """Return what ``loss`` needs for these samples, each tensor with a row for each."""
+        """Return what the loss needs for these samples, each tensor with a row for each."""
 
-    def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
-        """Return the loss on some rows of ``inputs``."""
-        if (function := self.loss_function()) is None:
-            raise NotImplementedError("an objective needs either loss or loss_function")
-        loss, labels = function(model, batch, self.draws(rng))
+    def loss_function(self) -> LossFunction:
+        """Return the function from a model and some rows of ``inputs`` to the loss."""
+        return cross_entropy
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Apply the loss function, and record any pseudo-labels that it makes."""
+        loss, labels = self.loss_function()(model, batch)
         self.record_pseudo_labels(labels)
         return loss
-
-    def loss_function(self) -> LossFunction | None:
-        """Return the loss as a pure function, if it has that form."""
-        return None
-
-    def draws(self, rng: Generator) -> tuple[float, ...]:
-        """Return the random numbers that the loss function takes in one step."""
-        return ()
 
     def record_pseudo_labels(self, labels: Tensor | None) -> None:  # noqa: B027
         """Record the pseudo-labels that the loss function made in one step."""
@@ -97,7 +90,7 @@ def class_loss(model: nn.Module, logits: Tensor, labels: Tensor, reduction: str 
     return functional.cross_entropy(logits, labels, reduction=reduction)
 
 
-def cross_entropy(model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
+def cross_entropy(model: nn.Module, batch: Batch) -> Outcome:
     """Return the mean cross-entropy of views with their labels."""
     return class_loss(model, as_logits(model(batch[0])), batch[1]), None
 
@@ -114,22 +107,16 @@ class CrossEntropy(Objective):
         """Return the views and their labels."""
         return self.view(self.images[index], rng), self.labels[index]
 
-    def loss_function(self) -> LossFunction | None:
-        """Return ``cross_entropy``."""
-        return cross_entropy
-
 
 @dataclass(frozen=True)
-class Sum:
-    """A loss on the first two tensors, views and labels, plus another on the rest."""
+class _PlusLabels:
+    """Cross-entropy on the first two tensors, views and labels, plus another loss on the rest."""
 
-    labelled: LossFunction
     unlabelled: LossFunction
 
-    def __call__(self, model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
-        """Return the sum, and the second loss's pseudo-labels."""
-        first, _ = self.labelled(model, batch[:2], ())
-        second, labels = self.unlabelled(model, batch[2:], draws)
+    def __call__(self, model: nn.Module, batch: Batch) -> Outcome:
+        first, _ = cross_entropy(model, batch[:2])
+        second, labels = self.unlabelled(model, batch[2:])
         return first + second, labels
 
 
@@ -140,6 +127,7 @@ class WithLabels(Objective):
         self._unlabelled, self._labelled = unlabelled, labelled
         self._both = len(unlabelled.images) > 0
         self.images = unlabelled.images if self._both else labelled.images
+        self.is_replayable = unlabelled.is_replayable or not self._both
 
     @property
     def size(self) -> int:
@@ -157,25 +145,13 @@ class WithLabels(Objective):
         sampled = to_device(self._labelled.order(len(index), rng), index.device)
         return *self._labelled.inputs(sampled, rng), *self._unlabelled.inputs(index, rng)
 
-    def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
-        """Return the sum of the two losses."""
-        loss = self._labelled.loss(model, batch[:2], rng)
-        return loss + self._unlabelled.loss(model, batch[2:], rng) if self._both else loss
-
     def metrics(self) -> dict[str, float]:
         """Report what the unlabelled loss does."""
         return self._unlabelled.metrics()
 
-    def loss_function(self) -> LossFunction | None:
-        """Return the sum of the two loss functions, if each loss has one."""
-        labelled, unlabelled = self._labelled.loss_function(), self._unlabelled.loss_function()
-        if not self._both:
-            return labelled
-        return Sum(labelled, unlabelled) if labelled and unlabelled else None
-
-    def draws(self, rng: Generator) -> tuple[float, ...]:
-        """Return the unlabelled loss's draws."""
-        return self._unlabelled.draws(rng) if self._both else ()
+    def loss_function(self) -> LossFunction:
+        """Return the sum of the two losses."""
+        return _PlusLabels(self._unlabelled.loss_function()) if self._both else cross_entropy
 
     def record_pseudo_labels(self, labels: Tensor | None) -> None:
         """Pass the pseudo-labels on to the loss that made them."""

@@ -74,7 +74,7 @@ def train(
     if not steps:
         return {"steps": 0} | objective.metrics()
     device = objective.images.device
-    step = _stepper(model.train(), objective, recipe, rng)
+    step = _stepper(model.train(), objective, recipe)
     total = torch.zeros((), device=device)
     with repeatable(device, rng):
         for number, batch in enumerate(batches(objective, steps, recipe.batch_size, rng)):
@@ -90,8 +90,8 @@ def gradient(model: nn.Module, objective: Objective, size: int, rng: Generator) 
     model.train().zero_grad()
     steps = math.ceil(len(objective.images) / size)
     with repeatable(objective.images.device, rng):
-        for batch in batches(objective, steps, size, rng) if steps else ():
-            torch.autograd.backward(objective.loss(model, batch, rng))
+        for batch in batches(objective, steps, size, rng):
+            torch.autograd.backward(objective.loss(model, batch))
     return {
         name: np.array((torch.zeros_like(p) if p.grad is None else p.grad).cpu().numpy(), order="C")
         for name, p in model.named_parameters()
@@ -99,10 +99,10 @@ def gradient(model: nn.Module, objective: Objective, size: int, rng: Generator) 
     }
 
 
-def batches(
-    objective: Objective, steps: int, size: int, rng: Generator
-) -> Iterator[tuple[Tensor, ...]]:
+def batches(objective: Objective, steps: int, size: int, rng: Generator) -> Iterator[Batch]:
     """Yield full batches of inputs, shuffling again and going on when the data runs out."""
+    if not steps:
+        return
     images = objective.images
     order = objective.order(steps * size, rng)
     pixels = PIXELS_AT_ONCE_ON_CUDA if images.device.type == "cuda" else PIXELS_AT_ONCE
@@ -115,17 +115,17 @@ def batches(
 
 
 def _stepper(
-    model: nn.Module, objective: Objective, recipe: Recipe, rng: Generator
+    model: nn.Module, objective: Objective, recipe: Recipe
 ) -> Callable[[Batch, float], Tensor]:
     """Return a function that takes one step on a batch at a learning rate, and gives the loss."""
     precision = autocast(recipe.precision, objective.images.device)
     loss_function = objective.loss_function()
-    may_replay = recipe.may_replay and recipe.optimizer is LocalSGD
-    if loss_function and may_replay and cuda_graphs.can_replay(model, objective.images.device):
+    may_replay = recipe.may_replay and objective.is_replayable and recipe.optimizer is LocalSGD
+    if may_replay and cuda_graphs.can_replay(model, objective.images.device):
         replays = cuda_graphs.restart(model, recipe.options, recipe.precision)
 
         def replayed(batch: Batch, lr: float) -> Tensor:
-            loss, labels = replays.step(model, loss_function, batch, (lr, *objective.draws(rng)))
+            loss, labels = replays.step(model, loss_function, batch, lr)
             objective.record_pseudo_labels(labels)
             return loss
 
@@ -135,7 +135,7 @@ def _stepper(
 
     def plain(batch: Batch, lr: float) -> Tensor:
         with precision:
-            loss = objective.loss(model, batch, rng)
+            loss = objective.loss(model, batch)
         return optimizer.step(loss, lr)
 
     return plain

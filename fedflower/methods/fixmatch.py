@@ -20,7 +20,6 @@ from fedflower.learning.heads import as_logits
 from fedflower.learning.objectives import (
     MASKED,
     Batch,
-    Draws,
     LossFunction,
     Objective,
     Outcome,
@@ -49,7 +48,7 @@ class ConsistencyLoss:
 
     threshold: float
 
-    def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
+    def __call__(self, model: nn.Module, batch: Batch) -> Outcome:
         """Return the loss and the pseudo-labels, from one forward pass over both views."""
         weak, strong = as_logits(model(torch.cat(batch[:2]))).chunk(2)
         return self._masked_loss(model, weak, strong, *batch[2:])

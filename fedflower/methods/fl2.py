@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.heads import as_logits
-from fedflower.learning.objectives import Batch, Objective, class_loss
+from fedflower.learning.objectives import Batch, LossFunction, Objective, Outcome, class_loss
 from fedflower.methods.adaptive import Adaptive, AdaptivePseudoLabels
 from fedflower.methods.base import LocalData
 from fedflower.methods.pseudo_labels import weak_probabilities
@@ -67,6 +67,8 @@ def perturbed(model: nn.Module, loss: Tensor, rho: float) -> dict[str, Tensor]:
 
 
 class _SharpnessAware(AdaptivePseudoLabels):
+    is_replayable = False  # the loss reads a value back from the device
+
     def __init__(self, method: FL2, probabilities: Tensor, data: LocalData, views: Views) -> None:
         super().__init__(probabilities, data, views, method.balance)
         self._rho, self._sure = method.rho, self._confidence[self._accepted] >= method.threshold
@@ -74,15 +76,15 @@ class _SharpnessAware(AdaptivePseudoLabels):
     def inputs(self, index: Tensor, rng: Generator) -> Batch:
         return *super().inputs(index, rng), self._sure[index]
 
-    def loss_function(self) -> None:
-        return None  # the loss reads a value back from the device, so no CUDA graph can replay it
+    def loss_function(self) -> LossFunction:
+        return self._loss
 
-    def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
+    def _loss(self, model: nn.Module, batch: Batch) -> Outcome:
         strong, labels, sure = batch
         logits = as_logits(model(strong)).float()
         losses = class_loss(model, logits, labels, reduction="none")
         if not (self._rho and sure.any()):
-            return losses.mean()
+            return losses.mean(), None
         # The second pass gets copies of the buffers, so that it moves no BatchNorm statistics.
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         moved = perturbed(model, losses[sure].mean(), self._rho) | buffers
@@ -90,4 +92,4 @@ class _SharpnessAware(AdaptivePseudoLabels):
         divergence = functional.kl_div(
             nearby.log_softmax(1), logits.detach().log_softmax(1), reduction="none", log_target=True
         )
-        return losses.mean() + (divergence.sum(dim=1) * sure).mean()
+        return losses.mean() + (divergence.sum(dim=1) * sure).mean(), None

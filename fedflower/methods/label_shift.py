@@ -25,7 +25,7 @@ from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.heads import as_logits
-from fedflower.learning.objectives import Batch, Draws, LossFunction, Objective, Outcome, class_loss
+from fedflower.learning.objectives import Batch, LossFunction, Objective, Outcome, class_loss
 from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
 from fedflower.methods.pseudo_labels import FixedPseudoLabels, responsibilities, weak_logits
 
@@ -84,7 +84,7 @@ class LabelShift(Method):
         return {"offsets": offsets - offsets.mean()}
 
 
-def _adjusted_loss(model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
+def _adjusted_loss(model: nn.Module, batch: Batch) -> Outcome:
     images, labels, adjustment = batch
     return class_loss(model, as_logits(model(images)).float() + adjustment, labels), None
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.errors import RunError
 from fedflower.learning.augment.views import Views
-from fedflower.learning.objectives import Batch, Objective
+from fedflower.learning.objectives import Batch, LossFunction, Objective
 from fedflower.learning.samples import Samples
 from fedflower.methods.base import LocalData, Method
 
@@ -80,6 +80,8 @@ class _LossMethod(Method):
 class _TwoViews(Objective):
     """A loss on a weak and a strong view of each image, and on any labels."""
 
+    is_replayable = False
+
     images: Samples
     labels: Tensor | None
     views: Views
@@ -90,8 +92,8 @@ class _TwoViews(Objective):
         views = self.views.weak(images, rng), self.views.strong(images, rng)
         return views if self.labels is None else (*views, self.labels[index])
 
-    def loss(self, model: nn.Module, batch: Batch, rng: Generator) -> Tensor:
-        return self.function(model, *batch)
+    def loss_function(self) -> LossFunction:
+        return lambda model, batch: (self.function(model, *batch), None)
 
 
 def _is_constant_zero(loss: Tensor | float) -> bool:

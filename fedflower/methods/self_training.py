@@ -13,7 +13,7 @@ from torch import nn
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.heads import as_logits
-from fedflower.learning.objectives import Batch, Draws, Objective, Outcome
+from fedflower.learning.objectives import Batch, Objective, Outcome
 from fedflower.methods.base import LocalData, PseudoLabelling
 from fedflower.methods.fixmatch import ConsistencyLoss, OnlinePseudoLabels
 
@@ -30,7 +30,7 @@ class SelfTraining(PseudoLabelling):
 
 
 class _SelfTrainingLoss(ConsistencyLoss):
-    def __call__(self, model: nn.Module, batch: Batch, _draws: Draws) -> Outcome:
+    def __call__(self, model: nn.Module, batch: Batch) -> Outcome:
         with torch.no_grad():
             teacher = as_logits(model.eval()(batch[0]))
         return self._masked_loss(model, teacher, as_logits(model.train()(batch[0])), *batch[1:])

@@ -18,6 +18,7 @@ is favoured more.
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.random import Generator
 from torch import Tensor, nn
 
@@ -26,7 +27,6 @@ from fedflower.learning.devices import to_device
 from fedflower.learning.heads import as_logits
 from fedflower.learning.objectives import (
     Batch,
-    Draws,
     LossFunction,
     Objective,
     Outcome,
@@ -62,9 +62,10 @@ class SemiFL(PseudoLabelling):
         return FixedPseudoLabels(probabilities, accepted, data, views, self.balance)
 
 
-def _mixup_loss(model: nn.Module, batch: Batch, draws: Draws) -> Outcome:
-    loss, _ = cross_entropy(model, batch, draws)
-    (_, labels, weak, partners, partner_labels), (share,) = batch, draws
+def _mixup_loss(model: nn.Module, batch: Batch) -> Outcome:
+    loss, _ = cross_entropy(model, batch)
+    _, labels, weak, partners, partner_labels, shares = batch
+    share = shares[0]  # every input has a row for each image, and the first serves the batch
     logits = as_logits(model(share * weak + (1 - share) * partners)).float()
     first, second = (class_loss(model, logits, each) for each in (labels, partner_labels))
     return loss + share * first + (1 - share) * second, None
@@ -79,10 +80,8 @@ class _WithMixup(FixedPseudoLabels):
         fixed, offered, weak = super().inputs(index, rng), self._data.unlabelled, self._views.weak
         sampled = to_device(rng.integers(len(offered), size=len(index)), index.device)
         images, partners = weak(self.images[index], rng), weak(offered[sampled], rng)
-        return *fixed, images, partners, self._all_labels[sampled]
-
-    def draws(self, rng: Generator) -> tuple[float, ...]:
-        return (float(rng.beta(self._mix, self._mix)),)
+        shares = rng.beta(self._mix, self._mix, size=len(index)).astype(np.float32)
+        return *fixed, images, partners, self._all_labels[sampled], to_device(shares, index.device)
 
     def loss_function(self) -> LossFunction:
         return _mixup_loss

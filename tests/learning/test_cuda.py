@@ -187,8 +187,10 @@ def test_a_custom_layer_runs_its_python_in_every_step(replayed):
 
 def test_a_custom_loss_runs_its_python_in_every_step(replayed):
     class Reading(CrossEntropy):
-        def loss(self, model, batch, rng):
-            loss = super().loss(model, batch, rng)
+        is_replayable = False
+
+        def loss(self, model, batch):
+            loss = super().loss(model, batch)
             losses.append(loss.item())
             return loss
 

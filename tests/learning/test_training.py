@@ -69,7 +69,7 @@ def test_steps_equal_torchs_optimiser_bit_for_bit(momentum):
     draws.integers(2**63)  # the seed for dropout
     for batch in batches(objective, 4, 16, draws):
         optimiser.zero_grad()
-        objective.loss(theirs, batch, draws).backward()
+        objective.loss(theirs, batch).backward()
         nn.utils.clip_grad_norm_(theirs.parameters(), 1)
         optimiser.step()
     np.testing.assert_equal(weights_of(ours), weights_of(theirs))

@@ -67,7 +67,7 @@ def test_the_gradient_is_that_of_three_backward_passes():
     model, nearby = identity_layer(), identity_layer()
     _, made = objective("fl2", model, threshold=0.8, rho=0.3)
     x, labels, _ = batch = made.inputs(torch.arange(3), RNG)
-    made.loss(model, batch, RNG).backward()
+    made.loss(model, batch).backward()
 
     at_w, entropy = identity_layer(), nn.functional.cross_entropy
     nearby.load_state_dict(perturbed(at_w, entropy(at_w(x[:1]), labels[:1]), 0.3))
@@ -79,5 +79,5 @@ def test_the_gradient_is_that_of_three_backward_passes():
 
 def test_a_batch_without_a_sure_image_has_the_plain_loss():
     _, made = objective("fl2", model := identity_layer())
-    loss = made.loss(model, made.inputs(torch.arange(3), RNG), RNG)
+    loss = made.loss(model, made.inputs(torch.arange(3), RNG))
     assert loss.item() == pytest.approx(-np.log([0.9, 0.75, 0.6]).mean())

@@ -34,7 +34,7 @@ def test_a_doubtful_image_follows_the_clients_shares_and_the_servers_offsets():
 
 def test_the_loss_credits_the_model_with_the_clients_shares():
     made = objective()
-    loss = made.loss(nn.Identity(), made.inputs(torch.tensor([20]), RNG), RNG)
+    loss = made.loss(nn.Identity(), made.inputs(torch.tensor([20]), RNG))
     assert loss.item() == pytest.approx(-np.log(22 / (22 + np.exp(0.5))))
 
 

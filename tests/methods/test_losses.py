@@ -39,7 +39,7 @@ def loss_of(method, data, draws=None):
     inputs = objective.inputs(torch.arange(len(objective.images)), draws)
     calls = []
     model.register_forward_hook(lambda m, x, _: calls.append((m.training, len(x[0]))))
-    return objective.loss(model.train(), inputs, draws).item(), objective, calls
+    return objective.loss(model.train(), inputs).item(), objective, calls
 
 
 def test_consistency_divides_by_the_batch_and_makes_one_forward_pass():
@@ -62,9 +62,9 @@ def test_the_mix_loss_by_hand():
         def integers(self, _, size):
             return np.ones(size, int)
 
-        def beta(self, *parameters):
+        def beta(self, *parameters, size):
             assert parameters == (0.75, 0.75)
-            return 0.75
+            return np.full(size, 0.75)
 
     # The blend is x = 0.75, where class 1 leads by 3; the partner's pseudo-label is class 0.
     loss, _, calls = loss_of(SemiFL(mix=0.75), LocalData(pixels(255, 0), *NO_LABELS), Draws())
@@ -125,16 +125,15 @@ def test_a_loss_function_is_the_loss_and_serves_another_client_too(method, label
     model = model_on("cpu")
     one, other = (objective_for(model, method, rng(), labelled, count) for count in (30, 40))
     batch = other.inputs(torch.arange(8), rng())
-    draws = torch.tensor(other.draws(rng())).unbind()
     assert len({one.loss_function(), other.loss_function()}) == 1
-    loss, _ = one.loss_function()(model, batch, draws)
-    torch.testing.assert_close(loss, other.loss(model, batch, rng()))
+    loss, _ = one.loss_function()(model, batch)
+    torch.testing.assert_close(loss, other.loss(model, batch))
 
 
 def test_a_loss_that_reads_the_device_is_never_replayed():
     model = model_on("cpu")
-    assert objective_for(model, "fl2", rng(), 0, 30).loss_function() is None
-    assert objective_for(model, "fl2", rng(), 20, 30).loss_function() is None
+    assert not objective_for(model, "fl2", rng(), 0, 30).is_replayable
+    assert not objective_for(model, "fl2", rng(), 20, 30).is_replayable
 
 
 @pytest.mark.parametrize(

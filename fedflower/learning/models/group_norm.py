@@ -67,9 +67,8 @@ def _tile(
 ) -> tl.tuple:
     """Return the offsets of some pixels in this program's image, and which of them exist."""
     pixel = first + tl.arange(0, rows)[:, None]
-    return (tl.program_id(0).to(tl.int64) * pixels + pixel) * channels + channel[
-        None, :
-    ], pixel < pixels
+    offsets = (tl.program_id(0).to(tl.int64) * pixels + pixel) * channels + channel[None, :]
+    return offsets, pixel < pixels
 
 
 @triton.jit(do_not_specialize=["pixels", "group"])  # type: ignore[untyped-decorator]

@@ -214,9 +214,10 @@ def _misfit(model: Any, blank: nn.Module, weights: dict[str, Tensor]) -> str | N
             return f"it lacks {name}"
     # A deeper model of the same family has all these names, and more numbered blocks.
     layers, patterns = set(map(_layer_of, names)), {re.sub(r"\d+", "#", name) for name in names}
-    for name in weights if weights.keys() >= set(names) else ():
-        if _layer_of(name) not in layers and re.sub(r"\d+", "#", name) in patterns:
-            return f"it also has {name}"
+    if weights.keys() >= set(names):
+        for name in weights:
+            if _layer_of(name) not in layers and re.sub(r"\d+", "#", name) in patterns:
+                return f"it also has {name}"
     return None
 
 
