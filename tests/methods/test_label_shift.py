@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from fedflower import InputError
 from fedflower.methods.base import LocalData, MethodContext
 from fedflower.methods.label_shift import LabelShift
 from tests.helpers import tiny_run
@@ -62,8 +63,8 @@ def test_a_run_aligns_wherever_the_labels_and_tiers_are(settings):
     assert np.abs(memory(run)["method/offsets"]).max() > 0
 
 
-@pytest.mark.parametrize("align", [0, 1])
-def test_it_can_be_private_and_without_alignment_sends_no_statistics(align):
+def test_it_can_be_private_only_without_alignment_which_sends_no_statistics():
     private = {"privacy": "gaussian,clip=1,noise=1,delta=1e-5", "rounds": 2}
-    run = tiny_run(method=f"label-shift,align={align}", **private)
-    assert ("method/offsets" in memory(run)) == bool(align)
+    with pytest.raises(InputError, match="align=0"):
+        tiny_run(method="label-shift", **private)
+    assert "method/offsets" not in memory(tiny_run(method="label-shift,align=0", **private))
