@@ -20,7 +20,10 @@ MAX_PATH = 1000
 
 
 class ImageIndex:
-    """The images under a folder, by their number in ``images``."""
+    """The images under a folder, by their number in ``images``.
+
+    ``released/tables.py`` inherits all but ``find`` and the last three methods.
+    """
 
     def __init__(self, images: Sequence[Found]) -> None:
         self.paths = [(*folders, as_text(path.name)) for path, folders in images]
@@ -30,7 +33,7 @@ class ImageIndex:
         for number, (*folders, name) in enumerate(self.paths):
             # Label Studio replaces the spaces in an upload's name, and drops its signs.
             self._by_upload[re.sub(r"[^-\w.]", "", name.replace(" ", "_"))].append(number)
-            for form in {_loose((*folders, x)) for x in (name, name.rpartition(".")[0])}:
+            for form in {self._loose((*folders, x)) for x in (name, name.rpartition(".")[0])}:
                 self._by_path[form].append(number)
                 for start in range(len(form)):
                     self._by_ending[form[start:]].append(number)
@@ -42,15 +45,17 @@ class ImageIndex:
         and calls the root by one of ``root_names``.
         """
         if upload := UPLOAD.fullmatch(cell):
-            stored, original = (_parts(urllib.parse.unquote(name)) for name in upload.groups())
+            stored, original = (self._parts(urllib.parse.unquote(name)) for name in upload.groups())
             found = self._within(stored, folder) or self._by_upload.get("/".join(original), [])
             near = [k for k in found if folder and self.paths[k][: len(folder)] == folder]
             return near or found or self._within(original, folder)
-        given = _parts(cell)
+        return self._find_path(self._parts(cell), folder, root_names)
+
+    def _find_path(self, given: Folders, folder: Folders, root_names: Collection[str]) -> list[int]:
         found = self._within(given, folder)
         for start in range(1, len(given)):
             if not found and given[start - 1].casefold() in root_names:
-                found = self._by_path.get(_loose(given[start:]), [])
+                found = self._by_path.get(self._loose(given[start:]), [])
         if len(found) < 2:
             return found
         names = {k: self.paths[k][-1] for k in found}
@@ -59,33 +64,32 @@ class ImageIndex:
     def root_names(self, root: Path, cells: Iterable[str]) -> set[str]:
         """Return the root's name; and the one that all these cells give it, if it was renamed."""
         used = set()
-        paths = (_parts(cell) for cell in cells if "/" in cell or "\\" in cell)
+        paths = (self._parts(cell) for cell in cells if "/" in cell or "\\" in cell)
         for given in (path for path in paths if not self._within(path, ())):
-            starts = [k for k in range(1, len(given)) if _loose(given[k:]) in self._by_path]
+            starts = [k for k in range(1, len(given)) if self._loose(given[k:]) in self._by_path]
             used |= {given[k - 1] for k in starts[:1]}
         is_renamed = len(used) == 1 and not os.path.isdir(root.parent / min(used))  # noqa: PTH112
         return {name.casefold() for name in (as_text(root.name), *(used if is_renamed else ()))}
 
     def _within(self, given: Folders, folder: Folders) -> list[int]:
-        from_folder = (*folder, *given)
-        if ".." in given:
-            from_folder = tuple(posixpath.normpath("/".join(from_folder)).split("/"))
         return (
-            self._by_path.get(_loose(from_folder))
-            or self._by_path.get(_loose(given))
-            or self._by_ending.get(_loose(given), [])
+            self._by_path.get(self._loose(self._joined(folder, given)))
+            or self._by_path.get(self._loose(given))
+            or self._by_ending.get(self._loose(given), [])
         )
 
+    def _joined(self, folder: Folders, given: Folders) -> Folders:
+        path = (*folder, *given)
+        return tuple(posixpath.normpath("/".join(path)).split("/")) if ".." in given else path
 
-def _parts(cell: str) -> Folders:
-    if served := LOCAL_FILE.fullmatch(cell) or URL.fullmatch(cell):
-        cell = urllib.parse.unquote(served[1])
-    path = unicodedata.normalize("NFC", cell[-MAX_PATH:]).replace("\\", "/")
-    return tuple(part for part in path.split("/") if part not in ("", "."))
+    def _parts(self, cell: str) -> Folders:
+        if served := LOCAL_FILE.fullmatch(cell) or URL.fullmatch(cell):
+            cell = urllib.parse.unquote(served[1])
+        path = unicodedata.normalize("NFC", cell[-MAX_PATH:]).replace("\\", "/")
+        return tuple(part for part in path.split("/") if part not in ("", "."))
 
-
-def _loose(path: Folders) -> Folders:
-    """Ignore letter case as Windows does, and take 0042 and 42.0 for 42 as Excel does."""
-    *folders, name = [part.casefold() for part in path] or [""]
-    number = name.removesuffix(".0")
-    return *folders, (number.lstrip("0") or "0") if number.isdigit() else name
+    def _loose(self, path: Folders) -> Folders:
+        """Ignore letter case as Windows does, and take 0042 and 42.0 for 42 as Excel does."""
+        *folders, name = [part.casefold() for part in path] or [""]
+        number = name.removesuffix(".0")
+        return *folders, (number.lstrip("0") or "0") if number.isdigit() else name

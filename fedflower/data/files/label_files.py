@@ -13,7 +13,7 @@ from fedflower.data.files.image_index import ImageIndex
 from fedflower.data.files.label_table import OFF, Options, Row, Spec, Table
 from fedflower.data.files.names import Folders
 from fedflower.data.files.reading import TEST, TRAIN, Listing, Reading, Sample
-from fedflower.data.files.walk import Contents, as_text
+from fedflower.data.files.walk import Contents, Found, as_text
 from fedflower.errors import InputError, listed
 
 TABLES, MOST_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods"), 8
@@ -33,7 +33,7 @@ def list_labelled(
     if of_one_client and len(clients) > 1:
         question = "The labels are of several clients. Which is this one?"
         raise spec.ask(question, *(f"only={client}" for client in clients[:12]))
-    samples = _samples(contents, rows, reading)
+    samples = samples_of(contents.images, rows, reading)
     listing.skip([samples[k].path for k in sorted(twins)], "that are copies of a listed image")
     _keep_usable([sample for k, sample in enumerate(samples) if k not in twins], reading, listing)
     loose = [s.path for s in listing.samples if not s.owner and s.split == TRAIN]
@@ -52,7 +52,7 @@ def require_agreement(root: Path, contents: Contents, samples: Sequence[Sample])
     tables = _tables_in(contents)
     index = ImageIndex(contents.images if tables else [])
     for path in tables:
-        agreements, near = [], _inside(path.parent, root)
+        agreements, near = [], folders_to(path.parent, root)
         for labelling in _labellings(path):
             root_names, pairs = index.root_names(root, (file for file, _ in labelling)), set()
             for file, label in labelling:
@@ -137,7 +137,7 @@ def _match(
     """
     index, matched, twins, faults = ImageIndex(contents.images), dict[int, Row](), set(), []
     for path, rows in tables.items():
-        near = _inside(root / folder if folder else path.parent, root)
+        near = folders_to(root / folder if folder else path.parent, root)
         files = _files_of(rows, index, root, near)
         root_names = index.root_names(root, files)
         for row, file in zip(rows, files, strict=True):
@@ -156,7 +156,8 @@ def _match(
     return matched, twins - matched.keys()
 
 
-def _inside(folder: Path, root: Path) -> Folders:
+def folders_to(folder: Path, root: Path) -> Folders:
+    """Return the names on the way from ``root`` down to a folder; none if it lies outside."""
     parts = folder.relative_to(root).parts if folder.is_relative_to(root) else ()
     return tuple(map(as_text, parts))
 
@@ -211,16 +212,17 @@ def _merged(first: Row, second: Row) -> Row:
     return first._replace(**cells)
 
 
-def _samples(contents: Contents, rows: dict[int, Row], reading: Reading) -> list[Sample]:
+def samples_of(images: Sequence[Found], rows: dict[int, Row], reading: Reading) -> list[Sample]:
     """Return a sample for each image. Where no row gives a split or a client, folders do."""
-    folders = [above for _, above in contents.images]
+    folders = [above for _, above in images]
     plain = layouts.unwrapped(set(folders), reading)
     splits = layouts.paired_splits({name for path in plain.values() for name in path[:2]})
     tops = {plain[folders[k]][0] for k in rows if plain[folders[k]]}
     if tops - {*filter(names.split_named, tops)}:  # a lone test folder beside the other images
-        splits |= {x: each[0] for x in tops if (each := names.split_named(x)) and not each[1]}
+        named = {top: names.split_named(top) for top in tops}
+        splits |= {top: found[0] for top, found in named.items() if found and not found[1]}
     by_folder, samples = _clients_of_folders(rows, folders), []
-    for number, (path, above) in enumerate(contents.images):
+    for number, (path, above) in enumerate(images):
         row = rows.get(number, Row())
         split = row.split or next((splits[x] for x in plain[above][:2] if x in splits), TRAIN)
         owner = row.client or next(filter(None, map(by_folder.get, _upwards(above))), None)
@@ -239,8 +241,9 @@ def _clients_of_folders(rows: dict[int, Row], folders: Sequence[Folders]) -> dic
     """Return the folders that have a client's name, or whose listed images are all one client's."""
     seen: dict[Folders, set[str]] = defaultdict(set)
     for number, row in rows.items():
-        for folder in _upwards(folders[number]) if row.client else ():
-            seen[folder].add(row.client)
+        if row.client:
+            for folder in _upwards(folders[number]):
+                seen[folder].add(row.client)
     clients = {row.client for row in rows.values()}
     named = {f: f[-1] for path in set(folders) for f in _upwards(path) if f[-1] in clients}
     return named | {folder: min(each) for folder, each in seen.items() if len(each) == 1}

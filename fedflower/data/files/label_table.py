@@ -92,18 +92,26 @@ class Table:
         self._numbers = [number for number, _ in body]
         self.columns = [Column(name, [x[k] for _, x in body]) for k, name in enumerate(header)]
         # pandas writes its index without a header, and calls it Unnamed when it reads it back.
-        self._left = [c for c in self.columns if c.name and not c.name.startswith("Unnamed: ")]
+        self._unassigned = [
+            c for c in self.columns if c.name and not c.name.startswith("Unnamed: ")
+        ]
         self._given_labels = self._given_label_columns()
-        self._left = [column for column in self._left if column not in self._given_labels]
+        self._unassigned = [
+            column for column in self._unassigned if column not in self._given_labels
+        ]
         self._file = self._take("file", self._file_candidates())
         if self._file is None:
-            raise self._ask("Which column names the images?", "file", self._left or self.columns)
+            raise self._ask(
+                "Which column names the images?", "file", self._unassigned or self.columns
+            )
 
     def rows(self) -> list[Row]:
         """Return what each row says."""
         client = self._take("client", self._named(label_columns.CLIENT))
         by_cells = [
-            c for c in self._left if c.holds_splits() and not label_columns.SPLIT.fullmatch(c.key)
+            c
+            for c in self._unassigned
+            if c.holds_splits() and not label_columns.SPLIT.fullmatch(c.key)
         ]
         split = self._take("split", self._named(label_columns.SPLIT) + by_cells)
         group = self._take("group", [])
@@ -112,7 +120,7 @@ class Table:
         labels = self._labels(self._label_columns())
         folders = self._named(label_columns.FOLDER)
         folders.sort(key=lambda column: (not column.key.startswith("rel"), column.key))
-        self._left = [column for column in self._left if column not in folders]
+        self._unassigned = [column for column in self._unassigned if column not in folders]
         if split is None and self._spec.options.split is None:
             self._refuse_unused("split", Column.may_be_split, "say which images are for the test")
         if self._spec.options.group is None:
@@ -143,8 +151,12 @@ class Table:
         choices = [
             [column] for column in self._named(label_columns.LABEL) if not column.holds_splits()
         ]
-        if not choices and len(self._left) > 1 and all(c.holds_flags() for c in self._left):
-            choices = [self._left]
+        if (
+            not choices
+            and len(self._unassigned) > 1
+            and all(c.holds_flags() for c in self._unassigned)
+        ):
+            choices = [self._unassigned]
         files = self._cells(self._file, str)
         return [list(zip(files, self._labels(columns), strict=True)) for columns in choices]
 
@@ -162,7 +174,7 @@ class Table:
         raise self._spec.ask(question, *(f"sheet={name}" for name in sheets))
 
     def _named(self, pattern: re.Pattern[str]) -> list[Column]:
-        return [column for column in self._left if pattern.fullmatch(column.key)]
+        return [column for column in self._unassigned if pattern.fullmatch(column.key)]
 
     def _called(self, name: str) -> list[Column]:
         exact = [column for column in self.columns if column.name == tidy(name)]
@@ -190,7 +202,7 @@ class Table:
             candidates = [] if given == OFF else [self._given(given)]
         if len(candidates) > 1:
             raise self._ask(f"Which column holds the {role}?", role, candidates)
-        self._left = [column for column in self._left if column not in candidates]
+        self._unassigned = [column for column in self._unassigned if column not in candidates]
         return candidates[0] if candidates else None
 
     def _ask(self, question: str, role: str, columns: Sequence[Column], *more: str) -> InputError:
@@ -198,16 +210,14 @@ class Table:
         return self._spec.ask(f"{self.path}: {question}", *answers[:MOST_SHOWN], *more)
 
     def _refuse_unused(self, role: str, may_be: Callable[[Column], bool], what: str) -> None:
-        found = [column for column in self._left if column.values and may_be(column)]
+        found = [column for column in self._unassigned if column.values and may_be(column)]
         if found:
             question = f"The column {found[0].name!r} may {what}."
             raise self._ask(question, role, found, f"{role}={OFF}")
 
     def _file_candidates(self) -> list[Column]:
-        named, with_images = (
-            self._named(label_columns.FILE),
-            [c for c in self.columns if c.holds_images()],
-        )
+        named = self._named(label_columns.FILE)
+        with_images = [column for column in self.columns if column.holds_images()]
         both = [column for column in named if column in with_images]
         if len(both) > 1:  # a path and a bare name may be the same file's
             path = max(both, key=lambda column: sum(map(len, column.cells)))
@@ -226,8 +236,8 @@ class Table:
             if c not in named and not c.holds_fractions()
         ]
         others = [
-            c for c in self._left if not label_columns.NOT_LABEL.fullmatch(c.key)
-        ] or self._left
+            c for c in self._unassigned if not label_columns.NOT_LABEL.fullmatch(c.key)
+        ] or self._unassigned
         if len(named) == 1 and not rivals:
             found = named
         elif not named and (len(others) == 1 or (others and all(c.holds_flags() for c in others))):
@@ -241,7 +251,7 @@ class Table:
         if found[0].key == "tags" and any(" " in value for value in found[0].values):
             question = "Spaces may separate several tags. Is each cell the name of one class?"
             raise self._ask(question, "label", found)
-        self._left = [column for column in self._left if column not in found]
+        self._unassigned = [column for column in self._unassigned if column not in found]
         return found
 
     def _labels(self, columns: list[Column]) -> list[str]:

@@ -116,7 +116,7 @@ def _partition_pool(dataset: Dataset, pool: Indices, plan: Plan) -> list[Indices
     assigned = _partition("partition", plan.partition, labels[known], plan.clients, rng)
     rest = np.setdiff1d(pool, known)
     evenly = iid(rest, plan.clients, rng)
-    return [np.append(known[own], rest[more]) for own, more in zip(assigned, evenly, strict=True)]
+    return [np.append(known[part], rest[more]) for part, more in zip(assigned, evenly, strict=True)]
 
 
 def _partition(

@@ -60,7 +60,7 @@ def shards(labels: Labels, clients: int, rng: Generator, *, per_client: int = 2)
         raise ValueError(f"per-client must be from 1 to {len(labels) // clients} on this data.")
     cut = np.array_split(np.lexsort((rng.random(len(labels)), labels)), clients * per_client)
     assigned = rng.permutation(len(cut)).reshape(clients, per_client)
-    return [np.concatenate([cut[shard] for shard in own]) for own in assigned]
+    return [np.concatenate([cut[shard] for shard in row]) for row in assigned]
 
 
 def classes(labels: Labels, clients: int, rng: Generator, *, per_client: int = 2) -> list[Indices]:
