@@ -30,7 +30,7 @@ def class_metrics(confusion: ArrayLike) -> Record:
     )
     counts = list(zip(right, present, predicted, strict=True))
     recall = [hits / true if true else None for hits, true, _ in counts]
-    f1 = [2 * hits / (true + said) if true + said else None for hits, true, said in counts]
+    f1 = [2 * hits / (true + guessed) if true + guessed else None for hits, true, guessed in counts]
     mistakes = [[i, j, int(matrix[i, j])] for i, j in np.argwhere(matrix).tolist() if i != j]
     return {
         "examples": sum(present),
@@ -42,7 +42,7 @@ def class_metrics(confusion: ArrayLike) -> Record:
         ),
         "per_class_examples": present,
         "per_class_precision": [
-            hits / max(said, 1) if true + said else None for hits, true, said in counts
+            hits / max(guessed, 1) if true + guessed else None for hits, true, guessed in counts
         ],
         "per_class_recall": recall,
         "per_class_f1": f1,
@@ -87,8 +87,8 @@ def shown_accuracy(
 ) -> str:
     """Return an accuracy with its count and its interval, which is Wilson's unless given."""
     share = shown_share(accuracy, examples)
-    doubt = shown_interval(ends or interval(accuracy, examples), examples)
-    return f"{share} ({doubt})" if doubt else share
+    bounds = shown_interval(ends or interval(accuracy, examples), examples)
+    return f"{share} ({bounds})" if bounds else share
 
 
 def shown_gain(accuracy: float, baseline: float) -> str:

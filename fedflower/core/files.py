@@ -104,7 +104,7 @@ def remove_partials(folder: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold a folder's lock, to read and change its files. The system frees that of a dead process.
+    """Hold a folder's lock, to read and change its files. It is freed if the process dies.
 
     Without ``wait``, a lock that is taken is an ``InputError``. The lock is not re-entrant.
     """
@@ -138,9 +138,11 @@ def to_json(record: Record, indent: int | None = None) -> bytes:
 
 
 def read_lines(path: Path) -> list[Record]:
-    """Return the records of a JSON-lines file, without any line that is no round's."""
+    """Return the records of a JSON-lines file, leaving out those without a ``round``."""
+    if not path.exists():
+        return []
     records = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines():
         try:
             record = json.loads(line)
         except ValueError:  # cut short by a crash
@@ -163,7 +165,7 @@ def as_text(value: object) -> object:
     """Keep a spreadsheet from running text as a formula. Any other value stays as it is."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(FORMULA_SIGNS) + plain(value)
+    return f"'{plain(value)}" if value.lstrip().startswith(FORMULA_SIGNS) else plain(value)
 
 
 def from_text(cell: str) -> str:

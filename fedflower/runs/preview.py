@@ -1,6 +1,5 @@
 """``preview.npz``: what a report shows of the data, so that it needs only the run folder."""
 
-import io
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,9 +24,8 @@ class Preview(NamedTuple):
 
     def save(self, folder: Path) -> None:
         """Write the file."""
-        archive = io.BytesIO()
-        np.savez_compressed(archive, **self._asdict())
-        files.replace(folder / PREVIEW, archive.getvalue())
+        with files.writing(folder / PREVIEW) as file:
+            np.savez_compressed(file, **self._asdict())
 
     @classmethod
     def load(cls, folder: Path) -> "Preview | None":

@@ -17,13 +17,8 @@ from fedflower.sweeps import inputs
 
 CASE, MOST_CELLS, LONGEST_NAME = "case", 10_000, 80
 # These say where a cell runs and not what it learns, so changing them repeats nothing.
-INCIDENTAL = {*tagged(Tag.RESUMABLE), "keep-checkpoints"} - {
-    "rounds",
-    "dataset",
-    "labels",
-    "precision",
-    "callbacks",
-}
+INCIDENTAL = {*tagged(Tag.RESUMABLE), "keep-checkpoints"}
+INCIDENTAL -= {"rounds", "dataset", "labels", "precision", "callbacks"}
 
 
 @dataclass(frozen=True)
@@ -62,8 +57,11 @@ class Cell:
             if inputs.has_same_data(folder, settings):
                 return folder
         name = re.sub(r"[^a-z0-9.]+", "-", self.label.lower())[-LONGEST_NAME:].strip("-.")
-        names = itertools.chain([name], (f"{name}-v{count}" for count in itertools.count(2)))
-        return next(new for each in names if (new := out / f"{each}-{digest}") not in earlier)
+        folder, version = out / f"{name}-{digest}", 1
+        while folder in earlier:
+            version += 1
+            folder = out / f"{name}-v{version}-{digest}"
+        return folder
 
 
 def label_of(row: Mapping[str, object]) -> str:

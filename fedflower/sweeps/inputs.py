@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedflower.config.paths import split_weights
-from fedflower.config.settings import Layer, Settings
+from fedflower.config.settings import DataSettings, Layer, Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import InputError
@@ -45,10 +45,11 @@ def _with_imports(plugin: Path) -> Iterator[Path]:
     finder = modulefinder.ModuleFinder([str(top)])
     with contextlib.suppress(ImportError, SyntaxError, ValueError, OSError):  # the run says why
         finder.import_hook(".".join(plugin.with_suffix("").relative_to(top).parts))
-    yield from (Path(file) for each in finder.modules.values() if (file := vars(each)["__file__"]))
+    files = (vars(module)["__file__"] for module in finder.modules.values())
+    yield from (Path(file) for file in files if file)
 
 
-def has_same_data(folder: Path, settings: Settings) -> bool:
+def has_same_data(folder: Path, settings: DataSettings) -> bool:
     """Tell whether a run's images, labels, classes and partition are still what they were."""
     summary = {}
     with contextlib.suppress(InputError):

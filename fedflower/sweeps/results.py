@@ -43,7 +43,7 @@ class Row:
         """Return the value of each finished run that has one."""
         return [value for value in map(measure.of, self.runs.values()) if value is not None]
 
-    def doubt(self, measure: Measure) -> tuple[list[float] | None, int | None]:
+    def interval(self, measure: Measure) -> tuple[list[float] | None, int | None]:
         """Return the mean of the runs' 95% intervals, and the fewest images that one rests on."""
         key = f"{measure.key}_interval"
         known = [run.summary for run in self.runs.values() if run.summary.get(key)]
@@ -62,7 +62,7 @@ class Row:
         if mean is None:
             return "-"
         text = f"{100 * mean:.2f}" + ("" if spread is None else f" ± {100 * spread:.2f}")
-        notes = [shown_interval(*self.doubt(measure))]
+        notes = [shown_interval(*self.interval(measure))]
         if len(values) < (seeds or len(self.runs)):
             notes.append(f"{len(values)} of {seeds or len(self.runs)} runs")
         return f"{text} ({', '.join(filter(None, notes))})" if any(notes) else text
@@ -109,7 +109,7 @@ def as_csv(rows: Sequence[Row]) -> bytes:
         line += [row.runs[seed].accuracy if seed in row.runs else None for seed in seeds]
         for values in map(row.measured, BY_CLASS):
             line += [*_mean_and_spread(values), len(values)]
-        ends, examples = row.doubt(ACCURACY)
+        ends, examples = row.interval(ACCURACY)
         writer.writerow([*line, examples, *(ends or (None, None))])
     return file.getvalue().encode()
 

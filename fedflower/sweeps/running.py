@@ -37,7 +37,7 @@ def run_cells(
 ) -> list[Outcome]:
     """Skip the cells that are finished, resume those that are not, and start the others.
 
-    A cell whose folder another process is writing is put off until that process has ended.
+    A cell whose folder another process is writing is postponed until that process has ended.
     """
     return _Scheduler(cells, out, jobs, say).run()
 
@@ -53,13 +53,13 @@ class _Scheduler:
         self._folders: dict[int, Path] = {}
         self._shared: dict[str, Path] = {}  # by digest: cells with the same settings share a run
         self._active: dict[Path, tuple[int, subprocess.Popen[bytes]]] = {}
-        self._put_off: set[int] = set()
+        self._postponed: set[int] = set()
 
     def run(self) -> list[Outcome]:
         places = range(len(self._cells))
         try:
             while todo := [place for place in places if place not in self._outcomes]:
-                if self._put_off:
+                if self._postponed:
                     time.sleep(RETRY_SECONDS)
                 for place in todo:
                     self._attempt(place)
@@ -77,7 +77,7 @@ class _Scheduler:
             folder = self._folder(place)
             self._wait_while(lambda: len(self._active) >= self._jobs or folder in self._active)
             if run := _finished(folder):
-                when = "meanwhile" if place in self._put_off else "before"
+                when = "meanwhile" if place in self._postponed else "before"
                 self._note(place, run, None, f" (finished {when})")
             elif in_use(folder):
                 self._postpone(place)
@@ -90,8 +90,8 @@ class _Scheduler:
             self._folders[place] = self._shared.setdefault(folder.name.rpartition("-")[2], folder)
         return self._folders[place]
 
-    def _wait_while(self, crowded: Callable[[], bool]) -> None:
-        while crowded():
+    def _wait_while(self, must_wait: Callable[[], bool]) -> None:
+        while must_wait():
             time.sleep(POLL_SECONDS)
             for folder, (place, process) in list(self._active.items()):
                 if process.poll() is None:
@@ -112,8 +112,8 @@ class _Scheduler:
             self._note(place, None, " ".join(str(error).split()))
 
     def _postpone(self, place: int) -> None:
-        if place not in self._put_off:
-            self._put_off.add(place)
+        if place not in self._postponed:
+            self._postponed.add(place)
             label, folder = self._cells[place].label, self._folders[place]
             self._say(f"{label}: waiting for another process that is using {folder}")
 
@@ -149,10 +149,8 @@ def _log(folder: Path) -> Path:
 def _start(cell: Cell, folder: Path) -> subprocess.Popen[bytes]:
     command, given = ["run", f"--out={folder}"], {"baseline": "no"} | cell.given
     if (folder / CONFIG).exists():
-        command, given = (
-            ["resume", str(folder)],
-            {k: given[k] for k in tagged(Tag.RESUMABLE) if k in given},
-        )
+        command = ["resume", str(folder)]
+        given = {key: given[key] for key in tagged(Tag.RESUMABLE) if key in given}
     flags = [f"--{key}={value}" for key, value in given.items()]
     files.make_folder(_log(folder).parent)
     with open(_log(folder), "ab", opener=files.open_private) as log:

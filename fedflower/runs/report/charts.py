@@ -90,8 +90,9 @@ def heatmap(
     figure.colorbar(image, format=PercentFormatter(1, decimals=0), label=titles[2], shrink=0.8)
     axes.set(ylabel=titles[0], xlabel=titles[1])
     _ticks(axes, rows, columns)
-    for border in borders if len(borders) < MOST_TICKS else ():
-        axes.axvline(border, color=COLOURS[1], linewidth=1.5)
+    if len(borders) < MOST_TICKS:
+        for border in borders:
+            axes.axvline(border, color=COLOURS[1], linewidth=1.5)
     if numbers is not None and len(numbers) <= MOST_NUMBERED:
         for row, column in np.argwhere(numbers):
             colour = "white" if shares[row, column] > shares.max() / 2 else "black"
@@ -125,4 +126,4 @@ def _ticks(axes: Axes, rows: Mapping[float, str], columns: Mapping[float, str]) 
         texts = [plain(labels[place]) for place in shown]
         texts = [t if len(t) <= LONGEST_TICK else t[: LONGEST_TICK - 1] + "…" for t in texts]
         crowded = axis is axes.xaxis and len(texts) * (1 + max(map(len, texts))) > 50
-        axis.set_ticks(shown, texts, rotation=90 * crowded)
+        axis.set_ticks(shown, texts, rotation=90 if crowded else 0)

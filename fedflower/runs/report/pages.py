@@ -51,7 +51,7 @@ def page_for(runs: Sequence[Run]) -> bytes:
         "share": class_metrics.shown_share,
         "accuracy": class_metrics.shown_accuracy,
         "interval": class_metrics.interval,
-        "doubt": class_metrics.shown_interval,
+        "shown_interval": class_metrics.shown_interval,
         "gain": class_metrics.shown_gain,
     }
     return environment.get_template(template).render(content).encode()
@@ -74,6 +74,7 @@ def _of_one(run: Run) -> dict[str, Any]:
     method = name_of(str(settings["method"]))
     notes = [f"Round {line['round']}: {note}" for line in run.metrics for note in line["notes"]]
     has_clients = method not in ON_LABELS_ALONE or settings["labels-at"] != "server"
+    deployment = Deployment.load(run.path)
     return _curves(shown) | {
         "title": run.path.name,
         "run": _result(run),
@@ -84,10 +85,8 @@ def _of_one(run: Run) -> dict[str, Any]:
         "branches": panels.branches() if has_clients else ([], 0),
         "tables": [*filter(None, [has_clients and panels.classes_held(), clients.confusion(run)])],
         "classes": _classes(run),
-        "membership": progress.membership_curves({"": run}),
-        "accomplices": (deployment := Deployment.load(run.path))
-        and deployment.real_edges
-        and ACCOMPLICES,
+        "membership": progress.curves_of("membership", {"": run}),
+        "accomplices": ACCOMPLICES if deployment and deployment.real_edges else None,
         "rows": panels.rows(),
         "notes": (notes[-MOST_NOTES:], max(0, len(notes) - MOST_NOTES)),
         "views": [list(map(charts.address_of, row)) for row in views],
@@ -119,22 +118,25 @@ def _main(settings: Mapping[str, Value]) -> list[str]:
 def _curves(
     runs: Mapping[str, Run], settings: Sequence[Mapping[str, Value]] = (), keys: Sequence[str] = ()
 ) -> dict[str, Any]:
-    telling: list[str] = []
+    """Return the charts, with a legend that names the ``keys`` that tell the runs apart."""
+
+    def labels_by(chosen: list[str]) -> list[str]:
+        return [", ".join(f"{key} = {each[key]}" for key in chosen) for each in settings]
+
+    named: list[str] = []
     for key in sorted(keys, key=lambda key: key in tagged(Tag.RESUMABLE)):  # resumable keys last
-        before, after = (
-            {(*(each[k] for k in ks),) for each in settings} for ks in (telling, [*telling, key])
-        )
-        if len(keys) <= MOST_IN_A_LABEL or len(after) > len(before):
-            telling.append(key)
-    labels = [", ".join(f"{key} = {each[key]}" for key in telling) for each in settings]
+        separates_more = len(set(labels_by([*named, key]))) > len(set(labels_by(named)))
+        if separates_more or len(keys) <= MOST_IN_A_LABEL:
+            named.append(key)
+    labels = labels_by(named)
     if len(set(labels)) < len(runs):  # the settings do not tell them apart
         labels = list(runs)
     styles = map(charts.style_of, range(len(runs)))
     return {
         "legend": [(name, c, BORDERS[d]) for name, (c, d) in zip(labels, styles, strict=True)],
         "learning": progress.learning_curves(runs),
-        "risks": progress.risk_curves(runs),
-        "inner": progress.pseudo_label_curves(runs) + progress.diversity_curves(runs),
+        "risks": progress.curves_of("risks", runs),
+        "inner": progress.curves_of("inner", runs),
     }
 
 

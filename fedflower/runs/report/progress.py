@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fedflower.core.files import Record
 from fedflower.runs.figures import client_mean
@@ -11,6 +11,37 @@ from fedflower.runs.result import Run
 
 Reading = Callable[[Record], float | None]
 UPLINKS = ("client_to_edge", "edge_to_cloud")
+USUAL_VARIANT = ("clients", "l2_squared")  # of diversity
+
+
+def _at(*keys: str) -> Reading:
+    """Return what reads a nested value in a round's line, or ``None`` where there is none."""
+
+    def read(value: Any) -> Any:
+        for key in keys:
+            value = (value or {}).get(key)
+        return value
+
+    return read
+
+
+# For each series: its title, its value in a round's line, and whether that is a share.
+PANELS: dict[str, list[tuple[str, Reading, bool]]] = {
+    "membership": [
+        ("clients present", _at("membership", "clients"), False),
+        ("bad clients tolerated", _at("membership", "tolerated"), False),
+    ],
+    "risks": [
+        ("epsilon", _at("epsilon"), False),
+        ("backdoor success", _at("backdoor_success"), True),
+    ],
+    "inner": [
+        ("pseudo-labels accepted", lambda line: client_mean(line, "accepted"), True),
+        ("pseudo-label accuracy", _at("pseudo_label_accuracy"), True),
+        ("update diversity", _at("diagnostics", "update_diversity", *USUAL_VARIANT), False),
+        ("gradient diversity", _at("diagnostics", "gradient_diversity", *USUAL_VARIANT), False),
+    ],
+}
 
 
 class Picture(NamedTuple):
@@ -40,54 +71,16 @@ def learning_curves(runs: Mapping[str, Run]) -> list[Picture]:
     return pictures
 
 
-def pseudo_label_curves(runs: Mapping[str, Run]) -> list[Picture]:
-    """Return the share of pseudo-labels that clients accepted, and how many of those are right."""
-    readings: dict[str, Reading] = {
-        "pseudo-labels accepted": lambda line: client_mean(line, "accepted"),
-        "pseudo-label accuracy": lambda line: line.get("pseudo_label_accuracy"),
-    }
-    return [each for y in readings for each in _by_round(runs, y, readings[y], percent=True)]
-
-
-def membership_curves(runs: Mapping[str, Run]) -> list[Picture]:
-    """Return a deployment's clients in each round, and how many bad ones it tolerated."""
-    readings: dict[str, Reading] = {
-        "clients present": lambda line: line.get("membership", {}).get("clients"),
-        "bad clients tolerated": lambda line: line.get("membership", {}).get("tolerated"),
-    }
-    return [each for y in readings for each in _by_round(runs, y, readings[y], percent=False)]
-
-
-def risk_curves(runs: Mapping[str, Run]) -> list[Picture]:
-    """Return the privacy spent and a backdoor's success, in the runs that have them."""
-    return [
-        *_by_round(runs, "epsilon", lambda line: line.get("epsilon"), percent=False),
-        *_by_round(runs, "backdoor success", lambda x: x.get("backdoor_success"), percent=True),
-    ]
-
-
-def diversity_curves(runs: Mapping[str, Run]) -> list[Picture]:
-    """Return the diversity of updates and of gradients, where they were recorded."""
-    pictures = []
-    for kind in ("update", "gradient"):
-
-        def reading(line: Record, key: str = f"{kind}_diversity") -> float | None:
-            value: float | None = (
-                line["diagnostics"].get(key, {}).get("clients", {}).get("l2_squared")
-            )
-            return value
-
-        pictures += _by_round(runs, f"{kind} diversity", reading, percent=False)
+def curves_of(panel: str, runs: Mapping[str, Run]) -> list[Picture]:
+    """Return a chart against rounds for each series of a panel that any run has recorded."""
+    pictures: list[Picture] = []
+    for title, read, is_share in PANELS[panel]:
+        curves = {}
+        for name, run in runs.items():
+            lines = [line for line in run.metrics if read(line) is not None]
+            curves[name] = charts.Curve([line["round"] for line in lines], [*map(read, lines)])
+        pictures += _chart(curves, "cloud round", title, is_share)
     return pictures
-
-
-def _by_round(runs: Mapping[str, Run], y: str, reading: Reading, percent: bool) -> list[Picture]:
-    curves = {}
-    for name, run in runs.items():
-        values = {line["round"]: reading(line) for line in run.metrics}
-        known = {server_round: value for server_round, value in values.items() if value is not None}
-        curves[name] = charts.Curve(list(known), list(known.values()))
-    return list(_chart(curves, "cloud round", y, percent))
 
 
 def _chart(curves: dict[str, charts.Curve], x: str, y: str, percent: bool) -> Iterator[Picture]:

@@ -70,7 +70,8 @@ RUN = """{% extends "frame" %}{% block content %}
 <div class="row">
 {% macro figure(value, examples, ends=none) %}<div class="figure">
 <b>{{ value | share(examples) }}</b>{{ caller() }}<br>
-<small>{{ (ends or value | interval(examples)) | doubt(examples) }}</small></div>{% endmacro %}
+<small>{{ (ends or value | interval(examples)) | shown_interval(examples) }}</small>
+</div>{% endmacro %}
 {% call figure(run.accuracy, run.examples) %}{{ run.split or "" }} accuracy
 {%- if run.best_round %}, round {{ run.best_round }}{% endif %}{% endcall %}
 {% if run.test %}{% call figure(run.test.accuracy, run.test.get("examples")) %}test accuracy
@@ -113,7 +114,7 @@ balanced accuracy{% endcall %}{% endif %}
 {%- endif %}</div><div class="stem"></div>
 <div class="clients">{% for client in branch.clients %}<span
 class="{{ 'suspect' if client.suspect else 'away' if client.away else '' }}"
-title="{{ client.name }}: {{ client.size | number }} images{{ ', away' * client.away }}"
+title="{{ client.name }}: {{ client.size | number }} images{{ ', away' if client.away else '' }}"
 >{{ client.number }}</span>{% endfor %}
 {% if branch.size > branch.clients | length %}
 <small>and {{ (branch.size - branch.clients | length) | number }} more</small>{% endif %}
@@ -149,8 +150,8 @@ Unusual but honest data can do that too.{% if run.tolerated %} These rules are s
 <td>{% if row.trimmed is not none %}<span class="bar"><i
 style="width: {{ [row.trimmed, 1] | min | percent }}"></i></span>{{ row.trimmed | percent }}
 {% endif %}<td>{{ row.dropped or "" }}<td>{{ row.reason }}
-<td>{{ (["suspect"] * row.suspect + ["simulated attacker"] * row.attacker) | join(", ") }}</tr>
-{% endfor %}</table></div>
+<td>{{ [row.suspect and "suspect", row.attacker and "simulated attacker"] | select | join(", ") }}
+</tr>{% endfor %}</table></div>
 {% if rows[1] %}<p class="quiet">And {{ rows[1] | number }} more, in metrics.jsonl.</p>{% endif %}
 {% endif %}
 
