@@ -21,7 +21,7 @@ from unittest import mock
 import psutil
 
 import fedflower
-from fedflower.callbacks.run_files import Checkpointing
+from fedflower.callbacks.run_files import RunFiles
 from fedflower.client.trainer import ClientTrainer
 from fedflower.learning import training
 from fedflower.learning.features import FrozenFeatures
@@ -39,7 +39,7 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
         (FrozenFeatures, "__call__"),
     ],
     "evaluation": [(ServerTrainer, "evaluate")],
-    "checkpoints": [(Checkpointing, "_save")],
+    "checkpoints": [(RunFiles, "_save")],
 }
 
 

@@ -53,6 +53,12 @@ def listed(faults: Sequence[str], most: int = 5) -> str:
     return "".join(f"\n  {plain(fault)}" for fault in [*faults[:most], *more])
 
 
+def first_few(items: Sequence[object], most: int) -> str:
+    """Return the first items joined by commas, and dots in place of any others."""
+    shown = ", ".join(map(str, items[:most]))
+    return shown if len(items) <= most else f"{shown}, ..."
+
+
 def timed(text: object) -> str:
     """Return a line of a long-running command's log."""
     return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {plain(text)}"

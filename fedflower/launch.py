@@ -8,7 +8,7 @@ from fedflower.callbacks.console import Console
 from fedflower.callbacks.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.callbacks.plugins import chosen_callbacks
 from fedflower.callbacks.report import Report
-from fedflower.callbacks.run_files import Checkpointing, MetricsFile, SummaryFile
+from fedflower.callbacks.run_files import RunFiles
 from fedflower.callbacks.status import StatusFile
 from fedflower.callbacks.terminal import Terminal
 from fedflower.config.settings import Settings
@@ -52,10 +52,7 @@ class Launcher:
         files = (
             Diagnostics(server),
             *backdoor_callbacks(server),
-            server.early_stop or Callback(),
-            SummaryFile(server),
-            MetricsFile(),
-            Checkpointing(server, terminal.warn),
+            RunFiles(server, terminal.warn),
             Report(server.experiment, terminal.warn),
         )
         self.status_file = StatusFile(server)
@@ -63,10 +60,11 @@ class Launcher:
 
     def engine(self, *, verbose: bool = False) -> Engine:
         """Return the simulation that the settings name, with fedflower's ClientApp."""
-        what = self.server.settings, client_app.app, self.server.experiment.device
         saved = {client_app.SAVED_MODEL: str(self._resumed / MODEL)} if self._resumed else None
         return launch(
-            *what,
+            self.server.settings,
+            client_app.app,
+            self.server.experiment.device,
             prepare=client_app.prepare,
             warn=self._terminal.warn,
             verbose=verbose,

@@ -9,7 +9,7 @@ from rich.tree import Tree
 
 from fedflower.callbacks import guarantees
 from fedflower.data.dataset import UNLABELLED
-from fedflower.errors import plain
+from fedflower.errors import first_few, plain
 from fedflower.experiment.components import Experiment
 from fedflower.runs.deployment import ACCOMPLICES
 from fedflower.server.setup import Server
@@ -127,5 +127,4 @@ def counted(count: int, noun: str) -> str:
 
 def names(every: Sequence[str]) -> str:
     """Return the first few names as one text."""
-    shown = [f'"{name}"' if "," in name else name for name in every[:NAMES_SHOWN]]
-    return plain(", ".join(shown if len(every) <= NAMES_SHOWN else [*shown, "..."]))
+    return plain(first_few([f'"{name}"' if "," in name else name for name in every], NAMES_SHOWN))

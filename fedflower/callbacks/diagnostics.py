@@ -9,7 +9,7 @@ from typing import Literal
 
 from flwr.app import ConfigRecord
 
-from fedflower.config.settings import Settings
+from fedflower.config.settings import OutputSettings
 from fedflower.core import registry
 from fedflower.core.files import Record, finite
 from fedflower.core.specs import name_of
@@ -35,7 +35,7 @@ DIAGNOSTICS: registry.Registry[object] = {
 }
 
 
-def chosen_diagnostics(settings: Settings) -> dict[str, object]:
+def chosen_diagnostics(settings: OutputSettings) -> dict[str, object]:
     """Return the diagnostics that the setting joins with ``+``, each with its options."""
     return {
         name_of(each): registry.build("diagnostics", each, DIAGNOSTICS)

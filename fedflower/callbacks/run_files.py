@@ -1,7 +1,6 @@
-"""The callbacks that write the run folder: its setup and summary, metrics and checkpoints."""
+"""The callback that writes the run folder: its setup and summary, metrics and checkpoints."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from flwr.app import ConfigRecord
 
@@ -19,14 +18,18 @@ from fedflower.server.setup import Server
 from fedflower.strategies import tier
 
 
-@dataclass
-class SummaryFile(Callback):
-    """Writes what the run is, when it starts, and ``summary.json`` again when it ends."""
+class RunFiles(Callback):
+    """Writes a checkpoint and ``model.safetensors`` after pretraining and after each round.
 
-    server: Server
+    Both hold the whole model, with its frozen part. With early stopping, the second is the best.
+    """
+
+    def __init__(self, server: Server, warn: Callable[[str], None]) -> None:
+        self._server, self._warn, self._whole = server, warn, server.trainer.learner.whole
 
     def on_run_start(self, run: Run) -> None:
-        experiment, folder = self.server.experiment, RunFolder(run.path)
+        server, experiment, folder = self._server, self._server.experiment, RunFolder(run.path)
+        self._folder = folder
         if experiment.deployment:  # first, so that no resume takes it for a simulation
             experiment.deployment.save(run.path)
         folder.write_setup(experiment.settings, experiment.partition.to_npz(experiment.dataset))
@@ -34,63 +37,41 @@ class SummaryFile(Callback):
             split = experiment.settings, experiment.dataset, experiment.partition.validation
             record_sides(run.path, *split, deployed=experiment.deployment is not None)
         if experiment.start and not (run.path / INIT).exists():
-            first = self.server.trainer.learner.whole(self.server.trainer.weights())
+            first = self._whole(server.trainer.weights())
             experiment.start.save(first, experiment.settings, run.summary, run.path)
         folder.write_summary(run.summary)
-
-    def on_privacy_spent(self, run: Run) -> None:
-        """Leave no file that states less, however the process ends."""
-        RunFolder(run.path).write_summary(run.summary)
-        (run.path / REPORT).unlink(missing_ok=True)
-
-    def on_run_end(self, run: Run) -> None:
-        if (folder := RunFolder(run.path)).has_begun():
-            folder.write_summary(run.summary)
-
-
-class MetricsFile(Callback):
-    """Writes ``metrics.jsonl``. A resume forgets the rounds after its checkpoint."""
-
-    def on_run_start(self, run: Run) -> None:
-        RunFolder(run.path).write_metrics(run.metrics)
-
-    def on_round_end(self, run: Run, metrics: Record) -> None:
-        RunFolder(run.path).append_metrics(metrics)
-
-
-@dataclass
-class Checkpointing(Callback):
-    """Writes a checkpoint and ``model.safetensors``, after pretraining and after each round.
-
-    Both hold the whole model, with its frozen part. With early stopping, the second is the best.
-    """
-
-    server: Server
-    warn: Callable[[str], None]
-
-    def on_run_start(self, run: Run) -> None:
-        self._folder = RunFolder(run.path)
-        if self.server.state.arrays:  # a resume, which may have gone back a round
-            self._folder.write_model(self.server.trainer.learner.whole(self.server.result))
-        elif warning := self.server.experiment.save_graph(run.path):
-            self.warn(warning)
+        folder.write_metrics(run.metrics)  # a resume forgets the rounds after its checkpoint
+        if server.state.arrays:  # a resume, which may have gone back a round
+            folder.write_model(self._whole(server.result))
+        elif warning := experiment.save_graph(run.path):
+            self._warn(warning)
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
         if state.round == 0:
             self._save(state, [])
 
+    def on_privacy_spent(self, run: Run) -> None:
+        """Leave no file that states a lower epsilon, however the process ends."""
+        self._folder.write_summary(run.summary)
+        (run.path / REPORT).unlink(missing_ok=True)
+
     def on_round_end(self, run: Run, metrics: Record) -> None:
+        self._folder.append_metrics(metrics)
         if not metrics["lost"]:  # without a checkpoint, a resume tries the round again
-            self._save(self.server.state, run.metrics)
+            self._save(self._server.state, run.metrics)
+
+    def on_run_end(self, run: Run) -> None:
+        if (folder := RunFolder(run.path)).has_begun():
+            folder.write_summary(run.summary)
 
     def _save(self, state: tier.RoundState, lines: Sequence[Record]) -> None:
-        settings, data = self.server.settings, self.server.experiment.dataset.fingerprint
-        model = self.server.trainer.learner.whole(state.arrays)
+        settings, data = self._server.settings, self._server.experiment.dataset.fingerprint
+        model = self._whole(state.arrays)
         checkpoint = Checkpoint(state.round, model, flattened(state), data, settings.as_config())
-        keep, early_stop = settings.keep_checkpoints, self.server.early_stop
+        keep, early_stop = settings.keep_checkpoints, self._server.early_stop
         # A resume from any kept checkpoint needs the round that was the best at that time.
         backs = range(min(keep, len(lines) + 1) if early_stop else 0)
         spared = [best_round(lines[: len(lines) - back]) for back in backs]
         self._folder.checkpoints.save(checkpoint, keep=keep, spared=spared)
-        if self.server.result is state.arrays:
+        if self._server.result is state.arrays:
             self._folder.write_model(model)

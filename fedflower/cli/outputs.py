@@ -63,6 +63,11 @@ def _checksum_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.sha256")
 
 
+def warn(text: str) -> None:
+    """Print a warning to standard error."""
+    click.echo(f"Warning: {plain(text)}", err=True)
+
+
 def print_table(
     header: Sequence[str], rows: Sequence[Sequence[object]], *, to_the_left: bool = False
 ) -> None:

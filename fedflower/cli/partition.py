@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
-from fedflower.cli.outputs import print_table, write_output
+from fedflower.cli.outputs import print_table, warn, write_output
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Tag, tagged
 from fedflower.core import files
@@ -37,7 +37,7 @@ def partition(
     target = _target(out) if out else None
     settings, dataset, partition = allocate(resolve(with_unknown(flags, context.args), config))
     for note in dataset.notes:
-        click.echo(f"Warning: {plain(note)}", err=True)
+        warn(note)
     how = "their folders" if dataset.client_names else settings.partition
     click.echo(
         f"{plain(settings.dataset)}: {len(dataset.train):,} training and {len(dataset.test):,} "

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from fedflower.cli.options import model_flags, setting_flags
-from fedflower.cli.outputs import output_path, write_output
+from fedflower.cli.outputs import output_path, warn, write_output
 from fedflower.core.files import as_text
 from fedflower.errors import InputError, plain
 from fedflower.runs.contents import Prediction
@@ -40,7 +40,7 @@ def predict(
 
     files, notes = images_at(paths)
     for note in notes:
-        click.echo(f"Warning: {plain(note)}", err=True)
+        warn(note)
     saved, results, faults = SavedModel(folder, server_round, device), [], []
     for result in saved.predict(files, pixel_range):
         if isinstance(result, InputError):

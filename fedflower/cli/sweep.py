@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from fedflower.cli.options import PASS_UNKNOWN, with_unknown
-from fedflower.cli.outputs import output_path, print_table
+from fedflower.cli.outputs import output_path, print_table, warn
 from fedflower.core import files
 from fedflower.engines.fallback import with_available_engine
 from fedflower.errors import InputError, RunError, plain, setting_error, timed
@@ -34,9 +34,9 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     flags = with_unknown({}, context.args, named)
     if len(named) != 1:
         raise InputError("name one sweep file: fedflower sweep FILE")
-    cells, its_out = read_sweep(files.absolute(named[0]), flags)
+    cells, out_in_file = read_sweep(files.absolute(named[0]), flags)
     _require_a_valid_cell(cells)
-    folder = files.absolute(out or its_out or Path("runs", Path(named[0]).stem))
+    folder = files.absolute(out or out_in_file or Path("runs", Path(named[0]).stem))
     try:
         if not (folder / LOGS).is_dir():  # it is no sweep's folder yet, so its files are the user's
             for name in (CSV, MARKDOWN, PLOT):
@@ -64,9 +64,7 @@ def _require_a_valid_cell(cells: list[Cell]) -> None:
     first = None
     for cell in cells:
         try:
-            with_available_engine(
-                cell.settings(), lambda text: click.echo(f"Warning: {text}", err=True)
-            )
+            with_available_engine(cell.settings(), warn)
             return
         except InputError as error:
             first = first or error

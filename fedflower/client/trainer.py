@@ -11,7 +11,6 @@ from fedflower.experiment.learner import Learner
 from fedflower.faults.attacks import flips_labels
 from fedflower.learning import training
 from fedflower.learning.devices import Weights, out_of_memory_advice, to_device
-from fedflower.learning.evaluation import evaluate, logits_of
 from fedflower.learning.objectives import Objective, PseudoLabels
 from fedflower.methods.base import LocalData
 from fedflower.methods.hooks import ClientHooks
@@ -103,16 +102,13 @@ class ClientTrainer:
         _, objective = self._receive(task, rng)
         return training.gradient(self._pipeline.model, objective, settings.batch_size, rng)
 
-    @out_of_memory_advice()
     def evaluate(self, weights: Weights, client_id: int) -> dict[str, float]:
         """Evaluate ``weights`` on the client's share of the test split, which may be empty."""
-        experiment, pipeline = self._experiment, self.learner.evaluation
+        experiment = self._experiment
         share = experiment.evaluation_split.take(experiment.evaluation_shares[client_id])
         if not len(share):
             return {"num-examples": 0}
-        self.learner.load(weights)
-        logits = logits_of(pipeline.model, pipeline.samples(share.images, 1), pipeline.views.plain)
-        result = evaluate(logits, to_device(share.labels, experiment.device))
+        result = self.learner.evaluate(weights, share)
         return {"num-examples": len(share), "accuracy": result.accuracy, "loss": result.loss}
 
     def _receive(self, task: Task, rng: np.random.Generator) -> tuple[ClientHooks, Objective]:

@@ -6,7 +6,7 @@ Each function returns values for ``Settings.with_defaults``, so none overrides w
 from typing import NamedTuple
 
 from fedflower.config.paths import NO_DATA
-from fedflower.config.settings import FIELDS, USUAL_ATTACKERS, Layer, Settings
+from fedflower.config.settings import FIELDS, USUAL_ATTACKERS, Layer, LearningSettings, Settings
 from fedflower.core.specs import name_of, pairs_of
 
 FOR_ONE_TIER = {"edges": 1, "edge-rounds": 1}  # a Flower strategy knows no edges
@@ -74,7 +74,7 @@ def for_data(settings: Settings, data: Holdings, *, is_supervised: bool) -> dict
     return values
 
 
-def _server_steps(settings: Settings, share: float) -> dict[str, object]:
+def _server_steps(settings: LearningSettings, share: float) -> dict[str, object]:
     """Return fewer steps for a server with a small share of the labels, which it would overfit."""
     usual = FIELDS["server-steps"].default
     return {"server-steps": max(1, round(usual * share))} if settings.server_steps == usual else {}

@@ -14,7 +14,14 @@ import numpy as np
 from fedflower.config import defaults
 from fedflower.config.consistency import require_few_epochs, require_fit_for_data
 from fedflower.config.paths import NO_DATA
-from fedflower.config.settings import FIELDS, DataSettings, Layer, PartitionSettings, Settings
+from fedflower.config.settings import (
+    FIELDS,
+    DataSettings,
+    Layer,
+    LearningSettings,
+    PartitionSettings,
+    Settings,
+)
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check
@@ -132,7 +139,7 @@ def _new_partition(settings: PartitionSettings, dataset: Dataset) -> Partition:
     return make_partition(dataset, Plan(**plan))
 
 
-def all_labelled(settings: Settings) -> bool:
+def all_labelled(settings: LearningSettings) -> bool:
     """Tell whether the method gives clients a label for every image."""
     if is_plugin(settings.method):
         loss = load("method", settings.method).bound(METHOD_ARGUMENTS)

@@ -11,12 +11,19 @@ from torch import Tensor, nn
 
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
-from fedflower.data.dataset import AnyImages
+from fedflower.data.dataset import AnyImages, Split
 from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.experiment.rehearsal import unstable_tensors
 from fedflower.learning.augment.views import Views
-from fedflower.learning.devices import Weights, load_weights, weights_of
+from fedflower.learning.devices import (
+    Weights,
+    load_weights,
+    out_of_memory_advice,
+    to_device,
+    weights_of,
+)
+from fedflower.learning.evaluation import Evaluation, evaluate, logits_of
 from fedflower.learning.features import FrozenFeatures
 from fedflower.learning.models.trainable import frozen_names
 from fedflower.learning.objectives import KEPT_CLASSES
@@ -83,6 +90,15 @@ class Learner:
         """Take the shared weights."""
         torch.set_num_threads(self._experiment.settings.threads)
         load_weights(self.model, weights, self.frozen)
+
+    @out_of_memory_advice()
+    def evaluate(self, weights: Weights, split: Split, threads: int = 1) -> Evaluation:
+        """Evaluate the model with these shared weights on labelled images."""
+        self.load(weights)
+        pipeline = self.evaluation
+        samples = pipeline.samples(split.images, threads)
+        logits = logits_of(pipeline.model, samples, pipeline.views.plain)
+        return evaluate(logits, to_device(split.labels, logits.device))
 
     def whole(self, weights: Weights) -> Weights:
         """Return the shared weights, together with the frozen ones."""

@@ -8,17 +8,17 @@ from torch import nn
 
 from fedflower.config.paths import NO_DATA
 from fedflower.config.resolution import OF_A_MODEL
-from fedflower.config.settings import UNSET, Settings
+from fedflower.config.settings import UNSET, DataSettings, Settings
 from fedflower.core.files import Record
 from fedflower.data.dataset import Dataset
-from fedflower.errors import setting_error
+from fedflower.errors import first_few, setting_error
 from fedflower.learning.devices import Weights
 from fedflower.learning.models.transfer import transfer
 from fedflower.runs.start import Start, start_weights
 
 
 class WarmStart:
-    """``taken`` says where the weights came from and which classes, once a model has them."""
+    """The model in ``init``. After ``load_into``, ``taken`` records its source and classes."""
 
     def __init__(self, init: str) -> None:
         self._init, self._start = init, Start.read(init)
@@ -40,7 +40,7 @@ class WarmStart:
             values["classes"] = ",".join(start.classes)
         return given.with_defaults(values)
 
-    def continued(self, dataset: Dataset, settings: Settings) -> Dataset:
+    def continued(self, dataset: Dataset, settings: DataSettings) -> Dataset:
         """Return the data set with the model's normalisation, and with the classes that it lacks.
 
         Those come last, so that every label keeps its number.
@@ -111,15 +111,11 @@ class WarmStart:
         how = "Classes taken" if taken["by_name"] else "Outputs taken by position, as it names none"
         for title, key in (
             (how, "classes"),
-            (
-                "Classes kept, with no label here to train or test them on",
-                "kept_classes",
-            ),
+            ("Classes kept, with no label here to train or test them on", "kept_classes"),
             ("New classes", "new_classes"),
             ("Classes dropped", "dropped_classes"),
         ):
             if names := taken.get(key):
-                shown = names if len(names) <= 20 else [*names[:20], "..."]
-                yield f"{title}: {', '.join(shown)}"
+                yield f"{title}: {first_few(names, 20)}"
         for key, value in taken["changed"].items():
             yield f"Not taken, as you set another: {key} = {value!r}"

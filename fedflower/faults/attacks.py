@@ -6,11 +6,9 @@ random generator. It returns an update, or an update and a factor on the sample 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import NDArray
 
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
@@ -23,10 +21,10 @@ from fedflower.faults.adaptive import (
     MinMax,
     OptimalAlie,
     OptimalInnerProduct,
+    Update,
 )
 from fedflower.faults.backdoor import Backdoor
 
-Update = NDArray[np.floating[Any]]
 Attack = Callable[[Update, Sequence[Update], Generator], Update | tuple[Update, float]]
 LABEL_FLIP, BACKDOOR = "label-flip", "backdoor"
 

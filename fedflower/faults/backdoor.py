@@ -43,11 +43,11 @@ class Backdoor:
         unlabelled ones are added.
         """
         images, labels = np.array(labelled[:]), labels.copy()
-        own, others = (self._chosen(len(each), rng) for each in (labelled, unlabelled))
-        images[own], labels[own] = patched(images[own]), self.target
+        in_place, added = (self._chosen(len(each), rng) for each in (labelled, unlabelled))
+        images[in_place], labels[in_place] = patched(images[in_place]), self.target
         return (
-            np.concatenate([images, patched(unlabelled[others])]),
-            np.concatenate([labels, np.full(len(others), self.target, labels.dtype)]),
+            np.concatenate([images, patched(unlabelled[added])]),
+            np.concatenate([labels, np.full(len(added), self.target, labels.dtype)]),
         )
 
     def _chosen(self, count: int, rng: Generator) -> Indices:

@@ -9,8 +9,8 @@ from fedflower.config.settings import FaultSettings
 from fedflower.core.plugins import described
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.errors import RunError
-from fedflower.faults.adaptive import AdaptiveAttack
-from fedflower.faults.attacks import Attack, Update, build_attacks
+from fedflower.faults.adaptive import AdaptiveAttack, Update
+from fedflower.faults.attacks import Attack, build_attacks
 from fedflower.strategies import rules, tier
 
 DROPPED_OUT = "it dropped out (simulated)"

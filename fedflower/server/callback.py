@@ -27,7 +27,7 @@ class Callback:
         """End, whatever ``run.summary["status"]`` is: completed, failed or interrupted."""
 
     def observers(self) -> list[tier.Observer]:
-        """Return those who must see each update and each tier's model in the coming round."""
+        """Return the observers of each update and each tier's model in the coming round."""
         return []
 
     def watching(self, grid: Grid) -> Grid:

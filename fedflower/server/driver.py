@@ -41,7 +41,8 @@ class RoundDriver(ABC):
     ) -> None:
         self._experiment, self._settings, self._trainer = experiment, experiment.settings, trainer
         self.plugin, self._deployed = plugin, deployed
-        self._config_keys = {"server-round", "proximal-mu", "gradient-in-edge-round"}  # are heeded
+        # The keys that our clients read, and those that the run has already warned of.
+        self._config_keys = {"server-round", "proximal-mu", "gradient-in-edge-round"}
         self.warnings: list[str] = []
         self.server_metrics: dict[str, float] | None = None
         self.pseudo_label_accuracy: float | None = None
@@ -98,8 +99,8 @@ class RoundDriver(ABC):
             self.strategy.require_enough_updates(topology)
         except errors.TooFewUpdatesError as error:
             key = SETTING_OF.get(error.option, error.option.replace("_", "-"))
-            is_own = self.plugin and key != "strategy"  # a subclass may have set another value
-            value = error.value if is_own else settings.as_config()[key]
+            from_plugin = self.plugin and key != "strategy"  # a subclass may have set another value
+            value = error.value if from_plugin else settings.as_config()[key]
             raise setting_error(key, value, error.advice) from None
         self.assess(topology)
         return topology
@@ -130,7 +131,7 @@ class RoundDriver(ABC):
             return state, report
         try:
             arrays = self._train_server(state.arrays, state.round, callback)
-        except RunError as error:  # they name any client whose update was far too large
+        except RunError as error:  # the notes name any client whose update was far too large
             raise RunError(
                 " ".join([str(error), *(f"In it, {x}." for x in report.notes[:3])])
             ) from None

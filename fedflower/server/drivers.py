@@ -74,8 +74,9 @@ class Groups(RoundDriver):
         self._callback = callback
         state, report = self._train_clients(grid, state, config, callback)
         arrays, periods = state.arrays, self._settings.edge_rounds
-        for period in range(1, periods + 1) if grid is None else ():
-            arrays = self._train_server(arrays, state.round, callback, period, periods)
+        if grid is None:
+            for period in range(1, periods + 1):
+                arrays = self._train_server(arrays, state.round, callback, period, periods)
         return dataclasses.replace(state, arrays=self._trainer.calibrated(arrays)), report
 
     def _beside_clients(self, server_round: int, period: int, record: ArrayRecord) -> ArrayRecord:

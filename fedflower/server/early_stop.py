@@ -1,13 +1,11 @@
 """Early stopping. Its state follows from the rounds' metrics, so a resume needs nothing more."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from fedflower.core.files import Record
 from fedflower.errors import setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
-from fedflower.runs.result import Run
-from fedflower.server.callback import Callback
 
 
 def best_round(lines: Sequence[Record]) -> int | None:
@@ -16,28 +14,19 @@ def best_round(lines: Sequence[Record]) -> int | None:
     return max(trained, key=lambda line: line["accuracy"])["round"] if trained else None
 
 
-class EarlyStop(Callback):
-    """The best ``round`` so far on the validation split, and its ``arrays``.
+class EarlyStop:
+    """The best ``round`` so far on the validation split, and its ``arrays``."""
 
-    ``latest`` returns the model of the round that has just ended.
-    """
-
-    def __init__(
-        self, experiment: Experiment, patience: int, latest: Callable[[], Weights]
-    ) -> None:
+    def __init__(self, experiment: Experiment, patience: int) -> None:
         if not len(experiment.partition.validation):
             advice = (
                 "it watches a validation split, never the test split. Set fraction-validation, "
                 "such as 0.1, or give the data a val folder or split."
             )
             raise setting_error("early-stop", patience, advice)
-        self._patience, self._latest, self.has_stopped = patience, latest, False
+        self._patience, self.has_stopped = patience, False
         self.round: int | None = None
         self.arrays: Weights = {}
-
-    def on_round_end(self, run: Run, metrics: Record) -> None:
-        """Observe the round, before any file is written."""
-        self.observe(run.metrics, self._latest())
 
     def observe(self, lines: Sequence[Record], arrays: Weights) -> None:
         """See the rounds so far, and the last one's model."""

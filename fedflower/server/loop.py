@@ -73,6 +73,8 @@ class RoundLoop:
             server.warnings = trained.warnings() + evaluated.warnings()
             line = records.line(server, evaluation, trained, evaluated)
             self.lines.append(finite(line | {"seconds": round(time.monotonic() - began, 3)}))
+            if server.early_stop:
+                server.early_stop.observe(self.lines, server.state.arrays)
             stop = self.callback.on_round_end(self._snapshot("running"), self.lines[-1])
             tier.stop_if_lost(server.state, trained, min(tier.MAX_LOST_ROUNDS, settings.rounds))
 

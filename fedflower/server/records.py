@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
-from fedflower.config.settings import Settings
+from fedflower.config.settings import OutputSettings
 from fedflower.core import class_metrics
 from fedflower.core.files import Record
 from fedflower.core.version import __version__
@@ -27,7 +27,7 @@ def line(
     trained: tier.RoundReport,
     evaluated: tier.RoundReport,
 ) -> Record:
-    """Return the line for one cloud round. A cloud that cannot evaluate takes the clients' word."""
+    """Return the line for one cloud round. Without test images, use the clients' metrics."""
     pooled: Record = dict(evaluated.metrics or {})
     examples = round(sum(result.examples for result in evaluated.results))
     record: Record = {
@@ -57,7 +57,7 @@ def line(
     return record
 
 
-def simulated_time(settings: Settings, kind: str, report: tier.RoundReport) -> float:
+def simulated_time(settings: OutputSettings, kind: str, report: tier.RoundReport) -> float:
     """Return the round's time under the step and link delays.
 
     An edge round waits for its slowest client, or for a straggler until the deadline, and the
@@ -180,8 +180,8 @@ def _class_metrics(evaluation: Evaluation | None, keys: tuple[str, ...]) -> Reco
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    own = {"fedflower": __version__, "python": platform.python_version()}
-    return own | {name: version(name) for name in ("flwr", "torch", "numpy")}
+    libraries = {name: version(name) for name in ("flwr", "torch", "numpy")}
+    return {"fedflower": __version__, "python": platform.python_version(), **libraries}
 
 
 def _number(metric: object) -> float | None:

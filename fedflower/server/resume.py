@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fedflower.config.settings import Tag, tagged
 from fedflower.core.files import Record
-from fedflower.errors import InputError, setting_error
+from fedflower.errors import InputError, first_few, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.runs.checkpoints import Checkpoint
 from fedflower.runs.contents import METRICS
@@ -50,7 +50,7 @@ def warn_of_gaps(
 ) -> None:
     """Say which rounds have lost their line of metrics. The model does not depend on them."""
     if missing := missing_rounds(lines, last):
-        rounds = ", ".join(map(str, missing[:10])) + ", ..." * (len(missing) > 10)
+        rounds = first_few(missing, 10)
         warn(
             f"{folder.path / METRICS} is truncated or damaged: it lacks round(s) {rounds}. The "
             "checkpoint is whole, but the report and the totals will miss those rounds"

@@ -6,22 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from fedflower.config.settings import USUAL_ATTACKERS, Settings
+from fedflower.config.settings import USUAL_ATTACKERS, FaultSettings
 from fedflower.strategies import GroupedStrategy, HierarchicalStrategy, rules, sampling, tier
 
 allowed = rules.traits.allowed
 
 
-def sampling_risk(strategy: Any, topology: tier.Topology, settings: Settings) -> str | None:
+def sampling_risk(strategy: Any, topology: tier.Topology, settings: FaultSettings) -> str | None:
     """Return a sentence, if clients are sampled for a rule that allows for some bad ones."""
     share = settings.fraction_attackers or USUAL_ATTACKERS
     if isinstance(strategy, HierarchicalStrategy):
-        whose, chance = (
-            "each edge's",
-            _with_edges(strategy, topology, share, settings.hostile_edges),
-        )
+        whose = "each edge's"
+        chance = _with_edges(strategy, topology, share, settings.hostile_edges)
     else:
-        whose, chance = "the", _from_one_pool(strategy, len(topology.clients), share, settings)
+        whose = "the"
+        chance = _from_one_pool(strategy, len(topology.clients), share, settings.edge_rounds)
     if chance is None:
         return None
     shown = "below 0.1%" if 0 < chance < 0.001 else f"of {chance:.1%}"
@@ -36,7 +35,7 @@ def _with_edges(
 ) -> float | None:
     """Return the chance that more edges exceed their rule than the cloud's rule allows for."""
     sizes = tier.edge_sample_sizes(strategy, topology)
-    edges = [(len(own), sizes[edge]) for edge, own in topology.edges.items()]
+    edges = [(len(pool), sizes[edge]) for edge, pool in topology.edges.items()]
     at_cloud = allowed(strategy.cloud_rule, len(edges)) or 0
     at_edges = {size: allowed(strategy.edge_rule, size) or 0 for _, size in edges}
     if all(pool == size for pool, size in edges) or not (at_cloud or any(at_edges.values())):
@@ -52,7 +51,7 @@ def _with_edges(
     return float(chances[max(0, at_cloud - hostile + 1) :].sum())
 
 
-def _from_one_pool(strategy: Any, pool: int, share: float, settings: Settings) -> float | None:
+def _from_one_pool(strategy: Any, pool: int, share: float, periods: int) -> float | None:
     """Return the chance that any group, or the only tier, exceeds its rule in some period."""
     if isinstance(strategy, GroupedStrategy):
         rule, groups, fraction = strategy.group_rule, strategy.groups, strategy.fraction_train
@@ -63,7 +62,7 @@ def _from_one_pool(strategy: Any, pool: int, share: float, settings: Settings) -
     draws = [(size, allowed(rule, size) or 0) for size in sizes]
     if sizes == [pool] or not any(most for _, most in draws):
         return None
-    return 1 - (1 - chance_of_excess(pool, _bad(share, pool), draws)) ** settings.edge_rounds
+    return 1 - (1 - chance_of_excess(pool, _bad(share, pool), draws)) ** periods
 
 
 def chance_of_excess(pool: int, bad: int, draws: Sequence[tuple[int, int]]) -> float:

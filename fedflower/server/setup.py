@@ -24,7 +24,7 @@ from fedflower.strategies import tier
 class Server:
     """Building one checks the settings, and writes nothing.
 
-    ``state`` holds the arrays that travel, once pretraining or a checkpoint has given it some.
+    ``state`` holds the shared weights, once pretraining or a checkpoint has given it some.
     ``warnings`` are those of the latest round.
     """
 
@@ -42,9 +42,8 @@ class Server:
             _send_what_clients_cannot_build(self.experiment)
         self.experiment.settings = with_baseline(self.experiment, deployed=deployed)
         self.settings = settings = self.experiment.settings
-        self.early_stop: EarlyStop | None = None
-        if patience := settings.early_stop:
-            self.early_stop = EarlyStop(self.experiment, patience, lambda: self.state.arrays)
+        patience = settings.early_stop
+        self.early_stop = EarlyStop(self.experiment, patience) if patience else None
         self.trainer = ServerTrainer(self.experiment)
         self.driver = kind(self.experiment, self.trainer, plugin, deployed)
         self.state = tier.RoundState(0, {})

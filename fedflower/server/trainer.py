@@ -17,11 +17,7 @@ from fedflower.experiment.components import Experiment
 from fedflower.experiment.learner import Learner
 from fedflower.experiment.rehearsal import rehearse
 from fedflower.learning import training
-from fedflower.learning.devices import (
-    Weights,
-    out_of_memory_advice,
-    to_device,
-)
+from fedflower.learning.devices import Weights, out_of_memory_advice, to_device
 from fedflower.learning.evaluation import Evaluation, batch_size, evaluate, logits_of
 from fedflower.learning.models import norms
 from fedflower.learning.models.pretrained import TIMM
@@ -108,13 +104,8 @@ class ServerTrainer:
         recipe = experiment.recipe(
             steps=settings.server_steps, epochs=settings.server_epochs, batch_size=self._batch_size
         )
-        return self._train(
-            weights,
-            recipe,
-            experiment.rate(server_round, sub_round, sub_rounds),
-            server_round,
-            sub_round,
-        )
+        rate = experiment.rate(server_round, sub_round, sub_rounds)
+        return self._train(weights, recipe, rate, server_round, sub_round)
 
     @property
     def method_context(self) -> MethodContext:
@@ -147,7 +138,7 @@ class ServerTrainer:
     def calibrated(self, weights: Weights) -> Weights:
         """Return the model with any static BatchNorm statistics taken from the server's images."""
         self.learner.load(weights)
-        return self._finished()
+        return self._calibrated_weights()
 
     def evaluate(self, weights: Weights) -> Evaluation | None:
         """Evaluate a model on the validation split, or else the test split, if there is either."""
@@ -155,14 +146,9 @@ class ServerTrainer:
             return None
         return evaluate(self._logits(weights), self._evaluation_labels)
 
-    @out_of_memory_advice()
     def test(self, weights: Weights) -> Evaluation:
         """Evaluate a model on the test split, in a run whose rounds use a validation split."""
-        self.learner.load(weights)
-        pipeline, split = self.learner.evaluation, self._experiment.dataset.test
-        samples = pipeline.samples(split.images, self._threads)
-        logits = logits_of(pipeline.model, samples, pipeline.views.plain)
-        return evaluate(logits, to_device(split.labels, logits.device))
+        return self.learner.evaluate(weights, self._experiment.dataset.test, self._threads)
 
     def evaluate_edge(self, weights: Weights, edge: str) -> dict[str, float]:
         """Evaluate an edge's model on the whole split, and on its clients' shares of it."""
@@ -208,7 +194,7 @@ class ServerTrainer:
             pieces = (subset(images, slice(k, k + size)) for k in range(0, len(images), size))
             return torch.cat(list(pool.map(logits, pieces)))
 
-    def _finished(self) -> Weights:
+    def _calibrated_weights(self) -> Weights:
         images = self._objective.images
         count = max(1, math.ceil(len(images) / batch_size(images, CALIBRATION_BATCH)))
         rows = torch.arange(len(images)).tensor_split(count)
@@ -228,7 +214,7 @@ class ServerTrainer:
         self.learner.load(weights)
         rng = stream(settings.seed, "server", server_round, sub_round)
         metrics = training.train(self._pipeline.model, self._objective, recipe, rng, rate)
-        trained = self._finished()
+        trained = self._calibrated_weights()
         if not all(np.isfinite(array).all() for array in trained.values()):
             raise RunError(
                 f"the server's training diverged to NaN or infinity in round {server_round}. Start "
