@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +18,7 @@ from fedflower.errors import InputError, plain
 Record = dict[str, Any]
 PARTIAL = ".partial"
 LOCK = ".lock"
+UNREADABLE_NPZ = OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 FORMULA_SIGNS = ("=", "+", "-", "@")
 
@@ -96,10 +98,15 @@ def building(folder: Path) -> Iterator[Path]:
 def remove_partials(folder: Path) -> None:
     """Delete what killed writers left in a folder. The caller must hold the folder's lock."""
     for partial in folder.glob(f".*{PARTIAL}"):
-        if partial.is_dir():
-            shutil.rmtree(partial, ignore_errors=True)
-        else:
-            partial.unlink(missing_ok=True)
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is still there."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -110,15 +117,13 @@ def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """
     lock = filelock.FileLock(folder / LOCK, mode=PRIVATE_FILE, thread_local=False)
     try:
-        lock.acquire(blocking=wait)
+        held = lock.acquire(blocking=wait)
     except filelock.Timeout:
         raise InputError(f"{folder} is in use by another fedflower process.") from None
     except OSError as error:
         raise InputError(f"cannot write to {folder} ({error.strerror}).") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.core.version import READER
 from fedflower.data.builtin.colour_sets import cifar10, cifar100, svhn
 from fedflower.data.builtin.digits import digits
-from fedflower.data.builtin.mnist import emnist, fashion_mnist, mnist, refuse_its_twin
+from fedflower.data.builtin.mnist import emnist, fashion_mnist, mnist, refuse_swapped_files
 from fedflower.data.dataset import Dataset
 from fedflower.data.files.cache import cache_dir, swept_afterwards
 from fedflower.data.files.plugins import dataset_plugin
@@ -63,5 +63,5 @@ def load_dataset(
         )
     named = registry.build("dataset", spec, DATASETS, folder)
     if reading.data_reader == READER:  # a released run goes on with what it had
-        refuse_its_twin(spec, named)
+        refuse_swapped_files(spec, named)
     return dataclasses.replace(named, reader=reading.data_reader, ancestors=reading.ancestors)

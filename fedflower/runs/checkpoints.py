@@ -63,7 +63,7 @@ class Checkpoints:
         files.make_folder(self._path)
         files.replace(self._file(checkpoint.round), safetensors.numpy.save(arrays, about))
         rounds = [each for each in self.rounds() if each <= checkpoint.round]
-        for server_round in rounds[:-keep] if keep else ():
+        for server_round in rounds[:-keep]:  # none with a keep of 0
             if server_round not in spared:
                 self._file(server_round).unlink()
 

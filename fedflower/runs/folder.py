@@ -5,7 +5,6 @@ import io
 import itertools
 import re
 import time
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -74,7 +73,7 @@ class RunFolder:
                 return saved.keys() == given.keys() and all(
                     np.array_equal(saved[name], given[name]) for name in given if name != moves
                 )
-        except (OSError, EOFError, ValueError, zipfile.BadZipFile):
+        except files.UNREADABLE_NPZ:
             return True
 
     def metrics(self) -> list[files.Record]:

@@ -41,11 +41,8 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalise, and classify."""
-        return (
-            evaluation.batch_logits(self.model, (images - self.mean) / self.std)
-            .float()
-            .softmax(dim=1)
-        )
+        logits = evaluation.batch_logits(self.model, (images - self.mean) / self.std)
+        return logits.float().softmax(dim=1)
 
 
 class SavedModel:
@@ -106,9 +103,11 @@ class SavedModel:
 
     def _built(self, weights: Weights) -> nn.Module:
         settings, classes = self.settings, len(self.classes)
-        what = settings.model, self.shape, classes, self.device
+        spec, side = settings.model, settings.image_size
         try:
-            model = build_model(*what, image_size=settings.image_size, pretrained=False)
+            model = build_model(
+                spec, self.shape, classes, self.device, image_size=side, pretrained=False
+            )
             set_trainable(model, settings.trainable, classes)  # for LoRA's tensors
         except InputError:
             if not (self.run.path / GRAPH).exists():

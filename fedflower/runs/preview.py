@@ -1,6 +1,5 @@
 """``preview.npz``: what a report shows of the data, so that it needs only the run folder."""
 
-import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,5 +32,5 @@ class Preview(NamedTuple):
         try:
             with np.load(folder / PREVIEW) as saved:
                 return cls(*(saved[name] for name in cls._fields))
-        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        except files.UNREADABLE_NPZ:
             return None

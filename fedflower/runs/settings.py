@@ -41,8 +41,9 @@ def resumed_settings(
     for key, value in changes.items():
         if key not in tagged(Tag.RESUMABLE) and not (repeats_allowed and before.get(key) == value):
             advice = f"a resume can change only {', '.join(tagged(Tag.RESUMABLE))}."
-            had = f"{folder} holds a run with {before.get(key)!r}, and " * repeats_allowed
-            raise setting_error(key, value, had + advice)
+            if repeats_allowed:
+                advice = f"{folder} holds a run with {before.get(key)!r}, and {advice}"
+            raise setting_error(key, value, advice)
     settings = run_settings(folder, {k: changes[k] for k in tagged(Tag.RESUMABLE) if k in changes})
     if settings.saved_partition and (folder / PARTITION).exists():
         # The run has its own copy of a saved partition, so the original may have gone.

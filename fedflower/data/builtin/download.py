@@ -48,7 +48,7 @@ def read_or_download(
     needed: Collection[str],
     **options: str,
 ) -> T:
-    """Return what ``read`` finds in torchvision's layout, after a download if it has to fail.
+    """Return what ``read`` finds in torchvision's layout. If it fails, download the set.
 
     ``needed`` names the files that make up the set. ``options`` go to torchvision.
     """
@@ -74,19 +74,14 @@ def read_or_download(
         raise _failure(data_dir, error, ValueError("it brought other files")) from None
 
 
-@contextlib.contextmanager
-def _locked(path: Path, torchvision_name: str) -> Iterator[None]:
+def _locked(path: Path, torchvision_name: str) -> filelock.AcquireReturnProxy:
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path)
     try:
-        lock.acquire(blocking=False)
+        return lock.acquire(blocking=False)
     except filelock.Timeout:
         log.warning("Waiting for another process to download %s.", torchvision_name)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 @contextlib.contextmanager

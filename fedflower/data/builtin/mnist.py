@@ -47,7 +47,7 @@ def fashion_mnist(data_dir: Path) -> Dataset:
     return Dataset(train, test, CLOTHES, (MEANS["fashion-mnist"],), (0.3530,), mirror=True)
 
 
-def refuse_its_twin(name: str, dataset: Dataset) -> None:
+def refuse_swapped_files(name: str, dataset: Dataset) -> None:
     """Refuse MNIST's files for Fashion-MNIST's, and the reverse. They have the same names."""
     if name in MEANS:
         [other] = MEANS.keys() - {name}
@@ -77,9 +77,9 @@ def _splits(
     **options: str,
 ) -> tuple[Split, Split]:
     # Two sets use the same file names, so a folder named for the set goes before the flat one.
-    own = data_dir / torchvision_name
-    folders = [own / "raw", own, data_dir / name, data_dir / "raw", data_dir / "gzip", data_dir]
-    folder = _fullest(folders, files)
+    named = data_dir / torchvision_name
+    folders = [named / "raw", named, *(data_dir / each for each in (name, "raw", "gzip", ""))]
+    folder = min(folders, key=lambda each: len(_missing(each, files)))
     missing = _missing(folder, files)
     is_users = folder != folders[0]  # downloads go to the first, which also wins a tie
 
@@ -99,10 +99,6 @@ def _splits(
 
 def _missing(folder: Path, files: Sequence[str]) -> list[str]:
     return [file for file in files if not idx.find(folder, file)]
-
-
-def _fullest(folders: Sequence[Path], files: Sequence[str]) -> Path:
-    return min(folders, key=lambda folder: len(_missing(folder, files)))
 
 
 def _split(folder: Path, image_file: str, label_file: str, classes: int, first: int) -> Split:

@@ -26,7 +26,7 @@ from fedflower.errors import InputError
 
 MAX_BYTES, MAX_LABEL_BYTES, MAX_ARRAYS = 4 * 2**30, 2**29, 10_000
 KINDS = {"x": ("x", "images", "data"), "y": ("y", "labels", "targets", "target")}
-BARE, VALIDATION_WORDS = "unlabelled", ("val", "valid", "validation")
+NO_LABELS, VALIDATION_WORDS = "unlabelled", ("val", "valid", "validation")
 CLASS_NAMES = ("classes", "classnames")
 
 
@@ -38,14 +38,15 @@ class Archive:
         held: dict[str, tuple[str, ...]] = {TEST: (TEST, *VALIDATION_WORDS)}
         if reading.validation:
             held = {TEST: (TEST,), VALIDATION: VALIDATION_WORDS}
-        self.splits = {TRAIN: (TRAIN,), **held, BARE: ("unlabeled", BARE)}
+        self.splits = {TRAIN: (TRAIN,), **held, NO_LABELS: ("unlabeled", NO_LABELS)}
         self._names = {re.sub(r"[\W_]", "", name.lower()): name for name in arrays.files}
+        self._classes_key = next(filter(None, map(self._names.get, CLASS_NAMES)), None)
 
     def key(self, kind: str, split: str) -> str | None:
         """Return the name of the images (x) or labels (y) of a split, if there are any."""
         words = self.splits[split]
         names = [name for w in words for k in KINDS[kind] for name in (k + w, w + k)]
-        names += {TRAIN: KINDS[kind], BARE: words if kind == "x" else ()}.get(split, ())
+        names += {TRAIN: KINDS[kind], NO_LABELS: words if kind == "x" else ()}.get(split, ())
         return next((self._names[name] for name in names if name in self._names), None)
 
     def require(self, kind: str, split: str) -> str:
@@ -61,7 +62,7 @@ class Archive:
     def unused(self, splits: list[str]) -> list[str]:
         """Return the arrays that these splits do not use."""
         used = {self.key("x", split) for split in splits} | set(map(self._names.get, CLASS_NAMES))
-        used |= {self.key("y", split) for split in splits if split != BARE}
+        used |= {self.key("y", split) for split in splits if split != NO_LABELS}
         return [name for name in self._arrays.files if name not in used]
 
     def count(self, split: str) -> int:
@@ -94,7 +95,10 @@ class Archive:
         numbers = np.nan_to_num(values.ravel().astype(float), nan=-1)
         if (numbers % 1).any():
             raise ValueError(f"{key} has fractions; labels must be whole numbers or names")
-        names = self._class_names(key, numbers.max(initial=0))
+        names, largest = self._class_names(), numbers.max(initial=0)
+        if names and largest >= len(names):
+            given = self._classes_key
+            raise ValueError(f"{key} has the label {largest:g}, but {given} names {len(names)}")
         return [None if n < 0 else names[int(n)] if names else str(int(n)) for n in numbers]
 
     def _header(self, key: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -112,20 +116,17 @@ class Archive:
             raise ValueError(f"{key} has the shape {shape}, which is too large for labels")
         return np.asarray(self._arrays[key])
 
-    def _class_names(self, key: str, largest: float) -> list[str]:
-        if not (given := next((self._names[n] for n in CLASS_NAMES if n in self._names), None)):
+    def _class_names(self) -> list[str]:
+        if not (given := self._classes_key):
             return []
         if math.prod(self._header(given)[0]) > MAX_SAMPLES:
             raise ValueError(f"{given} names over {MAX_SAMPLES:,} classes")
-        names = [_text(name) for name in self._small(given).ravel()]
-        if names and largest >= len(names):
-            raise ValueError(f"{key} has the label {largest:g}, but {given} names {len(names)}")
-        return names
+        return [_text(name) for name in self._small(given).ravel()]
 
     def are_positions(self, texts: list[str | None]) -> bool:
         """Tell whether labels that are text are positions in ``classes``, and not its names."""
         used = {text for text in texts if text is not None}
-        names = set(self._class_names("", -1))
+        names = set(self._class_names())
         is_digits = all(re.fullmatch(r"[0-9]+(\.0*)?", text) for text in used)
         return bool(names) and is_digits and not used <= names
 
@@ -136,13 +137,13 @@ def list_archive(
     """Return an ``.npz``'s samples, and the arrays that hold their images, in that order."""
     with open_archive(path, MAX_ARRAYS) as arrays:
         archive, listing = kind(arrays, reading), Listing()
-        if needs_labels or not archive.count(BARE):
+        if needs_labels or not archive.count(NO_LABELS):
             archive.require("x", TRAIN)
         splits = [split for split in archive.splits if archive.count(split)]
         if (count := sum(map(archive.count, splits))) > MAX_SAMPLES:
             raise ValueError(f"it has {count:,} images; the limit is {MAX_SAMPLES:,}")
         for split in splits:
-            if split != BARE and (needs_labels or archive.key("y", split)):
+            if split != NO_LABELS and (needs_labels or archive.key("y", split)):
                 listing.samples += [Sample(path, split, y, None) for y in archive.labels(split)]
             else:
                 listing.samples += [Sample(path, TRAIN, None, None)] * archive.count(split)

@@ -113,10 +113,10 @@ def swept_afterwards() -> Iterator[None]:
         for entry in (e for name in ("images", "features", "plug-ins") for e in _within(name)):
             with contextlib.suppress(OSError, InputError):  # another process is using it
                 if time.time() - entry.stat().st_mtime > KEPT_SECONDS:
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                    files.remove(entry)
                 elif entry.parent.name == "images" and _entries(entry):
                     with files.locked(entry, wait=False):
-                        _drop_outlived(entry)
+                        _drop_orphans(entry)
 
 
 def _within(name: str) -> list[Path]:
@@ -137,7 +137,7 @@ def _record_source(folder: Path, source: Path, paths: Sequence[Path]) -> None:
     _write(folder / "files.json", [str(path.absolute()) for path in paths])
 
 
-def _drop_outlived(home: Path) -> None:
+def _drop_orphans(home: Path) -> None:
     for folder in _entries(home):
         with contextlib.suppress(*UNREADABLE):
             source, dates = _read(folder / "source.json")

@@ -8,7 +8,7 @@ from fedflower.data.files.images import SUFFIXES
 from fedflower.data.files.layouts import Entry
 from fedflower.data.files.reading import TEST, TRAIN, VALIDATION, Listing, Reading, Sample
 from fedflower.data.files.walk import ENDINGS, Contents, contents_of
-from fedflower.errors import setting_error
+from fedflower.errors import first_few, setting_error
 
 EMPTY_SHOWN = 5
 
@@ -93,5 +93,5 @@ def _notes_on_empty(contents: Contents) -> list[str]:
     }
     with_classes = {folder.parent for folder in filled}
     empty = [str(p) for p, _ in contents.folders if p not in filled and p.parent in with_classes]
-    shown = ", ".join(empty[:EMPTY_SHOWN]) + ", ..." * (len(empty) > EMPTY_SHOWN)
-    return [f"{len(empty):,} folder(s) hold no image, and are left out: {shown}"] * bool(empty)
+    shown = first_few(empty, EMPTY_SHOWN)
+    return [f"{len(empty):,} folder(s) hold no image, and are left out: {shown}"] if empty else []

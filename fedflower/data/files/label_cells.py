@@ -63,9 +63,8 @@ def flag_of(cell: str) -> bool | None:
 
 def split_of(cell: str) -> str | None:
     """Return the split that a cell names, and nothing more than that."""
-    if (named := names.split_named(cell[:MAX_NAME])) and not named[1]:
-        return named[0]
-    return {"dev": VALIDATION, "trainval": TRAIN}.get(cell.casefold())
+    only_in_tables = {"dev": VALIDATION, "trainval": TRAIN}
+    return names.bare_split(cell[:MAX_NAME]) or only_in_tables.get(cell.casefold())
 
 
 def signs_for_no_label(classes: Collection[str]) -> set[str]:

@@ -219,8 +219,7 @@ def samples_of(images: Sequence[Found], rows: dict[int, Row], reading: Reading) 
     splits = layouts.paired_splits({name for path in plain.values() for name in path[:2]})
     tops = {plain[folders[k]][0] for k in rows if plain[folders[k]]}
     if tops - {*filter(names.split_named, tops)}:  # a lone test folder beside the other images
-        named = {top: names.split_named(top) for top in tops}
-        splits |= {top: found[0] for top, found in named.items() if found and not found[1]}
+        splits |= names.bare_splits(tops)
     by_folder, samples = _clients_of_folders(rows, folders), []
     for number, (path, above) in enumerate(images):
         row = rows.get(number, Row())

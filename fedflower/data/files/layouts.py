@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fedflower.data.files import names
 from fedflower.data.files.names import Folders
 from fedflower.data.files.reading import SERVER_FOLDER, TRAIN, Reading
+from fedflower.errors import first_few
 
 LABELS_OR_LAYOUT = "If the labels are in a table, give it with --labels FILE.csv."
 
@@ -75,7 +76,7 @@ def has_clients(entries: Iterable[Entry], test: str, *, by_recurrence: bool) -> 
     if by_recurrence and not with_images and len(set(seconds)) < len(seconds):
         return True
     raise UnclearError(
-        f"its top folders ({_some(tops)}) could be classes or clients, as they hold further "
+        f"its top folders ({first_few(tops, 3)}) could be classes or clients, as they hold further "
         "folders. Set --layout classes or --layout clients, or give a folder further in. "
         + LABELS_OR_LAYOUT
     )
@@ -97,7 +98,7 @@ def require_likely_classes(classes: Collection[str], by_client: bool) -> None:
         if by_client:
             remedy = "--layout clients if they are, or --layout classes if the top folders are"
         raise UnclearError(
-            f"the folders {_some(listed)} would be the classes, but {doubts[0]}. "
+            f"the folders {first_few(listed, 3)} would be the classes, but {doubts[0]}. "
             f"{LABELS_OR_LAYOUT} Otherwise set {remedy}."
         )
 
@@ -149,38 +150,35 @@ def _top_splits(paths: Iterable[Folders], reading: Reading) -> dict[str, str]:
     classes = {x for top in inside if names.split_named(top) for x in inside[top]}
     tops = {top for top in inside if inside[top] or top not in classes} - set(reading.classes)
     splits = paired_splits(tops)
-    trains = [top for top in tops if names.split_named(top) == (TRAIN, ())]
+    trains = [top for top in tops if names.bare_split(top) == TRAIN]
     flat = splits or [*trains, *filter(names.HELD_OUT.fullmatch, tops if trains else ())]
     if len(flat) > 1 and not any(inside[name] for name in flat) and not reading.classes:
         if reading.layout == "classes":
             return {}
         raise UnclearError(
-            f"{_some(sorted(flat))} look like splits, and hold no class folders. "
+            f"{first_few(sorted(flat), 3)} look like splits, and hold no class folders. "
             f"{LABELS_OR_LAYOUT} If they are classes, set --layout classes."
         )
     others = {top for top in inside if _is_plain(top)}
-    for top in sorted(tops - splits.keys()):
-        if not (named := names.split_named(top)) or named[1]:
-            continue
+    for top, split in names.bare_splits(sorted(tops - splits.keys())).items():
         has_classes = inside[top] & others or (inside[top] and not others)
         if has_classes or reading.classes or reading.layout == "clients":
-            splits[top] = named[0]
+            splits[top] = split
         elif reading.layout == "auto" and inside[top]:
             if not all(inside[other] or names.CLIENT.fullmatch(other) for other in others):
                 raise UnclearError(_class_or_split(top))
-            splits[top] = named[0]
-        elif reading.layout == "auto" and named[0] != TRAIN:
+            splits[top] = split
+        elif reading.layout == "auto" and split != TRAIN:
             if not any(inside.values()) or len(others) < 2 or not all(map(inside.get, others)):
                 raise UnclearError(_class_or_split(top))
-            splits[top] = named[0]
+            splits[top] = split
     return splits
 
 
 def _inner_splits(paths: Sequence[Folders], reading: Reading) -> dict[str, str]:
     """Return the folders within a client's or a class's that are splits."""
     inside = {name: each for name, each in _inside(paths).items() if name not in reading.classes}
-    named = {name: each[0] for name in inside if (each := names.split_named(name)) and not each[1]}
-    splits = named | paired_splits(inside)
+    splits = names.bare_splits(inside) | paired_splits(inside)
     if all(name in splits or names.UNLABELLED.search(name) for name in inside):
         return splits
     if reading.layout != "classes" and not paired_splits(inside):  # or a class with subfolders
@@ -210,10 +208,5 @@ def _inside(paths: Iterable[Folders]) -> dict[str, set[str]]:
 
 def _is_plain(name: str) -> bool:
     """Tell whether a name has no meaning of its own, so that it is a class's or a client's."""
-    named = names.split_named(name)
     has_meaning = names.UNLABELLED.search(name) or names.ALWAYS_A_WRAPPER.fullmatch(name)
-    return not (has_meaning or name.casefold() == SERVER_FOLDER or (named and not named[1]))
-
-
-def _some(folders: Sequence[str]) -> str:
-    return ", ".join(folders[:3]) + ", ..." * (len(folders) > 3)
+    return not (has_meaning or name.casefold() == SERVER_FOLDER or names.bare_split(name))

@@ -1,6 +1,7 @@
 """What a folder's name may mean, by itself."""
 
 import re
+from collections.abc import Iterable
 
 from fedflower.data.files.reading import TEST, TRAIN, VALIDATION
 
@@ -38,11 +39,23 @@ NO_CLASS = re.compile(r"images|imgs|data|masks|labels|annotations|thumbnails", r
 
 
 def split_named(name: str) -> tuple[str, Folders] | None:
-    """Return the split that a name such as ``seg_train`` mentions, and its other telling words."""
+    """Return the split that a name such as ``seg_train`` mentions, and its other words."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
     if len(found := [SPLITS[word] for word in words if word in SPLITS]) != 1:
         return None
     return found[0], tuple(word for word in words if word not in SPLITS and word not in FILLERS)
+
+
+def bare_split(name: str) -> str | None:
+    """Return the split of a name that says no more than that, such as ``test`` or ``test_set``."""
+    split, other_words = split_named(name) or (None, ())
+    return None if other_words else split
+
+
+def bare_splits(folders: Iterable[str]) -> dict[str, str]:
+    """Return those of the names that have a ``bare_split``, each with that split."""
+    splits = {name: bare_split(name) for name in folders}
+    return {name: split for name, split in splits.items() if split}
 
 
 def natural(name: str) -> tuple[list[str | int], str]:

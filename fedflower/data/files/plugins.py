@@ -125,7 +125,8 @@ class _Collector:
         # An IterableDataset inherits a __getitem__ that raises.
         is_indexed = stated and not hasattr(split, "__iter__")
         images, labels, size = [], [], 0
-        for sample in (split[k] for k in range(stated)) if is_indexed else split:
+        samples = (split[k] for k in range(stated)) if is_indexed else split
+        for sample in samples:
             image, label = self._image_and_label(sample)
             images.append(self._array(image))
             labels.append(label)

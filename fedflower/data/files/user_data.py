@@ -177,11 +177,13 @@ def _require_classes(path: Path, reading: Reading, samples: Sequence[Sample], le
     found = f"only the class {classes[0]!r}" if classes else "no labelled image"
     if reading.labels:
         raise setting_error("labels", reading.labels, f"it gives {found} that can be read.")
-    advice = (
-        " Put each class in its own folder, say what the top folders are with --layout, or give a "
-        "table with --labels."
-    )
-    raise setting_error("dataset", str(path), f"it has {found}.{advice * path.is_dir()}")
+    advice = f"it has {found}."
+    if path.is_dir():
+        advice += (
+            " Put each class in its own folder, say what the top folders are with --layout, or "
+            "give a table with --labels."
+        )
+    raise setting_error("dataset", str(path), advice)
 
 
 def _require_trainable(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> None:

@@ -1,12 +1,12 @@
 """The panels about the clients and edges of one run."""
 
-import zipfile
 from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflower.core import files
 from fedflower.runs.contents import PARTITION
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.figures import suspects, trimmed_shares
@@ -164,5 +164,5 @@ def _partition(run: Run, preview: Preview | None) -> tuple[NDArray[Any], NDArray
             edge = saved["edge"]
             sizes = (len(saved[f"client-{k}"]) for k in range(len(edge)))
             return edge, preview.sizes if preview else np.fromiter(sizes, int), len(saved["server"])
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+    except files.UNREADABLE_NPZ:
         return np.empty(0, int), np.empty(0, int), 0
