@@ -137,8 +137,8 @@ def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id
     dataset = load_share(path, reading, client_id)
     notes = list(dataset.notes)
     if dataset.pixel_range and not spec.pixel_range:
-        own = "{:g}/{:g}".format(*dataset.pixel_range)
-        notes.append(f"these images get a scale of their own, {own}; set pixel-range at the cloud")
+        scale = "{:g}/{:g}".format(*dataset.pixel_range)
+        notes.append(f"only this client scales images by {scale}; set pixel-range at the cloud")
     for note in notes:
         _warn(note)
     return dataclasses.replace(dataset, mean=spec.mean, std=spec.std, mirror=spec.mirror)

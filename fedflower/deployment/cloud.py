@@ -115,7 +115,7 @@ class Cloud:
             return run
 
     def planned_edge(self, client_id: int) -> int:
-        """Return the group of a client that has no edge of its own."""
+        """Return the group of a client that is behind no real edge."""
         if (known := self._saved_edges.get(client_id)) is not None:
             return int(known)
         planned = self._planned

@@ -1,11 +1,16 @@
 """The part of Flower's ``Grid`` that is the same for all of ours."""
 
+import math
+import time
+from collections.abc import Iterable
 from typing import Any
 
 from flwr.app import Error, Message, RecordDict
 
 from fedflower.engines.internals.flower_messages import UNKNOWN_ERROR
 from fedflower.strategies import messaging
+
+LONGEST_WAIT = 1.0  # a message's clock may start, or start again, during a wait
 
 
 class BaseGrid(messaging.ManagedGrid):
@@ -33,10 +38,26 @@ class BaseGrid(messaging.ManagedGrid):
         """Return a new message, as ``Message(...)`` does."""
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Return the replies that come within ``timeout`` of ``started_at``; abandon the others."""
+        limit, replies = math.inf if timeout is None else timeout, []
+        for message_id in list(self.push_messages(messages)):
+            while not (reply := list(self.pull_messages([message_id]))):
+                started = self.started_at(message_id)
+                left = math.inf if started is None else started + limit - time.monotonic()
+                if left <= 0:
+                    self.abandon(message_id)
+                    break
+                self.wait_for_reply(message_id, min(left, LONGEST_WAIT))
+            replies += reply
+        return replies
+
 
 def misaddressed(reply: Message, request: Message) -> Message:
     """Return the error for a reply that does not answer its request, and would never be found."""
     reason = "Flower refused the reply; build it as Message(content, reply_to=message)"
-    # Flower's own mods address their errors so, and those say more.
+    # Flower's mods misaddress their error replies, whose reason says more than ours.
     error = reply.error if reply.has_error() else Error(UNKNOWN_ERROR, reason)
     return Message(error, reply_to=request)

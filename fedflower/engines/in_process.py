@@ -59,12 +59,6 @@ class InProcessGrid(BaseGrid):
         """Hand over the replies to these messages, once."""
         return [self._replies.pop(each) for each in message_ids if each in self._replies]
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> list[Message]:
-        """Return the replies to all the messages."""
-        return self.pull_messages(self.push_messages(messages))
-
     def _answer(self, message: Message) -> Message:
         try:
             # Messages share records, which a client may change.

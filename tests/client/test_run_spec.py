@@ -19,7 +19,7 @@ from tests.deployment.test_runs import photos
 from tests.deployment.threads import LIGHT
 
 # These check settings that the cloud has checked already. No result depends on what they read.
-CHECKS = {"require_consistent", "_require_labels"}
+CHECKS = {"require_consistent", "_require_labels", "require_few_epochs"}
 
 
 @pytest.fixture

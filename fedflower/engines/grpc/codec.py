@@ -26,7 +26,7 @@ ROOM = "fedflower-app"
 
 
 class Size(NamedTuple):
-    """A message's bytes. Its outline has a limit of its own, being far slower to parse."""
+    """A message's bytes. The outline has a separate limit, since it is far slower to parse."""
 
     outline: int
     arrays: int

@@ -202,7 +202,7 @@ class Dialler:
     def _channel(self, parent: Address) -> Any:
         options = [
             *protocol.options(),
-            # A connection of its own, with none of the back-off that gRPC has built up.
+            # A separate connection, with none of the back-off that gRPC has built up.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
             ("grpc.service_config_disable_resolution", 1),

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -73,23 +72,7 @@ class GrpcGrid(BaseGrid):
             self._listener.intake.admit_one_of(unanswered)
         return replies
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> list[Message]:
-        """Return the replies that come within ``timeout`` seconds, and abandon the others."""
-        ids, start = self.push_messages(messages), time.monotonic()
-        try:
-            for message_id in ids:  # all are wanted at once, so none is held back
-                self.wait_for_reply(message_id, 0)
-            for message_id in ids:
-                left = None if timeout is None else start + timeout - time.monotonic()
-                self.wait_for_reply(message_id, left)
-            return self.pull_messages(ids)
-        finally:
-            for message_id in ids:
-                self.abandon(message_id)
-
-    def wait_for_reply(self, message_id: str, seconds: float | None) -> None:
+    def wait_for_reply(self, message_id: str, seconds: float) -> None:
         """Return as soon as the reply can be pulled, or after ``seconds``."""
         if request := self._requests.get(message_id):
             self._listener.intake.await_reply(request)

@@ -1,4 +1,4 @@
-"""What a Grid of our own needs of Flower's messages: an identity, ids, codes and bytes."""
+"""What our Grids need of Flower's messages: an identity, ids, codes and bytes."""
 
 import copy
 
@@ -37,8 +37,8 @@ def copy_of(message: Message) -> Message:
     """Return a message that shares only bytes with this one, far sooner than ``deepcopy``."""
     content = RecordDict()
     for name, record in message.content.items():
-        own = content[name] = record.copy()
-        vars(own)["_data"] = {key: _copied(value) for key, value in record.items()}
+        copied = content[name] = record.copy()
+        vars(copied)["_data"] = {key: _copied(value) for key, value in record.items()}
     return with_content(message, content)
 
 

@@ -53,7 +53,7 @@ def attach(
             raise RunError(
                 f"could not attach to the Ray cluster at {request.address} "
                 f"({str(error) or 'no answer'}). Run this on one of the cluster's machines, "
-                "with the cluster's versions of Python and Ray."
+                "with the cluster's versions of Python and Ray, and its token if it has one."
             ) from error
         yield _room(request, workers, warn)
 

@@ -1,7 +1,5 @@
 """Flower's in-memory Grid, with what a deadline needs: a start time, a wait and a way out."""
 
-import math
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,8 +8,6 @@ from flwr.serverapp import Grid
 
 from fedflower.engines.base_grid import BaseGrid
 from fedflower.engines.ray.dispatch import Dispatcher
-
-LONGEST_WAIT = 1.0  # a message's clock may start, or start again, during a wait
 
 
 class SimulationGrid(BaseGrid):
@@ -52,23 +48,6 @@ class SimulationGrid(BaseGrid):
         """Hand over the replies that have come, once."""
         answered = self._dispatcher.collect(message_ids)
         return list(self._grid.pull_messages(answered)) if answered else []
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> list[Message]:
-        """Return the replies that came within ``timeout`` of a worker taking their message."""
-        limit = math.inf if timeout is None else timeout
-        replies = []
-        for message_id in self.push_messages(messages):
-            while not (reply := self.pull_messages([message_id])):
-                started = self.started_at(message_id)
-                left = limit if started is None else started + limit - time.monotonic()
-                if started is not None and left <= 0:
-                    self.abandon(message_id)
-                    break
-                self.wait_for_reply(message_id, min(max(left, 0.01), LONGEST_WAIT))
-            replies += reply
-        return replies
 
     @property
     def has_queue(self) -> bool:

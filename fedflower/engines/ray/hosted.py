@@ -40,9 +40,11 @@ class HostedApp:
         """Answer a message. Flower refuses a change to the run-config in its own context."""
         gc.collect(1)  # earlier messages hang in the reference cycles of Flower's record views
         config = dict(self.run_config)
-        own = Context(context.run_id, context.node_id, context.node_config, context.state, config)
-        reply = self.app(message, own)
-        context.state = own.state  # the app may have replaced it
+        with_config = Context(
+            context.run_id, context.node_id, context.node_config, context.state, config
+        )
+        reply = self.app(message, with_config)
+        context.state = with_config.state  # the app may have replaced it
         return reply
 
 

@@ -82,8 +82,10 @@ def test_a_private_ray_that_does_not_answer_even_when_woken_is_killed(monkeypatc
 
 
 @pytest.mark.slow
-def test_a_signal_ends_the_wait_for_a_frozen_cluster_which_stays_as_it_is():
+def test_a_signal_ends_the_wait_for_a_frozen_cluster_which_stays_as_it_is(monkeypatch):
     with private_ray(1, 0, False, lambda _: None) as started:
+        for name, value in started.authentication.items():  # as the user of a cluster would
+            monkeypatch.setenv(name, value)
         process = trained_run(ray_address=started.address())
         raylet = child(os.getpid(), "raylet")
         raylet.suspend()
