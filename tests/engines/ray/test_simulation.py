@@ -22,11 +22,11 @@ from tests.helpers import ROOT, TINY, flags, model_bytes, start, tiny_run, wait_
 
 def test_one_worker_gives_the_in_process_model_without_chatter_or_a_trace_in_home(tmp_path):
     Path("strategies.py").write_text("raise SystemExit('a file of the user')")
-    home = tmp_path / "home"
+    home, settings = tmp_path / "home", TINY | {"pretrain_steps": 200}  # or it warns of one class
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     done = subprocess.run(
-        [sys.executable, ROOT / "run_sim.py", *flags(**TINY, workers=1, out="a")],
+        [sys.executable, ROOT / "run_sim.py", *flags(**settings, workers=1, out="a")],
         capture_output=True,
         text=True,
         env=os.environ | {"HOME": str(home)},
@@ -36,7 +36,7 @@ def test_one_worker_gives_the_in_process_model_without_chatter_or_a_trace_in_hom
     assert "round 4/4: accuracy" in done.stdout
     assert len(done.stdout.splitlines()) == 11
     assert [file.name for file in home.iterdir()] == ["ray_bootstrap_config.yaml"]
-    assert model_bytes("a") == model_bytes(tiny_run().path)
+    assert model_bytes("a") == model_bytes(tiny_run(**settings).path)
 
 
 def test_a_private_ray_needs_its_token_and_has_a_private_folder():
