@@ -60,7 +60,7 @@ def trained(**changes):
 def test_onnx_runtime_and_the_torch_module_agree_with_predict(changes):
     run = trained(**changes)
     main(["export", "a", "--out", "out/m.onnx"])
-    assert [file.name for file in Path("out").iterdir()] == ["m.onnx"]
+    assert {file.name for file in Path("out").iterdir()} == {"m.onnx", ".m.onnx.sha256"}
     assert str(Path.cwd()).encode() not in Path("out/m.onnx").read_bytes()
     session = onnxruntime.InferenceSession("out/m.onnx")
     about, results = session.get_modelmeta().custom_metadata_map, run.predict("d")

@@ -77,7 +77,7 @@ RUN = """{% extends "frame" %}{% block content %}
 {% if run.test %}{% call figure(run.test.accuracy, run.test.get("examples")) %}test accuracy
 {% endcall %}{% endif %}{% if run.macro_f1 is not none %}
 <div class="figure"><b>{{ run.macro_f1 | share(run.examples) }}</b>macro F1</div>
-{% call figure(run.balanced_accuracy, run.examples, run.balanced_accuracy_interval) %}
+{% call figure(run.balanced_accuracy, run.examples, run.balanced_accuracy_interval) -%}
 balanced accuracy{% endcall %}{% endif %}
 {% if run.baseline_accuracy is not none and run.accuracy is not none %}
 {% call figure(run.baseline_accuracy, run.examples) %}with the
