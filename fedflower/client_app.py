@@ -77,14 +77,14 @@ def _train(message: Message, context: Context) -> Message:
         kept = state.DeployedClientState(context, server_round, edge_round)
     broadcast = messaging.from_record(tier.MethodRequest.read(message.content).broadcast)
     task = Task(client_id, server_round, weights, broadcast, kept.arrays)
-    trained = trainer.train(task, edge_round, proximal_mu)
+    trained_weights, trained = trainer.train(task, edge_round, proximal_mu)
     metrics = trained.metrics
     if "loss" in metrics:  # under the name that Flower's apps use, and its QFedAvg reads
         metrics["train_loss"] = metrics["loss"]
     content = RecordDict({"metrics": MetricRecord({**metrics})})
     kept.keep(trained, content)
     if metrics["num-examples"]:
-        content["arrays"] = messaging.to_record(trained.weights)
+        content["arrays"] = messaging.to_record(trained_weights)
         if trained.statistics:
             content[tier.STATISTICS] = messaging.to_record(trained.statistics)
         if config.get("gradient-in-edge-round") == edge_round:

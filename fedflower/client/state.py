@@ -6,8 +6,8 @@ its own, in its Flower ``Context``.
 
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 
-from fedflower.client.trainer import Trained
 from fedflower.learning.devices import Weights
+from fedflower.methods.hooks import LocalResult
 from fedflower.strategies import messaging
 
 # Records that only a simulation's messages have. No strategy sees them.
@@ -23,7 +23,7 @@ class SimulatedClientState:
             messaging.records_of(message.content, ArrayRecord)[STATE]
         )
 
-    def keep(self, trained: Trained, reply: RecordDict) -> None:
+    def keep(self, trained: LocalResult, reply: RecordDict) -> None:
         """Hand back the new state, and the pseudo-labels for the server to check."""
         if trained.state is not None:
             reply[STATE] = messaging.to_record(trained.state)
@@ -46,7 +46,7 @@ class DeployedClientState:
         if self._earlier:
             self.arrays = messaging.from_record(self._records.array_records[self._earlier[-1]])
 
-    def keep(self, trained: Trained, reply: RecordDict) -> None:
+    def keep(self, trained: LocalResult, reply: RecordDict) -> None:
         """Keep the new state, and the last one of each of a few rounds before."""
         if trained.state is None or not (trained.state or self._earlier):
             return

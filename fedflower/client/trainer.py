@@ -11,9 +11,9 @@ from fedflower.experiment.learner import Learner
 from fedflower.faults.attacks import flips_labels
 from fedflower.learning import training
 from fedflower.learning.devices import Weights, out_of_memory_advice, to_device
-from fedflower.learning.objectives import Objective, PseudoLabels
+from fedflower.learning.objectives import Objective
 from fedflower.methods.base import LocalData
-from fedflower.methods.hooks import ClientHooks
+from fedflower.methods.hooks import ClientHooks, LocalResult
 
 RESIDENT_BYTES = 2**30
 
@@ -26,16 +26,6 @@ class Task(NamedTuple):
     weights: Weights
     broadcast: Weights
     state: Weights
-
-
-class Trained(NamedTuple):
-    """What comes of a client's training. A ``state`` of ``None`` is unchanged."""
-
-    weights: Weights
-    metrics: dict[str, float]
-    statistics: Weights
-    state: Weights | None
-    pseudo_labels: PseudoLabels | None
 
 
 class ClientTrainer:
@@ -82,7 +72,9 @@ class ClientTrainer:
         )
 
     @out_of_memory_advice()
-    def train(self, task: Task, edge_round: int, proximal_mu: float = 0.0) -> Trained:
+    def train(
+        self, task: Task, edge_round: int, proximal_mu: float = 0.0
+    ) -> tuple[Weights, LocalResult]:
         """Train in one edge round. The weights are views, which last until the next call."""
         experiment, settings = self._experiment, self._experiment.settings
         rng = stream(settings.seed, "client", task.server_round, edge_round, task.client_id)
@@ -92,7 +84,7 @@ class ClientTrainer:
         )
         rate = experiment.rate(task.server_round, edge_round, settings.edge_rounds)
         result = hooks.train(objective, recipe, rng, rate)
-        return Trained(self.learner.weights(copy=False), *result)
+        return self.learner.weights(copy=False), result
 
     @out_of_memory_advice()
     def gradient(self, task: Task) -> Weights:

@@ -12,14 +12,13 @@ from torch import nn
 import fedflower
 from fedflower import InputError, RunError
 from fedflower.client.state import DeployedClientState
-from fedflower.client.trainer import Trained
 from fedflower.data.dataset import Split
 from fedflower.experiment.components import Experiment
 from fedflower.learning.augment.views import Views
 from fedflower.learning.training import Recipe
 from fedflower.methods import build_method
 from fedflower.methods.base import LocalData
-from fedflower.methods.hooks import ClientHooks, ServerHooks
+from fedflower.methods.hooks import ClientHooks, LocalResult, ServerHooks
 from fedflower.runs.checkpoints import Checkpoints
 from fedflower.runs.report.pages import page_for
 from tests.deployment import threads
@@ -162,7 +161,7 @@ def test_a_deployed_client_keeps_only_its_last_few_states():
     context = Context(1, 2, {}, RecordDict(), {})
     for position in np.ndindex(9, 3):
         state = {"at": np.array(position)}
-        DeployedClientState(context, *position).keep(Trained({}, {}, {}, state, None), RecordDict())
+        DeployedClientState(context, *position).keep(LocalResult({}, {}, state, None), RecordDict())
     assert len(context.state) == 4
     assert DeployedClientState(context, 7, 0).arrays["at"].tolist() == [6, 2]
 

@@ -139,10 +139,10 @@ def break_clients(monkeypatch, broken):
     train = ClientTrainer.train
 
     def faulty(self, task, *rest):
-        trained = train(self, task, *rest)
+        weights, result = train(self, task, *rest)
         if broken(task.client_id, task.server_round):
-            trained.weights["output.bias"][0] = np.nan
-        return trained
+            weights["output.bias"][0] = np.nan
+        return weights, result
 
     monkeypatch.setattr(ClientTrainer, "train", faulty)
 

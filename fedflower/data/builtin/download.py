@@ -74,7 +74,7 @@ def read_or_download(
         raise _failure(data_dir, error, ValueError("it brought other files")) from None
 
 
-def _locked(path: Path, torchvision_name: str) -> filelock.AcquireReturnProxy:
+def _locked(path: Path, torchvision_name: str) -> contextlib.AbstractContextManager[object]:
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path)
     try:

@@ -97,8 +97,8 @@ class Archive:
             raise ValueError(f"{key} has fractions; labels must be whole numbers or names")
         names, largest = self._class_names(), numbers.max(initial=0)
         if names and largest >= len(names):
-            given = self._classes_key
-            raise ValueError(f"{key} has the label {largest:g}, but {given} names {len(names)}")
+            listed = f"{self._classes_key} names {len(names)}"
+            raise ValueError(f"{key} has the label {largest:g}, but {listed}")
         return [None if n < 0 else names[int(n)] if names else str(int(n)) for n in numbers]
 
     def _header(self, key: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
