@@ -16,14 +16,14 @@ from flwr.serverapp.strategy import Result
 from . import internals
 from .errors import RoundError, TooFewUpdatesError
 from .history import EvaluateFn, History
-from .hooks import Hooks, in_order
+from .hooks import Hooks
 from .messaging import Arrays, Exchange, FlowerGrid, ManagedGrid, ModelSpec, from_record, to_record
 from .report import CLOUD, RoundReport
 from .rules.bound import Bound
 from .rules.filters import steps_of
 from .rules.traits import AnyRule
 from .state import RoundState, stop_if_lost
-from .tier.children import Clients
+from .tier.children import Clients, in_order
 from .tier.context import FaultInjector, Observer, RoundContext
 from .tier.discovery import connected, wait_for_topology
 from .tier.faults import with_faulty_clients
@@ -54,8 +54,8 @@ class RoundStrategy(Hooks):
         self.tier_rules = Rules()
         self._finds_buffers = buffers is None
         self._given_topology: Topology | None = None
-        self._state = RoundState(-1, {})  # after the last round, without its model
-        self._adapter: FlowerGrid | None = None
+        self._last_round = RoundState(-1, {})  # after the last round, without its model
+        self._grid_adapter: FlowerGrid | None = None
 
     @abstractmethod
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
@@ -66,7 +66,7 @@ class RoundStrategy(Hooks):
         """Raise ``TooFewUpdatesError`` if a quorum or a rule could never be satisfied."""
 
     @abstractmethod
-    def _rules(self) -> Sequence[AnyRule]:
+    def _rules_of_tiers(self) -> Sequence[AnyRule]:
         """Return the rule of each kind of tier."""
 
     def why_too_few(self, topology: Topology) -> str | None:
@@ -79,7 +79,7 @@ class RoundStrategy(Hooks):
 
     def has_privacy_wrapper(self) -> bool:
         """Tell whether one of Flower's wrappers for differential privacy combines any tier."""
-        steps = (step for rule in self._rules() for step in steps_of(rule))
+        steps = (step for rule in self._rules_of_tiers() for step in steps_of(rule))
         return any(internals.unwrapped(step) is not step for step in steps)
 
     def start(
@@ -101,11 +101,12 @@ class RoundStrategy(Hooks):
             ``result`` holds the last good model.
         """
         timeout = math.inf if timeout is None else timeout  # as Flower's Grids take it
-        state, self._state = RoundState(0, from_record(initial_arrays)), RoundState(-1, {})
-        history = History(self, self._managed(grid), state, evaluate_fn)
+        state, self._last_round = RoundState(0, from_record(initial_arrays)), RoundState(-1, {})
+        history = History(self, self._managed_grid(grid), state, evaluate_fn)
+        self._is_in_flowers_loop = False  # the history has called summary()
         try:
             while state.round < num_rounds:
-                known = self._live_topology(grid) or self._state.topology
+                known = self._live_topology(grid) or self._last_round.topology
                 state.topology = topology = self._connect(grid, known, timeout)
                 history.begin_round(state.round + 1, num_rounds, self.bad_client_bound(topology))
                 state, report = self.train_round(grid, state, train_config, timeout)
@@ -129,7 +130,7 @@ class RoundStrategy(Hooks):
     ) -> tuple[RoundState, RoundReport]:
         """Run the cloud round after ``state``, which is left as it was."""
         topology = self._connect(grid, state.topology, timeout)
-        if state.round != self._state.round:  # not the state that this object left
+        if state.round != self._last_round.round:  # not the state that this object left
             self.tier_rules.clear()
             state.restore("strategy", self)
         after = state.copy(round=state.round + 1, arrays={}, topology=topology)
@@ -141,19 +142,20 @@ class RoundStrategy(Hooks):
             request or MethodRequest(),
             observers,
             faults or FaultInjector(),
-            self._managed(grid).unavailable,
+            self._managed_grid(grid).unavailable,
             timeout,
         )
-        arrays, self._training, exchanges = to_record(state.arrays), None, 0
+        arrays, self._training_in_progress, exchanges = to_record(state.arrays), None, 0
         try:
             while True:
                 entries = ConfigRecord(dict(config or {}))
                 messages = self.configure_train(after.round, arrays, entries, grid)
-                training = self._training or self._begin(context, arrays, after.round)
-                if self.overrides_hooks:
-                    messages = in_order(messages, training.recipients, outgoing=True)
+                training = self._training_in_progress or self._begin_training(
+                    context, arrays, after.round
+                )
+                messages = in_order(messages, training.recipients, outgoing=True)
                 send = functools.partial(self._exchange, grid, messages, arrays, context)
-                batches = training.running.batches
+                batches = training.running.batches()
                 replies = with_faulty_clients(batches, messages, send) if faults else send()
                 # An overriding hook gets a list, as from Flower's Grids. Ours takes each in turn.
                 trained, context.report.metrics = self.aggregate_train(
@@ -163,17 +165,17 @@ class RoundStrategy(Hooks):
                 if exchanges >= training.exchanges_planned:
                     break
         finally:
-            self._training = self._round_of_own_loop = None
+            self._training_in_progress = self._round_of_own_loop = None
         self.tier_rules.save(after)
         after.save("strategy", self)
-        after.lost, self._state = state.lost + 1 if context.report.lost else 0, after
+        after.lost, self._last_round = state.lost + 1 if context.report.lost else 0, after
         return after.copy(arrays=from_record(arrays)), context.report
 
     def evaluate_round(
         self, grid: Grid, state: RoundState, config: ConfigRecord | None, timeout: float
     ) -> RoundReport:
         """Have clients evaluate the model of ``state``, which ``train_round`` returned."""
-        nodes = self._evaluation = self._evaluators(grid, timeout)
+        nodes = self._open_evaluation = self._evaluators(grid, timeout)
         arrays, config = to_record(state.arrays), ConfigRecord(dict(config or {}))
         try:
             messages = self.configure_evaluate(state.round, arrays, config, grid)
@@ -181,25 +183,27 @@ class RoundStrategy(Hooks):
             replies = list(self._exchange(grid, messages, arrays, nodes.context))
             nodes.context.report.metrics = self.aggregate_evaluate(state.round, replies)
         finally:
-            self._evaluation = None
+            self._open_evaluation = None
         return nodes.context.report
 
     def _context_for(self, grid: Grid, arrays: ArrayRecord) -> RoundContext:
-        self._connect(grid, self._state.topology, TIMEOUT)
-        return RoundContext(self, self._spec_of(from_record(arrays)), self._state, self.tier_rules)
+        self._connect(grid, self._last_round.topology, TIMEOUT)
+        return RoundContext(
+            self, self._spec_of(from_record(arrays)), self._last_round, self.tier_rules
+        )
 
     def _evaluators(self, grid: Grid | None, timeout: float = TIMEOUT) -> Clients | RemoteEdges:
-        context = RoundContext(self, NO_MODEL, self._state, self.tier_rules, timeout=timeout)
+        context = RoundContext(self, NO_MODEL, self._last_round, self.tier_rules, timeout=timeout)
         if grid is not None and self.fraction_evaluate:
-            self._connect(grid, self._state.topology, timeout)
-            context = dataclasses.replace(context, unavailable=self._managed(grid).unavailable)
-        return self._nodes_of(context, self._state.topology or Topology(()))
+            self._connect(grid, self._last_round.topology, timeout)
+            context = dataclasses.replace(context, unavailable=self._managed_grid(grid).unavailable)
+        return self._nodes_of(context, self._last_round.topology or Topology(()))
 
     def _nodes_of(self, context: RoundContext, topology: Topology) -> Clients | RemoteEdges:
         """Return the nodes that this strategy sends its messages to."""
         return Clients(context, CLOUD.tier, topology.by_node)
 
-    def _deadline(self, context: RoundContext) -> float:
+    def _reply_deadline(self, context: RoundContext) -> float:
         """Return the seconds to wait for one of those nodes."""
         return context.timeout
 
@@ -212,15 +216,17 @@ class RoundStrategy(Hooks):
         **options: Any,
     ) -> Exchange:
         window = self.window or max(SMALLEST_WINDOW, WINDOW_BYTES // max(arrays.count_bytes(), 1))
-        deadline = self._deadline(context)
-        return Exchange(self._managed(grid), messages, window=window, timeout=deadline, **options)
+        deadline = self._reply_deadline(context)
+        return Exchange(
+            self._managed_grid(grid), messages, window=window, timeout=deadline, **options
+        )
 
-    def _managed(self, grid: Grid) -> ManagedGrid:
+    def _managed_grid(self, grid: Grid) -> ManagedGrid:
         if isinstance(grid, ManagedGrid):
             return grid
-        if not (self._adapter and self._adapter.adapts(grid)):  # it remembers who is late
-            self._adapter = FlowerGrid(grid)
-        return self._adapter
+        if not (self._grid_adapter and self._grid_adapter.adapts(grid)):  # it remembers who is late
+            self._grid_adapter = FlowerGrid(grid)
+        return self._grid_adapter
 
     def _discover(self, grid: Grid, timeout: float) -> Topology:
         """Return the topology of the nodes that connect."""
@@ -235,13 +241,13 @@ class RoundStrategy(Hooks):
         topology = topology or self._given_topology or self._discover(grid, timeout)
         if topology.is_open:
             topology = topology.with_newcomers(grid.get_node_ids())
-        elif topology is not self._state.topology:
+        elif topology is not self._last_round.topology:
             wait_for_topology(grid, topology, timeout)
         if (count := len(topology.clients)) < self.min_train_nodes:
             raise TooFewUpdatesError("min_train_nodes", self.min_train_nodes, f"there are {count}.")
         if not topology.is_live:
             self.require_enough_updates(topology)
-        self._state.topology = topology
+        self._last_round.topology = topology
         return topology
 
     def _spec_of(self, model: Arrays) -> ModelSpec:
@@ -252,7 +258,9 @@ class RoundStrategy(Hooks):
 
     def _may_overshoot(self) -> bool:
         """Tell whether a step could leave the range of the clients' values."""
-        averages = all(internals.only_averages(steps_of(rule)[-1]) for rule in self._rules())
+        averages = all(
+            internals.only_averages(steps_of(rule)[-1]) for rule in self._rules_of_tiers()
+        )
         return bool(self.client_compression) or not averages
 
     def _warnings_about(self, context: RoundContext, before: Arrays, after: Arrays) -> list[str]:

@@ -4,6 +4,8 @@ In a compressed record, each trainable array is replaced by the bytes of its pac
 Buffers and integer arrays travel exactly. There is no error feedback, since clients keep no state.
 """
 
+import functools
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -12,7 +14,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord
 from numpy.typing import NDArray
 
 from .errors import BadReplyError
@@ -20,8 +22,7 @@ from .messaging import Arrays, ModelSpec, from_record, records_of, to_record
 from .messaging.arrays import model_record_name
 from .rules import Vector
 
-# A packed array's serialisation type. A mod that reads it as a model fails with these words.
-STYPE = "fedflower.compressed"
+STYPE = "fedflower.compressed"  # a packed array's serialisation type
 ERROR_KEY = "compression-error"
 Bytes = NDArray[np.uint8]
 
@@ -182,12 +183,28 @@ def compression_mod(
         model = spec.read(reply.content.array_records[name])
     except BadReplyError:
         return reply  # the receiver will name the fault, or take it for an abstention
-    reply.content[name], error = compressor.pack(base, model, spec, rng)
+    packed, error = compressor.pack(base, model, spec, rng)
+    reply.content[name] = packed
     for name in reply.content.array_records.keys() & config["compressed-sums"]:
         record = reply.content.array_records[name]
         sums = {key: array.astype(np.float32) for key, array in from_record(record).items()}
         zeros = {key: np.zeros_like(array) for key, array in sums.items()}
         reply.content[name], _ = compressor.pack(zeros, sums, ModelSpec(sums), rng)
-    for metrics in list(reply.content.metric_records.values())[:1]:
-        metrics[ERROR_KEY] = error
+    metrics = next(iter(reply.content.metric_records.values()), MetricRecord())
+    metrics[ERROR_KEY] = error
+    for key in spec.trainable:
+        vars(packed[key])["numpy"] = functools.partial(_unpacked_for_a_mod, model[key], metrics)
     return reply
+
+
+def _unpacked_for_a_mod(array: NDArray[Any], metrics: MetricRecord) -> NDArray[Any]:
+    """Stand in for a packed array's ``numpy()``, so that an outer mod can clip the whole model.
+
+    Such a mod replaces the packed arrays with its own. Only ``data`` travels, so this does not.
+    """
+    if metrics.pop(ERROR_KEY, None) is not None:
+        logging.getLogger("flwr").warning(
+            "A mod reads the reply after compression_mod, so the model is sent whole. To compress "
+            "it, put compression_mod first: mods=[compression_mod, ...]"
+        )
+    return array.copy()

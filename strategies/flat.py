@@ -44,11 +44,11 @@ class FlatStrategy(RoundStrategy):
         names = "inner", "edge_quorum", "cloud_quorum"
         require_enough(self, names, size, "the clients sampled")
 
-    def _root(self, context: RoundContext) -> Tier:
+    def _cloud_tier(self, context: RoundContext) -> Tier:
         topology = context.state.topology
         assert topology is not None
         clients = Clients(context, CLOUD.tier, topology.by_node)
-        rule = context.rules.of(CLOUD.tier, self.inner, context.state, self.seed, samples=True)
+        rule = functools.partial(context.rule, CLOUD.tier, self.inner, samples=True)
         quorum = max(self.edge_quorum, self.cloud_quorum)
         return Tier(
             CLOUD.tier,
@@ -60,17 +60,17 @@ class FlatStrategy(RoundStrategy):
             observers=context.observers,
         )
 
-    def _describe(self) -> list[str]:
+    def _summary_lines(self) -> list[str]:
         return [f"{type(self.inner).__name__} over all clients"]
 
-    def _rules(self) -> list[Strategy]:
+    def _rules_of_tiers(self) -> list[Strategy]:
         return [self.inner]
 
     def _evaluation_messages(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """Send the model to the clients that the inner strategy picks."""
-        nodes, model = self._evaluation or self._evaluators(grid), from_record(arrays)
+        nodes, model = self._open_evaluation or self._evaluators(grid), from_record(arrays)
         clients = {client.name: client for client in nodes.members.values()}
         ids, spec = {name: c.id for name, c in clients.items()}, ModelSpec(model, self.buffers)
         step = server_round * self._sub_rounds
@@ -88,6 +88,6 @@ class FlatStrategy(RoundStrategy):
         return MetricRecord({**ours, **(self._inner_adapter().evaluate(updates) or {})})
 
     def _inner_adapter(self) -> FlowerAdapter:
-        rule = self.tier_rules.of(CLOUD.tier, self.inner, self._state, self.seed, samples=True)
+        rule = self.tier_rules.of(CLOUD.tier, self.inner, self._last_round, self.seed, samples=True)
         assert rule.adapter is not None
         return rule.adapter

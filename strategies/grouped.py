@@ -22,6 +22,7 @@ from .tier.children import Clients, Tiers, Updates
 from .tier.context import RoundContext
 from .tier.discovery import connected
 from .tier.options import MetricsFn, TooFew, require_enough
+from .tier.rule import TierRule
 from .tier.tier import Tier
 from .tier.update import MODEL, Step, Task, Update
 from .topology import Client, Topology
@@ -106,10 +107,10 @@ class GroupedStrategy(RoundStrategy):
         self.group_rule = rule_or("group_rule", group_rule, Mean())
         self.cloud_rule = rule_or("cloud_rule", cloud_rule, Mean())
 
-    def _root(self, context: RoundContext) -> Tier:
+    def _cloud_tier(self, context: RoundContext) -> Tier:
         """Return the cloud, whose children are groups that it forms anew in each period."""
         groups = _Groups(context, self.server_train)
-        rule = context.rules.of(CLOUD.tier, self.cloud_rule, context.state, self.seed)
+        rule = functools.partial(self._rule_of, context, CLOUD.tier)
         schedule = functools.partial(self._form_groups, context, groups)
         aggregator = functools.partial(RuleAggregator, groups, rule, self.cloud_quorum)
         return Tier(
@@ -144,12 +145,15 @@ class GroupedStrategy(RoundStrategy):
         for number in range(self.groups):
             own = [c for k, c in enumerate(sampled) if k * self.groups // len(sampled) == number]
             members = _Members(context, name := f"group-{number}", own, groups)
-            rule = context.rules.of(name, self.group_rule, context.state, self.seed)
+            rule = functools.partial(self._rule_of, context, name)
             aggregator = functools.partial(RuleAggregator, members, rule, self.edge_quorum)
             tiers.append(Tier(name, number, members, members.everyone, aggregator))
         return tiers
 
-    def _describe(self) -> list[str]:
+    def _rule_of(self, context: RoundContext, tier: str) -> TierRule:
+        return context.rule(tier, self.cloud_rule if tier == CLOUD.tier else self.group_rule)
+
+    def _summary_lines(self) -> list[str]:
         return [
             f"{type(self).__name__}: {self.groups} groups, {self.periods} periods",
             f"\tGroups: {self.group_rule!r} on a share {self.fraction_train:g} of clients",
@@ -159,7 +163,7 @@ class GroupedStrategy(RoundStrategy):
     def _discover(self, grid: Grid, timeout: float) -> Topology:
         return Topology.in_blocks(connected(grid, self.groups, self, timeout), 1)
 
-    def _rules(self) -> list[AnyRule]:
+    def _rules_of_tiers(self) -> list[AnyRule]:
         return [self.group_rule, self.cloud_rule]
 
     def _sample_size(self, topology: Topology) -> int:

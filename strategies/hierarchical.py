@@ -22,6 +22,7 @@ from .tier.edges import edge_sample_sizes, edge_tiers
 from .tier.faults import HostileTiers
 from .tier.options import EdgeOptions, MetricsFn, TooFew, require_enough
 from .tier.remote import RemoteEdges, replies_per_edge
+from .tier.rule import TierRule
 from .tier.tier import Tier
 from .topology import Topology
 
@@ -137,7 +138,7 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         self.cloud_rule = rule_or("cloud_rule", cloud_rule, WeightedMean())
         self.cloud_momentum = cloud_momentum
 
-    def _root(self, context: RoundContext) -> Tier:
+    def _cloud_tier(self, context: RoundContext) -> Tier:
         """Return the cloud, whose children are tiers in this process or real edges."""
         topology, children = context.state.topology, list[Any]()
         assert topology is not None
@@ -151,7 +152,10 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
             edges = kind(context, CLOUD.tier, self.edge_compression, replies)
             children += edge_tiers(context, self, topology)
         children.sort(key=lambda edge: edge.id)
-        rule = context.rules.of(CLOUD.tier, self.cloud_rule, context.state, self.seed)
+
+        def rule() -> TierRule:
+            return context.rule(CLOUD.tier, self.cloud_rule)
+
         return Tier(
             CLOUD.tier,
             0,
@@ -182,7 +186,7 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         is_enough = len(self._working_sizes(topology)) >= needed
         return None if is_enough else super().why_too_few(topology)
 
-    def _describe(self) -> list[str]:
+    def _summary_lines(self) -> list[str]:
         return [
             f"{type(self).__name__}: {self._edges} edges, {self.edge_rounds} edge rounds",
             f"\tEdges: {self.edge_rule!r} on a share {self.fraction_train:g} of clients",
@@ -196,9 +200,9 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         if self._given_topology:
             return None
         at_edges = not self.overrides_hooks
-        return self._managed(grid).live_topology(self, self._edges, at_edges=at_edges)
+        return self._managed_grid(grid).live_topology(self, self._edges, at_edges=at_edges)
 
-    def _rules(self) -> list[AnyRule]:
+    def _rules_of_tiers(self) -> list[AnyRule]:
         return [self.edge_rule, self.cloud_rule]
 
     def _may_overshoot(self) -> bool:
@@ -209,7 +213,7 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
             return RemoteEdges(context, self, topology)
         return super()._nodes_of(context, topology)
 
-    def _deadline(self, context: RoundContext) -> float:
+    def _reply_deadline(self, context: RoundContext) -> float:
         """Let a real edge wait out the timeout in each edge round, and for clients to join."""
         has_real_edges = context.state.topology and context.state.topology.edge_nodes
         return context.timeout * (self.edge_rounds + 2 if has_real_edges else 1)

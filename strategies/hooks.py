@@ -19,7 +19,7 @@ from .messaging.exchange import error_reply
 from .messaging.metrics import mean_metrics
 from .report import CLOUD, RoundReport, log
 from .sampling import sample, sample_sizes, stream
-from .tier.children import Clients, Nodes, Running
+from .tier.children import Clients, Nodes, Running, in_order
 from .tier.context import RoundContext
 from .tier.options import MetricsFn, Options
 from .tier.remote import RemoteEdges
@@ -33,34 +33,54 @@ Contents = dict[tuple[int | None, str], RecordDict]  # small records, by edge ro
 
 
 class Training:
-    """A cloud round in progress: the root tier, paused before an exchange."""
+    """A cloud round in progress: the cloud's tier, paused before or during an exchange."""
 
-    def __init__(self, context: RoundContext, root: Tier, model: Arrays, server_round: int) -> None:
-        self.context, self.root, self.server_round = context, root, server_round
-        self.running = Running(root.run(model, Step(server_round), {}))
-        self.exchanges = 0
-        self.exchanges_planned = max(
-            (b.step.count_in_round for b in self.running.batches), default=1
-        )
-        self.requests: list[Message] = []  # what ``configure_train`` returned last
+    def __init__(
+        self, context: RoundContext, cloud: Tier, arrays: ArrayRecord, server_round: int
+    ) -> None:
+        self.context, self.cloud, self.server_round = context, cloud, server_round
+        self.running = Running(cloud.run(from_record(arrays), Step(server_round), {}))
+        counts = (batch.step.count_in_round for batch in self.running.batches())
+        self.exchanges, self.exchanges_planned = 0, max(counts, default=1)
         self.contents: Contents = {}
+        self._arrays = arrays
+        self._requests: list[Message] = []
 
     @property
     def recipients(self) -> list[Nodes]:
-        """The children of each tier that waits for replies."""
-        return [batch.nodes for batch in self.running.batches]
+        """The children of each tier that takes part in this exchange."""
+        return [batch.nodes for batch in self.running.batches()]
+
+    def messages(self, arrays: ArrayRecord, config: ConfigRecord) -> list[Message]:
+        """Begin an exchange. Between its own steps, the cloud goes on from any new ``arrays``."""
+        model, self._arrays = None if arrays is self._arrays else from_record(arrays), arrays
+        batches = self.running.batches(model)
+        self._requests = [message for batch in batches for message in batch.messages(config)]
+        return list(self._requests)
+
+    def completed(self, replies: Iterable[Message]) -> list[Message]:
+        """Return somebody else's list of replies in order, with an error for each that it lacks.
+
+        A rule's allowance counts those too. A message has an id only if it was really sent.
+        """
+        replies = list(replies)
+        answered = {reply.metadata.src_node_id for reply in replies}
+        sent = (request for request in self._requests if request.metadata.message_id)
+        missing = (request for request in sent if request.metadata.dst_node_id not in answered)
+        errors = [error_reply(each, "no reply reached aggregate_train") for each in missing]
+        return in_order([*replies, *errors], self.recipients)
 
 
 class Hooks(Options, Strategy):
     """The hooks of every strategy here. Our own loop in ``base.py`` calls them too."""
 
-    _training: Training | None = None
-    _evaluation: Clients | RemoteEdges | None = None
+    _training_in_progress: Training | None = None
+    _open_evaluation: Clients | RemoteEdges | None = None
     _round_of_own_loop: RoundContext | None = None
     _is_in_flowers_loop = False
 
     @abstractmethod
-    def _root(self, context: RoundContext) -> Tier:
+    def _cloud_tier(self, context: RoundContext) -> Tier:
         """Return the cloud's tier for one round."""
 
     @abstractmethod
@@ -76,13 +96,13 @@ class Hooks(Options, Strategy):
         """Return a warning for each array that could have been a variance, and no longer can."""
 
     @abstractmethod
-    def _describe(self) -> Sequence[str]:
+    def _summary_lines(self) -> Sequence[str]:
         """Return the lines of the summary."""
 
     def summary(self) -> None:
         """Log the strategy's settings."""
         self._is_in_flowers_loop = True  # which begins with this call, through any wrapper
-        for line in self._describe():
+        for line in self._summary_lines():
             log.info("%s", line)
 
     @property
@@ -98,15 +118,12 @@ class Hooks(Options, Strategy):
 
         Their config gains ``server-round`` (the cloud round), ``edge-round`` and ``party-id``.
         """
-        if self._training is None or not self._training.exchanges:
+        if self._training_in_progress is None or not self._training_in_progress.exchanges:
             context = self._round_of_own_loop or self._context_for(grid, arrays)
-            self._begin(context, arrays, server_round)
-        elif self._training.server_round != server_round:
+            self._begin_training(context, arrays, server_round)
+        elif self._training_in_progress.server_round != server_round:
             self._refuse_unfinished_round()
-        training = self._open_training()
-        batches = training.running.batches
-        training.requests = [message for batch in batches for message in batch.messages(config)]
-        return list(training.requests)
+        return self._open_training().messages(arrays, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -116,25 +133,29 @@ class Hooks(Options, Strategy):
         The arrays are the cloud's new model, or ``None`` while it has not changed. The metrics
         are the clients' over the cloud round so far.
         """
-        training = self._open_training()
-        root, report, start = training.root, training.context.report, training.root.model
-        if not self._round_of_own_loop:  # Flower's Grids leave out a reply that is late
-            replies = _with_missing(list(replies), training.requests)
-        if self.overrides_hooks or not self._round_of_own_loop:
-            replies = in_order(replies, training.recipients)
+        training, self._training_in_progress = self._open_training(), None  # an error ends it
+        cloud, report, is_own_loop = (
+            training.cloud,
+            training.context.report,
+            self._round_of_own_loop,
+        )
+        if self.overrides_hooks or not is_own_loop:
+            replies = training.completed(replies)
         if self.train_metrics_aggr_fn:
             edge_round, recipients = training.exchanges + 1, training.recipients
             replies = _noting_contents(replies, recipients, edge_round, training.contents)
+        start = cloud.model
         training.running.deliver(replies)
         training.exchanges += 1
-        report.notes += self._warnings_about(training.context, start, root.model)
-        if training.running.result:
-            self._training, report.lost = None, root.is_lost
-            report.statistics = root.payloads.get(STATISTICS, {})
-            if not self._round_of_own_loop:
+        report.notes += self._warnings_about(training.context, start, cloud.model)
+        if training.running.result is None:
+            self._training_in_progress = training
+        else:
+            report.lost, report.statistics = cloud.is_lost, cloud.payloads.get(STATISTICS, {})
+            if not is_own_loop:
                 report.log_warnings(training.server_round)
         metrics = self._client_metrics(report, training.contents, self.train_metrics_aggr_fn)
-        return None if root.model is start else to_record(root.model), metrics
+        return None if cloud.model is start else to_record(cloud.model), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -142,34 +163,45 @@ class Hooks(Options, Strategy):
         """Send the cloud's model to a share ``fraction_evaluate`` of all clients."""
         if self._is_in_flowers_loop:  # a loop of the user's own may evaluate at any time
             self._refuse_unfinished_round()
+        elif self._training_in_progress and self._training_in_progress.exchanges:
+            log.warning(
+                "Evaluating in round %d, which has edge rounds or periods left", server_round
+            )
         return self._evaluation_messages(server_round, arrays, config, grid)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Aggregate the clients' metrics, leaving out bad replies."""
-        nodes = self._evaluation or self._evaluators(None)
+        nodes = self._open_evaluation or self._evaluators(None)
         report, contents = nodes.context.report, Contents()
         report.results = []  # a subclass may call this for each of several lists
         for reply in _noting_contents(in_order(replies, [nodes]), [nodes], None, contents):
             nodes.record_evaluation(reply)
-        if not self._evaluation:
+        if not self._open_evaluation:
             report.log_warnings(server_round)
         return self._evaluation_metrics(report, contents)
 
-    def _begin(self, context: RoundContext, arrays: ArrayRecord, server_round: int) -> Training:
-        self._training = Training(context, self._root(context), from_record(arrays), server_round)
-        return self._training
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave a round in progress out of a copy: a paused coroutine cannot be copied."""
+        return vars(self) | {"_training_in_progress": None, "_round_of_own_loop": None}
+
+    def _begin_training(
+        self, context: RoundContext, arrays: ArrayRecord, server_round: int
+    ) -> Training:
+        training = Training(context, self._cloud_tier(context), arrays, server_round)
+        self._training_in_progress = training
+        return training
 
     def _open_training(self) -> Training:
-        if self._training is None:
+        if self._training_in_progress is None:
             raise RuntimeError("call configure_train before aggregate_train")
-        return self._training
+        return self._training_in_progress
 
     def _refuse_unfinished_round(self) -> None:
-        training, name = self._training, type(self).__name__
+        training, name = self._training_in_progress, type(self).__name__
         if training and training.exchanges and not self._round_of_own_loop:
-            self._training, count = None, training.exchanges_planned
+            self._training_in_progress, count = None, training.exchanges_planned
             raise RoundError(
                 f"the loop around {name} moved on after {training.exchanges} of its {count} edge "
                 "rounds or periods. Flower's loop and its wrappers run one in a round, so set "
@@ -184,7 +216,7 @@ class Hooks(Options, Strategy):
     ) -> list[Message]:
         if not self.fraction_evaluate:
             return []
-        nodes = self._evaluation or self._evaluators(grid)
+        nodes = self._open_evaluation or self._evaluators(grid)
         assert nodes.context.state.topology is not None
         clients: Sequence[Client] = nodes.context.state.topology.clients
         busy = nodes.context.unavailable(nodes.members)
@@ -212,27 +244,6 @@ class Hooks(Options, Strategy):
             for each in results
         ]
         return pool(records, key)
-
-
-def in_order(
-    messages: Iterable[Message], recipients: Sequence[Nodes], *, outgoing: bool = False
-) -> list[Message]:
-    """Sort replies or requests tier by tier, and leave out strangers' and repeated ones."""
-    ranked: dict[tuple[int, int], Message] = {}
-    for message in messages:
-        node = message.metadata.dst_node_id if outgoing else message.metadata.src_node_id
-        ranks = ((k, n.members[node].id) for k, n in enumerate(recipients) if node in n.members)
-        if (rank := next(ranks, None)) is None or rank in ranked:
-            log.warning("Ignored a message of node %d, which has no place in this round", node)
-        else:
-            ranked[rank] = message
-    return [ranked[rank] for rank in sorted(ranked)]
-
-
-def _with_missing(replies: list[Message], requests: Sequence[Message]) -> list[Message]:
-    answered = {reply.metadata.src_node_id for reply in replies}
-    missing = (each for each in requests if each.metadata.dst_node_id not in answered)
-    return [*replies, *(error_reply(request, "no reply came") for request in missing)]
 
 
 def _noting_contents(

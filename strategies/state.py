@@ -40,8 +40,6 @@ class RoundState:
         of one of Flower's server optimisers.
     method, clients
         The method's state at the server and, in a simulation, at each client.
-    uncompressed
-        The nodes that cannot compress their replies.
     """
 
     round: int
@@ -55,12 +53,11 @@ class RoundState:
     moments: dict[str, Arrays] = field(default_factory=dict)
     method: Arrays = field(default_factory=dict)
     clients: dict[int, Arrays] = field(default_factory=dict)
-    uncompressed: set[int] = field(default_factory=set)
 
     def copy(self, **changes: Any) -> "RoundState":
         """Return a state with these changes, whose entries can be replaced apart from these."""
         fields: dict[str, Any] = {
-            name: copy.copy(value) if isinstance(value, dict | set) else value
+            name: copy.copy(value) if isinstance(value, dict) else value
             for name, value in vars(self).items()
         }
         return RoundState(**fields | changes)

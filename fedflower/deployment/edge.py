@@ -107,8 +107,8 @@ class _Edge:
         self._spec = spec
 
     def _adopt(self, options: tier.EdgeOptions) -> None:
-        privacy = options.privacy
-        if privacy and privacy.repeatable and privacy != self._server.options.privacy:
+        privacy = options.edge_privacy
+        if privacy and privacy.repeatable and privacy != self._server.options.edge_privacy:
             self._say("Warning: the cloud asks for repeatable noise, which it can subtract")
         self._server.options = options
 
@@ -130,7 +130,7 @@ class _Edge:
                 self._links.dismiss(node.node_id, reason)
                 unavailable[node.number] = Unavailable(state="unfit", reason=reason)
         # With privacy, whether a client has missed a deadline depends on its data.
-        is_private = self._server.options.privacy is not None
+        is_private = self._server.options.edge_privacy is not None
         ready, others = self.registrar.list_clients(asks_again=True, busy_is_ready=is_private)
         for node_id, client in others.items():
             number = Identity.of_node(node_id).number

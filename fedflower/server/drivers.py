@@ -35,7 +35,7 @@ class Hierarchy(RoundDriver):
             cloud_momentum=settings.cloud_momentum,
             **edge_options(settings) | self._shared_options(),
         )
-        strategy.privacy = privacy_of(settings)
+        strategy.edge_privacy = privacy_of(settings)
         return strategy
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flwr.serverapp.strategy import FedAvg, Strategy
+from flwr.serverapp.strategy import FedAvg, FedTrimmedAvg, Strategy
 
 from .. import internals
 from . import Rule, min_updates
@@ -50,10 +50,7 @@ def for_sample(rule: AnyRule, sampled: int) -> AnyRule:
 
     Those who send no update may all be honest, so the allowance must not shrink without them.
     """
-    steps: list[Any] = [
-        step.for_sample(n) if isinstance(step, Allowance | TrimmedMean) else step
-        for step, n in _with_inputs(rule, sampled)
-    ]
+    steps = [_fixed(step, n) for step, n in _with_inputs(rule, sampled)]
     fixed: AnyRule = Chain(tuple(steps)) if isinstance(rule, Chain) else steps[0]
     return fixed
 
@@ -68,6 +65,14 @@ def updates_needed(rule: AnyRule, sampled: int) -> int:
     if not allowed(rule, sampled):
         return least
     return next((n for n in range(least, sampled) if allowed(fixed, n)), max(least, sampled))
+
+
+def _fixed(step: Any, sampled: int) -> Any:
+    if isinstance(step, Allowance | TrimmedMean):
+        return step.for_sample(sampled)
+    if type(step) is FedTrimmedAvg:  # which computes the same, but takes only a fraction
+        return TrimmedMean(count=trimmed(step, sampled))
+    return step
 
 
 def _allowed_by(step: Any, updates: int) -> int | None:

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..rules import Vector, name_of
 from ..rules.means import Mean
 from ..rules.traits import is_mean, updates_needed
 from .children import Children
+from .payloads import Reducer
 from .rule import TierRule
 from .update import MODEL, NoUpdate, Step, Task, Update
 
@@ -47,16 +48,23 @@ class Aggregate(NamedTuple):
 
 
 class Aggregator(ABC):
-    """Aggregates the updates of ``children`` in one step, which starts from ``model``."""
+    """Aggregates the updates of ``children`` in one step, which starts from ``model``.
 
-    def __init__(self, children: Children, rule: TierRule, step: Step, model: Arrays) -> None:
-        self._children, self._rule, self._step, self._model = children, rule, step, model
+    ``rule`` returns the tier's rule, which a strategy's hook may replace until updates arrive.
+    """
+
+    def __init__(
+        self, children: Children, rule: Callable[[], TierRule], step: Step, model: Arrays
+    ) -> None:
+        self._children, self._current_rule, self._step, self._model = children, rule, step, model
         self._context, self._place = children.context, children.place(step)
-        self._report = self._context.report
+        self._report, self._busy = self._context.report, 0
 
     def tasks_for(self, sample: Sequence[Any], config: Mapping[str, Any]) -> list[Task]:
         """Return the task of each sampled child."""
-        return self._rule.tasks_for(sample, config, self._step, self._model, self._context.spec)
+        self._busy = max(0, self._children.sample_size - len(sample))
+        rule, spec = self._current_rule(), self._context.spec
+        return rule.tasks_for(sample, config, self._step, self._model, spec)
 
     @abstractmethod
     def add(self, update: Update | NoUpdate) -> None:
@@ -71,11 +79,15 @@ class RuleAggregator(Aggregator):
     """Has each payload's reducer combine a quorum of updates, and reports what it does."""
 
     def __init__(
-        self, children: Children, rule: TierRule, quorum: int, step: Step, model: Arrays
+        self,
+        children: Children,
+        rule: Callable[[], TierRule],
+        quorum: int,
+        step: Step,
+        model: Arrays,
     ) -> None:
         super().__init__(children, rule, step, model)
         self._quorum, self._options = quorum, self._context.options
-        self._reducers = {name: p.reducer(rule, model) for name, p in children.payloads.items()}
         self._senders: list[Update] = []
         self._integers: list[Arrays] = []
         self._abstentions = self._failures = 0
@@ -98,8 +110,8 @@ class RuleAggregator(Aggregator):
     def finish(self) -> Aggregate:
         updates, too_few = len(self._senders), self._options.too_few
         replies = updates + self._abstentions
-        sampled = replies + self._failures
-        if replies < self._quorum > 1:
+        sampled = replies + self._failures + self._busy
+        if self._quorum > 1 and replies < self._quorum:
             return self._skip(f"below its quorum ({replies} of {self._quorum} replies)", lost=True)
         rule = self._rule if updates == sampled else self._rule.for_sample(sampled)
         if updates < (needed := updates_needed(self._rule.given, sampled)):
@@ -144,6 +156,15 @@ class RuleAggregator(Aggregator):
             if largest > growth * self._scale:
                 raise BadReplyError(f"it has {found}")
             self._note(f"{update.sender} sent {found}")
+
+    @functools.cached_property
+    def _rule(self) -> TierRule:
+        return self._current_rule()
+
+    @functools.cached_property
+    def _reducers(self) -> dict[str, Reducer]:
+        payloads = self._children.payloads.items()
+        return {name: payload.reducer(self._rule, self._model) for name, payload in payloads}
 
     @functools.cached_property
     def _scale(self) -> float:

@@ -1,11 +1,12 @@
 """How a tier reaches its children: nodes by messages, and tiers by running them side by side.
 
-No tier touches a Grid. One that needs nodes pauses with a ``Batch`` of tasks, and its owner sends
-the messages and resumes it with each reply. A parent gathers the batches of all its tiers before
-it pauses, so the clients of sibling edges train at the same time. There is no event loop:
-``Running`` resumes the coroutine by hand.
+No tier touches a Grid. It pauses until its owner begins an exchange, pauses again with a ``Batch``
+of tasks for the owner to send, and is then resumed with each reply. A parent gathers the batches of
+all its tiers before it pauses, so the clients of sibling edges train at the same time. There is no
+event loop: ``Running`` resumes the coroutine by hand.
 """
 
+import enum
 import types
 from abc import ABC, abstractmethod
 from collections import deque
@@ -21,10 +22,10 @@ from typing import Any, NamedTuple
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 
-from ..compression import STYPE, Compressor
-from ..messaging import to_record
+from ..compression import Compressor
+from ..messaging import Arrays, to_record
 from ..messaging.arrays import payload_bytes
-from ..report import EVALUATION, ClientResult, Failure, Place
+from ..report import EVALUATION, ClientResult, Failure, Place, log
 from ..sampling import stream
 from ..topology import Client
 from .context import RoundContext
@@ -32,16 +33,20 @@ from .update import MODEL, NoUpdate, Step, Task, Update
 from .uplink import Uplink
 
 Updates = AsyncIterator[Update | NoUpdate]
-MOD_ORDER = (
-    "one of its mods reads the reply after compression_mod has packed it, so it will send whole "
-    "models from now on. To compress them, put compression_mod first: mods=[compression_mod, ...]"
-)
+
+
+class Waiting(enum.Enum):
+    """What a tier that has no batches to send is paused for."""
+
+    EXCHANGE = "the next exchange to begin"
+    REPLY = "the next reply to its batch, or None after the last"
 
 
 class Children(ABC):
     """The children of the tier called ``tier``. Each update stands for ``replies`` of clients."""
 
     downlink, uplink_name = "cloud_to_edge", "edge_to_cloud"  # as the report names the links
+    sample_size = 0  # the children that a step would sample if none were busy, where that is known
 
     def __init__(
         self, context: RoundContext, tier: str, compressor: Compressor | None, replies: int = 1
@@ -94,17 +99,17 @@ class Nodes(Children):
         """Return the message that has a child train."""
 
     @abstractmethod
-    def read(self, child: Client, reply: Message, task: Task) -> Update | NoUpdate:
-        """Return the update in a child's reply."""
+    def read(self, child: Client, reply: Message, model: Arrays) -> Update | NoUpdate:
+        """Return the update in a child's reply to ``model``."""
 
     async def updates(self, step: Step, tasks: Sequence[Task]) -> Updates:
         await _pause([Batch(self, step, tasks)])
         self.count_downlink(tasks)
-        by_node = {task.child.node_id: task for task in tasks}
-        while reply := await _pause(None):
+        models = {task.child.node_id: task.model for task in tasks}
+        while reply := await _pause(Waiting.REPLY):
             child = self.members[reply.metadata.src_node_id]
             # A subclass's configure_train may have chosen members that were not sampled.
-            yield self.read(child, reply, by_node.get(child.node_id) or tasks[-1])
+            yield self.read(child, reply, models.get(child.node_id, tasks[-1].model))
             del reply
 
 
@@ -121,7 +126,7 @@ class Clients(Nodes):
     def train_message(self, step: Step, child: Client, model: ArrayRecord, config: Any) -> Message:
         context, compressor = self.context, self.uplink.compressor
         entries = {**config, "server-round": step.server_round, "edge-round": step.index_in_round}
-        if compressor and child.node_id not in context.state.uncompressed:
+        if compressor:
             rng = stream(context.options.seed, "client compression", step.number, child.id)
             sums = [name for name, each in self.payloads.items() if each.compress and name != MODEL]
             entries |= compressor.request(context.spec, sums, rng)
@@ -129,13 +134,10 @@ class Clients(Nodes):
         context.request.write(message.content)
         return message
 
-    def read(self, child: Client, reply: Message, task: Task) -> Update | NoUpdate:
-        if reply.has_error() and STYPE in (reply.error.reason or ""):
-            self.context.state.uncompressed.add(child.node_id)
-            return NoUpdate(child.name, MOD_ORDER)
+    def read(self, child: Client, reply: Message, model: Arrays) -> Update | NoUpdate:
         if child.size is None:
             self._without_size[child.name] = child.id
-        return self.uplink.read(child.name, reply, task.model)
+        return self.uplink.read(child.name, reply, model)
 
     def record(self, place: Place, update: Update) -> None:
         super().record(place, update)
@@ -179,29 +181,28 @@ class Tiers(Children):
     async def updates(self, step: Step, tasks: Sequence[Task]) -> Updates:
         self.count_downlink(tasks)
         runs = [(tier, Running(tier.run(model, step, config))) for tier, model, config in tasks]
-        while runs := [(tier, run) for tier, run in runs if run.batches]:
-            await _pause([batch for _, run in runs for batch in run.batches])
+        while runs:
+            await _pause([batch for _, run in runs for batch in run.batches()])
             for tier, run in runs:
-                run.resume(None)
-                while run.wants_reply:
-                    run.resume(await _pause(None))
+                run.resume()
+                while run.pause is Waiting.REPLY:
+                    run.resume(await _pause(Waiting.REPLY))
                 if run.result:
                     yield self._received(step, tier.id, run.result)
-                    run.result, tier.payloads = None, {}  # or the tiers' models would pile up
+                    run.result = None
+                    tier.release()
+            if runs := [(tier, run) for tier, run in runs if run.pause]:
+                await next_exchange()
 
     def record(self, place: Place, update: Update) -> None:
         if update.weight:  # the clients that made a tier abstain are in the report already
             super().record(place, update)
 
-    def content_of(self, step: Step, child_id: int, update: Update) -> RecordDict:
-        """Return a tier's update as it travels."""
-        rng = stream(self.context.options.seed, "edge compression", step.number, child_id)
-        return self.uplink.write(update, rng)
-
     def _received(self, step: Step, child_id: int, update: Update | NoUpdate) -> Update | NoUpdate:
         if isinstance(update, NoUpdate) or not self.uplink.compressor:
             return update
-        return self.uplink.read(update.sender, self.content_of(step, child_id, update), update.base)
+        content = self.uplink.write_compressed(update, step, child_id)
+        return self.uplink.read(update.sender, content, update.base)
 
 
 class Batch(NamedTuple):
@@ -212,10 +213,10 @@ class Batch(NamedTuple):
     tasks: Sequence[Task]
 
     def messages(self, config: Mapping[str, Any]) -> list[Message]:
-        """Return the messages in the order of the nodes' ids, with ``config`` under the tasks'."""
+        """Return the messages, with ``config`` under the tasks'."""
         records: dict[int, ArrayRecord] = {}  # tasks that share a model share its record
         messages = []
-        for child, model, entries in sorted(self.tasks, key=lambda task: task.child.id):
+        for child, model, entries in self.tasks:
             if id(model) not in records:
                 records[id(model)] = to_record(model)
             record, entries = records[id(model)], {**config, **entries}
@@ -224,39 +225,63 @@ class Batch(NamedTuple):
 
 
 class Running:
-    """A tier's ``run``, advanced to where it pauses with ``batches`` or ends with ``result``."""
+    """A tier's ``run``, which its owner advances from ``pause`` to pause, and to its ``result``."""
 
-    def __init__(self, run: Coroutine[Any, Message | None, Update | NoUpdate]) -> None:
+    def __init__(self, run: Coroutine[Any, Any, Update | NoUpdate]) -> None:
         self._run = run
-        self.batches: list[Batch] = []
-        self.wants_reply = False
+        self.pause: Waiting | list[Batch] | None = None
         self.result: Update | NoUpdate | None = None
-        self.resume(None)
+        self.resume()
 
-    def resume(self, reply: Message | None) -> None:
-        """Go on to the next pause. While a reply is wanted, None ends the current batch."""
+    def resume(self, answer: Message | Arrays | None = None) -> None:
+        """Give the tier what it waits for, and let it run to its next pause or its end."""
         try:
-            batches = self._run.send(reply)
+            self.pause = self._run.send(answer)
         except StopIteration as stop:
-            batches, self.result = [], stop.value
-        self.batches, self.wants_reply = batches or [], batches is None
+            self.pause, self.result = None, stop.value
+
+    def batches(self, model: Arrays | None = None) -> list[Batch]:
+        """Begin an exchange, and return its batches. A step that begins now takes any ``model``."""
+        if self.pause is Waiting.EXCHANGE:
+            self.resume(model)
+        return self.pause if isinstance(self.pause, list) else []
 
     def deliver(self, replies: Iterable[Message]) -> None:
-        """Hand over the replies to ``batches``, which must come batch by batch."""
-        waiting = deque(self.batches)
+        """Hand over the replies to the batches, in the order that ``in_order`` gives."""
+        waiting = deque(self.batches())
         if waiting:  # a tier without children has ended at once
-            self.resume(None)
+            self.resume()
         for reply in replies:
             while reply.metadata.src_node_id not in waiting[0].nodes.members:
                 waiting.popleft()
-                self.resume(None)
+                self.resume()
             self.resume(reply)
             del reply
         for _ in waiting:
-            self.resume(None)
+            self.resume()
+
+
+def in_order(
+    messages: Iterable[Message], recipients: Sequence[Nodes], *, outgoing: bool = False
+) -> list[Message]:
+    """Sort replies or requests by tier and id, and leave out strangers' and repeated ones."""
+    ranked: dict[tuple[int, int], Message] = {}
+    for message in messages:
+        node = message.metadata.dst_node_id if outgoing else message.metadata.src_node_id
+        ranks = ((k, n.members[node].id) for k, n in enumerate(recipients) if node in n.members)
+        if (rank := next(ranks, None)) is None or rank in ranked:
+            log.warning("Ignored a message of node %d, which has no place in this round", node)
+        else:
+            ranked[rank] = message
+    return [ranked[rank] for rank in sorted(ranked)]
+
+
+async def next_exchange() -> Arrays | None:
+    """Pause until the owner begins an exchange, and return any model that it has put in place."""
+    model: Arrays | None = await _pause(Waiting.EXCHANGE)
+    return model
 
 
 @types.coroutine
-def _pause(batches: list[Batch] | None) -> Generator[Any, Any, Any]:
-    """Pause to have batches sent or, with None, to get the next reply."""
-    return (yield batches)
+def _pause(reason: Waiting | list[Batch]) -> Generator[Any, Any, Any]:
+    return (yield reason)

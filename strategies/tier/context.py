@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from ..messaging import Arrays, ModelSpec
 from ..report import Place, RoundReport
 from ..rules import Vector
+from ..rules.traits import AnyRule
 from ..state import RoundState
 from ..topology import Client
 from .options import Options
 from .payloads import ModelPayload, Payload
-from .rule import Rules
+from .rule import Rules, TierRule
 from .statistics import STATISTICS, MethodRequest
 from .update import MODEL, Update
 
@@ -76,6 +77,10 @@ class RoundContext:
     unavailable: Callable[[Iterable[int]], set[int]] = lambda node_ids: set()
     timeout: float = 3600.0  # Flower's default
     report: RoundReport = field(default_factory=RoundReport)
+
+    def rule(self, tier: str, rule: AnyRule, *, samples: bool = False) -> TierRule:
+        """Return a tier's own instance of a rule."""
+        return self.rules.of(tier, rule, self.state, self.options.seed, samples=samples)
 
     def payloads(self, replies: int = 1) -> dict[str, Payload]:
         """Return what an update may carry if it stands for so many replies of clients."""

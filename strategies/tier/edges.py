@@ -11,14 +11,19 @@ from .children import Clients
 from .context import RoundContext
 from .options import EdgeOptions, Options
 from .privacy import PrivateAggregator
+from .rule import TierRule
 from .tier import Tier
 from .update import Step
 
 
 def edge_tiers(context: RoundContext, options: EdgeOptions, topology: Topology) -> list[Tier]:
     """Return the topology's edges, for one cloud round."""
-    sizes = edge_sample_sizes(options, topology)
-    return [_edge(context, options, topology, name, sizes[name]) for name in topology.edges]
+
+    @functools.lru_cache(maxsize=1)
+    def sizes(step: Step) -> dict[str, int]:  # a hook may change the options between steps
+        return edge_sample_sizes(options, topology)
+
+    return [_edge(context, options, topology, name, sizes) for name in topology.edges]
 
 
 def edge_sample_sizes(options: Options, topology: Topology) -> dict[str, int]:
@@ -48,22 +53,29 @@ class EdgeClients(Clients):
 
 
 def _edge(
-    context: RoundContext, options: EdgeOptions, topology: Topology, name: str, size: int
+    context: RoundContext,
+    options: EdgeOptions,
+    topology: Topology,
+    name: str,
+    sizes: Callable[[Step], dict[str, int]],
 ) -> Tier:
     clients, everyone = EdgeClients(context, topology, name), topology.edges[name]
-    rule = context.rules.of(name, options.edge_rule, context.state, options.seed)
-    aggregator: Callable[[Step, Arrays], Aggregator]
-    if options.privacy:
-        aggregator = functools.partial(PrivateAggregator, clients, rule, options.privacy)
-    else:
-        aggregator = functools.partial(RuleAggregator, clients, rule, options.edge_quorum)
+
+    def rule() -> TierRule:
+        return context.rule(name, options.edge_rule)
+
+    def aggregator(step: Step, model: Arrays) -> Aggregator:
+        if options.edge_privacy:
+            return PrivateAggregator(clients, rule, options.edge_privacy, step, model)
+        return RuleAggregator(clients, rule, options.edge_quorum, step, model)
 
     def schedule(step: Step) -> list[Client]:
         # Who is busy depends on the clients' data, and a private round's sample must not.
-        busy = set() if options.privacy else context.unavailable(clients.members)
+        busy = set() if options.edge_privacy else context.unavailable(clients.members)
         free = [client for client in everyone if client.node_id not in busy] if busy else everyone
+        clients.sample_size = sizes(step)[name]
         # Where nobody is free, the messages fail at once and say why.
-        return edge_sample(free or everyone, size, options.seed, step)
+        return edge_sample(free or everyone, clients.sample_size, options.seed, step)
 
     rounds, observers = options.edge_rounds, context.observers
     return Tier(name, everyone[0].id, clients, schedule, aggregator, rounds, observers=observers)

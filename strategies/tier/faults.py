@@ -43,9 +43,9 @@ def with_faulty_clients(
         if not any(nodes.context.faults.is_attacker(client.name) for client in clients):
             yield from (next(replies) for _ in clients)
             continue
-        held, by_name = [next(replies) for _ in clients], {task.child.name: task for task in tasks}
+        held, models = [next(replies) for _ in clients], {t.child.name: t.model for t in tasks}
         updates = [
-            nodes.read(client, reply, by_name.get(client.name) or tasks[-1])
+            nodes.read(client, reply, models.get(client.name, tasks[-1].model))
             for client, reply in zip(clients, held, strict=True)
         ]
         attacks = _attacks(nodes, step, updates)
@@ -85,7 +85,9 @@ def _attacks(
             )
             for u in senders
         }
-        trial = functools.partial(_trial, children, name, senders, claims, len(updates))
+        trial = functools.partial(
+            _trial, children, name, senders, claims, max(len(updates), children.sample_size)
+        )
         where = step.server_round, children.place(step), name
         for sender, (change, weight) in children.context.faults.attack(
             *where, claims, trial
@@ -119,7 +121,7 @@ def _trial(
     payload, options = children.payloads[name], children.context.options
     changes = [replaced.get(sender, change) for sender, (change, _) in claims.items()]
     counts, rule = [each.weight for each in senders], children.context.rules[children.tier]
-    privacy = options.privacy if isinstance(options, EdgeOptions) else None
+    privacy = options.edge_privacy if isinstance(options, EdgeOptions) else None
     if privacy and not isinstance(children, Tiers):  # no attacker knows the noise
         bound = payload.norm or privacy.clip
         return Mean()([clipped(change, bound) for change in changes], counts)

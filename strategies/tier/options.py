@@ -62,7 +62,7 @@ class EdgeOptions(Options):
     edge_rounds: int = 1
     edge_rule: AnyRule = field(default_factory=WeightedMean)
     edge_compression: Compressor | None = None
-    privacy: Privacy | None = None
+    edge_privacy: Privacy | None = None
 
 
 def require_valid(options: Options) -> None:

@@ -32,7 +32,12 @@ class PrivateAggregator(Aggregator):
     """
 
     def __init__(
-        self, children: Children, rule: TierRule, privacy: Privacy, step: Step, model: Arrays
+        self,
+        children: Children,
+        rule: Callable[[], TierRule],
+        privacy: Privacy,
+        step: Step,
+        model: Arrays,
     ) -> None:
         super().__init__(children, rule, step, model)
         self._privacy, self._payloads = privacy, children.payloads

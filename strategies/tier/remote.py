@@ -12,19 +12,20 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from ..errors import BadReplyError
-from ..messaging import Exchange, ManagedGrid, ModelSpec, from_record, managed, reason_of
+from ..messaging import Arrays, Exchange, ManagedGrid, ModelSpec, from_record, managed, reason_of
 from ..report import CLOUD, EVALUATION, Failure, Place, RoundReport
 from ..state import RoundState
 from ..topology import Client, Topology
 from . import edge_report
-from .children import Clients, Nodes, Running, Tiers
+from .children import Clients, Nodes, Running, in_order
 from .context import RoundContext
 from .edges import edge_sample_sizes, edge_tiers
 from .options import EdgeOptions
 from .rule import Rules
 from .statistics import MethodRequest
 from .tier import Tier
-from .update import MODEL, NoUpdate, Step, Task, Update
+from .update import MODEL, NoUpdate, Step, Update
+from .uplink import Uplink
 
 ROUNDS_REMEMBERED = 3  # a resumed cloud may ask for a round again
 MEMBERS, REPORT = "members", "report"
@@ -58,9 +59,9 @@ class RemoteEdges(Nodes):
         self.context.request.write(message.content)
         return message
 
-    def read(self, child: Client, reply: Message, task: Task) -> Update | NoUpdate:
+    def read(self, child: Client, reply: Message, model: Arrays) -> Update | NoUpdate:
         failure = self._merge_report(child.name, reply, child.name)
-        return failure or self.uplink.read(child.name, reply, task.model)
+        return failure or self.uplink.read(child.name, reply, model)
 
     def record(self, place: Place, update: Update) -> None:
         if update.weight:  # the clients that made an edge abstain are in the report already
@@ -148,7 +149,10 @@ class EdgeServer:
             unavailable=grid.unavailable,
             timeout=members["timeout"],
         )
-        if message.metadata.message_type == MessageType.EVALUATE:
+        if message.metadata.message_type == MessageType.EVALUATE and options.edge_privacy:
+            refusal = "with privacy, it passes on no evaluation, which has no noise"
+            answer = RecordDict({REPORT: edge_report.pack(context.report, refusal)})
+        elif message.metadata.message_type == MessageType.EVALUATE:
             clients = Clients(context, members["edge"], topology.by_node)
             messages = clients.evaluation_messages(topology.clients, record, config)
             for reply in _exchange(grid, messages, context):
@@ -172,15 +176,17 @@ class EdgeServer:
         [edge] = edge_tiers(context, options, topology)
         running = Running(edge.run(from_record(content["arrays"]), step, {}))
         while not running.result:
-            [batch] = running.batches
-            running.deliver(_exchange(grid, batch.messages(content["config"]), context))
-        self._remember(step.server_round, context, edge.name)
+            [batch] = running.batches()
+            messages = in_order(batch.messages(content["config"]), [batch.nodes], outgoing=True)
+            running.deliver(_exchange(grid, messages, context))
         update = self._without_small_groups(edge, running.result, context.report)
+        if edge.senders and (isinstance(update, NoUpdate) or not update.weight):
+            self._rules.clear()  # or a rule's momentum would send up later what was withheld
+        self._remember(step.server_round, context, edge.name)
         if isinstance(update, NoUpdate):
             return RecordDict({REPORT: edge_report.pack(context.report, update.reason)})
-        answer = Tiers(context, CLOUD.tier, options.edge_compression).content_of(
-            step, edge.id, update
-        )
+        uplink = Uplink(context.payloads(), options, options.edge_compression)
+        answer = uplink.write_compressed(update, step, edge.id)
         answer[REPORT] = edge_report.pack(context.report)
         return answer
 

@@ -51,6 +51,7 @@ class TierRule:
         """Return the rule for a step that sampled so many children. It shares this one's state."""
         fixed = copy.copy(self)
         fixed.steps = list(steps_of(traits.for_sample(Chain(tuple(self.steps)), sampled)))
+        fixed.adapter = self.adapter if isinstance(fixed.steps[-1], Strategy) else None
         return fixed
 
     def spare(self) -> Self:

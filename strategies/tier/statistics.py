@@ -77,7 +77,8 @@ class Statistics(Payload):
         return {name: np.broadcast_to(np.float32(0), r.shape) for name, r in self.ranges.items()}
 
     def reducer(self, rule: TierRule, model: Arrays) -> Reducer:
-        return _Sum(self, is_trimmed=self.reduce == "trimmed" and rule.is_robust)
+        is_trimmed = self.reduce == "trimmed" and rule.is_robust
+        return _TrimmedSum(self) if is_trimmed else _RunningSum(self)
 
     def from_sum(self, total: Vector, children: int) -> Vector:
         return self.summed_over(children).clamped(total)
@@ -108,18 +109,25 @@ class Statistics(Payload):
         return change
 
 
-class _Sum:
-    """One step's sum. Only a trimmed one holds each child's statistics."""
+class _RunningSum:
+    def __init__(self, payload: Statistics) -> None:
+        self._payload, self._sum, self._count = payload, np.zeros(payload.spec.size), 0
 
-    def __init__(self, payload: Statistics, *, is_trimmed: bool) -> None:
-        self._payload, self._is_trimmed, self._senders = payload, is_trimmed, 0
+    def add(self, arrays: Arrays, weight: float) -> None:
+        self._sum += self._payload.spec.flatten(arrays)
+        self._count += 1
+
+    def finish(self, rule: TierRule, senders: Sequence[Update]) -> Reduced:
+        return self._payload.from_sum(self._sum, self._count) if self._count else None, None
+
+
+class _TrimmedSum:
+    def __init__(self, payload: Statistics) -> None:
+        self._payload = payload
         self._held: list[Vector] = []
 
     def add(self, arrays: Arrays, weight: float) -> None:
-        self._senders += 1
         self._held.append(self._payload.spec.flatten(arrays))
-        if not self._is_trimmed:
-            self._held = [np.sum(self._held, axis=0, dtype=np.float64)]
 
     def finish(self, rule: TierRule, senders: Sequence[Update]) -> Reduced:
         if not (count := len(self._held)):
@@ -127,7 +135,7 @@ class _Sum:
         median, allowed = (count - 1) // 2, rule.allowed(len(senders))
         trim = TrimmedMean(count=median if allowed is None else min(allowed, median))
         total = count * trim(self._held, [1] * count).astype(np.float64)
-        return self._payload.from_sum(total, self._senders), None
+        return self._payload.from_sum(total, count), None
 
 
 @dataclass(frozen=True)

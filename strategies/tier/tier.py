@@ -9,7 +9,7 @@ from ..messaging import MAX_COUNT, Arrays
 from ..messaging.metrics import pooled_metrics
 from ..rules import Vector
 from .aggregators import Aggregate, Aggregator
-from .children import Children
+from .children import Children, next_exchange
 from .context import Observer
 from .update import MODEL, NoUpdate, Step, Update
 
@@ -49,6 +49,7 @@ class Tier:
         """Train from the parent's ``model`` during the parent's step ``turn``."""
         self.payloads[MODEL] = model
         for step in turn.split(self.rounds):
+            self.payloads[MODEL] = await next_exchange() or self.model
             total = self.aggregator(step, self.model)
             tasks = total.tasks_for(self.schedule(step), config)
             async for update in self.children.updates(step, tasks):
@@ -71,6 +72,10 @@ class Tier:
     def senders(self) -> list[Update]:
         """The updates that entered the model, without their arrays."""
         return [update for aggregate in self.aggregates for update in aggregate.senders]
+
+    def release(self) -> None:
+        """Let go of the model once the parent has it, or sibling tiers' models would pile up."""
+        self.payloads = {}
 
     def _advance(self, aggregate: Aggregate) -> None:
         start, payloads = self.model, self.children.payloads

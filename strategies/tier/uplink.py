@@ -12,9 +12,10 @@ from ..errors import BadReplyError
 from ..messaging import MAX_COUNT, Arrays, from_record, reason_of, records_of, to_record
 from ..messaging.arrays import model_record_name, payload_bytes
 from ..report import Metrics
+from ..sampling import stream
 from .options import Options
 from .payloads import Payload
-from .update import MODEL, NoUpdate, Update
+from .update import MODEL, NoUpdate, Step, Update
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ class Uplink:
             else:
                 content[key] = to_record(arrays)
         return content
+
+    def write_compressed(self, update: Update, step: Step, tier_id: int) -> RecordDict:
+        """Return the content of a tier's reply, compressed if the link asks for that."""
+        return self.write(
+            update, stream(self.options.seed, "edge compression", step.number, tier_id)
+        )
 
     def _unpacked(self, payload: Payload, record: ArrayRecord, base: Arrays) -> Arrays:
         if self.compressor and payload.compress:

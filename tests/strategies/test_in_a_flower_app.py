@@ -1,5 +1,6 @@
 """The strategies in somebody's own Flower app, beside Flower's wrappers, mods and FedAvg."""
 
+import copy
 import inspect
 import logging
 
@@ -14,6 +15,7 @@ from fedflower.engines.in_process import InProcessGrid
 from strategies import (
     GroupedStrategy,
     HierarchicalStrategy,
+    Median,
     RoundError,
     Sparsify,
     compression_mod,
@@ -210,10 +212,9 @@ def test_flowers_clipping_mods_work_on_either_side_of_compression(
 
     strategy = HierarchicalStrategy(1, client_compression=Sparsify(keep=1), fraction_evaluate=0)
     config = ConfigRecord({"clipping_norm": 1.0})
-    rounds = 1 if compression_first else 2  # the first shows that the client cannot compress
-    result = strategy.start(InProcessGrid(app, 2), record(w=f32(0, 0)), rounds, 5, config)
+    result = strategy.start(InProcessGrid(app, 2), record(w=f32(0, 0)), 1, 5, config)
     assert result.arrays["w"].numpy() == pytest.approx([0.6, 0.8])
-    assert ("compression-error" in result.train_metrics_clientapp[rounds]) == compression_first
+    assert ("compression-error" in result.train_metrics_clientapp[1]) == compression_first
     assert ("put compression_mod first" in caplog.text) != compression_first
 
 
@@ -264,3 +265,48 @@ def test_a_node_that_connects_during_training_evaluates_that_round_and_trains_in
 def test_more_nodes_than_the_edges_list_cannot_be_asked_for():
     with pytest.raises(ValueError, match="min_train_nodes = 5: there are 2"):
         final(HierarchicalStrategy(edges_of(a=[0, 1]), min_train_nodes=5), adding_one(), f32(0))
+
+
+def test_a_hook_may_change_the_options_for_the_edge_round_at_hand_and_copy_the_strategy():
+    class Wary(HierarchicalStrategy):
+        def configure_train(self, *arguments):
+            self.fraction_train = (1, 0.6)[len(sizes) % 2]
+            return super().configure_train(*arguments)
+
+        def aggregate_train(self, server_round, replies):
+            sizes.append(len(replies))
+            self.edge_rule = copy.deepcopy(self).robust
+            return super().aggregate_train(server_round, replies)
+
+    sizes, strategy = [], Wary(1, 2)
+    strategy.robust = Median()
+    assert final(strategy, fixed(*[([1], 1)] * 4, ([1e4], 1)), f32(0), 2) == 1
+    assert sizes == [5, 3, 5, 3]
+
+
+def test_groups_go_on_from_a_model_that_the_loop_changes_between_periods():
+    strategy, grid = GroupedStrategy(1, 2), grid_of(1, lambda k, a, _: ({"w": a["w"] + 1}, 1))
+    arrays = record(w=f32(0))
+    for _ in range(2):
+        messages = strategy.configure_train(1, arrays, ConfigRecord(), grid)
+        trained, _ = strategy.aggregate_train(1, grid.send_and_receive(messages))
+        arrays = record(w=trained["w"].numpy() + 100)
+    assert arrays["w"].numpy() == 202
+
+
+def test_a_round_can_be_tried_again_after_a_rule_has_failed():
+    def flaky(updates, counts):
+        calls.append(len(updates))
+        return updates[0] / (len(calls) != 2 or None)
+
+    calls, grid = [], adding_one()
+    strategy = HierarchicalStrategy(1, 2, edge_rule=flaky)
+
+    def edge_round():
+        messages = strategy.configure_train(1, record(w=f32(0)), ConfigRecord(), grid)
+        return strategy.aggregate_train(1, grid.send_and_receive(messages))[0]
+
+    edge_round()
+    with pytest.raises(RoundError, match="flaky raised"):
+        edge_round()
+    assert [edge_round(), edge_round()["w"].numpy()] == [None, 2]

@@ -29,7 +29,7 @@ def systems(draw):
 
 
 def bound_of(strategy):
-    return strategy.bad_client_bound(strategy._given_topology or strategy._state.topology)
+    return strategy.bad_client_bound(strategy._given_topology or strategy._last_round.topology)
 
 
 def worst_first(strategy, members):

@@ -5,6 +5,7 @@ import pytest
 from flwr.app import ConfigRecord
 from flwr.serverapp import strategy as flower
 
+from fedflower.engines.in_process import InProcessGrid
 from strategies import (
     CAF,
     AdaptiveRobustClipping,
@@ -65,7 +66,9 @@ def test_a_rule_that_is_left_with_no_allowance_does_not_become_a_mean(rule, capl
 def test_a_reply_that_never_comes_counts_in_a_loop_of_ones_own():
     strategy, grid = TIERS["edge"](TrimmedMean(fraction=0.2)), fixed(*[HONEST] * 4, ATTACKER)
     messages = strategy.configure_train(1, record(w=f32(0)), ConfigRecord(), grid)
-    arrays, _ = strategy.aggregate_train(1, grid.send_and_receive(messages)[1:])
+    arrays, _ = strategy.aggregate_train(
+        1, [r for r in grid.send_and_receive(messages) if r.metadata.src_node_id != 2]
+    )
     assert arrays["w"].numpy() == 1
 
 
@@ -78,3 +81,33 @@ def test_f_beside_a_fraction_is_the_least_allowance(sampled, allowed):
 def test_the_default_trim_withstands_one_attacker_wherever_three_are_sampled(clients):
     grid = fixed(*[HONEST] * (clients - 1), ATTACKER)
     assert final(TIERS["edge"](TrimmedMean()), grid, f32(0)) == 1
+
+
+def test_a_client_that_is_too_busy_to_be_sampled_counts():
+    class Busy(InProcessGrid):
+        def unavailable(self, node_ids):
+            return {2} & set(node_ids)
+
+    grid = fixed(*[HONEST] * 9, ATTACKER, grid=Busy)
+    assert final(TIERS["edge"](TrimmedMean(fraction=0.1)), grid, f32(0)) == 1
+
+
+def test_a_reply_that_a_subclass_throws_away_counts_and_a_message_that_it_holds_back_does_not():
+    class Tidy(HierarchicalStrategy):
+        def configure_train(self, *arguments):
+            return [m for m in super().configure_train(*arguments) if m.metadata.dst_node_id < 7]
+
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies[1:])
+
+    grid = fixed(*[HONEST] * 4, ATTACKER, *[HONEST] * 10)
+    strategy = Tidy(1, edge_rule=TrimmedMean(fraction=0.2))
+    assert final(strategy, grid, f32(0)) == 1
+    messages = strategy.configure_train(1, record(w=f32(0)), ConfigRecord(), grid)
+    replies = sorted(grid.send_and_receive(messages), key=lambda reply: reply.metadata.src_node_id)
+    assert strategy.aggregate_train(1, replies)[0]["w"].numpy() == 1
+
+
+def test_flowers_trimmed_mean_keeps_its_trim_too():
+    grid = fixed(*[HONEST] * 17, ATTACKER, ATTACKER, MISSING["fails"])
+    assert final(TIERS["edge"](flower.FedTrimmedAvg(beta=0.1)), grid, f32(0)) == 1

@@ -17,7 +17,7 @@ SHARES = tier.MethodRequest(statistics=tier.Statistics({"s": tier.Range((2,), 0,
 
 def private(edges=1, clip=1.0, noise=1e-9, repeatable=False, **options):
     strategy = HierarchicalStrategy(edges, **options)
-    strategy.privacy = tier.Privacy(clip=clip, noise=noise, repeatable=repeatable)
+    strategy.edge_privacy = tier.Privacy(clip=clip, noise=noise, repeatable=repeatable)
     return strategy
 
 
@@ -95,6 +95,15 @@ def test_a_real_edge_sends_the_same_bytes_whatever_its_clients_reply_but_for_the
     assert busy == idle
     assert busy["metrics"] == {"num-examples": 3}
     assert ["dropped client-0" in warning for warning in logged] == [True, True]
+
+
+def test_a_private_edge_passes_on_no_evaluation():
+    edges = RealEdges(strategy := private(), [fixed(([1], 1), ([1], 1))])
+    state, _ = strategy.train_round(
+        edges, tier.RoundState(0, {"w": f32(0)}, edges.topology), None, 9
+    )
+    report = strategy.evaluate_round(edges, state, None, 9)
+    assert (report.results, "no evaluation" in report.failures[0].reason) == ([], True)
 
 
 def test_the_sample_is_the_one_that_the_cloud_counted_whoever_is_busy():

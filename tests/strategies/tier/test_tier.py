@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+from flwr.serverapp.strategy import FedAvgM
 
 from fedflower.core import seeds
 from strategies import HierarchicalStrategy, Mean, Median, Sparsify, WeightedMean, sampling, tier
@@ -31,7 +32,7 @@ def test_three_levels_by_hand():
             below = Clients(context, name, {client.node_id: client for client in children})
         else:
             below = Tiers(context, name, None)
-        own = context.rules.of(name, rule, context.state, seed=0)
+        own = functools.partial(context.rule, name, rule)
         aggregator = functools.partial(RuleAggregator, below, own, 1)
         return Tier(name, number, below, lambda step: children, aggregator, rounds)
 
@@ -45,8 +46,8 @@ def test_three_levels_by_hand():
     cloud = build("cloud", 0, Tiers, [north, south], Mean(), 2)
 
     running, sent = Running(cloud.run(model, tier.Step(1), {})), []
-    while running.batches:
-        messages = [message for batch in running.batches for message in batch.messages({})]
+    while not running.result:
+        messages = [message for batch in running.batches() for message in batch.messages({})]
         sent.append(len(messages))
         running.deliver(Exchange(grid, messages, window=6, timeout=9))
     assert running.result.payloads["model"]["w"] == 10 + 2 * (3 * 10 + 6) / 2
@@ -98,6 +99,19 @@ def test_a_real_edge_sends_up_no_model_of_fewer_clients_than_its_min_group(secon
     assert bool(edges.answers[0][0].content.array_records) == (words is None)
     assert words is None or any(words in warning for warning in report.warnings())
     assert report.lost == np.isnan(second[0][0])
+
+
+def test_a_withheld_update_does_not_go_up_later_in_a_rules_momentum():
+    def train(k, arrays, config):
+        is_first = config["server-round"] == 1
+        return {"w": arrays["w"] + (8 if is_first else 0)}, int(not (is_first and k))
+
+    strategy = HierarchicalStrategy(1, edge_rule=FedAvgM(server_momentum=0.5))
+    edges = RealEdges(strategy, [grid_of(2, train)], min_group=2)
+    state = tier.RoundState(0, {"w": f32(0)}, edges.topology)
+    for _ in range(2):
+        state, report = strategy.train_round(edges, state, None, 9)
+    assert (state.arrays["w"], report.results[-1].party) == (0, "edge-0")
 
 
 def test_under_a_mean_no_earlier_update_is_held_while_a_client_trains():
