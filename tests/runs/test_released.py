@@ -18,6 +18,7 @@ from fedflower import InputError
 from fedflower.cli.main import main
 from fedflower.config.resolution import resolve
 from fedflower.experiment.allocation import allocate, dataset_of
+from fedflower.runs.report.pages import page_for
 from fedflower.runs.settings import run_settings, saved_settings
 from tests.deployment import threads
 from tests.helpers import tiny_run
@@ -90,6 +91,7 @@ def test_it_resumes_on_the_data_that_it_had(released, name, tmp_path):
 def test_its_seeded_noise_claims_no_epsilon_once_resumed(released):
     released("private")
     assert run_settings(Path("private"), {}).privacy.endswith(",repeatable=yes")
+    assert b"epsilon, at delta" not in page_for([fedflower.Run.load("private")])
     assert fedflower.resume("private", rounds=3, quiet=True).summary["epsilon"] is None
 
 

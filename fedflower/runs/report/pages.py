@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from fedflower.config.privacy import mechanism_of
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import FIELDS, RECORDED, UNSET, Tag, Value, tagged
 from fedflower.core import class_metrics
@@ -156,6 +157,9 @@ def _result(run: Run) -> dict[str, Any]:
     lines, summary = run.metrics, defaultdict(lambda: None, run.summary)
     kept = next((x for x in reversed(lines) if summary["best_round"] in (None, x["round"])), {})
     spent = max(each.get("epsilon") or 0 for each in (run.summary, *lines))
+    mechanism = mechanism_of(resolve(saved_settings(run.path)))
+    if mechanism and mechanism.repeatable == "yes":  # an earlier release stated one even so
+        spent = 0
     return summary | {
         "accuracy": run.accuracy,
         "examples": summary["examples"] or kept.get("examples"),
