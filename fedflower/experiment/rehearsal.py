@@ -25,6 +25,7 @@ from fedflower.methods.base import LocalData, Method, MethodContext
 from fedflower.methods.hooks import ClientHooks, ServerHooks
 
 STEPS, LARGEST_RATE = 3, 1e-3  # a rate that diverges is for the run itself to report
+REPEATS = 4  # of an evaluation, since a model may skip a layer only now and then
 
 
 def rehearse(experiment: Experiment) -> set[str]:
@@ -77,14 +78,21 @@ def _rehearse_plugin(experiment: Experiment, model: nn.Module, initial: Weights)
         logits = _predict(experiment, model, images[:3])
         require_logits(plugin, logits, (3, len(experiment.dataset.classes)))
         in_other_company = _predict(experiment, model, images[[3, 1, 4]])
+        repeats = [_predict(experiment, model, images[:3], seed) for seed in range(1, REPEATS + 1)]
     _require_scores(plugin, logits)
-    if not _agree(logits[1], in_other_company[1]):
+    is_repeatable = all(_agree(logits, again) for again in repeats)
+    if not (is_repeatable and _agree(logits[1], in_other_company[1])):
         for name, array in weights_of(model, copy=False).items():
             if array.tobytes() != trained[name].tobytes():
                 raise plugin.refusal(
                     f"evaluation changes {name!r}, and with it the next image's answer. Update "
                     "it only if self.training."
                 )
+        if not is_repeatable:
+            raise plugin.refusal(
+                "in evaluation mode, it answers differently each time. Give F.dropout "
+                "training=self.training, and draw other random numbers only if self.training."
+            )
         raise plugin.refusal(
             "in evaluation mode, its answer for an image depends on the other images in the "
             "batch. Let BatchNorm track its statistics or use GroupNorm, give attention "
@@ -174,8 +182,8 @@ def _require_scores(plugin: Plugin, logits: Tensor) -> None:
         )
 
 
-def _predict(experiment: Experiment, model: nn.Module, images: Tensor) -> Tensor:
-    with seeded_globals(stream(0, "rehearsal")):  # a model may draw in evaluation too
+def _predict(experiment: Experiment, model: nn.Module, images: Tensor, seed: int = 0) -> Tensor:
+    with seeded_globals(stream(seed, "rehearsal")):
         return logits_of(model, images, experiment.views.plain).float()
 
 

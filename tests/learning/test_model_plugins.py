@@ -86,6 +86,10 @@ def test_a_method_of_ones_own_gets_the_whole_output():
         ("logits.softmax(1)", "pass", "Remove its final softmax"),
         ("logits.view(2, -1)", "pass", r"for 3 image.* returned \(2, 15\)"),
         ("logits + x.flatten(1)[:, :10].log()", "pass", "NaN or infinite"),
+        ("self.head(nn.functional.dropout(features, 0.5))", "pass", "training=self.training"),
+        ("logits + torch.randn_like(logits)", "pass", "differently each time"),
+        ("logits * (1 + torch.rand(()))", "pass", "differently each time"),
+        ("logits + torch.rand(10, generator=self.g)", "self.g = torch.Generator()", "each time"),
         ("logits - logits.mean(0)", "pass", "depends on the other images"),
         ("logits", "self.norm = nn.BatchNorm1d(256, track_running_stats=False)", "other images"),
         ("self.more[0](logits)", "self.more = [nn.Linear(10, 10)]", "built again.*ModuleList"),
@@ -143,7 +147,7 @@ class Squeezing(nn.Module):
 
 class Drawing(Squeezing):
     def forward(self, x):
-        return super().forward(x + torch.randn_like(x) / 1e3)
+        return super().forward(x + torch.randn_like(x) / 1e3 if self.training else x)
 
 class Sparse(nn.EmbeddingBag):
     def __init__(self):
