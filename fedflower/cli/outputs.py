@@ -47,6 +47,19 @@ def write_output(path: Path, content: bytes, *, in_run_folder: bool = False) -> 
         files.replace(_checksum_of(path), hashlib.sha256(content).hexdigest().encode())
 
 
+def is_recorded(path: Path) -> bool:
+    """Tell whether a file has a checksum, by which an edit would show."""
+    return _checksum_of(path).exists()
+
+
+def set_aside(path: Path) -> None:
+    """Rename a file that has no checksum, since nothing tells whether it was edited."""
+    if path.is_file() and not is_recorded(path):
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
+        kept = path.replace(path.with_stem(f"{path.stem}-earlier-{digest}"))
+        click.echo(f"The earlier {path.name} is kept as {kept.name}")
+
+
 def _require_replaceable(path: Path) -> None:
     with contextlib.suppress(OSError):
         if not path.exists() or (path.is_file() and not path.stat().st_size):

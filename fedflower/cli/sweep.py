@@ -5,7 +5,14 @@ from pathlib import Path
 import click
 
 from fedflower.cli.options import PASS_UNKNOWN, with_unknown
-from fedflower.cli.outputs import output_path, print_table, warn
+from fedflower.cli.outputs import (
+    is_recorded,
+    output_path,
+    print_table,
+    set_aside,
+    warn,
+    write_output,
+)
 from fedflower.core import files
 from fedflower.engines.fallback import with_available_engine
 from fedflower.errors import InputError, RunError, plain, setting_error, timed
@@ -38,17 +45,18 @@ def sweep(context: click.Context, /, out: str | None, jobs: int) -> None:
     _require_a_valid_cell(cells)
     folder = files.absolute(out or out_in_file or Path("runs", Path(named[0]).stem))
     try:
-        if not (folder / LOGS).is_dir():  # it is no sweep's folder yet, so its files are the user's
-            for name in (CSV, MARKDOWN, PLOT):
-                output_path(str(folder / name), Path(name).suffix)
+        for path in (folder / CSV, folder / MARKDOWN, folder / PLOT):
+            if is_recorded(path) or not (folder / LOGS).is_dir():  # else it is set aside, below
+                output_path(str(path), path.suffix)
         files.make_folder(folder / LOGS)
         with files.locked(folder, wait=False):
             outcomes = run_cells(cells, folder, jobs, lambda text: click.echo(timed(text)))
             rows = results.rows_of(outcomes)
             print_table(*results.table(rows))
-            files.replace(folder / CSV, results.as_csv(rows))
-            files.replace(folder / MARKDOWN, as_markdown(rows))
-            files.replace(folder / PLOT, results.as_plot(rows))
+            writers = {CSV: results.as_csv, MARKDOWN: as_markdown, PLOT: results.as_plot}
+            for name, writer in writers.items():
+                set_aside(folder / name)
+                write_output(folder / name, writer(rows))
     except OSError as error:
         raise setting_error("out", str(folder), f"cannot write there ({error.strerror}).") from None
     except KeyboardInterrupt:

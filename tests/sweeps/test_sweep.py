@@ -114,6 +114,27 @@ def test_the_presets_of_the_file_a_case_and_the_flags_all_hold():
     assert [cell.row["preset"] for cell in cells] == ["mnist+photos+robust", "digits+photos+robust"]
 
 
+def test_a_repeat_loses_no_edit_of_the_results(capsys):
+    [cell] = cells_of(tomli_w.dumps(LIGHT | {"rounds": 1, "seeds": [0]}))
+    tiny_run(**LIGHT | {"rounds": 1}, seed=0, out=cell.folder(Path("out")))
+    command, table = ["sweep", "s.toml", "--out", "out"], Path("out/results.csv")
+    main(command)
+    main(command)
+    written = table.read_bytes()
+    table.write_bytes(written + b"my notes")
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "results.csv" in capsys.readouterr().err
+    assert table.read_bytes() == written + b"my notes"
+    assert not list(Path("out").glob("*earlier*"))
+
+    for checksum in Path("out").glob(".*.sha256"):  # earlier releases wrote none
+        checksum.unlink()
+    main(command)
+    [kept] = Path("out").glob("results-earlier-*.csv")
+    assert (table.read_bytes(), kept.read_bytes()) == (written, written + b"my notes")
+
+
 def test_it_replaces_no_file_in_a_folder_that_is_not_a_sweeps(capsys):
     cells_of("lr = [0.1]")
     Path("results.md").write_text("my notes")
