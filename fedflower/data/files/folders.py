@@ -20,14 +20,17 @@ def list_folder(root: Path, reading: Reading, *, of_one_client: bool = False) ->
         return label_files.list_labelled(root, contents, reading, of_one_client=of_one_client)
     try:
         entries = layouts.interpret(contents.images, reading)
+        layouts.require_one_level_of_clients(entries, reading)
         # Where a model's classes are known, a wrong guess cannot pass unnoticed.
         listing = by_folders(entries, reading, of_one_client, by_recurrence=bool(reading.classes))
         classes = {sample.label for sample in listing.samples if sample.label}
         if not (classes or of_one_client):
             advice = f"Put each class in its own folder. {layouts.LABELS_OR_LAYOUT}"
             raise layouts.UnclearError(f"it has no labelled image. {advice}")
+        by_client = any(sample.owner for sample in listing.samples)
+        if reading.layout != "classes":
+            layouts.require_decided(classes - set(reading.classes), by_client)
         if reading.layout == "auto":
-            by_client = any(sample.owner for sample in listing.samples)
             layouts.require_likely_classes(classes - set(reading.classes), by_client)
             listing.notes += label_files.require_agreement(root, contents, listing.samples)
     except layouts.UnclearError as error:

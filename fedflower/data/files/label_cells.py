@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from fedflower.core.files import from_text
 from fedflower.data.files import names
-from fedflower.data.files.reading import TRAIN, VALIDATION
+from fedflower.data.files.reading import TEST, TRAIN, VALIDATION
 
 MAX_NAME, FEW_CLASSES = 200, 20
 NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "null", "NULL", "?"}
@@ -17,13 +17,18 @@ YES, NO = re.compile(r"1([.,]0*)?|true|yes|x", re.I), re.compile(r"|0([.,]0*)?|f
 INVISIBLE = re.compile(r"[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
 JOINS = re.compile(r"\s*[,/+&]\s*|\s+(?:and|or)\s+")
 MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+# Folders of earlier releases' runs are read by ``names.SPLITS``, so that cannot take these.
+MORE_SPLITS = {"trainval": TRAIN, "dev": VALIDATION, "evaluation": VALIDATION}
+MORE_SPLITS |= {"holdout": TEST, "heldout": TEST}
 # What tools and people write that is not one plain name. Each pattern matches a whole cell.
 DOUBTS = {
     "several labels": r"(?s).*[|;\n].*|\d+(,? \d+)+",
-    "a missing label": r"None|NaT|\\N|NAN|Nan|Null|na|N/a|(?i:n\.a\.?|tbd|todo)|[-\u2013\u2014_.]+",
-    "an unsure label": r".*\?\)?",
+    "a missing label": r"None|NaT|\\N|NAN|Nan|Null|na|N/a|(?i:n\.a\.?)|[-\u2013\u2014_.]+",
+    "an unsure label": rf".*\?\)?|(?i:{names.UNDECIDED.pattern})",
     "a spreadsheet's error or formula": r'#[A-Z/0_]+[!?]|#NV|Err:\d+|=([A-Z]+\(|").*',
-    "a program's value": r"""[\[(<].*[\])>]|\{.*|(tensor|array|np\.\w+)\(.*|b?'.*'|".*"$""",
+    "a program's value": (  # but a name may begin with a mark such as (a)
+        r"""(?![\[(]\w+[\])] ?\w)[\[(<].*[\])>]|\{.*|(tensor|array|np\.\w+)\(.*|b?'.*'|".*"$"""
+    ),
     "a date": rf"\d{{4}}-\d\d-\d\d.*|\d\d?[./]\d\d?[./]\d{{4}}|\d\d?[-.] ?(?i:{MONTH})",
     "a measurement or a probability": r"-?(0[.,]\d\d+|\d+[.,]\d{3,}|[\d.,]+[eE][-+]\d+|inf)|\d+-",
     "text in the wrong encoding": r".*([ÂÃ][\x80-\xbf]|â€|[À-ÿ]{4}|[\x00-\x1f\x7f-\x9f\ufffd]).*",
@@ -63,8 +68,8 @@ def flag_of(cell: str) -> bool | None:
 
 def split_of(cell: str) -> str | None:
     """Return the split that a cell names, and nothing more than that."""
-    only_in_tables = {"dev": VALIDATION, "trainval": TRAIN}
-    return names.bare_split(cell[:MAX_NAME]) or only_in_tables.get(cell.casefold())
+    text = cell[:MAX_NAME]
+    return names.bare_split(text) or MORE_SPLITS.get(re.sub(r"[\W_]|set$", "", text.casefold()))
 
 
 def signs_for_no_label(classes: Collection[str]) -> set[str]:

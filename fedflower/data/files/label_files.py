@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import filecmp
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from fedflower.core.files import from_text
@@ -33,7 +33,7 @@ def list_labelled(
     if of_one_client and len(clients) > 1:
         question = "The labels are of several clients. Which is this one?"
         raise spec.ask(question, *(f"only={client}" for client in clients[:12]))
-    samples = samples_of(contents.images, rows, reading)
+    samples = samples_of(contents.images, rows, reading, label_cells.split_of)
     listing.skip([samples[k].path for k in sorted(twins)], "that are copies of a listed image")
     _keep_usable([sample for k, sample in enumerate(samples) if k not in twins], reading, listing)
     loose = [s.path for s in listing.samples if not s.owner and s.split == TRAIN]
@@ -212,14 +212,19 @@ def _merged(first: Row, second: Row) -> Row:
     return first._replace(**cells)
 
 
-def samples_of(images: Sequence[Found], rows: dict[int, Row], reading: Reading) -> list[Sample]:
+def samples_of(
+    images: Sequence[Found],
+    rows: dict[int, Row],
+    reading: Reading,
+    split_of: Callable[[str], str | None] = names.bare_split,
+) -> list[Sample]:
     """Return a sample for each image. Where no row gives a split or a client, folders do."""
     folders = [above for _, above in images]
     plain = layouts.unwrapped(set(folders), reading)
     splits = layouts.paired_splits({name for path in plain.values() for name in path[:2]})
     tops = {plain[folders[k]][0] for k in rows if plain[folders[k]]}
-    if tops - {*filter(names.split_named, tops)}:  # a lone test folder beside the other images
-        splits |= names.bare_splits(tops)
+    if len(tops) > 1 and not all(map(names.split_named, tops)):  # a lone test folder, beside others
+        splits |= {top: split for top in tops if (split := split_of(top))}
     by_folder, samples = _clients_of_folders(rows, folders), []
     for number, (path, above) in enumerate(images):
         row = rows.get(number, Row())

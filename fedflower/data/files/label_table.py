@@ -14,14 +14,16 @@ from typing import Literal, NamedTuple
 
 from fedflower.core import registry
 from fedflower.core.specs import tables_of
-from fedflower.data.files import label_columns, names
-from fedflower.data.files.label_cells import MAX_NAME, NO_LABEL, flag_of, label_of, split_of, tidy
+from fedflower.data.files import label_columns
+from fedflower.data.files.label_cells import MAX_NAME, NO_LABEL, flag_of, label_of, tidy
 from fedflower.data.files.label_columns import Column, header_score, key_of
-from fedflower.data.files.reading import TEST, TRAIN
+from fedflower.data.files.reading import TRAIN
 from fedflower.data.files.table_file import Line, read_sheets, require_shape
 from fedflower.errors import InputError, plain
 
 OFF, MOST_SHOWN = "none", 12
+MAY_BE_SPLIT = "say which images are for the test. To be used, its cells must be train, val or test"
+MAY_BE_GROUP = "name groups of similar images, which must each stay on one side of the split"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,8 @@ class Spec(NamedTuple):
 
     def ask(self, question: str, *answers: str) -> InputError:
         """Return an error that lists the options that would settle a question."""
+        if not answers:
+            return InputError(plain(f"{question} Give that column a header of its own."))
         command = f"--labels {shlex.quote(f'{self.text},{answers[0]}')}"
         return InputError(plain(f"{question} Add {' or '.join(answers)}, as in {command}"))
 
@@ -122,10 +126,9 @@ class Table:
         folders.sort(key=lambda column: (not column.key.startswith("rel"), column.key))
         self._unassigned = [column for column in self._unassigned if column not in folders]
         if split is None and self._spec.options.split is None:
-            self._refuse_unused("split", Column.may_be_split, "say which images are for the test")
+            self._refuse_unused("split", Column.may_be_split, MAY_BE_SPLIT)
         if self._spec.options.group is None:
-            what = "name groups of similar images, which must each stay on one side of the split"
-            self._refuse_unused("group", lambda column: column.may_be_group(labels), what)
+            self._refuse_unused("group", lambda column: column.may_be_group(labels), MAY_BE_GROUP)
         cells = (
             self._cells(self._file, str),
             labels,
@@ -206,8 +209,18 @@ class Table:
         return candidates[0] if candidates else None
 
     def _ask(self, question: str, role: str, columns: Sequence[Column], *more: str) -> InputError:
-        answers = [f"{role}={c.key if ',' in c.name else c.name}" for c in columns]
-        return self._spec.ask(f"{self.path}: {question}", *answers[:MOST_SHOWN], *more)
+        """Return an error that offers those of the columns that would serve in a role."""
+        if role == "split":
+            columns, more = [c for c in columns if self._serves_as_split(c)], (f"split={OFF}",)
+        typed = (c.key if re.search("[,=]", c.name) else c.name for c in columns[:MOST_SHOWN])
+        answers = [f"{role}={name}" for name in typed if len(self._called(name)) == 1]
+        return self._spec.ask(f"{self.path}: {question}", *answers, *more)
+
+    def _serves_as_split(self, column: Column) -> bool:
+        """Tell whether each cell names a split, with rows for training and rows to hold out."""
+        meanings = column.splits()
+        splits = {meanings.get(cell, TRAIN) for cell in column.cells}
+        return None not in splits and ({TRAIN} < splits or len(self._spec.paths) > 1)
 
     def _refuse_unused(self, role: str, may_be: Callable[[Column], bool], what: str) -> None:
         found = [column for column in self._unassigned if column.values and may_be(column)]
@@ -230,24 +243,24 @@ class Table:
         if self._given_labels:
             return self._given_labels
         named = self._named(label_columns.LABEL)
-        rivals = [
-            c
-            for c in self._named(label_columns.MAYBE_LABEL)
-            if c not in named and not c.holds_fractions()
-        ]
         others = [
             c for c in self._unassigned if not label_columns.NOT_LABEL.fullmatch(c.key)
         ] or self._unassigned
+        is_weak = all(label_columns.WEAK_LABEL.fullmatch(column.key) for column in named)
+        rivals = [c for c in self._named(label_columns.MAYBE_LABEL) if c.may_hold_classes()]
+        rivals += [c for c in others if is_weak and c not in rivals and c.sorts_into_classes()]
+        rivals = [column for column in rivals if column not in named]
         if len(named) == 1 and not rivals:
             found = named
         elif not named and (len(others) == 1 or (others and all(c.holds_flags() for c in others))):
             found = others
         else:
-            likely = named + rivals if named else rivals + [c for c in others if c not in rivals]
+            rest = [c for c in others if not named and c not in rivals and c.may_hold_classes()]
+            likely = rivals + named + rest if is_weak else named + rivals
             flags = [column.name for column in others if column.values and column.holds_flags()]
             one_hot = [f"label={'/'.join(flags)}"] if len(flags) > 1 else []
             question = "Which column, or which one-hot columns, hold the labels?"
-            raise self._ask(question, "label", likely or self.columns, *one_hot)
+            raise self._ask(question, "label", likely, *one_hot)
         if found[0].key == "tags" and any(" " in value for value in found[0].values):
             question = "Spaces may separate several tags. Is each cell the name of one class?"
             raise self._ask(question, "label", found)
@@ -275,13 +288,10 @@ class Table:
         return labels
 
     def _splits(self, column: Column | None) -> list[str]:
-        """Return each row's split. A column such as ``is_test`` may say it by yes and no."""
+        """Return each row's split."""
         if column is None:
             return self._cells(None, str)
-        meanings = {cell: split_of(cell) for cell in column.values}
-        if marked := names.split_named(column.name):
-            answers = {True: marked[0], False: TEST if marked[0] == TRAIN else TRAIN, None: None}
-            meanings = {cell: split or answers[flag_of(cell)] for cell, split in meanings.items()}
+        meanings = column.splits()
         for place, cell in zip(self._places(), column.cells, strict=True):
             if meanings.get(cell, "") is None:
                 question = f"{place}: {cell[:80]!r} is no split; write train, val or test."

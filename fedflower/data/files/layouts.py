@@ -3,7 +3,7 @@
 Where the signs are weak, nothing is guessed: the error shows the setting that decides.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -80,6 +80,36 @@ def has_clients(entries: Iterable[Entry], test: str, *, by_recurrence: bool) -> 
         "folders. Set --layout classes or --layout clients, or give a folder further in. "
         + LABELS_OR_LAYOUT
     )
+
+
+def require_one_level_of_clients(entries: Sequence[Entry], reading: Reading) -> None:
+    """Refuse ``region/site/class``, in which the sites would be taken for the classes."""
+    paths = {entry.folders for entry in entries if not entry.unlabelled}
+    flat = {path[0] for path in paths if len(path) == 1} | set(reading.classes)
+    pairs = sorted({path[:2] for path in paths if len(path) > 1})
+    tops, seconds = {top for top, _ in pairs}, {second for _, second in pairs}
+    if reading.layout == "classes" or seconds & flat or (reading.layout == "auto" and tops <= flat):
+        return
+    below = Counter(name for _, name in {(path[0], path[2]) for path in paths if len(path) > 2})
+    recurring = sorted(name for name, count in below.items() if count > 1)
+    if recurring and (len(seconds) == len(pairs) or all(map(names.CLIENT.fullmatch, seconds))):
+        raise UnclearError(
+            f"its classes seem to be at the third level ({first_few(recurring, 3)}), as in "
+            "region/site/class. Give each site a top folder, by moving "
+            f"{'/'.join(pairs[0])} to {'-'.join(pairs[0])} and so on, and then set --layout "
+            f"clients. If {first_few(sorted(tops), 3)} are the classes, set --layout classes. "
+            + LABELS_OR_LAYOUT
+        )
+
+
+def require_decided(classes: Iterable[str], by_client: bool) -> None:
+    """Refuse to take a folder such as ``unsorted`` for a class."""
+    if undecided := sorted(filter(names.UNDECIDED.fullmatch, classes)):
+        remedy = "give it a name that says more" if by_client else "set --layout classes"
+        raise UnclearError(
+            f"the folder {undecided[0]!r} would be a class. If its images have no label yet, "
+            f"rename it unlabeled. If it is a class, {remedy}."
+        )
 
 
 def require_likely_classes(classes: Collection[str], by_client: bool) -> None:

@@ -36,6 +36,14 @@ NO_CLASSES = {
 }
 # One of these among the classes is enough.
 NO_CLASS = re.compile(r"images|imgs|data|masks|labels|annotations|thumbnails", re.I)
+# What people write, in a cell or on a folder, for images whose class nobody has settled.
+UNDECIDED = re.compile(
+    r"(un|not?|to|needs?)[\W_]*((be|yet)[\W_]*)?"
+    r"(label(l?ed|l?ing|s)?|sort(ed)?|classif(y|ied)|categori[sz]ed?|annotated?|review(ed)?"
+    r"|check(ed)?|assigned|decided|sure|certain|clear)"
+    r"|skip(ped)?|ignored?|pending|tb[cd]|to[\W_]?do|n/k|don.?t know|not known",
+    re.I,
+)
 
 
 def split_named(name: str) -> tuple[str, Folders] | None:

@@ -167,7 +167,9 @@ def test_a_lone_test_folder_or_a_second_table_is_the_test_split(tmp_path, read):
         ("file,label,client,site\n42,oak,acme,south", "client=site", "oak"),
         ("file,oak,elm,age\n42,1,0,7", "label=oak/elm", "oak"),
         ("file,label,fold\n42,oak,3", "split=none", "oak"),
-        ("file,label,Usage\n42,oak,PublicTest", "split=none", "oak"),
+        ("file,label,Usage\n42,oak,Training\nCafé,,PublicTest", "split=none", "oak"),
+        ("file,Defect,Category\n42,crack,pipe\nCafé,,weld", "label=Defect", "crack"),
+        ("file,target,Art\n42,pipe,oak\nCafé,weld,", "label=Art", "oak"),
         ("file,oak,elm\n42,1,0\nCafé,0,0", "unlabeled=0", "oak"),
         ("file,label\n42,None", "verbatim=yes", "None"),
     ],
@@ -192,6 +194,7 @@ def test_two_readings_are_refused_with_the_option_that_settles_it(read, text, op
             "[" * 190 + "]",
         ),
         *("#REF!", "#VALUE!", "=VLOOKUP(A2)", "02-Jan", "2026-01-02 00:00:00", "1.2E+11", "0.83"),
+        *("unsure", "not labelled", "n/k", "Skip", "To be reviewed", "no label", "(1, 2)"),
         *("None", "TBD", "--", "???", "oak?", "Oak", "oak.", "FÃ¶hre", "ëèñà", "o\x00k"),
     ],
 )
@@ -203,7 +206,10 @@ def test_a_cell_that_is_not_one_plain_name_is_no_class(read, cell):
 
 @pytest.mark.parametrize(
     "name",
-    ["red oak", "tench, Tinca tinca", "Crack (deep)", "A+", "1-Cat", "0.5", "<5 mm", "none", "m²"],
+    [
+        *("red oak", "tench, Tinca tinca", "Crack (deep)", "A+", "1-Cat", "0.5", "<5 mm", "none"),
+        *("m²", "(a) crack (deep)", "[B] rust [light]", "unknown", "no crack", "skip weld"),
+    ],
 )
 def test_other_names_are_classes(read, name):
     assert read(f'file,label\nCafé,oak\n42,"{name}"')["south/may/0042.png"] == name
@@ -238,6 +244,11 @@ def test_a_models_classes_settle_what_a_clients_few_rows_cannot(read):
         ("is_valid", "False", "True", ",split=is_valid"),
         ("is_training_image", "1", "0", ",split=is_training_image"),
         ("usage", "", "test", ",split=usage"),
+        ("Purpose", "training", "evaluation", ""),
+        ("Use", "train", "Hold-out", ""),
+        ("Use", "", "holdout", ",split=Use"),
+        ("held out", "no", "yes", ",split=held out"),
+        ("In test set", "", "x", ",split=In test set"),
     ],
 )
 def test_a_split_column_is_used_or_asked_about(read, header, train, test, option):
@@ -362,3 +373,93 @@ def test_the_result_does_not_depend_on_how_a_table_is_saved(tmp_path, seed):
         else:
             path = write_workbook(tmp_path / "l.xlsx", Sheet1=rows)
         assert list_folder(root, Reading(labels=f"{path},group=tree")).samples == wanted
+
+
+def table_with(tmp_path, header, cell, label=lambda k: "abc"[k // 24]):
+    write_tree(tmp_path / "d", "a", count=72)
+    return [f"file,{header}", *(f"{k},{label(k)},{cell(k)}" for k in range(72))]
+
+
+def offered(tmp_path, rows, options=""):
+    """Return the options that an error shows, each of which must then be accepted."""
+    with pytest.raises(InputError) as raised:
+        listing_of(tmp_path, rows, options)
+    answers = re.search(" Add (.*), as in", str(raised.value))[1].split(" or ")
+    for answer in answers:
+        assert any(each.label for each in listing_of(tmp_path, rows, f"{options},{answer}").samples)
+    return answers
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_a_few_mixed_groups_do_not_hide_a_group(tmp_path, size):
+    rows = table_with(
+        tmp_path, "label,Weld", lambda k: k // size, lambda k: "abc"[k // 24 - (k in (0, 30))]
+    )
+    assert offered(tmp_path, rows) == ["group=Weld", "group=none"]
+
+
+@pytest.mark.parametrize(
+    "header", ["Weld No.", "WeldNo", "pipe_nr", "Asset number", "Job ref", "Pump serial", "Weld #"]
+)
+def test_a_numbering_is_asked_about_whatever_its_labels(tmp_path, header):
+    rows = table_with(tmp_path, f"label,{header}", lambda k: k % 9)
+    assert offered(tmp_path, rows) == [f"group={header}", "group=none"]
+
+
+@pytest.mark.parametrize(
+    ("header", "cell"),
+    [
+        ("class_id", lambda k: k // 24),
+        ("class_id", lambda k: k // 24 + (k == 0)),
+        ("family_id", lambda k: k // 48),
+        ("Repair yes/no", lambda k: ["yes", "no"][k % 2]),
+        ("notes", lambda k: "pressure test" * (k == 3)),
+        ("status", lambda k: ["valid", "invalid"][k % 2]),
+        ("status", lambda k: "valid"),
+        ("Test result", lambda k: ["yes", "no"][k % 2]),
+        ("vehicle", lambda k: ["train", "tram"][k % 2]),
+        ("Corrective action", lambda k: "weld" * (k % 2)),
+        ("label_date", lambda k: f"2026-05-0{k % 9 + 1}"),
+        ("Classified by", lambda k: ["ann", "bo"][k % 2]),
+    ],
+)
+def test_a_column_that_is_no_group_split_or_label_is_ignored(tmp_path, header, cell):
+    rows = table_with(tmp_path, f"label,{header}", cell)
+    samples = listing_of(tmp_path, rows, ",label=label" * (header == "class_id")).samples
+    assert [each[1:] for each in samples] == [
+        ("train", "abc"[k // 24], None, None) for k in range(72)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "answers"),
+    [
+        ("label,fold", "012", ["split=none"]),
+        ("label,Usage", ["Training", "PublicTest"], ["split=none"]),
+        ("label,Usage", ["test"], ["split=none"]),
+        ("label,Usage", ["test", "other"], ["split=none"]),
+        ("label,Usage", ["train", ""], ["split=none"]),
+        ("label,Usage", ["val", ""], ["split=Usage", "split=none"]),
+        ("label,set,split", ["1,train", "2,test"], ["split=split", "split=none"]),
+        ("Art,weight,notes", ["0.25,"], ["label=Art"]),
+        ("label,class=new", "xy", ["label=label", "label=classnew"]),
+        ("label,label,class", ["x,y"], ["label=class"]),
+    ],
+)
+def test_only_options_that_work_are_offered(tmp_path, header, cells, answers):
+    rows = table_with(tmp_path, header, lambda k: cells[k % len(cells)])
+    assert offered(tmp_path, rows) == answers
+
+
+def test_a_weak_header_wins_where_no_other_column_could_hold_classes(tmp_path):
+    rows = table_with(
+        tmp_path, "category,size,taken,by", lambda k: f"0.{k:02},2026-05-0{k % 2 + 1},ann"
+    )
+    assert {each.label for each in listing_of(tmp_path, rows).samples} == set("abc")
+
+
+@pytest.mark.parametrize("name", ["evaluation", "holdout"])
+def test_a_held_out_folder_beside_a_table_is_not_trained_on(tmp_path, name):
+    write_tree(tmp_path / "d", name, "training", count=1)
+    samples = listing_of(tmp_path, ["file,label", f"{name}/0,a", "training/0,a"]).samples
+    assert [each.split for each in samples] == ["test", "train"]

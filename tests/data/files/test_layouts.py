@@ -152,3 +152,47 @@ def test_roboflows_export_is_refused_with_the_flag_that_reads_it(tmp_path):
     dataset = load_user_data(root, Reading(labels=labels, validation=True))
     assert (dataset.classes, dataset.test.labels.tolist()) == (("elm", "oak"), [0, 1, 0, 1])
     assert (len(dataset.train), len(dataset.validation)) == (8, 4)
+
+
+@pytest.mark.parametrize("layout", ["auto", "clients"])
+@pytest.mark.parametrize(
+    "sites",
+    [
+        ["north/leeds", "north/york", "south/bath"],
+        ["hospital-1/east", "hospital-2/west"],
+        ["north/site-1", "north/site-2", "south/site-1"],
+        ["train/north/leeds", "train/south/bath", "test/south/bath"],
+        ["north/leeds/train", "south/bath/train"],
+    ],
+)
+def test_sites_within_regions_are_not_taken_for_classes(tmp_path, sites, layout):
+    root = write_tree(tmp_path / "d", *(f"{site}/{each}" for site in sites for each in "ab"))
+    with pytest.raises(InputError, match=r"third level.*Give each site a top folder"):
+        load_user_data(root, Reading(layout=layout))
+
+
+@pytest.mark.parametrize(
+    ("folders", "layout"),
+    [
+        (["north-leeds/a", "north-leeds/b", "south-bath/a"], "clients"),
+        (["ann/a/day", "ann/b/day", "bo/a/day"], "clients"),
+        (["ann/a/may", "bo/b/june"], "clients"),
+        (["ann/a/day", "bo/b/day", "test/a", "test/b"], "auto"),
+        (["a/pug/day", "b/manx/day"], "classes"),
+        (["train/a/pug/day", "train/b/manx/day", "test/a", "test/b"], "auto"),
+    ],
+)
+def test_other_deep_folders_keep_their_classes(tmp_path, folders, layout):
+    root = write_tree(tmp_path / "d", *folders)
+    assert load_user_data(root, Reading(layout=layout)).classes == ("a", "b")
+
+
+@pytest.mark.parametrize("name", ["unsorted", "to label", "Not_Labelled", "TODO", "needs review"])
+def test_a_folder_of_undecided_images_is_no_class(tmp_path, name):
+    root = write_tree(tmp_path / "d", "a", "b", name)
+    with pytest.raises(InputError, match=r"rename it unlabeled.*--layout classes"):
+        load_user_data(root)
+    assert name in load_user_data(root, Reading(layout="classes")).classes
+    root = write_tree(tmp_path / "e", "ann/a", "bo/b", f"bo/{name}")
+    with pytest.raises(InputError, match="rename it unlabeled"):
+        load_user_data(root, Reading(layout="clients"))
