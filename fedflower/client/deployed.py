@@ -138,7 +138,7 @@ def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id
     notes = list(dataset.notes)
     if dataset.pixel_range and not spec.pixel_range:
         scale = "{:g}/{:g}".format(*dataset.pixel_range)
-        notes.append(f"only this client scales images by {scale}; set pixel-range at the cloud")
+        notes.append(f"black and white are taken as {scale}; pixel-range at the cloud sets them")
     for note in notes:
         _warn(note)
     return dataclasses.replace(dataset, mean=spec.mean, std=spec.std, mirror=spec.mirror)
