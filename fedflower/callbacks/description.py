@@ -32,7 +32,7 @@ def inputs(server: Server) -> Iterator[str]:
     experiment, trainer, data = server.experiment, server.trainer, server.experiment.dataset
     if trainer.sent < trainer.parameters:
         yield f"Trained: {names(trainer.trained_layers)}"
-    if server.settings.own_data:
+    if server.settings.has_user_data:
         held_out = len(experiment.partition.validation)
         validation = f", {held_out:,} validation" if held_out else ""
         yield (

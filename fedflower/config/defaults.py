@@ -53,7 +53,7 @@ def for_data(settings: Settings, data: Holdings, *, is_supervised: bool) -> dict
     and stays with whoever has it. A supervised method gives clients their labels by itself.
     """
     given = settings.given
-    if not settings.own_data:
+    if not settings.has_user_data:
         holders = 2 if settings.labels_at == "both" else 1
         few = 0 if is_supervised else max(settings.num_labels, holders * data.classes)
         return {"num-labels": few, "edges": min(settings.edges, settings.clients)}

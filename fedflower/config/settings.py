@@ -143,7 +143,7 @@ class DataSettings(_Part):
     )
 
     @property
-    def own_data(self) -> bool:
+    def has_user_data(self) -> bool:
         """Whether the data is the user's own: files, or a plug-in's."""
         return name_of(self.dataset) not in NAMED_SETS
 
@@ -514,7 +514,7 @@ class Settings(
     @property
     def shows_images(self) -> bool:
         """Whether a report, which people pass on, may hold training images."""
-        return self.report == "images" or not self.own_data
+        return self.report == "images" or not self.has_user_data
 
     def as_config(self) -> dict[str, Value]:
         """Return every setting but ``out``, as ``config.toml`` and a run-config hold them."""

@@ -52,7 +52,7 @@ def cloud_settings(settings: Settings) -> tuple[Settings, Path | None]:
 def _with_a_share_for_each(settings: Settings) -> Settings:
     """Partition a named data set over all the ids that may join."""
     least, most = settings.client_limits
-    if most == settings.clients or (settings.own_data and most > settings.clients):
+    if most == settings.clients or (settings.has_user_data and most > settings.clients):
         return settings
     return settings.changed({"clients": most, "min-clients": least, "max-clients": most})
 
@@ -84,7 +84,7 @@ class Cloud:
             mean=data.mean,
             std=data.std,
             mirror=data.mirror,
-            data="" if self.settings.own_data else data.fingerprint,
+            data="" if self.settings.has_user_data else data.fingerprint,
             arrays=digest_of(server.trainer.weights()),
             buffers=tuple(sorted(server.trainer.buffers)),
             frozen=server.trainer.learner.digest,

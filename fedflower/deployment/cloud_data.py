@@ -30,7 +30,7 @@ MAX_LISTED_CLASSES = 10_000
 
 def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]:
     """Return what ``allocate`` does. Of the cloud's own files, none goes to a client."""
-    if not settings.own_data:
+    if not settings.has_user_data:
         return allocate(settings)
     nothing = server = validation = np.empty(0, np.int64)
     for_cloud = functools.partial(defaults.for_cloud, is_supervised=all_labelled(settings))

@@ -92,13 +92,13 @@ def side_of(settings: Settings) -> int | None:
     from fedflower.learning.models.pretrained import timm_model  # late, since it imports torch
 
     named = timm_model(settings.model)
-    return settings.image_size or named.side if named and settings.own_data else None
+    return settings.image_size or named.side if named and settings.has_user_data else None
 
 
 def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
     """Return the settings completed from the data, the data set, and its partition."""
     settings = with_reader_of_partition(settings)
-    if not (settings.is_private and settings.own_data and settings.data_reader == READER):
+    if not (settings.is_private and settings.has_user_data and settings.data_reader == READER):
         return _partitioned(settings, dataset_of(settings))
     # No noise covers the scale and the normalisation, so the clients' pixels must not set them.
     settings, dataset, partition = _partitioned(settings, dataset_of(settings, fits_range=False))

@@ -33,7 +33,7 @@ def record_sides(
     if settings.init and not (folder / INIT).exists():
         _write(folder / INIT_SIDES, dataset.ancestors)
     sides = _with_data(dataset.ancestors, dataset, validation)
-    if deployed and settings.own_data:
+    if deployed and settings.has_user_data:
         held_out = settings.fraction_test if settings.fraction_evaluate else 0.0
         sides = dataclasses.replace(sides, client_test=min(sides.client_test, held_out))
     if dataset.train.keys is not None and not len(dataset.test):
@@ -67,9 +67,9 @@ def sides_of(folder: Path, now: Settings, load: Load) -> Sides:
         return _read(folder / SIDES)
     settings = run_settings(folder, {})
     sides = ancestors_of(settings.init, now, load)
-    if settings.own_data and (folder / DEPLOYMENT).exists():
+    if settings.has_user_data and (folder / DEPLOYMENT).exists():
         sides = dataclasses.replace(sides, client_test=0.0)
-    if settings.dataset == NO_DATA or not settings.own_data:
+    if settings.dataset == NO_DATA or not settings.has_user_data:
         return sides
     summary = Contents.load(folder).summary
     for candidate, changes in _readings(folder, settings, now, summary):
@@ -95,7 +95,7 @@ def _readings(
 ) -> Iterator[tuple[Settings, dict[str, Any]]]:
     """Yield the ways to get a run's data back: where it was or is, and without later files."""
     places = [settings]
-    if now.own_data and now.dataset not in (settings.dataset, NO_DATA):
+    if now.has_user_data and now.dataset not in (settings.dataset, NO_DATA):
         places.append(settings.changed({"dataset": now.dataset}))
         if settings.labels and now.labels:
             places.append(settings.changed({"dataset": now.dataset, "labels": now.labels}))

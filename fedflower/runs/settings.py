@@ -53,7 +53,7 @@ def resumed_settings(
 
 def with_reader_of_partition(settings: Settings) -> Settings:
     """Have a saved partition's indices count the user's images as they did when it was saved."""
-    if not (path := settings.saved_partition) or not settings.own_data or settings.init:
+    if not (path := settings.saved_partition) or not settings.has_user_data or settings.init:
         return settings
     folder = path if path.is_dir() else path.parent
     if (folder / CONFIG).exists() and (path.is_dir() or path.name == PARTITION):

@@ -29,7 +29,9 @@ def digests(settings: Settings, values: Layer) -> dict[str, object]:
     ):
         if named:
             files.append(Path(named, inside) if Path(named).is_dir() else Path(named))
-    found: dict[str, object] = {"data-reader": settings.data_reader} if settings.own_data else {}
+    found: dict[str, object] = (
+        {"data-reader": settings.data_reader} if settings.has_user_data else {}
+    )
     for file in files:
         with contextlib.suppress(OSError), file.open("rb") as opened:  # the run says why not
             found[str(file)] = hashlib.file_digest(opened, "sha256").hexdigest()
