@@ -113,7 +113,7 @@ class Flat(RoundDriver):
         vars(inner)["__name__"] = plugin.name
         if settings.edges > 1:
             self.warnings.append(f"{plugin.name} has one tier, so the edges take no part")
-        if type(inner).start is not Strategy.start:
+        if any("start" in vars(kind) for kind in type(inner).__mro__ if kind is not Strategy):
             self.warnings.append(f"start() of {plugin.name} is not called, only its hooks")
         require_honoured(plugin, inner)
         options = self._shared_options()
