@@ -107,8 +107,9 @@ class Console(Callback):
             labels = "The labels alone"
             if self._server.experiment.deployment:
                 labels = "The cloud's labels alone, without the clients' images and labels,"
+            split = " on validation" if summary["split"] == "validation" else ""
             self._out.print(
-                f"{labels} reach {shown_accuracy(alone, summary['examples'])} by "
+                f"{labels} reach {shown_accuracy(alone, summary['examples'])}{split} by "
                 f"{summary['baseline_method']}. This run: {shown_gain(run.accuracy, alone)}"
             )
         for line in guarantees.closing_lines(self._server, run):

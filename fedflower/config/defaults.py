@@ -6,10 +6,28 @@ Each function returns values for ``Settings.with_defaults``, so none overrides w
 from typing import NamedTuple
 
 from fedflower.config.paths import NO_DATA
-from fedflower.config.settings import FIELDS, USUAL_ATTACKERS, Layer, LearningSettings, Settings
+from fedflower.config.settings import (
+    FIELDS,
+    UNSET,
+    USUAL_ATTACKERS,
+    Layer,
+    LearningSettings,
+    Settings,
+)
 from fedflower.core.specs import name_of, pairs_of
 
 FOR_ONE_TIER = {"edges": 1, "edge-rounds": 1}  # a Flower strategy knows no edges
+# A run's config.toml marks these where nobody gave them, so that other data decides them anew.
+OF_THE_DATA = (
+    "num-labels",
+    "labels-at",
+    "clients",
+    "edges",
+    "server-steps",
+    "classes",
+    "pixel-range",
+)
+DERIVED = "derived"
 
 
 class Holdings(NamedTuple):
@@ -20,6 +38,14 @@ class Holdings(NamedTuple):
     labels: int
     server_labels: int | None
     client_folders: int
+
+
+def derived_in(settings: Settings) -> list[str]:
+    """Return, as ``key=value``, the values that the data or ``init`` was left to decide."""
+    values = settings.as_config()
+    return [
+        f"{k}={values[k]}" for k in OF_THE_DATA if k not in settings.given and values[k] != UNSET
+    ]
 
 
 def for_settings(given: Layer) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 import tomllib
 import typing
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import charset_normalizer
 
 from fedflower.config import defaults
-from fedflower.config.paths import run_folder_of
+from fedflower.config.paths import run_folder_of, split_weights
 from fedflower.config.settings import (
     ALTERNATIVES,
     FIELDS,
@@ -42,7 +43,9 @@ def resolve(given: Layer, config: str | Path | None = None) -> Settings:
     layers = [read_file(absolute(config)) if config else {}, normalise(given)]
     presets = [preset for layer in layers for preset in _presets(layer.pop("preset", ()))]
     inits = [str(layer["init"]) for layer in layers if "init" in layer]
-    if inits and run_folder_of(inits[-1]):  # that run's model goes before a preset's
+    if inits and (folder := run_folder_of(inits[-1])):
+        if not any("model" in layer for layer in layers):
+            _require_same_model(folder, presets)
         taken = set(OF_A_MODEL) - {"trainable"}  # which the preset's method may depend on
         presets = [{k: v for k, v in preset.items() if k not in taken} for preset in presets]
     for layer in layers:
@@ -51,6 +54,18 @@ def resolve(given: Layer, config: str | Path | None = None) -> Settings:
                 raise setting_error(second, layer[second], f"give this or {first}, not both.")
     merged = functools.reduce(overlay, [*presets, *layers])
     return Settings.of(merged, defaults.for_settings(merged))
+
+
+def _require_same_model(folder: Path, presets: list[Layer]) -> None:
+    """Refuse a preset whose model is not that of the run in ``init``."""
+    if wanted := [preset["model"] for preset in presets if "model" in preset]:
+        had = str(read_toml(folder / "config.toml", "init").get("model"))
+        if split_weights(had)[0] != wanted[-1]:
+            advice = (
+                f"its model is {had}, and the preset's is {wanted[-1]}. Leave out init or the "
+                f"preset, or apply the preset's other settings with --model {shlex.quote(had)}"
+            )
+            raise setting_error("init", str(folder), advice)
 
 
 def _presets(value: object) -> list[Layer]:
@@ -119,8 +134,11 @@ def refuse_recorded(given: dict[str, object]) -> None:
 
 
 def read_file(path: Path) -> dict[str, object]:
-    """Read a file of settings."""
+    """Read a file of settings. Of a run's, the derived values count only if they were edited."""
     values = read_toml(path, "config")
+    derived = values.pop(defaults.DERIVED, None)
+    if isinstance(derived, list):
+        values = {key: value for key, value in values.items() if f"{key}={value}" not in derived}
     try:
         return normalise({key: values[key] for key in values if key not in RECORDED})
     except InputError as error:

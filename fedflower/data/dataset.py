@@ -61,13 +61,16 @@ def _no_keys() -> Keys:
 class Sides:
     """The keys of the images that a model, and those it started from, had on each side.
 
-    ``client_test`` is the least ``fraction-test`` that any of their deployed clients held out.
+    ``deployed_test`` is the least ``fraction-test`` that any of their deployed clients held out;
+    the keys lack those clients' images. ``client_test`` is the most that deployed clients can now
+    hold out, of those images and of the ones that simulated clients had.
     ``unknown`` names a run whose training images cannot be told.
     """
 
     train: Keys = field(default_factory=_no_keys)
     validation: Keys = field(default_factory=_no_keys)
     test: Keys = field(default_factory=_no_keys)
+    deployed_test: float = 1.0
     client_test: float = 1.0
     unknown: str = ""
 
@@ -82,7 +85,7 @@ class Dataset:
     ones. ``validation`` are the training samples that the user set apart for that. Images of more
     than 8 bits were scaled from ``pixel_range``. ``reader`` is the version of the rules by which
     it was read, ``names`` a digest of its classes, clients and groups, and ``ancestors`` what the
-    model to start from has seen.
+    model to start from has seen. ``has_drawn_test`` tells that the user gave no test split.
     """
 
     train: Split
@@ -99,6 +102,7 @@ class Dataset:
     reader: int = READER
     names: bytes = b""
     ancestors: Sides = field(default_factory=Sides)
+    has_drawn_test: bool = False
 
     @property
     def shape(self) -> Shape:

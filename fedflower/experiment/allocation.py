@@ -34,7 +34,7 @@ from fedflower.data.partition.indices import Partition
 from fedflower.data.partition.partitioner import Plan, label_candidates, make_partition, set_aside
 from fedflower.data.partition.schemes import LABEL_PARTITIONS, PARTITIONS
 from fedflower.errors import setting_error
-from fedflower.experiment.sides import ancestors_of
+from fedflower.experiment.sides import ancestors_of, require_unseen_in_simulation
 from fedflower.runs.contents import PARTITION
 from fedflower.runs.settings import with_reader_of_partition
 from fedflower.runs.start import Start
@@ -53,6 +53,7 @@ def dataset_of(settings: Settings, **changes: Any) -> Dataset:
         shape=start_shape(settings),
         validation=bool(settings.early_stop and not settings.fraction_validation),
         ancestors=ancestors(settings),
+        earlier_classes=tuple(Start.read(settings.init).classes or ()) if settings.init else (),
     )
     return load_dataset(
         settings.dataset, settings.data_dir, dataclasses.replace(reading, **changes)
@@ -117,6 +118,7 @@ def _partitioned(settings: Settings, dataset: Dataset) -> tuple[Settings, Datase
         partition = _new_partition(settings, dataset)
         notes = (*dataset.notes, *_warnings(settings, dataset, partition))
         dataset = dataclasses.replace(dataset, notes=notes)
+    require_unseen_in_simulation(settings, dataset, partition.validation)
     require_few_epochs(settings, max(map(len, partition.clients)), len(partition.server))
     return settings, dataset, partition
 

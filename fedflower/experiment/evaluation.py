@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from fedflower.core.class_metrics import interval
 from fedflower.core.files import Record
 from fedflower.data.dataset import Dataset, Indices, Split
 from fedflower.data.files import images
-from fedflower.data.files.splits import sharing
+from fedflower.data.files.splits import SAME_GROUP_NAME, only_in_group, sharing
 from fedflower.data.files.user_data import load_for_evaluation
 from fedflower.data.loading import load_dataset
 from fedflower.data.partition.indices import Partition
@@ -52,9 +53,10 @@ def evaluate(saved: SavedModel, changes: dict[str, object], *, on_test: bool = F
         else _other_data(saved, settings, changes)
     )
     if not len(split := data.split):
+        reasons = "".join(f"; {note}" for note in data.notes)
         raise InputError(
-            f"{settings.dataset} has no labelled image that the model was not trained on. Give "
-            "other data with --dataset."
+            f"{settings.dataset} has no labelled image that the model was not trained on{reasons}. "
+            "Give other data with --dataset."
         )
     logits, labels = saved.logits(split.images), to_device(split.labels, saved.device)
     whole = evaluation.evaluate(logits, labels)
@@ -91,7 +93,8 @@ def _same_data(saved: SavedModel, settings: Settings) -> Dataset:
     if (dataset := dataset_of(settings)).fingerprint != saved.run.summary["data"]:
         raise InputError(
             f"dataset = {settings.dataset!r} has changed since the run, so its test split is "
-            "gone. Name data with --dataset, to evaluate on all that the model was not trained on."
+            "gone. Name that data or other with --dataset, and any other table with --labels, to "
+            "evaluate on all that the model was not trained on."
         )
     return dataset
 
@@ -128,10 +131,11 @@ def _held_out(saved: SavedModel, dataset: Dataset, on_test: bool) -> _Data:
 
 
 def _other_data(saved: SavedModel, settings: Settings, changes: dict[str, object]) -> _Data:
+    is_own_folder = settings.dataset == saved.settings.dataset
     reading = dataclasses.replace(
         reading_of(settings),
-        layout=settings.layout if changes.get("layout") else "auto",
-        labels=settings.labels if changes.get("labels") else None,
+        layout=settings.layout if is_own_folder or changes.get("layout") else "auto",
+        labels=settings.labels if is_own_folder or changes.get("labels") else None,
         pixel_range=settings.pixel_bounds or saved.pixel_range,
         classes=tuple(saved.classes),
         shape=saved.shape,
@@ -148,15 +152,20 @@ def _other_data(saved: SavedModel, settings: Settings, changes: dict[str, object
             np.stack([images.fit(x, saved.shape, settings.resize) for x in each]), split.labels
         )
     notes, repeats = dataset.notes, None
+    if settings.labels and not reading.labels and Path(settings.dataset).is_dir():
+        notes += ("the folders' names are the labels here; the run had a table, as --labels gives",)
     if split.keys is not None:
         sides = sides_of(saved.run.path, settings, dataset_of)
         if sides.unknown:
             notes += (f"cannot check that {sides.unknown} was not trained on these images",)
-        if sides.client_test < 1:
+        if sides.deployed_test < 1:
             notes += ("cannot check that no deployed client has trained on these images",)
-        if repeats := int((trained := sharing(split.keys, sides.train)).sum()):
-            notes += (f"left out {repeats:,} image(s) that the model was trained on",)
-            split = split.take(np.flatnonzero(~trained))
+        trained, by_name = sharing(split.keys, sides.train), only_in_group(split.keys, sides.train)
+        if count := (trained & ~by_name).sum():
+            notes += (f"left out {count:,} image(s) that the model was trained on",)
+        if count := by_name.sum():
+            notes += (f"left out {count:,} new image(s) {SAME_GROUP_NAME}",)
+        repeats, split = int(trained.sum()), split.take(np.flatnonzero(~trained))
     shares = {
         name: np.flatnonzero(split.owners == k) for k, name in enumerate(dataset.client_names)
     }

@@ -14,8 +14,9 @@ import numpy as np
 from fedflower.config.paths import NO_DATA, run_folder_of
 from fedflower.config.settings import Settings
 from fedflower.core import files
-from fedflower.data.dataset import Dataset, Indices, Sides
+from fedflower.data.dataset import SERVER, UNLABELLED, Dataset, Indices, Sides
 from fedflower.data.files.arrays import open_archive
+from fedflower.data.files.splits import draws_for_test, sharing
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import InputError, setting_error
 from fedflower.runs.contents import INIT, PARTITION, Contents
@@ -35,7 +36,10 @@ def record_sides(
     sides = _with_data(dataset.ancestors, dataset, validation)
     if deployed and settings.has_user_data:
         held_out = settings.fraction_test if settings.fraction_evaluate else 0.0
-        sides = dataclasses.replace(sides, client_test=min(sides.client_test, held_out))
+        sides = dataclasses.replace(sides, deployed_test=min(sides.deployed_test, held_out))
+    else:
+        held_out = _safe_for_clients(dataset, settings.fraction_test)
+    sides = dataclasses.replace(sides, client_test=min(sides.client_test, held_out))
     if dataset.train.keys is not None and not len(dataset.test):
         sides = dataclasses.replace(sides, unknown="")  # all these images now count as trained on
     _write(folder / SIDES, sides)
@@ -67,8 +71,10 @@ def sides_of(folder: Path, now: Settings, load: Load) -> Sides:
         return _read(folder / SIDES)
     settings = run_settings(folder, {})
     sides = ancestors_of(settings.init, now, load)
-    if settings.has_user_data and (folder / DEPLOYMENT).exists():
+    if settings.has_user_data:  # its split did not follow from the images' content
         sides = dataclasses.replace(sides, client_test=0.0)
+        if (folder / DEPLOYMENT).exists():
+            sides = dataclasses.replace(sides, deployed_test=0.0)
     if settings.dataset == NO_DATA or not settings.has_user_data:
         return sides
     summary = Contents.load(folder).summary
@@ -84,10 +90,40 @@ def require_unseen_by_clients(settings: Settings, ancestors: Sides) -> None:
     """Refuse to have deployed clients evaluate on files that they trained an ancestor on."""
     if settings.fraction_evaluate and settings.fraction_test > ancestors.client_test:
         advice = (
-            "the clients would evaluate on images that they trained the model in init on. Use "
+            "the clients would evaluate on images that the model in init was trained on. Use "
             f"{ancestors.client_test:g}; a client can keep images never trained on in test/."
         )
         raise setting_error("fraction-test", settings.fraction_test, advice)
+
+
+def require_unseen_in_simulation(settings: Settings, dataset: Dataset, validation: Indices) -> None:
+    """Refuse to hold out images that an ancestor's deployed clients may have trained on."""
+    train, test, ancestors = dataset.train.keys, dataset.test.keys, dataset.ancestors
+    if train is None or test is None or ancestors.deployed_test == 1:
+        return
+    cause = "deployed clients trained the model in init, perhaps on images that this holds out."
+    safe = ancestors.deployed_test
+    is_safe = sharing(test, ancestors.test) | (draws_for_test(test) < safe)
+    if dataset.has_drawn_test and not is_safe.all():
+        share = safe if safe < settings.fraction_test else 0
+        advice = f"{cause} Use {share:g}, or put images that no client has trained on in test/."
+        raise setting_error("fraction-test", settings.fraction_test, advice)
+    if settings.fraction_validation and not sharing(train[validation], ancestors.validation).all():
+        advice = f"{cause} Leave it out; early-stop can watch images never trained on in val/."
+        raise setting_error("fraction-validation", settings.fraction_validation, advice)
+
+
+def _safe_for_clients(dataset: Dataset, fraction: float) -> float:
+    """Return the share of a simulation's files that deployed clients could hold out after it."""
+    train, test = dataset.train, dataset.test
+    if train.keys is None:
+        return 1.0
+    at_clients = train.labels != UNLABELLED
+    if train.owners is not None and test.owners is not None:
+        at_clients &= train.owners != SERVER
+        if np.setdiff1d(train.owners[at_clients & (train.owners >= 0)], test.owners).size:
+            return 0.0  # a client without a test image would take a training image for one
+    return 0.0 if (draws_for_test(train.keys[at_clients]) < fraction).any() else fraction
 
 
 def _readings(
@@ -137,4 +173,5 @@ def _read(path: Path) -> Sides:
     with open_archive(path) as saved:
         keys = (saved[side].astype(np.uint64) for side in ("train", "validation", "test"))
         train, validation, test = keys
-        return Sides(train, validation, test, float(saved["client_test"]), str(saved["unknown"]))
+        deployed_test, client_test = float(saved["deployed_test"]), float(saved["client_test"])
+        return Sides(train, validation, test, deployed_test, client_test, str(saved["unknown"]))

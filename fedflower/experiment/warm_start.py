@@ -1,6 +1,7 @@
 """The setting ``init``: a run that starts from another's model and preprocessing."""
 
 import dataclasses
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from fedflower.config.resolution import OF_A_MODEL
 from fedflower.config.settings import UNSET, DataSettings, Settings
 from fedflower.core.files import Record
 from fedflower.data.dataset import Dataset
+from fedflower.data.files.label_cells import second_spellings
 from fedflower.errors import first_few, setting_error
 from fedflower.learning.devices import Weights
 from fedflower.learning.models.transfer import transfer
@@ -63,13 +65,23 @@ class WarmStart:
     def _classes_to_keep(self, present: tuple[str, ...], listed: str | None) -> list[str]:
         earlier = self._start.classes or []
         lacking = [name for name in earlier if name not in present]
-        if listed is None:
-            return lacking if len(lacking) < len(earlier) else []  # else it is another task
-        names = [name.strip() for name in listed.split(",") if name.strip()]
+        names = [name.strip() for name in (listed or "").split(",") if name.strip()]
         if unknown := [name for name in names if name not in (*present, *earlier)]:
             advice = f"neither the data nor the model of init has the class {unknown[0]!r}."
             raise setting_error("classes", listed, advice)
-        return [name for name in lacking if name in names]
+        for name in (name for name in present if name not in names):
+            for doubt in second_spellings({name: "its classes are matched by name"}, earlier):
+                remedy = "Spell it as the model does, or list it in --classes if it is a new class."
+                raise setting_error("init", self._init, f"{doubt} {remedy}")
+        kept = [name for name in lacking if name in names or not names]
+        if kept and lacking == earlier:
+            advice = (
+                f"the data has none of its classes ({first_few(earlier, 5)}), so training would "
+                "unlearn them. To add classes, include some labelled images of the earlier ones. "
+                f"For another task, drop them with --classes {shlex.quote(','.join(present))}"
+            )
+            raise setting_error("init", self._init, advice)
+        return kept
 
     def load_into(self, model: nn.Module, settings: Settings, classes: tuple[str, ...]) -> None:
         """Give a new model the weights. A class that is new keeps its fresh output."""
@@ -108,6 +120,8 @@ class WarmStart:
         taken = self.taken
         what = "weights and preprocessing" if taken["by_name"] else "weights"
         yield f"Started from the {what} of {taken['from']}"
+        if not taken["by_name"]:
+            yield "A bare file has no record of its training images: any test image may be one"
         how = "Classes taken" if taken["by_name"] else "Outputs taken by position, as it names none"
         for title, key in (
             (how, "classes"),

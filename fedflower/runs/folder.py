@@ -12,6 +12,8 @@ import numpy as np
 import safetensors.numpy
 import tomli_w
 
+from fedflower.config.defaults import DERIVED, derived_in
+from fedflower.config.resolution import read_toml
 from fedflower.config.settings import Settings
 from fedflower.core import files
 from fedflower.errors import setting_error
@@ -57,7 +59,10 @@ class RunFolder:
 
     def write_setup(self, settings: Settings, partition: bytes) -> None:
         """Record the settings and the partition."""
-        config = {"format": FORMAT} | settings.as_config()
+        derived: object = derived_in(settings)
+        if self.has_begun():  # a resume takes every value as given
+            derived = read_toml(self.path / CONFIG, "config").get(DERIVED, [])
+        config = {"format": FORMAT, DERIVED: derived} | settings.as_config()
         files.replace(self.path / CONFIG, tomli_w.dumps(config).encode())
         files.replace(self.path / PARTITION, partition)
 

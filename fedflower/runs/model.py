@@ -12,6 +12,7 @@ from fedflower.data.files.decoders import survey
 from fedflower.data.files.images import Picture
 from fedflower.data.files.parallel import each_of
 from fedflower.data.files.released import READERS
+from fedflower.data.files.scale import SAY_THE_RANGE
 from fedflower.errors import InputError
 from fedflower.learning import evaluation
 from fedflower.learning.augment.views import Views
@@ -87,6 +88,9 @@ class SavedModel:
             pixel_range = self.settings.changed({"pixel-range": stated_range}).pixel_bounds
         if not pixel_range and (deep := survey(paths, reader)[1]):
             pixel_range = reader.range_for_a_model(deep)
+            for levels in filter(np.any, deep):  # no file may owe its range to the others
+                if reader.range_for_a_model([levels]) != pixel_range:
+                    raise InputError(f"these images differ in bit depth. {SAY_THE_RANGE}")
         size = max(1, min(evaluation.BATCH, BYTES_AT_ONCE // int(np.prod(self.shape))))
         for batch in (paths[start : start + size] for start in range(0, len(paths), size)):
             read = each_of(

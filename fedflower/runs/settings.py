@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from fedflower.config.defaults import DERIVED
 from fedflower.config.paths import NO_DATA
 from fedflower.config.resolution import normalise, read_toml, resolve
 from fedflower.config.settings import Settings, Tag, tagged
@@ -16,7 +17,7 @@ def saved_settings(folder: Path) -> dict[str, object]:
     require_run(folder)
     stored = read_toml(folder / CONFIG, "config")
     written = migrate.format_of(stored, folder)
-    stored.pop("format", None)
+    stored = {key: stored[key] for key in stored if key not in ("format", DERIVED)}
     try:
         return normalise(migrate.settings(stored, written, folder))
     except InputError as error:

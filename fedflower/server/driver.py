@@ -71,7 +71,8 @@ class RoundDriver(ABC):
         if experiment.method.works_on_features and experiment.start:
             self.warnings.append(
                 "this method fits the head anew from this run's images, so init gives it only the "
-                "backbone and the preprocessing. Keep the earlier images in the data"
+                "backbone, the preprocessing and any kept classes. Keep the earlier images in the "
+                "data"
             )
         self.faults = SimulatedFaults(self._settings, experiment.attackers)
         self.connect(range(clients))  # the checks need the topology, not its nodes

@@ -73,18 +73,23 @@ def test_loras_adapters_go_on_or_are_merged(may):
         )
 
 
-def test_a_bare_file_gives_its_head_only_if_that_has_the_size(may):
+def test_a_bare_file_gives_its_head_only_if_that_has_the_size(may, capsys):
     tiny_run(**may)
     save_file(load_file("old/model.safetensors"), "bare.safetensors")
     for dataset, taken in (("may", ["apple", "kiwi", "pear"]), ("june", [])):
         run = next_run(init="bare.safetensors", model="lenet", image_size=20, dataset=dataset)
         assert (run.summary["init"]["classes"], run.summary["init"]["by_name"]) == (taken, False)
+        assert "no record of its training images" in capsys.readouterr().out
         fedflower.resume(run.path, rounds=3)
 
 
-def test_the_old_runs_model_goes_before_a_presets(may):
-    tiny_run(**may)
-    assert "model" not in resolve({"preset": "photos", "init": "old"}).model_fields_set
+def test_a_preset_with_another_model_than_the_old_runs_is_refused(may):
+    tiny_run(**may, model="cnn,depth=3")
+    with pytest.raises(InputError, match=r"the preset's is timm.*--model cnn,depth=3"):
+        resolve({"preset": "photos", "init": "old"})
+    chosen = resolve({"preset": "photos", "init": "old", "model": "cnn,depth=3"})
+    assert (chosen.method, chosen.image_size) == ("gaussian-mixture", None)
+    assert resolve({"preset": "mnist", "init": "old"}).rounds == 60
     assert resolve({"preset": "photos", "init": "some.safetensors"}).image_size == 112
 
 
@@ -116,14 +121,39 @@ def test_a_class_that_the_data_lacks_lasts_through_a_resume_and_the_month_after(
     assert july.summary["init"]["new_classes"] == []
 
 
-def test_classes_are_dropped_only_on_request_or_for_another_task(may, tmp_path):
+def test_classes_are_dropped_only_on_request(may, tmp_path):
     tiny_run(**may)
     write_tree(tmp_path / "cars", "bus", "van", count=6)
-    assert next_run(init="old", dataset="cars").summary["classes"] == ["bus", "van"]
+    for listed in (None, "apple,bus,van"):
+        with pytest.raises(InputError, match=r"none of its classes.*--classes bus,van"):
+            next_run(init="old", dataset="cars", classes=listed)
+    cars = next_run(init="old", dataset="cars", classes="bus,van")
+    assert fedflower.resume(cars.path, rounds=3).summary["classes"] == ["bus", "van"]
+    shutil.rmtree("cars/van")
+    with pytest.raises(InputError, match=r"only the class 'bus'.*images of the earlier classes"):
+        next_run(init="old", dataset="cars")
     chosen = next_run(init="old", classes="acorn,apple,pear,plum")
     assert chosen.summary["init"]["dropped_classes"] == ["kiwi"]
     with pytest.raises(InputError, match="has the class 'kiwis'"):
         next_run(init="old", classes="kiwis")
+
+
+@pytest.mark.parametrize("name", ["Apple", "apple.", "ap_ple"])
+def test_a_respelt_class_is_refused_unless_it_is_listed(may, name):
+    tiny_run(**may)
+    Path("june/apple").rename(f"june/{name}")
+    for listed in (None, "apple,kiwi"):
+        with pytest.raises(InputError, match="another spelling of 'apple'"):
+            next_run(init="old", classes=listed)
+    assert name in next_run(init="old", classes=name).summary["init"]["new_classes"]
+
+
+def test_a_class_of_the_old_model_is_never_doubted_in_a_table(may):
+    names = {"apple": "None", "kiwi": "kiwi", "pear": "pear"}
+    rows = [f"{p.relative_to('may')},{names[p.parent.name]}" for p in Path("may").glob("*/*")]
+    Path("may.csv").write_text("\n".join(["file,label", *rows]))
+    tiny_run(**may, labels="may.csv,verbatim=yes")
+    assert "None" in next_run(init="old", dataset="may", labels="may.csv").summary["classes"]
 
 
 @pytest.mark.parametrize(

@@ -170,3 +170,15 @@ def test_the_onnx_metadata_gives_the_pixels_of_a_large_jpeg(tmp_path):
     pixels = ImageReader().read(Path("large.jpg"), (3, 16, 16)).pixels
     np.testing.assert_array_equal(pixels.transpose(1, 2, 0), followed)
     assert "draft(None, (32, 32))" in about["preprocessing"]
+
+
+@pytest.mark.parametrize(("dark", "bright"), [(16, 257), (2, 16), (1, 16)])
+def test_a_deep_file_is_not_read_by_the_range_of_its_neighbours(dark, bright):
+    run, levels = trained(), np.arange(256, dtype=np.uint16).reshape(16, 16)
+    for name, factor in (("dark", dark), ("bright", bright)):
+        Image.fromarray(levels * factor).save(f"{name}.png")
+    with pytest.raises(InputError, match="--pixel-range"):
+        run.predict(["dark.png", "bright.png"])
+    both = run.predict(["dark.png", "bright.png"], pixel_range="0/4095")
+    [alone] = run.predict("dark.png", pixel_range="0/4095")
+    assert both[0].probabilities == pytest.approx(alone.probabilities)

@@ -27,7 +27,7 @@ def list_labelled(
     spec, listing = Spec.parse(reading.labels or ""), Listing()
     if of_one_client and not reading.fraction_test and not spec.options.group:  # nothing is split
         spec = spec._replace(options=dataclasses.replace(spec.options, group=OFF))
-    tables = _read_tables(spec, reading.classes, listing.notes)
+    tables = _read_tables(spec, reading.classes + reading.earlier_classes, listing.notes)
     rows, twins = _match(root, contents, tables, spec.options.folder)
     clients = sorted({row.client for row in rows.values() if row.client}, key=names.natural)
     if of_one_client and len(clients) > 1:

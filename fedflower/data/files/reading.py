@@ -23,7 +23,7 @@ class Reading:
     take. With ``validation``, a validation split of the user's is kept as one. ``ancestors`` are
     the sides that images had in the runs that this one starts from. ``only`` tells which files
     to use. Without ``fits_range``, images of over 8 bits get the range of their bit depth, and not
-    one that is fitted to them.
+    one that is fitted to them. ``earlier_classes`` are those of the model in ``init``.
     """
 
     layout: Layout = "auto"
@@ -36,6 +36,7 @@ class Reading:
     data_reader: int = READER
     validation: bool = False
     classes: tuple[str, ...] = ()
+    earlier_classes: tuple[str, ...] = ()
     shape: Shape | None = None
     ancestors: Sides = field(default_factory=Sides)
     fits_range: bool = True

@@ -16,6 +16,10 @@ OVERSHOOT = 1.25  # resizing leaves floats a little beyond their range
 LEVELS, PIXELS_SAMPLED = 17, 2**18
 MOST_MARKERS, MARKER_DISTANCE = 2, 2  # at each end; in spans of all the other values
 FLATTENED = 1 / 64  # of the range, for the middle half of the levels
+SAY_THE_RANGE = (
+    "Say which values are black and white, as in --pixel-range 0/4095; in a deployment, give that "
+    "to the cloud."
+)
 
 
 def levels_of(values: NDArray[Any]) -> Levels:
@@ -70,17 +74,32 @@ def would_flatten(deep: Sequence[Levels], white: float) -> bool:
 
 
 def nominal_range(deep: Sequence[Levels]) -> PixelRange:
-    """Return the range of floats, or of 8, 12 or 16 bits, of which the images fill a quarter."""
+    """Return the range of floats, or of 8, 12 or 16 bits, of which the images fill a quarter.
+
+    A set is refused if one image fills a quarter of one range, and another of another.
+    """
     low, top = extremes(deep)
+    if (white := _nominal_white(low, top)) is None:
+        raise InputError(
+            f"these images have values from {low:g} to {top:g}, and the run has no scale for "
+            f"images of more than 8 bits. {SAY_THE_RANGE}"
+        )
+    own = (_nominal_white(*extremes([levels])) for levels in deep if len(levels) > 1)
+    if other := next((each for each in own if each not in (None, white)), None):
+        raise InputError(
+            f"white seems to be {white} in some of these images and {other} in others, and the run "
+            f"has no scale for images of more than 8 bits. {SAY_THE_RANGE} Keep files of different "
+            "depths apart."
+        )
+    return 0.0, float(white)
+
+
+def _nominal_white(low: float, top: float) -> int | None:
     white = 1 if top <= OVERSHOOT else next((w for w in NOMINAL_WHITES if w / 4 < top <= w), None)
     is_offset = white is not None and low > white / 4 and 0 < top - low <= white / 16
     if white is None or low < (1 - OVERSHOOT) * white or (is_offset and white > 255):
-        raise InputError(
-            f"these images have values from {low:g} to {top:g}, and the run has no scale for "
-            "images of more than 8 bits. Say which values are black and white, as in "
-            "--pixel-range 0/4095; in a deployment, give that to the cloud."
-        )
-    return 0.0, float(white)
+        return None
+    return white
 
 
 def scaled(values: NDArray[Any], pixel_range: PixelRange) -> Images:

@@ -16,6 +16,10 @@ from fedflower.data.files.reading import TEST, VALIDATION, Reading
 from fedflower.errors import setting_error
 
 STAND_INS_TRIED = 100
+SAME_GROUP_NAME = (
+    "whose group has the name of one that the model was trained on (different groups need "
+    "different names, also across months and sites)"
+)
 
 
 class Splits(NamedTuple):
@@ -28,6 +32,7 @@ class Splits(NamedTuple):
     test: Indices
     validation: Indices
     notes: Sequence[tuple[str, int]] = ()
+    has_drawn_test: bool = False
 
 
 def choose_splits(whole: Split, stated: Sequence[str], reading: Reading) -> Splits:
@@ -39,11 +44,12 @@ def choose_splits(whole: Split, stated: Sequence[str], reading: Reading) -> Spli
     assert whole.keys is not None
     keys, ancestors, known = whole.keys, reading.ancestors, whole.labels != UNLABELLED
     test, validation = ((np.array(stated) == side) & known for side in (TEST, VALIDATION))
-    trained = sharing(keys, ancestors.train)
-    if reading.fraction_test and not test.any():
+    trained, by_name = sharing(keys, ancestors.train), only_in_group(keys, ancestors.train)
+    is_drawn = bool(reading.fraction_test) and not test.any()
+    if is_drawn:
         _require_known(ancestors.unknown, "--fraction-test 0")
         used = trained | sharing(keys, ancestors.validation) | sharing(keys, keys[validation])
-        draws = _draws(keys[:, 2] >> np.uint64(32), sharing(keys, ancestors.test), used | ~known)
+        draws = _draws(draws_for_test(keys), sharing(keys, ancestors.test), used | ~known)
         # A deployed client, which knows the classes, need not keep an image of each.
         needs = [np.zeros(len(keys), int)] if reading.classes else _needs(whole)
         test = _held_out(keys, draws, reading.fraction_test, needs)
@@ -55,15 +61,19 @@ def choose_splits(whole: Split, stated: Sequence[str], reading: Reading) -> Spli
     notes = [
         (f"left out {left_out.sum():,} {what}", int(left_out.argmax()))
         for left_out, what in (
-            (stale, "test or validation image(s) that the model in init was trained on"),
+            (stale & ~by_name, "test or validation image(s) that the model in init was trained on"),
+            (stale & by_name, f"test or validation image(s) {SAME_GROUP_NAME}"),
             (repeated, "validation image(s) that repeat a test image or share its group"),
             (related, "training image(s) that repeat a held-out image or share its group"),
         )
         if left_out.any()
     ]
+    if is_drawn and (barred := by_name & known & ~held).any():
+        text = f"no test image is drawn from the {barred.sum():,} new image(s) {SAME_GROUP_NAME}"
+        notes.append((text, int(barred.argmax())))
     train = (~held & ~related) | validation
     set_apart = np.flatnonzero(validation[train])
-    return Splits(np.flatnonzero(train), np.flatnonzero(test), set_apart, notes)
+    return Splits(np.flatnonzero(train), np.flatnonzero(test), set_apart, notes, is_drawn)
 
 
 def choose_validation(dataset: Dataset, fraction: float) -> tuple[Indices, Indices]:
@@ -74,10 +84,12 @@ def choose_validation(dataset: Dataset, fraction: float) -> tuple[Indices, Indic
     _require_known(ancestors.unknown, "no --fraction-validation")
     keys = train.keys
     barred = sharing(keys, ancestors.train) | (train.labels == UNLABELLED)
-    draws = _draws(keys[:, 2] & np.uint64(2**32 - 1), sharing(keys, ancestors.validation), barred)
+    draws = _draws(keys[:, 2] % 2**32 / 2**32, sharing(keys, ancestors.validation), barred)
     held = _held_out(keys, draws, fraction, _needs(train))
     if not held.any() and len(ancestors.train):
         advice = "the model in init was trained on all the images that could serve; add new ones."
+        if count := only_in_group(keys, ancestors.train).sum():
+            advice = f"no image can serve, as there are {count:,} new one(s) {SAME_GROUP_NAME}."
         raise setting_error("fraction-validation", fraction, advice)
     return np.flatnonzero(~sharing(keys, keys[held])), np.flatnonzero(held)
 
@@ -88,9 +100,19 @@ def sharing(keys: Keys, others: Keys) -> Mask:
     return np.isin(keys[:, 2], keys[direct, 2])
 
 
-def _draws(bits: Keys, inherited: Mask, barred: Mask) -> NDArray[np.float64]:
+def only_in_group(keys: Keys, others: Keys) -> Mask:
+    """Tell which images are none of the ``others``, but have the group name of such a one."""
+    return sharing(keys, others) & ~np.isin(keys[:, :2], others).any(axis=1)
+
+
+def draws_for_test(keys: Keys) -> NDArray[np.float64]:
+    """Return for each image the ``fraction-test`` above which it is a test image."""
+    return (keys[:, 2] >> np.uint64(32)) / 2**32
+
+
+def _draws(own: NDArray[np.float64], inherited: Mask, barred: Mask) -> NDArray[np.float64]:
     """Return a number for each image. Those below the fraction are held out."""
-    return np.where(barred, np.inf, np.where(inherited, 0.0, bits / 2**32))
+    return np.where(barred, np.inf, np.where(inherited, 0.0, own))
 
 
 def _needs(split: Split) -> list[Indices]:

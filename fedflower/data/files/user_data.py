@@ -164,6 +164,7 @@ def _dataset(source: _Source, classes: Sequence[str], reading: Reading) -> Datas
         reader=reading.data_reader,
         names=reader.digest_of_names(whole, [*classes, "", *clients]),
         ancestors=reading.ancestors,
+        has_drawn_test=splits.has_drawn_test,
     )
 
 
@@ -175,6 +176,12 @@ def _require_classes(path: Path, reading: Reading, samples: Sequence[Sample], le
     if len(classes := _classes_of(samples)) >= least:
         return
     found = f"only the class {classes[0]!r}" if classes else "no labelled image"
+    if classes and reading.earlier_classes:
+        advice = (
+            f"it has {found}, and a model learns a class only by contrast with others. Add some "
+            "labelled images of the earlier classes, such as those that init was trained on."
+        )
+        raise setting_error("dataset", str(path), advice)
     if reading.labels:
         raise setting_error("labels", reading.labels, f"it gives {found} that can be read.")
     advice = f"it has {found}."

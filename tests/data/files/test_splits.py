@@ -15,8 +15,12 @@ from fedflower.cli.main import main
 from fedflower.config.resolution import resolve
 from fedflower.data.files.reading import Reading
 from fedflower.data.files.user_data import load_user_data
+from fedflower.deployment.cloud_data import allocate_at_cloud
 from fedflower.experiment.allocation import allocate
+from fedflower.experiment.evaluation import evaluate
+from fedflower.runs.model import SavedModel
 from tests.data.samples import noise
+from tests.deployment import threads
 from tests.helpers import tiny_run
 
 QUICK = {"method": "supervised", "model": "logistic", "clients": 2, "rounds": 1}
@@ -217,3 +221,83 @@ def test_under_privacy_the_clients_pixels_set_no_normalisation():
     _, dataset, partition = allocate(resolve(given | {"num-labels": 4, "method": "fixmatch"}))
     at_server = dataset.train.images[partition.server] / 255
     assert dataset.std == pytest.approx(at_server.std(axis=(0, 2, 3)), abs=1e-4)
+
+
+def write_sites():
+    write("d/site-0", range(40)), write("d/site-1", range(40, 80))
+    return Path("d").absolute()
+
+
+@pytest.mark.parametrize(
+    ("has_test_folder", "fraction", "safe"), [(False, 0.2, 0.2), (False, 0, 0), (True, 0.2, 0)]
+)
+def test_deployed_clients_hold_out_nothing_that_a_simulation_trained_on(
+    has_test_folder, fraction, safe
+):
+    if has_test_folder:
+        write("d/test", range(100, 110))
+    tiny_run(**QUICK, dataset=write_sites(), fraction_test=fraction, out="a")
+    cloud = {"dataset": "none", "init": "a", "classes": "a,b"}
+    with pytest.raises(InputError, match=f"the clients would evaluate.*Use {safe};"):
+        allocate_at_cloud(resolve(cloud | {"fraction-test": safe + 0.2}))
+    allocate_at_cloud(resolve(cloud | {"fraction-test": safe}))
+    next_month = sides("d", init="a", clients=2, fraction_validation=0)
+    assert bool(on("test", next_month)) == bool(fraction)
+
+
+@pytest.mark.parametrize("held_out", [0, 0.2])
+def test_a_simulation_holds_out_nothing_that_deployed_clients_trained_on(held_out):
+    root = write_sites()
+    cloud = {"dataset": "none", "classes": "a,b", "fraction_evaluate": float(held_out > 0)}
+    files = [{"data": str(root / f"site-{k}")} for k in range(2)]
+    threads.deployed([None, None], files, **cloud, method="supervised", rounds=1, out="a")
+    allocate_at_cloud(resolve(cloud | {"init": "a", "dataset": root}))  # next month's cloud
+    later = {"init": "a", "clients": 2, "fraction_validation": 0}
+    with pytest.raises(InputError, match=f"deployed clients trained.*Use {held_out},"):
+        sides("d", **later, fraction_test=held_out + 0.2)
+    assert bool(on("test", sides("d", **later, fraction_test=held_out))) == bool(held_out)
+    write("d/test", [100, 101]), write("d/val", [102, 103])
+    with pytest.raises(InputError, match=r"fraction-validation = 0\.25: deployed clients"):
+        sides("d", init="a", clients=2)
+    found = sides("d", **later, early_stop=2)
+    assert (on("test", found), on("validation", found)) == ({100, 101}, {102, 103})
+
+
+def test_group_names_that_start_again_each_month_are_named_as_the_cause():
+    for month, first in (("may", 0), ("june", 100)):
+        write(month, range(first, first + 40))
+        rows = [f"{'ab'[k % 2]}/{first + k}.png,{'ab'[k % 2]},{k // 2}" for k in range(40)]
+        Path(f"{month}.csv").write_text("\n".join(["file,label,burst", *rows]))
+    tiny_run(**QUICK, dataset="./may", labels="may.csv,group=burst", out="a")
+    june = {"dataset": "./june", "labels": "june.csv,group=burst"}
+    [note] = evaluate(SavedModel("a", None, "cpu"), june)["notes"]
+    assert "new image(s) whose group has the name" in note
+    assert "different names" in allocate(resolve(june | {"init": "a"}))[1].notes[0]
+    with pytest.raises(InputError, match="different groups need different names"):
+        allocate(resolve(june | {"init": "a", "fraction-validation": 0.2}))
+
+
+def test_evaluating_on_the_runs_own_folder_keeps_its_table_and_layout():
+    write("d/north", range(30)), write("d/south", range(30, 60))
+    rows = [f"{p.relative_to('d')},{'xy'[p.parent.name == 'a']}" for p in Path("d").rglob("*.png")]
+    Path("d.csv").write_text("\n".join(["file,label", *rows]))
+    run = tiny_run(**QUICK, dataset="./d", labels="d.csv", layout="clients", out="a")
+    save("d/north/a/new.png", 99)
+    saved = SavedModel("a", None, "cpu")
+    with pytest.raises(InputError, match="--labels"):
+        evaluate(saved, {})
+    result = evaluate(saved, {"dataset": "./d"})
+    assert (result["accuracy"], result["examples"]) == (run.accuracy, run.summary["examples"])
+    assert list(result["clients"]) == ["north", "south"]
+
+
+def test_a_runs_config_leaves_to_new_data_what_the_old_data_decided():
+    tiny_run(dataset=write("d", range(20)), model="logistic", rounds=1, out="a")
+    fedflower.resume("a", rounds=2, quiet=True)
+    config = Path("a/config.toml")
+    before = allocate(resolve({}, config))[0].num_labels
+    write("d", range(20, 60))
+    after, dataset, _ = allocate(resolve({}, config))
+    assert after.num_labels == len(dataset.train) > before
+    config.write_text(config.read_text().replace(f"num-labels = {before}", "num-labels = 4"))
+    assert allocate(resolve({}, config))[0].num_labels == 4
