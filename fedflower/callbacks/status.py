@@ -1,14 +1,13 @@
 """The callback that keeps ``status.json`` up to date."""
 
 import contextlib
-import dataclasses
 import time
 
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from fedflower.core.files import Record
-from fedflower.engines.watched import watched
+from fedflower.engines.watched import WatchedGrid
 from fedflower.runs.result import Run
 from fedflower.runs.status import AWAY, IDLE, Status
 from fedflower.server.callback import Callback
@@ -25,14 +24,14 @@ class StatusFile(Callback):
 
     def on_run_start(self, run: Run) -> None:
         self.status.round = run.summary["round"]
-        for name, node in (Status.load(run.path) or Status()).nodes.items() if run.metrics else ():
-            self.status.nodes[name] = dataclasses.replace(
-                node, state=node.state if node.state in (AWAY, "revoked") else IDLE
-            )
+        if run.metrics and (earlier := Status.load(run.path)):  # a resume
+            for name, node in earlier.nodes.items():
+                node.state = node.state if node.state in (AWAY, "revoked") else IDLE
+                self.status.nodes[name] = node
         self._writing.enter_context(self.status.published(run.path))
 
     def watching(self, grid: Grid) -> Grid:
-        return watched(grid, self.status, self._name_of)
+        return WatchedGrid(grid, self.status, self._name_of)
 
     def on_round_start(self, state: tier.RoundState, config: ConfigRecord) -> None:
         self.status.begin_round(state.round + 1)

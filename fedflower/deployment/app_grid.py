@@ -14,7 +14,7 @@ from fedflower.deployment.membership import Membership
 from fedflower.deployment.relay import RelayedGrid
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.internals.flower_messages import MESSAGE_EXPIRED, with_content
-from fedflower.engines.watched import watched
+from fedflower.engines.watched import WatchedGrid
 from fedflower.errors import InputError
 from fedflower.runs.deployment import ACCOMPLICES
 from fedflower.runs.status import Status
@@ -37,7 +37,7 @@ class AppGrid(messaging.GridWrapper):
     ) -> None:
         self._nodes, self._membership, self._status, self._say = nodes, membership, status, say
         relayed = RelayedGrid(nodes.grid, self._edge_of, nodes.spec.deadline)
-        super().__init__(watched(relayed, status, lambda node: str(Identity.of_node(node))))
+        super().__init__(WatchedGrid(relayed, status, lambda node: str(Identity.of_node(node))))
         self._strategy: tier.EdgeOptions | None = None
         self._topology, self._lock = topology, threading.Lock()
         self._open: dict[str, Message] = {}  # without their content

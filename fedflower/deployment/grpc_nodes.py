@@ -195,10 +195,8 @@ class GrpcNodes:
             list(pools.values()), options.fraction_train, options.min_train_nodes
         )
         for (edge, pool), sampled in zip(pools.items(), sizes, strict=True):
-            training, needed = (
-                min(pool, sampled * options.edge_rounds),
-                self.min_groups[f"edge-{edge}"],
-            )
+            training = min(pool, sampled * options.edge_rounds)
+            needed = self.min_groups[f"edge-{edge}"]
             if training < needed:
                 remedy = "Connect more clients to it" if pool < needed else "Sample more clients"
                 reason = (

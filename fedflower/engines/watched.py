@@ -12,13 +12,16 @@ from fedflower.strategies import messaging
 DOING = {MessageType.TRAIN: "training", MessageType.EVALUATE: "evaluating"}
 
 
-class _Watched(messaging.GridWrapper):
+class WatchedGrid(messaging.GridWrapper):
+    """Notes each message and reply under the name that ``name_of`` gives its node."""
+
     def __init__(self, grid: Grid, status: Status, name_of: Callable[[int], str]) -> None:
         super().__init__(grid)
         self._status, self._name_of = status, name_of
         self._open: dict[str, str] = {}
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Send the messages, and mark their nodes as at work."""
         ids: list[str] = []
         for message in messages:
             name = self._name_of(message.metadata.dst_node_id)
@@ -32,6 +35,7 @@ class _Watched(messaging.GridWrapper):
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Return the replies that have come, and mark their nodes as idle."""
         replies, status = list(self.grid.pull_messages(message_ids)), self._status
         for reply in replies:
             if name := self._open.pop(reply.metadata.reply_to_message_id, None):
@@ -44,11 +48,7 @@ class _Watched(messaging.GridWrapper):
         return replies
 
     def abandon(self, message_id: str) -> None:
+        """Give up on a message, and mark its node as late."""
         self.grid.abandon(message_id)
         if name := self._open.pop(message_id, None):
             self._status.node(name).state = "late"
-
-
-def watched(grid: Grid, status: Status, name_of: Callable[[int], str]) -> Grid:
-    """Return the Grid, with each message and reply noted under its node's name."""
-    return _Watched(grid, status, name_of)

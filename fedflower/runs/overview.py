@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import time
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
 from fedflower.config.resolution import read_file
-from fedflower.core.files import Record
+from fedflower.core.files import UNREADABLE_NPZ, Record
 from fedflower.data.files.names import natural
 from fedflower.runs.contents import CONFIG, PARTITION
 from fedflower.runs.deployment import Deployment
@@ -52,8 +51,7 @@ def _add_planned_nodes(status: Status, run: Run) -> None:
     if deployment := Deployment.load(run.path):
         edges = {client.id: client.edge for client in deployment.members}
     else:
-        unreadable = OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile
-        with contextlib.suppress(*unreadable), np.load(run.path / PARTITION) as saved:
+        with contextlib.suppress(*UNREADABLE_NPZ), np.load(run.path / PARTITION) as saved:
             edges = dict(enumerate(saved["edge"].tolist()))
     has_edges = run.summary.get("topology", "hierarchical") == "hierarchical"
     for number, edge in edges.items():

@@ -52,7 +52,8 @@ class Address:
         """
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-            faults = [fault for each in found if (fault := _bind_fault(each[0], each[4]))]
+            attempts = (_bind_fault(family, place) for family, *_, place in found)
+            faults = [fault for fault in attempts if fault]
             if taken := [fault for fault in faults if fault.errno == errno.EADDRINUSE]:
                 raise taken[0]
             if len(faults) == len(found):
