@@ -13,6 +13,7 @@ from fedflower.data.files.reading import TEST, TRAIN, VALIDATION
 
 MAX_NAME, FEW_CLASSES = 200, 20
 NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "null", "NULL", "?"}
+NO_LABEL |= {"N/a", "n/k", "N/K", "N/k"}  # the option unlabeled cannot list a cell with a slash
 YES, NO = re.compile(r"1([.,]0*)?|true|yes|x", re.I), re.compile(r"|0([.,]0*)?|false|no", re.I)
 INVISIBLE = re.compile(r"[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
 JOINS = re.compile(r"\s*[,/+&]\s*|\s+(?:and|or)\s+")
@@ -23,7 +24,7 @@ MORE_SPLITS |= {"holdout": TEST, "heldout": TEST}
 # What tools and people write that is not one plain name. Each pattern matches a whole cell.
 DOUBTS = {
     "several labels": r"(?s).*[|;\n].*|\d+(,? \d+)+",
-    "a missing label": r"None|NaT|\\N|NAN|Nan|Null|na|N/a|(?i:n\.a\.?)|[-\u2013\u2014_.]+",
+    "a missing label": r"None|NaT|\\N|NAN|Nan|Null|na|(?i:n\.a\.?)|[-\u2013\u2014_.]+",
     "an unsure label": rf".*\?\)?|(?i:{names.UNDECIDED.pattern})",
     "a spreadsheet's error or formula": r'#[A-Z/0_]+[!?]|#NV|Err:\d+|=([A-Z]+\(|").*',
     "a program's value": (  # but a name may begin with a mark such as (a)

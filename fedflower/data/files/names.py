@@ -41,7 +41,7 @@ UNDECIDED = re.compile(
     r"(un|not?|to|needs?)[\W_]*((be|yet)[\W_]*)?"
     r"(label(l?ed|l?ing|s)?|sort(ed)?|classif(y|ied)|categori[sz]ed?|annotated?|review(ed)?"
     r"|check(ed)?|assigned|decided|sure|certain|clear)"
-    r"|skip(ped)?|ignored?|pending|tb[cd]|to[\W_]?do|n/k|don.?t know|not known",
+    r"|skip(ped)?|ignored?|pending|tb[cd]|to[\W_]?do|don.?t know|not known",
     re.I,
 )
 

@@ -72,6 +72,11 @@ def test_options_name_the_columns_the_folder_and_the_encoding(read):
     assert read("file,a,b,age\n42,0,1,7", ",label=a/b") == {"south/may/0042.png": "b"}
 
 
+def test_marks_for_no_label_are_known_or_can_be_listed(read):
+    text = "file,label\nCafé,n/k\n42,oak\nnorth/may/0,not labelled\nsouth/may/0,Skip"
+    assert read(text, ",unlabeled=not labelled/Skip") == {"south/may/0042.png": "oak"}
+
+
 def test_numbers_are_labels_as_pandas_writes_them(read):
     assert [*read("file,label\nCafé,1.0\n42,0.0\nnorth/may/0,-1").values()] == ["1", "0"]
     assert [*read("file,label\nCafé,1\n42,-1").values()] == ["1", "-1"]
@@ -194,7 +199,7 @@ def test_two_readings_are_refused_with_the_option_that_settles_it(read, text, op
             "[" * 190 + "]",
         ),
         *("#REF!", "#VALUE!", "=VLOOKUP(A2)", "02-Jan", "2026-01-02 00:00:00", "1.2E+11", "0.83"),
-        *("unsure", "not labelled", "n/k", "Skip", "To be reviewed", "no label", "(1, 2)"),
+        *("unsure", "not labelled", "Skip", "To be reviewed", "no label", "(1, 2)"),
         *("None", "TBD", "--", "???", "oak?", "Oak", "oak.", "FÃ¶hre", "ëèñà", "o\x00k"),
     ],
 )
