@@ -65,7 +65,9 @@ def mean_metrics(reported: Iterable[Weighted]) -> Metrics:
         counts, values = zip(*column, strict=True)
         if len({np.shape(value) for value in values}) == 1:
             shares = np.array(counts, float) / sum(counts)
-            means[key] = (shares @ np.array(values, float)).tolist()
+            table = np.array(values, float)
+            # Rounding must not take a mean of ones above 1, and so out of its metric's range.
+            means[key] = np.clip(shares @ table, table.min(axis=0), table.max(axis=0)).tolist()
     return means
 
 

@@ -20,6 +20,7 @@ from strategies import (
     Sparsify,
     compression_mod,
 )
+from strategies.messaging.metrics import mean_metrics
 from strategies.tier import RoundState
 from tests.strategies.nodes import edges_of, f32, final, fixed, grid_of, record
 
@@ -310,3 +311,9 @@ def test_a_round_can_be_tried_again_after_a_rule_has_failed():
     with pytest.raises(RoundError, match="flaky raised"):
         edge_round()
     assert [edge_round(), edge_round()["w"].numpy()] == [None, 2]
+
+
+def test_a_pooled_metric_stays_within_the_range_of_the_clients():
+    for seed in range(20):
+        counts = np.random.default_rng(seed).integers(1, 5000, 10).tolist()
+        assert mean_metrics((count, {"accepted": 1.0}) for count in counts) == {"accepted": 1.0}
