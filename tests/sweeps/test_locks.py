@@ -62,7 +62,9 @@ def test_a_cell_that_another_process_is_running_is_waited_for(cell, taken, monke
         monkeypatch.setattr(running, "_start", start_late)
     [outcome] = running.run_cells([cell], OUT, 1, say)
     assert (outcome.run, outcome.error) == (run, None)
-    assert said[1:] == [f"[1/1] seed=0: {run.accuracy:.2%} (finished meanwhile)"]
+    [line] = said[1:]
+    assert line.startswith(f"[1/1] seed=0: {run.accuracy:.1%} (95% CI ")
+    assert line.endswith("n=450) (finished meanwhile)")
 
 
 def test_a_failed_cell_that_is_completed_before_the_sweep_ends_counts_as_completed(cell):
