@@ -103,6 +103,11 @@ class Console(Callback):
         if test := summary["test"]:
             accuracy = shown_accuracy(test["accuracy"], test["examples"])
             self._out.print(f"Test accuracy {accuracy}. {shown_means(test)}", style="bold")
+        if kept_classes := (summary["init"] or {}).get("kept_classes"):
+            self._out.print(
+                f"Kept classes can fade, and the data has no label to test them: "
+                f"{plain(description.names(kept_classes))}. Evaluate on earlier data to check"
+            )
         if (alone := summary["baseline_accuracy"]) is not None and run.accuracy is not None:
             labels = "The labels alone"
             if self._server.experiment.deployment:

@@ -104,8 +104,7 @@ class ClientTrainer:
         return {"num-examples": len(share), "accuracy": result.accuracy, "loss": result.loss}
 
     def _receive(self, task: Task, rng: np.random.Generator) -> tuple[ClientHooks, Objective]:
+        broadcast = self.learner.take_teacher(task.broadcast)
         self.learner.load(task.weights)
-        hooks = ClientHooks(
-            self._experiment.method, self._pipeline.model, task.broadcast, task.state
-        )
+        hooks = ClientHooks(self._experiment.method, self._pipeline.model, broadcast, task.state)
         return hooks, hooks.objective(self.local_data(task.client_id), self._pipeline.views, rng)

@@ -1,5 +1,6 @@
 """A node's copy of the model: the shared weights that messages carry, and the frozen ones."""
 
+import copy
 import functools
 import hashlib
 from collections.abc import Callable
@@ -25,11 +26,12 @@ from fedflower.learning.devices import (
 )
 from fedflower.learning.evaluation import Evaluation, evaluate, logits_of
 from fedflower.learning.features import FrozenFeatures
+from fedflower.learning.kept_classes import KEPT_CLASSES, TEACHER, Teacher
 from fedflower.learning.models.trainable import frozen_names
-from fedflower.learning.objectives import KEPT_CLASSES
 from fedflower.learning.samples import Samples, samples_on
 
 MOST_FEATURES = 8192  # for a method that works on them: a client then sends 270 MB
+TEACHER_WEIGHTS, NEW_CLASSES = "fedflower-teacher.", "fedflower-new-classes"  # in a broadcast
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Learner:
         self._experiment, settings = experiment, experiment.settings
         torch.set_num_threads(settings.threads)
         all_are_sent = settings.send_frozen == "yes" or settings.trainable == "all"
-        self.model = experiment.new_model(pretrained=not (is_client and all_are_sent))
+        self._is_pretrained = not (is_client and all_are_sent)
+        self.model = experiment.new_model(pretrained=self._is_pretrained)
         self.frozen = self._frozen_names()
         self._guarded = is_plugin(settings.model) or is_plugin(settings.method)
         self._sums = self._frozen_sums()
@@ -75,6 +78,34 @@ class Learner:
             if experiment.method.works_on_features or (is_same and not is_plugin(settings.method)):
                 self.training = self.evaluation
         setattr(self.training.model, KEPT_CLASSES, experiment.kept_classes)
+        self.teacher: Weights = {}  # what the server broadcasts, so that clients keep those classes
+        can_distil = not (is_plugin(settings.method) or experiment.method.works_on_features)
+        if experiment.start and experiment.kept_classes and can_distil and not is_client:
+            new = np.isin(experiment.dataset.classes, experiment.start.taken["new_classes"])
+            self.teacher = {TEACHER_WEIGHTS + name: x for name, x in self.weights().items()}
+            self.teacher[NEW_CLASSES] = new.astype(np.float32)
+            self.take_teacher(self.teacher)
+
+    def take_teacher(self, broadcast: Weights) -> Weights:
+        """Distil from any teacher in a broadcast from now on, and return the method's part."""
+        if NEW_CLASSES not in broadcast:
+            return broadcast
+        student, weights, rest = self.training.model, {}, {}
+        for name, array in broadcast.items():
+            if name.startswith(TEACHER_WEIGHTS):
+                weights[name.removeprefix(TEACHER_WEIGHTS)] = torch.tensor(array)
+            else:
+                rest[name] = array
+        is_new = torch.tensor(rest.pop(NEW_CLASSES) > 0, device=self._experiment.device)
+        if earlier := getattr(student, TEACHER, None):
+            model = earlier.model
+        elif student is self.model:
+            model = self._experiment.new_model(pretrained=self._is_pretrained)
+        else:  # a head on cached features
+            model = copy.deepcopy(student)
+        model.load_state_dict(weights, strict=False)
+        setattr(student, TEACHER, Teacher(model.eval(), is_new))
+        return rest
 
     def weights(self, *, copy: bool = True) -> Weights:
         """Return the shared weights. Without ``copy``, they may share the model's memory."""

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,6 +18,7 @@ from torch.nn import functional
 from fedflower.data.dataset import Indices
 from fedflower.learning.devices import to_device
 from fedflower.learning.heads import as_logits
+from fedflower.learning.kept_classes import sparing_kept_classes
 from fedflower.learning.samples import Samples
 
 Batch = tuple[Tensor, ...]
@@ -26,7 +26,6 @@ Outcome = tuple[Tensor, Tensor | None]  # the loss, and any pseudo-labels that i
 PseudoLabels = tuple[Tensor, Tensor]  # positions among a client's unlabelled images, and classes
 LossFunction = Callable[[nn.Module, Batch], Outcome]
 RandomView = Callable[[Tensor, Generator], Tensor]
-KEPT_CLASSES = "fedflower_kept_classes"  # on a model: how many of its last classes the data lacks
 MASKED = -1  # in place of a pseudo-label that is not confident enough
 
 
@@ -77,16 +76,8 @@ class Objective(ABC):
 
 
 def class_loss(model: nn.Module, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
-    """Return the cross-entropy, in float32, of a model's logits with labels or pseudo-labels.
-
-    A class that is kept from an earlier model is left out of the softmax, unless the batch has a
-    label of it. Otherwise every step would train it away.
-    """
-    logits, kept = logits.float(), getattr(model, KEPT_CLASSES, 0)
-    if kept:
-        classes = torch.arange(logits.shape[1], device=logits.device)
-        is_absent = (classes >= len(classes) - kept) & (labels[:, None] != classes).all(dim=0)
-        logits = logits.masked_fill(is_absent, -torch.inf)
+    """Return the cross-entropy, in float32, of a model's logits with labels or pseudo-labels."""
+    logits = sparing_kept_classes(model, logits.float(), labels)
     return functional.cross_entropy(logits, labels, reduction=reduction)
 
 

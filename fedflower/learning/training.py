@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedflower.learning import cuda_graphs
 from fedflower.learning.devices import Precision, Weights, autocast, repeatable, to_device
+from fedflower.learning.kept_classes import TEACHER
 from fedflower.learning.objectives import Batch, Objective
 from fedflower.learning.optimizers import LocalSGD, MakeOptimizer, StepOptions
 from fedflower.learning.samples import values_in_one
@@ -121,7 +122,8 @@ def _stepper(
     precision = autocast(recipe.precision, objective.images.device)
     loss_function = objective.loss_function()
     may_replay = recipe.may_replay and objective.is_replayable and recipe.optimizer is LocalSGD
-    if may_replay and cuda_graphs.can_replay(model, objective.images.device):
+    teacher = getattr(model, TEACHER, None)
+    if may_replay and not teacher and cuda_graphs.can_replay(model, objective.images.device):
         replays = cuda_graphs.restart(model, recipe.options, recipe.precision)
 
         def replayed(batch: Batch, lr: float) -> Tensor:
@@ -136,6 +138,8 @@ def _stepper(
     def plain(batch: Batch, lr: float) -> Tensor:
         with precision:
             loss = objective.loss(model, batch)
+            if teacher:
+                loss = loss + teacher.loss(model, batch[0])
         return optimizer.step(loss, lr)
 
     return plain

@@ -35,7 +35,7 @@ class MethodState:
 
     def request(self, state: tier.RoundState) -> tier.MethodRequest:
         """Return what goes to the clients beside the model."""
-        broadcast = self._hooks.broadcast(state.method)
+        broadcast = self._hooks.broadcast(state.method) | self._learner.teacher
         return tier.MethodRequest(messaging.to_record(broadcast), self.statistics)
 
     def updated(self, state: tier.RoundState, report: tier.RoundReport) -> tier.RoundState:

@@ -184,6 +184,25 @@ def test_a_kept_class_is_still_recognised(settings):
     assert called_four(later, x[y != 4]) < 0.03
 
 
+@pytest.mark.parametrize(
+    "strategy", [{}, {"strategy": "flwr.serverapp.strategy:FedAvg", "edges": 1}], ids=str
+)
+def test_a_kept_class_and_a_new_one_are_both_recognised(strategy, capsys):
+    digits = load_dataset("digits").train
+    x, y, third = digits.images[:], digits.labels, np.arange(len(digits)) % 3
+    for name, part, last in (("first", 0, 8), ("later", 1, 9)):
+        chosen = (third == part) & np.isin(y, [1, 3, 5, last])
+        np.savez(f"{name}.npz", x_train=x[chosen], y_train=y[chosen])
+    common = {"engine": "in-process", "clients": 2, "edges": 1, "local_steps": 10, "threads": 1}
+    fedflower.run(**common, dataset="first.npz", rounds=4, report="no", out="old")
+    later = fedflower.run(**common | strategy, dataset="later.npz", rounds=6, init="old")
+    assert "no label to test them: 8" in capsys.readouterr().out
+    for digit in (8, 9):
+        unseen = torch.tensor(x[(third == 2) & (y == digit)] / 255).float()
+        guesses = np.array(later.summary["classes"])[later.model()(unseen).argmax(dim=1)]
+        assert np.mean(guesses == str(digit)) > 0.5
+
+
 @pytest.mark.parametrize("prefix", ["module.", "model._orig_mod.", "net."])
 def test_a_bare_file_may_have_its_names_under_a_prefix(may, prefix):
     tiny_run(**may)

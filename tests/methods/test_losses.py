@@ -4,7 +4,8 @@ import torch
 
 from fedflower.core import registry
 from fedflower.learning.augment.views import Views
-from fedflower.learning.objectives import KEPT_CLASSES, class_loss
+from fedflower.learning.kept_classes import KEPT_CLASSES
+from fedflower.learning.objectives import class_loss
 from fedflower.learning.training import gradient
 from fedflower.methods import METHODS
 from fedflower.methods.base import LocalData
