@@ -222,3 +222,8 @@ def test_deployed_clients_follow_a_cloud_that_keeps_a_class():
     assert real.summary["init"]["kept_classes"] == ["10"]
     assert not real.metrics[-1]["dropped"]
     assert model_bytes(real.path) == model_bytes(tiny_run(**threads.LIGHT, init="old").path)
+
+
+def test_the_baseline_of_an_early_stopped_run_is_said_to_be_on_validation(capsys):
+    tiny_run(rounds=1, early_stop=1, fraction_validation=0.1, baseline="yes", quiet=False)
+    assert ") on validation by " in capsys.readouterr().out
