@@ -62,7 +62,8 @@ def with_shares(k, arrays, config):
 
 def test_statistics_get_noise_in_proportion_to_their_norm_and_stay_within_their_bounds():
     def released(noise):
-        _, report = one_round(grid_of(8, with_shares), {"w": f32(0)}, SHARES, clip=9, noise=noise)
+        options = {"edges": {"a": range(2, 10)}, "clip": 9, "noise": noise}
+        _, report = one_round(grid_of(8, with_shares), {"w": f32(0)}, SHARES, **options)
         return report.statistics["s"]
 
     assert released(1e-9) == pytest.approx([2, 6])
