@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from fedflower.core.files import Record
 from fedflower.deployment.discovery import Unavailable
-from fedflower.errors import RunError
+from fedflower.errors import InputError, RunError
 from fedflower.runs.deployment import Deployment, Registration
 from fedflower.runs.status import AWAY, IDLE, Status
 from fedflower.strategies import tier
@@ -16,6 +16,7 @@ from fedflower.strategies import tier
 POLL_SECONDS, REMINDER_SECONDS, NAMES_SHOWN = 0.2, 10.0, 8
 SETTLE_SECONDS = 3.0  # longer than a node pauses between two attempts to dial
 MOVE_SECONDS = 0.3
+STUCK_SECONDS = 10.0  # longer than a client takes to go back to an earlier parent
 REJOIN_SECONDS = 120.0  # after which a resumed run goes on with those who are there
 CAUSES = {
     AWAY: "did not join (start them)",
@@ -72,6 +73,7 @@ class Membership:
         self.changes: Record = {}
         self._unavailable: Mapping[str, Unavailable] = {}
         self._claimed_twice, self._last_seen, self._has_started = set[int](), set[int](), False
+        self._is_under_way = False
 
     def wait_for_start(self, why_too_few: WhyTooFew, folder: Path) -> tier.Topology:
         """Wait until the run in ``folder`` can start or resume, and return its first topology."""
@@ -105,7 +107,9 @@ class Membership:
 
     def next_round(self, why_too_few: WhyTooFew) -> tier.Topology:
         """Return who is there for the next round. Wait for more if no round could succeed."""
-        return self._adopt(self._wait(lambda found: self._why_too_few(found, why_too_few)))
+        found = self._wait(lambda found: self._why_too_few(found, why_too_few))
+        self._is_under_way = True
+        return self._adopt(found)
 
     def refresh(self) -> tier.Topology:
         """Return who is there now, however few."""
@@ -113,7 +117,7 @@ class Membership:
 
     def _wait(self, why_not_ready: Callable[[Clients], str | None]) -> Clients:
         """Poll until ``why_not_ready`` returns None. An empty string waits without logging."""
-        began = reminded = time.monotonic()
+        began = reminded = hopeful = time.monotonic()
         state = self._status.state
         while True:
             found = self._find_clients()
@@ -124,12 +128,21 @@ class Membership:
             if reason:
                 reason = ". ".join([reason, *self._min_group_reasons()])
             self._status.state, self._status.detail = "waiting", reason or None
+            if not (reason and self._is_stuck(found)):
+                hopeful = now
+            elif now - hopeful > STUCK_SECONDS:
+                raise InputError(f"The run cannot begin: {reason}.")
             if reason and now - began > self._deadline:
                 raise RunError(f"After deadline = {self._deadline:g} s, {reason}.")
             if reason and now - reminded > max(REMINDER_SECONDS, (now - began) / 2):
                 reminded = now
                 self._say(f"Waiting: {reason}")
             time.sleep(POLL_SECONDS)
+
+    def _is_stuck(self, found: Clients) -> bool:
+        """Tell whether everybody has come for the first round, and a min-group keeps some out."""
+        others = (f"client-{k}" for k in range(self._most or 0) if k not in found)
+        return not self._is_under_way and set(map(self._state_of, others)) == {"alone"}
 
     def _find_clients(self) -> Clients:
         """Return the clients in the order of their ids. One that two edges claim does not move."""

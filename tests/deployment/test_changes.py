@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import fedflower
-from fedflower import RunError
+from fedflower import InputError, RunError
 from fedflower.client.deployed import deployed_client
 from fedflower.client.run_spec import public_value, training_spec_of
 from fedflower.data.files.images import ImageReader
@@ -59,17 +59,28 @@ def test_three_of_four_start_whichever_is_missing_and_else_the_advice_says_how()
     assert (took_part, run.metrics[0]["dropped"]) == ({"client-0", "client-2", "client-3"}, [])
 
 
-@pytest.mark.parametrize(
-    ("behind", "settings", "remedy"),
-    [
-        ([0, 0, 1], {"fraction_train": 1}, "Connect more clients to it"),
-        ([0, 0, 0, 0, 1, 1], {"fraction_train": 0.5, "edge_rounds": 1}, "Sample more clients"),
-    ],
-)
-def test_no_run_begins_with_an_edge_that_could_send_nothing_up(behind, settings, remedy):
-    words = f"edge-1 has --min-group 2, .* {remedy}, or start it with --min-group 1"
-    with pytest.raises(RunError, match=words):
-        deployed(behind, [THEIRS] * len(behind), min_group=2, deadline=3, **settings)
+@pytest.mark.parametrize("behind", [[0, 0, 1], [0, 1]])
+def test_the_cloud_stops_at_once_when_all_have_come_and_an_edge_is_too_small(behind, monkeypatch):
+    monkeypatch.setattr(membership, "STUCK_SECONDS", 0.5)
+    words = "cannot begin.* edge-1 has --min-group 2, .* or start it with --min-group 1"
+    with pytest.raises(InputError, match=words):
+        deployed(behind, [THEIRS] * len(behind), min_group=2, deadline=3600)
+
+
+def test_a_run_that_is_under_way_waits_for_an_edge_that_has_become_too_small(monkeypatch):
+    class Nodes:
+        real_edges, topology = False, list
+        presence = Presence([Registration(0, 0, 5)], {})
+
+        def list_clients(self):
+            return self.presence
+
+    monkeypatch.setattr(membership, "STUCK_SECONDS", 0)
+    members = Membership(Nodes(), (1, 1), 0.5, print, Status())
+    members.next_round(lambda _: None)
+    Nodes.presence = Presence([], {"client-0": Unavailable(state="alone", reason="too small")})
+    with pytest.raises(RunError, match=r"After deadline = 0\.5 s, no client is ready\. too small"):
+        members.next_round(lambda _: None)
 
 
 def test_a_lone_client_sits_out_where_the_run_may_begin_without_it(capsys):
