@@ -122,7 +122,8 @@ def for_cloud(settings: Settings, labels: int, *, is_supervised: bool) -> dict[s
     """Return the defaults of a cloud with this many labels, whose clients bring their own files."""
     values: dict[str, object] = {"edges": min(settings.edges, settings.clients)}
     if settings.dataset == NO_DATA:
-        return values | {"labels-at": "clients", "fraction-evaluate": 1.0}
+        evaluating = 0.0 if settings.is_private else 1.0  # an evaluation has no noise
+        return values | {"labels-at": "clients", "fraction-evaluate": evaluating}
     if is_supervised:  # the clients' labels are not counted yet, but all their images have one
         values |= _server_steps(settings, share=0)
     return values | {"labels-at": "both", "num-labels": labels}

@@ -206,6 +206,13 @@ def test_by_default_an_edge_relays_no_update_and_the_cloud_says_so_at_once(app, 
         cloud.result(60)
 
 
+def test_an_app_stops_at_once_if_its_edges_have_one_client_each(app, monkeypatch):
+    monkeypatch.setattr("fedflower.deployment.membership.STUCK_SECONDS", 0.5)
+    cloud, _, _ = hosted(app, "HierarchicalStrategy(2)", (0, 1), min_group=2)
+    with pytest.raises(InputError, match=r"cannot begin.* start it with --min-group 1"):
+        cloud.result(25)
+
+
 CONVENTIONS = """
 import time
 @client.query("about")

@@ -105,6 +105,15 @@ def test_under_privacy_the_cloud_does_not_learn_who_missed_a_deadline():
     assert json.loads((run.path / "deployment.json").read_text())["away"] == []
 
 
+def test_a_cloud_without_data_takes_privacy_with_no_other_flag():
+    configs = [{"data": photos(name, dark=0, red=220)} for name in "ab"]
+    given = {"dataset": "none", "classes": "red,dark", "method": "supervised", "edges": 1}
+    privacy = "gaussian,clip=1,noise=1,delta=1e-5"
+    run = deployed([0, 0], configs, min_group=2, **given, fraction_train=1, privacy=privacy)
+    assert (run.summary["status"], run.accuracy) == ("completed", None)
+    assert run.summary["epsilon"] > 0
+
+
 def test_an_edge_says_once_that_repeatable_noise_hides_nothing(capsys):
     privacy = "gaussian,clip=1,noise=0.01,delta=1e-5,repeatable=yes"
     deployed([0, 0], [THEIRS] * 2, edges=1, fraction_train=1, privacy=privacy)
