@@ -24,7 +24,8 @@ def overview(folder: Path) -> Record:
     if status is None or (folder / CONFIG).exists():
         run = Run.load(folder)
         status, accuracy = status or _from_the_records(run), run.accuracy
-        examples = run.summary.get("examples")
+        is_running = run.summary.get("status", "running") == "running" and run.metrics
+        examples = (run.metrics[-1] if is_running else run.summary).get("examples")
         _add_planned_nodes(status, run)
     if status.state in LIVE and time.time() - status.updated > SILENT_SECONDS:
         status.state = "silent"

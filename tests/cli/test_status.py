@@ -45,6 +45,14 @@ def test_it_names_the_last_error_and_notices_a_run_that_was_killed(capsys):
     assert "it was killed" in status(capsys, "a")
 
 
+def test_a_running_runs_accuracy_has_its_count(capsys):
+    run = tiny_run(out="a", rounds=1)
+    Path("a/summary.json").write_text(
+        json.dumps(run.summary | {"status": "running", "examples": None})
+    )
+    assert f"n={run.metrics[-1]['examples']})" in status(capsys, "a")
+
+
 def test_a_released_run_has_a_status_too_and_another_folder_none(capsys):
     shutil.copytree(ROOT / "tests/runs/format-1", "old")
     found = json.loads(status(capsys, "old", "--json"))
