@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from flwr.serverapp import Grid
 
+from . import messaging
 from .base import RoundStrategy
 from .compression import Compressor
 from .report import CLOUD
@@ -214,9 +215,16 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         return super()._nodes_of(context, topology)
 
     def _reply_deadline(self, context: RoundContext) -> float:
-        """Let a real edge wait out the timeout in each edge round, and for clients to join."""
-        has_real_edges = context.state.topology and context.state.topology.edge_nodes
-        return context.timeout * (self.edge_rounds + 2 if has_real_edges else 1)
+        """Let a real edge wait out the timeout in each edge round, and for clients to join.
+
+        Replies that it cannot take in all at once come in turn, each with its own timeout.
+        """
+        if not ((topology := context.state.topology) and topology.edge_nodes):
+            return context.timeout
+        sampled = max(self._sample_sizes(topology))
+        reply_bytes = context.spec.size * context.spec.dtype.itemsize
+        turns = sampled if sampled * reply_bytes > messaging.PREFETCH_BYTES else 1
+        return context.timeout * (self.edge_rounds * turns + 2)
 
     def _sample_sizes(self, topology: Topology) -> list[int]:
         return list(edge_sample_sizes(self, topology).values())

@@ -21,7 +21,8 @@ class Topology:
 
     ``edge_nodes`` has the edges' own node ids, if they are processes of their own. An open
     topology takes in every node that connects. A live one is who is present just now: nobody is
-    waited for, and an edge with too few clients skips the round.
+    waited for, and an edge with too few clients skips the round. ``min_groups`` has the fewest
+    clients whose aggregate a real edge sends up, so it samples no fewer.
     """
 
     def __init__(
@@ -31,8 +32,9 @@ class Topology:
         *,
         is_open: bool = False,
         is_live: bool = False,
+        min_groups: Mapping[str, int] | None = None,
     ) -> None:
-        self.is_live = is_live
+        self.is_live, self.min_groups = is_live, min_groups or {}
         self.clients, self.edge_nodes, self.is_open = list(clients), edge_nodes or {}, is_open
         self.by_node: dict[int, Client] = {}
         self.edges: dict[str, list[Client]] = {}

@@ -18,8 +18,8 @@ from fedflower.engines.grpc.identity import NUMBERS
     default=2,
     show_default=True,
     metavar="N",
-    help="Send the cloud no update that rests on fewer clients. Give 1 for an edge with one "
-    "client, or for an --app whose strategy must see each client's update.",
+    help="Send the cloud no update that rests on fewer clients, and sample no fewer. Give 1 "
+    "for an edge with one client, or for an --app whose strategy must see each update.",
 )
 def edge(
     parents: tuple[str, ...],

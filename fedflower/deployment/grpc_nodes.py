@@ -21,7 +21,7 @@ from fedflower.engines.grpc.revocation import Revocations
 from fedflower.engines.internals.flower_messages import assume_identity
 from fedflower.runs.deployment import Registration
 from fedflower.runs.status import AWAY, IDLE, Status
-from fedflower.strategies import messaging, sampling, tier
+from fedflower.strategies import messaging, tier
 
 EDGE_SECONDS, REVOCATION_SECONDS = 15.0, 1.0
 MIXED = Unavailable(
@@ -87,17 +87,19 @@ class GrpcNodes:
         spec: NodeSpec,
         admission: Admission,
         revocations: Revocations,
+        say: Callable[[str], None],
         status: Status,
         planned_edge: Callable[[int], int | None],
     ) -> None:
         self.links, self.grid = links, GridWithRecords(links, self._records_for)
         self.spec, self._admission, self._revocations = spec, admission, revocations
-        self._status, self._planned_edge = status, planned_edge
+        self._say, self._status, self._planned_edge = say, status, planned_edge
         self.registrar, self.real_edges = client_registrar(self.grid), bool(admission.real_edges)
         self.min_groups: dict[str, int] = {}  # of each edge that is connected
         self._revoked: dict[str, Unavailable] = {}
         self._options: tier.EdgeOptions | None = None
         self._rule_setting: str | None = None
+        self._sampling_more: set[str] = set()
 
     def aggregate_at_edges(
         self, options: tier.EdgeOptions | None, rule_setting: str | None = None
@@ -135,11 +137,19 @@ class GrpcNodes:
     def topology(self, present: list[Registration]) -> tier.Topology:
         """Return the clients behind their edges, or in their groups."""
         edges = {client.edge for client in present} if self.real_edges else ()
-        return tier.Topology(
+        topology = tier.Topology(
             (client_of(c.id, f"edge-{c.edge or 0}", c.size) for c in present),
             {f"edge-{k}": Identity("edge", k).node_id for k in edges},
             is_live=True,
+            min_groups=self.min_groups,
         )
+        if self._options:
+            asked = tier.edge_sample_sizes(self._options, tier.Topology(topology.clients))
+            for edge, size in tier.edge_sample_sizes(self._options, topology).items():
+                if size > asked[edge] and edge not in self._sampling_more:
+                    self._sampling_more.add(edge)
+                    self._say(f"{edge} samples {size} clients, its --min-group, not {asked[edge]}")
+        return topology
 
     def dismiss_revoked(self) -> None:
         """Read the revocation list again, and cut off the cloud's children that are on it."""
@@ -187,21 +197,13 @@ class GrpcNodes:
         return ready, unavailable
 
     def _too_small_edges(self, clients: list[Registration]) -> dict[int, Unavailable]:
-        """Return the edges at which fewer clients would train than their ``--min-group``."""
-        if self._options is None:
-            return {}
-        options, pools, too_small = self._options, Counter(c.edge for c in clients), {}
-        sizes = sampling.sample_sizes(
-            list(pools.values()), options.fraction_train, options.min_train_nodes
-        )
-        for (edge, pool), sampled in zip(pools.items(), sizes, strict=True):
-            training = min(pool, sampled * options.edge_rounds)
-            needed = self.min_groups[f"edge-{edge}"]
-            if training < needed:
-                remedy = "Connect more clients to it" if pool < needed else "Sample more clients"
+        """Return the aggregating edges that have fewer clients than their ``--min-group``."""
+        too_small = {}
+        for edge, pool in Counter(c.edge for c in clients).items():
+            if self._options and pool < (needed := self.min_groups[f"edge-{edge}"]):
                 reason = (
-                    f"edge-{edge} has --min-group {needed}, and only {training} of its clients "
-                    f"would train. {remedy}, or start it with --min-group {training}"
+                    f"edge-{edge} has --min-group {needed}, and only {pool} client(s). "
+                    f"Connect more clients to it, or start it with --min-group {pool}"
                 )
                 too_small[edge] = Unavailable(state="alone", reason=reason)
         return too_small
@@ -230,7 +232,7 @@ def listening(
     ) as links:
         say(f"Listening on port {links.port}, {'with mutual TLS' if certs else 'in plain text'}")
         assume_identity(spec.run_id)
-        nodes = GrpcNodes(links, spec, admission, revocations, status, planned_edge)
+        nodes = GrpcNodes(links, spec, admission, revocations, say, status, planned_edge)
 
         def check_revocations() -> float:
             nodes.dismiss_revoked()

@@ -2,5 +2,5 @@
 
 from .arrays import Arrays, ModelSpec, decode, from_record, records_of, to_record
 from .exchange import Exchange, reason_of
-from .grid import FlowerGrid, GridWrapper, ManagedGrid, managed
+from .grid import PREFETCH_BYTES, FlowerGrid, GridWrapper, ManagedGrid, managed
 from .metrics import MAX_COUNT, Limits

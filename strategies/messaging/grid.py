@@ -14,6 +14,7 @@ from ..topology import Topology
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 1.0
 LONGEST_TTL = 1e9  # seconds; a message needs a finite one
 MOST_DOUBLINGS = 5
+PREFETCH_BYTES = 2**26  # of replies that a parent takes in before it needs them
 
 
 class ManagedGrid(Grid):

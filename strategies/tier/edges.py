@@ -30,7 +30,10 @@ def edge_sample_sizes(options: Options, topology: Topology) -> dict[str, int]:
     """Return how many clients each edge samples for an edge round."""
     pools = list(map(len, topology.edges.values()))
     sizes = sample_sizes(pools, options.fraction_train, options.min_train_nodes)
-    return dict(zip(topology.edges, sizes, strict=True))
+    return {
+        edge: max(size, min(topology.min_groups.get(edge, 1), pool))
+        for edge, size, pool in zip(topology.edges, sizes, pools, strict=True)
+    }
 
 
 def edge_sample(pool: Sequence[Client], size: int, seed: int, step: Step) -> list[Client]:

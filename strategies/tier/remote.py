@@ -198,7 +198,7 @@ class EdgeServer:
         payloads = {}
         for name, arrays in update.payloads.items():
             group = len({each.sender for each in edge.senders if name in each.payloads})
-            why = f"the {name} of {group} client(s), since its min-group is {self._min_group}"
+            why = f"the {name} of {group} client(s), since it has --min-group {self._min_group}"
             if group >= self._min_group:
                 payloads[name] = arrays
             elif name == MODEL and len({each.party for each in report.results}) < self._min_group:

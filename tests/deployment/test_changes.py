@@ -83,6 +83,13 @@ def test_a_run_that_is_under_way_waits_for_an_edge_that_has_become_too_small(mon
         members.next_round(lambda _: None)
 
 
+def test_an_edge_samples_its_min_group_so_that_no_round_is_withheld_by_chance():
+    given = {"edges": 1, "fraction_train": 0.2, "edge_rounds": 2, "rounds": 6}
+    run = deployed([0, 0, 0], [THEIRS] * 3, min_group=2, **given)
+    for line in run.metrics:
+        assert (len(line["participants"]), line["dropped"]) == (2 * 2 + 1, [])
+
+
 def test_a_lone_client_sits_out_where_the_run_may_begin_without_it(capsys):
     run = deployed([0, 0, 1], [THEIRS] * 3, min_group=2, min_clients=2, fraction_train=1)
     parties = {each["party"] for line in run.metrics for each in line["participants"]}

@@ -14,9 +14,9 @@ from flwr.app import Error, Message, RecordDict
 from fedflower.engines.grpc import protocol
 from fedflower.engines.grpc.codec import HEAD, Packet
 from fedflower.engines.internals.flower_messages import with_content
+from fedflower.strategies import messaging
 
 BURST_SECONDS, SMALLEST_BURST, FIRST_BURST, BURST_GROWTH = 2.0, 2**13, 2**16, 8
-PREFETCH_BYTES = 2**26
 
 
 class Sender:
@@ -140,7 +140,7 @@ class Intake:
                         self._admit(waiting)
 
     def _fits(self, request: Request) -> bool:
-        return self._admitted_bytes + request.reply_bytes <= PREFETCH_BYTES
+        return self._admitted_bytes + request.reply_bytes <= messaging.PREFETCH_BYTES
 
     def _admit(self, request: Request) -> None:
         self._admitted.add(request)

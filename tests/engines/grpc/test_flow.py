@@ -9,6 +9,7 @@ import pytest
 from fedflower.engines.grpc import dialler, flow, protocol
 from fedflower.engines.grpc.grid import listen
 from fedflower.engines.grpc.identity import Identity
+from fedflower.strategies import messaging
 from tests.engines.grpc.peers import (
     CLIENT,
     CLOUD,
@@ -43,7 +44,7 @@ def test_a_message_may_take_far_longer_than_a_ping_is_waited_for(monkeypatch):
 @pytest.fixture
 def offered(monkeypatch):
     """A Grid and four messages to it, whose clients trained side by side and now wait to reply."""
-    monkeypatch.setattr(flow, "PREFETCH_BYTES", BYTES // 2)
+    monkeypatch.setattr(messaging, "PREFETCH_BYTES", BYTES // 2)
     all_at_work = threading.Barrier(len(CLIENTS))
 
     def handle(message):
@@ -85,7 +86,7 @@ def test_a_reply_that_is_held_back_blocks_no_later_message(offered):
 
 def test_replies_come_unasked_while_there_is_room(offered, monkeypatch):
     grid, ids = offered
-    monkeypatch.setattr(flow, "PREFETCH_BYTES", 2.5 * BYTES)
+    monkeypatch.setattr(messaging, "PREFETCH_BYTES", 2.5 * BYTES)
     reply_to(grid, ids[0])
     until(lambda: grid.bytes_received > 3 * BYTES)
     assert len(grid._listener.intake._held_back) == 1

@@ -85,7 +85,7 @@ def test_real_edges_give_the_bits_of_local_ones(options):
     [
         (([5], 1), 3, None),
         (([np.nan], 1), 0, "dropped edge-0: it withheld the model of 1 client(s)"),
-        (([5], 0), 0, "edge-0: withheld the model of 1 client(s), since its min-group is 2"),
+        (([5], 0), 0, "edge-0: withheld the model of 1 client(s), since it has --min-group 2"),
     ],
     ids=["two", "one fails", "one abstains"],
 )
@@ -99,6 +99,27 @@ def test_a_real_edge_sends_up_no_model_of_fewer_clients_than_its_min_group(secon
     assert bool(edges.answers[0][0].content.array_records) == (words is None)
     assert words is None or any(words in warning for warning in report.warnings())
     assert report.lost == np.isnan(second[0][0])
+
+
+def test_a_real_edge_samples_no_fewer_clients_than_its_min_group():
+    strategy = HierarchicalStrategy(1, fraction_train=0.2)
+    edges = RealEdges(strategy, [fixed(([3], 1), ([3], 1), ([3], 1))], min_group=2)
+    clients, nodes = edges.topology.clients, edges.topology.edge_nodes
+    topology = tier.Topology(clients, nodes, min_groups={"edge-0": 2})
+    state, report = strategy.train_round(
+        edges, tier.RoundState(0, {"w": f32(0)}, topology), None, 9
+    )
+    assert (state.arrays["w"], report.aggregations[0].updates) == (3, 2)
+
+
+@pytest.mark.parametrize(("room", "timeouts"), [(12, 4), (11, 8)])
+def test_the_cloud_allows_for_replies_that_reach_an_edge_in_turn(room, timeouts, monkeypatch):
+    monkeypatch.setattr("strategies.messaging.PREFETCH_BYTES", room)
+    strategy = HierarchicalStrategy(1, 2)
+    topology, model = RealEdges(strategy, [fixed(*[([1], 1)] * 3)]).topology, {"w": f32(0)}
+    state = tier.RoundState(0, model, topology)
+    context = RoundContext(strategy, ModelSpec(model), state, Rules(), timeout=10)
+    assert strategy._reply_deadline(context) == 10 * timeouts
 
 
 def test_a_withheld_update_does_not_go_up_later_in_a_rules_momentum():
