@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Error, Message
 
 from fedflower.engines.internals.flower_messages import UNKNOWN_ERROR
 from fedflower.strategies import messaging
@@ -26,17 +26,6 @@ class BaseGrid(messaging.ManagedGrid):
     def run(self) -> Any:
         """What ``set_run`` was given."""
         return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        """Return a new message, as ``Message(...)`` does."""
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

@@ -20,6 +20,17 @@ PREFETCH_BYTES = 2**26  # of replies that a parent takes in before it needs them
 class ManagedGrid(Grid):
     """A Grid that can keep deadlines, and that may have real edges between it and its clients."""
 
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        """Return a new message, as ``Message(...)`` does."""
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
     @property
     def has_queue(self) -> bool:
         """Whether a message or its reply may wait in a queue, which its deadline does not count."""
@@ -67,16 +78,6 @@ class _Forwarding(ManagedGrid):
     @property
     def run(self) -> Any:
         return self._inner.run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return self._inner.create_message(content, message_type, dst_node_id, group_id, ttl)
 
     def get_node_ids(self) -> Iterable[int]:
         return self._inner.get_node_ids()
