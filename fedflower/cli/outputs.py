@@ -10,9 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from fedflower.core import files
 from fedflower.errors import plain, setting_error
@@ -85,6 +82,10 @@ def print_table(
     header: Sequence[str], rows: Sequence[Sequence[object]], *, to_the_left: bool = False
 ) -> None:
     """Print columns that are never wrapped or cut, so that they can be piped on."""
+    from rich.console import Console  # here, so that --help need not wait for it
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for place, title in enumerate(header):
         table.add_column(

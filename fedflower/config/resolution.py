@@ -7,8 +7,6 @@ import tomllib
 import typing
 from pathlib import Path
 
-import charset_normalizer
-
 from fedflower.config import defaults
 from fedflower.config.paths import run_folder_of, split_weights
 from fedflower.config.settings import (
@@ -154,6 +152,8 @@ def read_toml(path: Path, key: str) -> dict[str, object]:
         raise setting_error(key, str(path), f"cannot read it ({error.strerror}).") from None
     if len(raw) > MAX_FILE_BYTES:
         raise setting_error(key, str(path), "the limit for a file of settings is 1 MiB.")
+    import charset_normalizer  # here, so that --help need not wait for it
+
     decoded = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16"]).best()
     if decoded is None:
         raise InputError(f"{path} is not UTF-8 text; save the file as UTF-8.")
