@@ -134,11 +134,8 @@ class Hooks(Options, Strategy):
         are the clients' over the cloud round so far.
         """
         training, self._training_in_progress = self._open_training(), None  # an error ends it
-        cloud, report, is_own_loop = (
-            training.cloud,
-            training.context.report,
-            self._round_of_own_loop,
-        )
+        cloud, report = training.cloud, training.context.report
+        is_own_loop = self._round_of_own_loop is not None
         if self.overrides_hooks or not is_own_loop:
             replies = training.completed(replies)
         if self.train_metrics_aggr_fn:

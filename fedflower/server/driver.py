@@ -102,7 +102,10 @@ class RoundDriver(ABC):
             key = SETTING_OF.get(error.option, error.option.replace("_", "-"))
             from_plugin = self.plugin and key != "strategy"  # a subclass may have set another value
             value = error.value if from_plugin else settings.as_config()[key]
-            raise setting_error(key, value, error.advice) from None
+            advice = error.advice
+            if key in ("edge-rule", "edge-quorum"):
+                advice += " A larger fraction-train, more clients or fewer edges raise that number."
+            raise setting_error(key, value, advice) from None
         self.assess(topology)
         return topology
 
