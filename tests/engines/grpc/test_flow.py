@@ -38,7 +38,7 @@ def test_a_message_may_take_far_longer_than_a_ping_is_waited_for(monkeypatch):
         start_node(relay.port)
         joined(grid, CLIENT)
         assert ask(grid, CLIENT, 300_000).content["arrays"]["w"].numpy()[-1] == 299_999
-    assert events == ["client-0 joined"]
+        assert events == ["client-0 joined"]  # before the relay closes, which ends the link
 
 
 @pytest.fixture
