@@ -122,7 +122,8 @@ def _build(
         advice = "its arrays here differ from the cloud's in name or shape; use the same code."
         raise setting_error("model", settings.model, advice)
     trainer.learner.require_digest(spec.frozen)
-    size = None if settings.is_private else len(experiment.partition.clients[client_id])
+    hides_size = settings.is_private or settings.has_secure_sums
+    size = None if hides_size else len(experiment.partition.clients[client_id])
     return DeployedClient(trainer, size)
 
 

@@ -122,7 +122,8 @@ def for_cloud(settings: Settings, labels: int, *, is_supervised: bool) -> dict[s
     """Return the defaults of a cloud with this many labels, whose clients bring their own files."""
     values: dict[str, object] = {"edges": min(settings.edges, settings.clients)}
     if settings.dataset == NO_DATA:
-        evaluating = 0.0 if settings.is_private else 1.0  # an evaluation has no noise
+        # An evaluation has neither noise nor a mask.
+        evaluating = 0.0 if settings.is_private or settings.has_secure_sums else 1.0
         return values | {"labels-at": "clients", "fraction-evaluate": evaluating}
     if is_supervised:  # the clients' labels are not counted yet, but all their images have one
         values |= _server_steps(settings, share=0)

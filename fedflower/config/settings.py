@@ -27,6 +27,7 @@ from fedflower.config.paths import (
     parse_range,
 )
 from fedflower.config.privacy import mechanism_of, require_private
+from fedflower.config.secure import require_summable, secure_sums_of
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
 from fedflower.core.version import READER
@@ -281,6 +282,16 @@ class AggregationSettings(FederationSettings):
         "gaussian,clip=C,noise=Z,delta=D[,max-epsilon=E]; repeatable=yes seeds the noise, and "
         "claims no epsilon.",
     )
+    secure_aggregation: Annotated[str, CLIENT | EDGE] = _setting(
+        "no",
+        "With yes, an edge learns only the sum of its clients' updates; with yes,group=N, one "
+        "sum for each N clients, for a robust edge-rule.",
+    )
+
+    @property
+    def has_secure_sums(self) -> bool:
+        """Whether no server may learn one client's update, size or metrics."""
+        return secure_sums_of(self.secure_aggregation) is not None
 
     @property
     def is_private(self) -> bool:
@@ -499,6 +510,7 @@ class Settings(
         except ValidationError as error:
             raise InputError("\n".join(map(_explain, error.errors()))) from None
         require_consistent(checked)
+        require_summable(checked)
         require_private(checked)
         names = {key.replace("-", "_") for key in given}
         return cls.model_construct(names, **checked.model_dump(by_alias=True))
