@@ -79,7 +79,7 @@ class RoundReport:
         drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in failures]
         if self.results and not self.failures and not any(a.examples for a in self.results):
             others = [note for note in self.notes if "abstained" not in note]
-            return ["every client abstained, with 0 examples to train on", *others]
+            return ["every client abstained, with 0 examples to train or evaluate on", *others]
         return drops + self.notes
 
     def log_warnings(self, server_round: int) -> None:

@@ -13,6 +13,7 @@ from fedflower.config.settings import OutputSettings
 from fedflower.core import registry
 from fedflower.core.files import Record, finite
 from fedflower.core.specs import name_of
+from fedflower.errors import setting_error
 from fedflower.learning.devices import Weights
 from fedflower.learning.diversity import Divergence, Diversity
 from fedflower.runs.folder import RunFolder
@@ -49,6 +50,9 @@ class Diagnostics(Callback, tier.Observer):
     def __init__(self, server: Server) -> None:
         self._settings, self._trainer = server.settings, server.trainer
         self._wanted, self._last = chosen_diagnostics(server.settings), server.settings.edge_rounds
+        if "edge-accuracy" in self._wanted and not len(server.experiment.evaluation_split):
+            advice = "edge-accuracy needs test or validation images at the cloud."
+            raise setting_error("diagnostics", server.settings.diagnostics, advice)
         options = self._wanted.get("divergence")
         self._options = options if isinstance(options, _DivergenceOptions) else _DivergenceOptions()
         kinds = server.trainer.layer_kinds

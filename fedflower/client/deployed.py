@@ -14,6 +14,7 @@ from fedflower.client.run_spec import TrainingSpec
 from fedflower.client.trainer import ClientTrainer
 from fedflower.config.settings import Settings, Tag, Value, tagged
 from fedflower.core.files import absolute
+from fedflower.core.version import READER
 from fedflower.data.dataset import UNLABELLED, Dataset
 from fedflower.data.files.user_data import load_share
 from fedflower.data.files.walk import state_of
@@ -105,6 +106,9 @@ def _build(
             advice = f"the cloud's method is {settings.method}, and none of its images has a label."
             raise setting_error("data", data, advice)
         everything, nothing = np.arange(len(dataset.train)), np.empty(0, np.int64)
+        if len(labelled) and _labels_stay_unused(spec, settings):
+            _warn("the cloud has labels-at = 'server', so this client's labels are not trained on")
+            labelled = nothing
         edges = np.zeros(client_id + 1, np.int64)
         partition = Partition(
             nothing, (*[nothing] * client_id, everything), edges, labelled, nothing
@@ -125,6 +129,12 @@ def _build(
     hides_size = settings.is_private or settings.has_secure_sums
     size = None if hides_size else len(experiment.partition.clients[client_id])
     return DeployedClient(trainer, size)
+
+
+def _labels_stay_unused(spec: TrainingSpec, settings: Settings) -> bool:
+    """Tell whether the cloud's operator chose its labels alone, as no released run could."""
+    is_chosen = not spec.data and settings.data_reader == READER
+    return is_chosen and spec.settings.get("labels-at") == "server" and not all_labelled(settings)
 
 
 def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id: int) -> Dataset:

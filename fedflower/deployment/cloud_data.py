@@ -69,10 +69,6 @@ def _without_data(settings: Settings) -> Dataset:
     if settings.labels_at != "clients":
         advice = "a cloud without data has no labels; use clients."
         raise setting_error("labels-at", settings.labels_at, advice)
-    if "edge-accuracy" in settings.diagnostics:
-        raise setting_error(
-            "diagnostics", settings.diagnostics, "edge-accuracy needs data at the cloud."
-        )
     side, channels = side_of(settings) or DEFAULT_SIDE, 1 if settings.colour == "grey" else 3
     shape = start_shape(settings) or (channels, side, side)
     empty = Split(np.empty((0, *shape), np.uint8), np.empty(0, np.int64))

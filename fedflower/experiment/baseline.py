@@ -23,15 +23,14 @@ def with_baseline(experiment: Experiment, *, deployed: bool) -> Settings:
 
 
 def _is_informative(experiment: Experiment, deployed: bool) -> bool:
-    """Tell whether a baseline that nobody asked for is fair, harmless and measurable."""
+    """Tell whether a baseline that nobody asked for is fair and harmless."""
     settings, partition = experiment.settings, experiment.partition
     if is_plugin(settings.method):  # its loss cannot be run without the unlabelled images
         return False
     aggregation = steps_of("+".join([settings.strategy, settings.edge_rule, settings.cloud_rule]))
     if len(partition.labelled) and any(map(is_plugin, aggregation)):
         return False  # a plug-in may have a privacy budget, which a second run would spend again
-    has_unlabelled = deployed or sum(map(len, partition.clients)) > len(partition.labelled)
-    return has_unlabelled and len(experiment.evaluation_split) > 0
+    return deployed or sum(map(len, partition.clients)) > len(partition.labelled)
 
 
 def baseline_settings(experiment: Experiment, folder: Path, *, deployed: bool) -> Settings:
@@ -54,4 +53,6 @@ def _obstacle(experiment: Experiment, deployed: bool) -> str | None:
         return "the cloud would need the clients' labels for it."
     if settings.is_private and len(partition.labelled):
         return "with privacy, a second run on the clients' labels would spend a second budget."
+    if not len(experiment.evaluation_split):
+        return "there is no test or validation image to compare on."
     return None

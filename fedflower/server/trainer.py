@@ -146,9 +146,10 @@ class ServerTrainer:
             return None
         return evaluate(self._logits(weights), self._evaluation_labels)
 
-    def test(self, weights: Weights) -> Evaluation:
-        """Evaluate a model on the test split, in a run whose rounds use a validation split."""
-        return self.learner.evaluate(weights, self._experiment.dataset.test, self._threads)
+    def test(self, weights: Weights) -> Evaluation | None:
+        """Evaluate a model on any test split, in a run whose rounds use a validation split."""
+        split = self._experiment.dataset.test
+        return self.learner.evaluate(weights, split, self._threads) if len(split) else None
 
     def evaluate_edge(self, weights: Weights, edge: str) -> dict[str, float]:
         """Evaluate an edge's model on the whole split, and on its clients' shares of it."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import fedflower
 from fedflower import InputError
@@ -21,6 +22,12 @@ CLASSES = ["train/apple", "train/pear"]
 SITES = ["site1/apple", "site1/pear", "site2/apple", "site2/pear"]
 SERVER = ["server/apple", "server/pear"]
 LOOSE = ["site1/unlabeled", "site2/unlabeled"]
+# Like a timm model, it does not depend on whose images gave the normalisation.
+BACKBONE = """
+from torch.nn import Flatten, InstanceNorm2d, Linear, Sequential, Tanh
+def Net(classes):
+    return Sequential(InstanceNorm2d(3), Flatten(), Linear(768, 4), Tanh(), Linear(4, classes))
+"""
 
 
 def folder(*folders):
@@ -157,3 +164,28 @@ def test_a_deployment_says_that_its_baseline_lacks_the_clients_labels():
     page = " ".join((run.path / "report.html").read_text().split())
     assert "with the cloud&#39;s labels alone" in page
     assert "with the clients' images and labels" in page
+
+
+def test_without_a_test_split_early_stopping_works_and_what_needs_one_is_refused():
+    data = write_tree(Path("d"), "apple", "pear", "unlabeled", count=10)
+    given = {"dataset": data, "model": "logistic", "rounds": 1, "fraction_test": 0}
+    summary = tiny_run(**given, early_stop=1, fraction_validation=0.3).summary
+    assert (summary["split"], summary["best_round"], summary["test"]) == ("validation", 1, None)
+    for key, value in (("baseline", "yes"), ("diagnostics", "edge-accuracy"), ("early_stop", 1)):
+        with pytest.raises(InputError, match=rf"{key.replace('_', '-')} = .* validation"):
+            tiny_run(**given | {key: value})
+
+
+@pytest.mark.parametrize(("labels_at", "at_a_site"), [("both", 10), ("server", 0)])
+def test_a_deployment_trains_on_the_labels_that_its_simulation_does(labels_at, at_a_site):
+    data = write_tree(Path("d"), *SERVER, *SITES, *LOOSE, count=5).absolute()
+    given = FROZEN | {"model": "backbone.py:Net", "rounds": 1, "num_labels": None, "edges": 1}
+    given |= {"fraction_test": 0, "labels_at": labels_at, "cloud_momentum": 0}
+    Path("backbone.py").write_text(BACKBONE)
+    sites = [{"data": str(data / f"site{k}"), "model": given["model"]} for k in (1, 2)]
+    real = deployed([0, 0], sites, **given, dataset=data / "server")
+    simulated = tiny_run(**given, dataset=data, clients=2)
+    held = np.load(simulated.path / "partition.npz")
+    assert (len(held["server"]), len(held.get("labelled", ()))) == (10, 2 * at_a_site)
+    ours, theirs = (load_file(run.path / "model.safetensors") for run in (real, simulated))
+    assert all(np.allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-4) for name in ours)
