@@ -1,5 +1,6 @@
 """A federation's certificate authority, kept in a folder with one subfolder for each node."""
 
+import contextlib
 import functools
 import ipaddress
 import secrets
@@ -8,24 +9,32 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedflower.core import files
 from fedflower.engines.grpc import certificates
 from fedflower.engines.grpc.addresses import canonical_host
-from fedflower.engines.grpc.certificates import CA_CERTIFICATE, CERTIFICATE, KEY
+from fedflower.engines.grpc.certificates import (
+    CA_CERTIFICATE,
+    CERTIFICATE,
+    KEY,
+    PEM,
+    common_name,
+    new_key,
+    publish,
+    write_key,
+)
 from fedflower.engines.grpc.identity import PARENTS, Identity
 from fedflower.engines.grpc.revocation import ACCEPTED, LIST, RevocationList, signed_list
+from fedflower.engines.grpc.signing_requests import SUFFIX, SigningRequest
 from fedflower.errors import InputError, setting_error
 
 CA_KEY, PENDING_CERTIFICATE = "ca.key", ".ca.crt.pending"
 CA_DAYS = 7300
 CLOCK_SLACK = timedelta(hours=1)  # a new certificate should work on a machine that runs late
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
-PEM = serialization.Encoding.PEM
 
 
 class Authority:
@@ -39,9 +48,9 @@ class Authority:
         files.make_folder(folder)
         self.is_new = not (folder / CA_KEY).exists()
         if self.is_new:
-            if (folder / CA_CERTIFICATE).exists() or self.nodes():
+            if (folder / CA_CERTIFICATE).exists() or (folder / KEY).exists() or self.nodes():
                 raise InputError(
-                    f"{folder} has certificates but no {CA_KEY} to sign more. Use the folder "
+                    f"{folder} has a node's files but no {CA_KEY} to sign more. Use the folder "
                     "in which they were made, or a new one."
                 )
             _create_ca(folder)
@@ -49,10 +58,8 @@ class Authority:
             (folder / PENDING_CERTIFICATE).replace(folder / CA_CERTIFICATE)
         self._certificate, self._pem = certificates.read_certificate(folder / CA_CERTIFICATE)
         certificates.require_current_authority(self._certificate)
-        key = certificates.read_key(folder / CA_KEY, self._certificate)[0]
-        if not isinstance(key, ec.EllipticCurvePrivateKey):
-            raise InputError(f"{folder / CA_KEY} was not made by fedflower certs.")
-        self._key = key
+        certificates.read_key(folder / CA_KEY, self._certificate)
+        self._key = certificates.read_own_key(folder / CA_KEY)
 
     def nodes(self) -> list[Identity]:
         """Return the nodes that have a folder."""
@@ -61,25 +68,56 @@ class Authority:
 
     def add(self, node: Identity, hosts: Sequence[str], days: float) -> None:
         """Make a node's folder, which appears whole or not at all."""
-        key = ec.generate_private_key(ec.SECP256R1())
+        key = new_key()
         with files.building(self.folder / str(node)) as folder:
-            _write_key(folder / KEY, key)
+            write_key(folder / KEY, key)
             signed = self._sign(node, key.public_key(), _names(node, hosts), days)
-            _publish(folder / CERTIFICATE, signed)
-            _publish(folder / CA_CERTIFICATE, self._pem)
+            publish(folder / CERTIFICATE, signed)
+            publish(folder / CA_CERTIFICATE, self._pem)
 
     def renew(self, node: Identity, hosts: Sequence[str], days: float) -> None:
         """Replace a certificate. The key stays unless revoked, and the hosts unless given."""
-        folder, old = self.folder / str(node), self._certificate_of(node)
-        names = _names(node, hosts)
-        if names and not hosts:
-            names = list(old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
-        public = old.public_key()
+        folder, public = self.folder / str(node), self._certificate_of(node).public_key()
         if self.is_revoked(node):
-            key = ec.generate_private_key(ec.SECP256R1())
-            _write_key(folder / KEY, key)
+            key = new_key()
+            write_key(folder / KEY, key)
             public = key.public_key()
-        _publish(folder / CERTIFICATE, self._sign(node, public, names, days))
+        publish(folder / CERTIFICATE, self._sign(node, public, self._kept_names(node, hosts), days))
+
+    def require_signable(self, requests: Sequence[SigningRequest]) -> None:
+        """Refuse a request for a name or with a key that is another's, or with a revoked key."""
+        taken = [(x, self._certificate_of(x).public_key()) for x in self.nodes()]
+        taken = [(node, key) for node, key in taken if not self.is_revoked(node)]
+        for request in requests:
+            node, key = request.node, request.key
+            if self._revocations and self._revocations.has_key(key):
+                fault = "its key has been revoked. It needs a new request, from a new folder"
+            elif key == self._key.public_key() or any(x != node and k == key for x, k in taken):
+                fault = "its key is in use under another name"
+            elif any(x == node and k != key for x, k in taken):
+                fault = f"another key has that name. To replace it, first --revoke {node}"
+                if node.role == "cloud":
+                    fault = "the cloud has another key, which only a new CA can replace"
+            else:
+                taken.append((node, key))
+                continue
+            raise InputError(f"The request of {node} is refused: {fault}. Nothing was signed.")
+
+    def sign(self, request: SigningRequest, hosts: Sequence[str], days: float) -> None:
+        """Certify a signable request's key. Its copy marks a node whose key is never made here."""
+        node, folder = request.node, self.folder / str(request.node)
+        is_new = not folder.exists()
+        names = _names(node, hosts) if is_new else self._kept_names(node, hosts)
+        with files.building(folder) if is_new else contextlib.nullcontext(folder) as place:
+            publish(place / f"{node}{SUFFIX}", request.pem)
+            if not is_new and self.is_revoked(node):  # or it might be copied over the new key
+                (place / KEY).unlink(missing_ok=True)
+            publish(place / CA_CERTIFICATE, self._pem)
+            publish(place / CERTIFICATE, self._sign(node, request.key, names, days))
+
+    def makes_own_key(self, node: Identity) -> bool:
+        """Tell whether a node's certificate came from a signing request."""
+        return (self.folder / str(node) / f"{node}{SUFFIX}").exists()
 
     def revoke(self, nodes: Sequence[Identity]) -> list[Path]:
         """Add the nodes' certificates to the list, and return where it was written."""
@@ -90,7 +128,7 @@ class Authority:
             folder / LIST for folder in (self.folder, self.folder / "cloud") if folder.is_dir()
         ]
         for path in paths:
-            _publish(path, pem)
+            publish(path, pem)
         return paths
 
     def is_revoked(self, node: Identity) -> bool:
@@ -123,6 +161,12 @@ class Authority:
             raise InputError(f"{path} is not a certificate that this CA gave to {node}.")
         return found
 
+    def _kept_names(self, node: Identity, hosts: Sequence[str]) -> list[x509.GeneralName]:
+        names, old = _names(node, hosts), self._certificate_of(node)
+        if names and not hosts:
+            return list(old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
+        return names
+
     def _sign(
         self,
         node: Identity,
@@ -135,7 +179,7 @@ class Authority:
         end = min(datetime.now(UTC) + timedelta(days), self._certificate.not_valid_after_utc)
         signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         draft = (
-            _draft(_name(str(node)), key, end, is_ca=False)
+            _draft(common_name(str(node)), key, end, is_ca=False)
             .issuer_name(self._certificate.subject)
             .add_extension(signer, critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
@@ -177,13 +221,13 @@ def _general_name(host: str) -> x509.GeneralName:
 
 
 def _create_ca(folder: Path) -> None:
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = _name(f"fedflower CA {secrets.token_hex(4)}")
+    key = new_key()
+    name = common_name(f"fedflower CA {secrets.token_hex(4)}")
     draft = _draft(name, key.public_key(), datetime.now(UTC) + timedelta(CA_DAYS), is_ca=True)
     certificate = draft.issuer_name(name).sign(key, hashes.SHA256())
     # The key decides whether there is a CA, so its certificate must be on the disk before it.
-    _publish(folder / PENDING_CERTIFICATE, certificate.public_bytes(PEM))
-    _write_key(folder / CA_KEY, key)
+    publish(folder / PENDING_CERTIFICATE, certificate.public_bytes(PEM))
+    write_key(folder / CA_KEY, key)
 
 
 def _draft(
@@ -211,18 +255,3 @@ def _draft(
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )
-
-
-def _name(common_name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
-
-
-def _write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
-    pem = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    files.replace(path, pem)
-
-
-def _publish(path: Path, pem: bytes) -> None:
-    """Write a file that holds no secret. A node may run as another user than this command."""
-    files.replace(path, pem)
-    path.chmod(0o644)

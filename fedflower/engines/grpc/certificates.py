@@ -10,17 +10,20 @@ from typing import TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from fedflower.core.files import absolute
+from fedflower.core import files
 from fedflower.core.periodic import repeated
 from fedflower.engines.grpc.identity import Identity, Role
 from fedflower.errors import InputError
 
-CA_CERTIFICATE, CERTIFICATE, KEY = "ca.crt", "node.crt", "node.key"
+NODE_FILES = CA_CERTIFICATE, CERTIFICATE, KEY = "ca.crt", "node.crt", "node.key"
 DOMAIN = "fedflower.invalid"  # reserved, so no real host has such a name
 EXPIRY_NOTICE, REMINDER_SECONDS = timedelta(days=30), 86400.0
+PEM = serialization.Encoding.PEM
 
 T = TypeVar("T")
 
@@ -53,7 +56,12 @@ def load_credentials(folder: str | Path, role: Role, number: int | None = None) 
     ``folder`` is the node's own, where the certificate fixes the number, or the whole folder
     that ``fedflower certs`` made.
     """
-    folder = _node_folder(absolute(folder), role, number)
+    folder = _node_folder(files.absolute(folder), role, number)
+    if any(folder.glob("*.csr")) and not all((folder / x).exists() for x in NODE_FILES):
+        raise InputError(
+            f"{folder} needs {KEY}, which --request made at the node, and beside it {CERTIFICATE} "
+            f"and {CA_CERTIFICATE}, which --sign makes at the CA. Copy those two to the node."
+        )
     authority, authority_pem = read_certificate(folder / CA_CERTIFICATE)
     certificate, certificate_pem = read_certificate(folder / CERTIFICATE)
     if not is_issued_by(certificate, authority):
@@ -145,10 +153,43 @@ def read_certificate(path: Path) -> tuple[x509.Certificate, bytes]:
 
 def read_key(path: Path, certificate: x509.Certificate) -> tuple[PrivateKeyTypes, bytes]:
     """Return the private key of a certificate, and its PEM."""
-    key, pem = _read(path, lambda pem: load_pem_private_key(pem, None), "an unencrypted key")
+    key, pem = _read_any_key(path)
     if key.public_key() != certificate.public_key():
         raise InputError(f"{path} is not the key of the certificate beside it.")
     return key, pem
+
+
+def read_own_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    """Return a key that ``write_key`` wrote."""
+    if not isinstance(key := _read_any_key(path)[0], ec.EllipticCurvePrivateKey):
+        raise InputError(f"{path} was not made by fedflower certs.")
+    return key
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    """Return a key for a node or a CA."""
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
+    """Write a key to a private file."""
+    pem = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    files.replace(path, pem)
+
+
+def publish(path: Path, pem: bytes) -> None:
+    """Write a file that holds no secret. A node may run as another user than this command."""
+    files.replace(path, pem)
+    path.chmod(0o644)
+
+
+def common_name(name: str) -> x509.Name:
+    """Return the subject that has only this name."""
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+
+
+def _read_any_key(path: Path) -> tuple[PrivateKeyTypes, bytes]:
+    return _read(path, lambda pem: load_pem_private_key(pem, None), "an unencrypted key")
 
 
 def _read(path: Path, parse: Callable[[bytes], T], kind: str) -> tuple[T, bytes]:

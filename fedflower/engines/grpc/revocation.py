@@ -12,6 +12,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 from fedflower.core import files
 from fedflower.engines.grpc.certificates import Credentials
@@ -42,7 +43,11 @@ class RevocationList:
         self._serials = {entry.serial_number for entry in self.entries}
 
     def __contains__(self, certificate: x509.Certificate) -> bool:
-        return certificate.serial_number in self._serials or _key_id(certificate) in self._keys
+        return certificate.serial_number in self._serials or self.has_key(certificate.public_key())
+
+    def has_key(self, key: CertificatePublicKeyTypes) -> bool:
+        """Tell whether any certificate with this key has been revoked."""
+        return _key_id(key) in self._keys
 
 
 def signed_list(
@@ -65,7 +70,7 @@ def signed_list(
     for certificate in (each for each in revoked if last is None or each not in last):
         entry = x509.RevokedCertificateBuilder(certificate.serial_number, now)
         draft = draft.add_revoked_certificate(
-            entry.add_extension(_key_id(certificate), False).build()
+            entry.add_extension(_key_id(certificate.public_key()), False).build()
         )
     return draft.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
@@ -135,6 +140,6 @@ class Revocations:
             self._say(f"Warning: cannot keep the list in {self._folder} ({error.strerror})")
 
 
-def _key_id(certificate: x509.Certificate) -> x509.UnrecognizedExtension:
-    digest = x509.SubjectKeyIdentifier.from_public_key(certificate.public_key()).digest
+def _key_id(key: CertificatePublicKeyTypes) -> x509.UnrecognizedExtension:
+    digest = x509.SubjectKeyIdentifier.from_public_key(key).digest
     return x509.UnrecognizedExtension(KEY_ID, OCTET_STRING + bytes([len(digest)]) + digest)
