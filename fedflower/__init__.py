@@ -5,6 +5,7 @@ on first use, so that the data, learning and method packages import without Flow
 """
 
 import importlib
+import logging
 from typing import TYPE_CHECKING
 
 from fedflower.core.version import __version__ as __version__
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from fedflower.runs.result import Run
 
 __all__ = ["FedflowerError", "InputError", "Run", "RunError", "resume", "run"]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())  # a deployed client adds its own
 
 _HOMES = {"run": "api", "resume": "api", "Run": "runs.result"}
 

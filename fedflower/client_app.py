@@ -2,22 +2,27 @@
 
 import functools
 import re
+import time
 from pathlib import Path
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedflower.client import run_spec, state
+from fedflower.client import closing, run_spec, site_log, state
 from fedflower.client.deployed import deployed_client
+from fedflower.client.site import Site
 from fedflower.client.trainer import ClientTrainer, Task
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Value
+from fedflower.core.files import absolute
 from fedflower.deployment import discovery
 from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
 from fedflower.runs.deployment import Registration
+from fedflower.runs.site_folder import SiteFolder
+from fedflower.runs.sites import why_withheld
 from fedflower.strategies import compression_mod, messaging, tier
 
 telemetry.prepare_app_process()
@@ -38,8 +43,10 @@ def train(message: Message, context: Context) -> Message:
 def evaluate(message: Message, context: Context) -> Message:
     """Evaluate the received model on this client's share of the test split."""
     trainer, weights, client_id = _unpack(message, context)
-    metrics = MetricRecord({**trainer.evaluate(weights, client_id)})
-    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+    metrics = trainer.evaluate(weights, client_id)
+    if run_spec.RECORD in message.content:
+        site_log.evaluated(metrics)
+    return Message(RecordDict({"metrics": MetricRecord({**metrics})}), reply_to=message)
 
 
 @app.query()
@@ -54,6 +61,33 @@ def query(message: Message, context: Context) -> Message:
         client_id, _stated("edge", context), deployed.size if known else None
     )
     return discovery.registration_reply([registration], message)
+
+
+@app.query(closing.ACTION)
+def close(message: Message, context: Context) -> Message:
+    """Take the run's final model. A deployed client keeps it, and says how it does there."""
+    spec, content = run_spec.training_spec_of(message), RecordDict()
+    withheld = why_withheld(spec.settings) if spec else None
+    try:
+        trainer, weights, client_id = _unpack(message, context)
+        server_round = int(str(message.content["config"]["server-round"]))
+        arrays = messaging.records_of(message.content, ArrayRecord)
+        novelty = messaging.from_record(arrays[closing.NOVELTY])
+        site = Site(trainer, client_id, server_round, weights, novelty)
+        tables: dict[str, bytes] = {}
+        if spec:
+            site_log.judged(figures := site.figures(), spec.classes, withheld)
+            if out := context.node_config.get("out"):
+                site.keep(SiteFolder(absolute(str(out))), tables)
+            else:
+                site_log.log.info("The model is not kept here. To keep it, give the client --out")
+            if not withheld:
+                content = closing.with_figures(figures.model_dump_json())
+    except Exception as error:
+        if not withheld:
+            raise
+        site_log.log.warning(f"the final model is not kept: {error}")  # which may name its files
+    return Message(content, reply_to=message)
 
 
 def prepare(context: Context) -> ClientTrainer:
@@ -77,8 +111,11 @@ def _train(message: Message, context: Context) -> Message:
         kept = state.DeployedClientState(context, server_round, edge_round)
     broadcast = messaging.from_record(tier.MethodRequest.read(message.content).broadcast)
     task = Task(client_id, server_round, weights, broadcast, kept.arrays)
+    began = time.monotonic()
     trained_weights, trained = trainer.train(task, edge_round, proximal_mu)
     metrics = trained.metrics
+    if run_spec.RECORD in message.content:
+        site_log.trained(trainer.experiment, server_round, edge_round, metrics, began)
     if "loss" in metrics:  # under the name that Flower's apps use, and its QFedAvg reads
         metrics["train_loss"] = metrics["loss"]
     content = RecordDict({"metrics": MetricRecord({**metrics})})

@@ -9,6 +9,7 @@ from fedflower.callbacks.diagnostics import Diagnostics, chosen_diagnostics
 from fedflower.callbacks.plugins import chosen_callbacks
 from fedflower.callbacks.report import Report
 from fedflower.callbacks.run_files import RunFiles
+from fedflower.callbacks.sites import SiteRecords
 from fedflower.callbacks.status import StatusFile
 from fedflower.callbacks.terminal import Terminal
 from fedflower.config.settings import Settings
@@ -22,6 +23,7 @@ from fedflower.experiment.baseline import baseline_settings
 from fedflower.runs.contents import BASELINE, CONFIG, MODEL
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
+from fedflower.runs.sites import Sites
 from fedflower.server.callback import Callback, CallbackList
 from fedflower.server.loop import Engine, RoundLoop
 from fedflower.server.resume import require_same_run, warn_of_gaps
@@ -53,6 +55,7 @@ class Launcher:
             Diagnostics(server),
             *backdoor_callbacks(server),
             RunFiles(server, terminal.warn),
+            SiteRecords(server, terminal.warn),
             Report(server.experiment, terminal.warn),
         )
         self.status_file = StatusFile(server)
@@ -85,6 +88,9 @@ class Launcher:
                 require_same_run(server.experiment, folder, checkpoint, warn)
                 warn_of_gaps(folder, lines, checkpoint.round, warn)
                 server.restore(checkpoint, folder.checkpoints, lines)
+                if self._deployed and not Sites.load(folder.path, checkpoint.round):
+                    status = Run.load(folder.path).summary.get("status", "completed")
+                    server.owes_closing = status != "completed"
             callback = CallbackList([self.status_file, *first, *self._callbacks])
             loop = RoundLoop(server, callback, folder.path, lines)
             loop.run(engine, lambda: self._baseline(folder.path / BASELINE))

@@ -14,6 +14,7 @@ from fedflower.errors import setting_error
 @click.option("--client-id", type=int, metavar="N", help="This client's id, from 0.")
 @nodes.security_flags
 @click.option("--data", metavar="PATH", help="Local folder or .npz; unset: a named data set.")
+@click.option("--out", metavar="DIR", help="Keep each run's model and predictions here.")
 @setting_flags(["labels", "damaged", "data-dir", "device", "threads"], defaults=False)
 @click.option("--model", metavar="TEXT", help="The cloud's plug-in, or timm model with a file.")
 @click.option("--method", metavar="TEXT", help="The method plug-in, if the cloud uses one.")
@@ -29,6 +30,7 @@ def client(
     certs: str | None,
     insecure: bool,
     data: str | None,
+    out: str | None,
     app: str | None,
     node_config: tuple[str, ...],
     **flags: str | None,
@@ -43,6 +45,12 @@ def client(
         if not absolute(data).exists():
             raise setting_error("data", data, "there is no such folder or file.")
         config["data"] = str(absolute(data))
+    if out:
+        if app:
+            raise setting_error("out", out, "an app keeps its own results; leave out one of them.")
+        from fedflower.runs.site_folder import SiteFolder
+
+        config["out"] = str(SiteFolder(absolute(out)).path)
     from flwr.clientapp import ClientApp  # Flower takes a second
 
     from fedflower.deployment import discovery

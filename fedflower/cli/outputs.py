@@ -41,12 +41,12 @@ def write_output(path: Path, content: bytes, *, in_run_folder: bool = False) -> 
     except OSError as error:
         raise setting_error("out", str(path), f"cannot write it ({error.strerror}).") from None
     with contextlib.suppress(OSError):  # without its checksum, the file is only safer
-        files.replace(_checksum_of(path), hashlib.sha256(content).hexdigest().encode())
+        files.replace(files.checksum_file(path), files.checksum_of(content))
 
 
 def is_recorded(path: Path) -> bool:
     """Tell whether a file has a checksum, by which an edit would show."""
-    return _checksum_of(path).exists()
+    return files.checksum_file(path).exists()
 
 
 def set_aside(path: Path) -> None:
@@ -58,19 +58,9 @@ def set_aside(path: Path) -> None:
 
 
 def _require_replaceable(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        if not path.exists() or (path.is_file() and not path.stat().st_size):
-            return
-        recorded = _checksum_of(path).read_bytes()
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest().encode() == recorded:
-                return
-    advice = "this file exists, and may hold your own work. Choose another name, or delete it."
-    raise setting_error("out", str(path), advice)
-
-
-def _checksum_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.sha256")
+    if not files.is_replaceable(path):
+        advice = "this file exists, and may hold your own work. Choose another name, or delete it."
+        raise setting_error("out", str(path), advice)
 
 
 def warn(text: str) -> None:

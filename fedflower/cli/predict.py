@@ -1,19 +1,13 @@
 """``fedflower predict``."""
 
-import csv
-import io
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from fedflower.cli.options import model_flags, setting_flags
 from fedflower.cli.outputs import output_path, warn, write_output
-from fedflower.core.files import as_text
 from fedflower.errors import InputError, plain
-from fedflower.runs.contents import Prediction
-
-HEADER = ["path", "class", "confidence"]
+from fedflower.runs.predictions import as_csv
 
 
 @click.command()
@@ -50,18 +44,7 @@ def predict(
         else:
             click.echo(f"{plain(result.path)}\t{plain(result.label)}\t{result.confidence:.4f}")
     if target and results:
-        write_output(target, _as_csv(saved.classes, results))
+        write_output(target, as_csv(saved.classes, results))
         click.echo(f"Wrote {len(results):,} prediction(s) to {plain(target)}")
     if faults:
         raise InputError("\n".join(faults))
-
-
-def _as_csv(classes: Sequence[str], results: Sequence[Prediction]) -> bytes:
-    file = io.StringIO()
-    writer = csv.writer(file)
-    writer.writerow(map(as_text, [*HEADER, *classes]))
-    for path, label, confidence, each in results:
-        numbers = (f"{number:.6f}" for number in (confidence, *each.values()))
-        writer.writerow([as_text(str(path)), as_text(label), *numbers])
-    text = file.getvalue()
-    return text.encode("ascii" if text.isascii() else "utf-8-sig")  # Excel needs the mark

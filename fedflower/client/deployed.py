@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import hashlib
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fedflower.client import site_log
 from fedflower.client.run_spec import TrainingSpec
+from fedflower.client.site_log import log
 from fedflower.client.trainer import ClientTrainer
 from fedflower.config.settings import Settings, Tag, Value, tagged
 from fedflower.core.files import absolute
@@ -19,7 +20,7 @@ from fedflower.data.dataset import UNLABELLED, Dataset
 from fedflower.data.files.user_data import load_share
 from fedflower.data.files.walk import state_of
 from fedflower.data.partition.indices import Partition
-from fedflower.errors import InputError, RunError, setting_error, timed
+from fedflower.errors import InputError, RunError, setting_error
 from fedflower.experiment.allocation import all_labelled, allocate, reading_of
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
@@ -52,7 +53,7 @@ class _Loader:
             except InputError as error:
                 if self._client is None:
                     raise RunError(f"cannot load the changed files: {error}") from None
-                _warn(f"cannot load the new files, so training goes on without them: {error}")
+                log.warning(f"cannot load the new files, so training goes on without them: {error}")
         return self._client
 
 
@@ -90,6 +91,7 @@ def digest_of(weights: Weights) -> str:
 def _build(
     spec: TrainingSpec, client_id: int, data: str, local: Mapping[str, Value]
 ) -> DeployedClient:
+    site_log.begin()
     settings = spec.settings_for(Tag.CLIENT if data else Tag.CLIENT | Tag.PARTITION, local)
     if not 0 <= client_id < (most := settings.client_limits[1]):
         advice = f"the cloud has max-clients = {most}, so ids end at {most - 1}."
@@ -126,6 +128,7 @@ def _build(
         advice = "its arrays here differ from the cloud's in name or shape; use the same code."
         raise setting_error("model", settings.model, advice)
     trainer.learner.require_digest(spec.frozen)
+    site_log.loaded(experiment, client_id, data or f"its share of {settings.dataset}")
     hides_size = settings.is_private or settings.has_secure_sums
     size = None if hides_size else len(experiment.partition.clients[client_id])
     return DeployedClient(trainer, size)
@@ -151,9 +154,5 @@ def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id
         scale = "{:g}/{:g}".format(*dataset.pixel_range)
         notes.append(f"black and white are taken as {scale}; pixel-range at the cloud sets them")
     for note in notes:
-        _warn(note)
+        site_log.log.warning(note)
     return dataclasses.replace(dataset, mean=spec.mean, std=spec.std, mirror=spec.mirror)
-
-
-def _warn(text: str) -> None:
-    print(timed(f"Warning: {text}"), file=sys.stderr)

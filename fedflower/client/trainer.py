@@ -33,7 +33,7 @@ class ClientTrainer:
 
     @out_of_memory_advice()
     def __init__(self, experiment: Experiment) -> None:
-        self._experiment, self.learner = experiment, Learner(experiment, is_client=True)
+        self.experiment, self.learner = experiment, Learner(experiment, is_client=True)
         self._pipeline = self.learner.training
         self._resident: dict[int, LocalData] = {}
         self._room = RESIDENT_BYTES
@@ -58,7 +58,7 @@ class ClientTrainer:
         return data
 
     def _gather(self, client_id: int) -> LocalData:
-        experiment, samples = self._experiment, self._experiment.dataset.train
+        experiment, samples = self.experiment, self.experiment.dataset.train
         unlabelled, labelled = map(samples.take, experiment.samples_of(client_id))
         images, labels = labelled.images, labelled.labels
         if experiment.backdoor and client_id in experiment.attackers:
@@ -76,7 +76,7 @@ class ClientTrainer:
         self, task: Task, edge_round: int, proximal_mu: float = 0.0
     ) -> tuple[Weights, LocalResult]:
         """Train in one edge round. The weights are views, which last until the next call."""
-        experiment, settings = self._experiment, self._experiment.settings
+        experiment, settings = self.experiment, self.experiment.settings
         rng = stream(settings.seed, "client", task.server_round, edge_round, task.client_id)
         hooks, objective = self._receive(task, rng)
         recipe = experiment.recipe(
@@ -89,14 +89,14 @@ class ClientTrainer:
     @out_of_memory_advice()
     def gradient(self, task: Task) -> Weights:
         """Return the gradient of the client's loss on all its data, for diagnostics."""
-        settings = self._experiment.settings
+        settings = self.experiment.settings
         rng = stream(settings.seed, "client gradient", task.server_round, task.client_id)
         _, objective = self._receive(task, rng)
         return training.gradient(self._pipeline.model, objective, settings.batch_size, rng)
 
     def evaluate(self, weights: Weights, client_id: int) -> dict[str, float]:
         """Evaluate ``weights`` on the client's share of the test split, which may be empty."""
-        experiment = self._experiment
+        experiment = self.experiment
         share = experiment.evaluation_split.take(experiment.evaluation_shares[client_id])
         if not len(share):
             return {"num-examples": 0}
@@ -106,5 +106,5 @@ class ClientTrainer:
     def _receive(self, task: Task, rng: np.random.Generator) -> tuple[ClientHooks, Objective]:
         broadcast = self.learner.take_teacher(task.broadcast)
         self.learner.load(task.weights)
-        hooks = ClientHooks(self._experiment.method, self._pipeline.model, broadcast, task.state)
+        hooks = ClientHooks(self.experiment.method, self._pipeline.model, broadcast, task.state)
         return hooks, hooks.objective(self.local_data(task.client_id), self._pipeline.views, rng)

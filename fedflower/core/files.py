@@ -1,6 +1,7 @@
 """Writing files: private to the user, whole or not at all, and by one process at a time."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -48,11 +49,16 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         try:
             with os.fdopen(descriptor, "wb") as file:
                 yield file
-                file.flush()
-                os.fsync(descriptor)
+                sync(file)
             Path(partial).replace(target)
         finally:
             Path(partial).unlink(missing_ok=True)
+
+
+def sync(file: IO[bytes]) -> None:
+    """Get what was written onto the disk."""
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def replace(path: Path, content: bytes) -> None:
@@ -72,6 +78,27 @@ def append(path: Path, content: bytes) -> None:
         except OSError:
             file.truncate(end)
             raise
+
+
+def checksum_file(path: Path) -> Path:
+    """Return the hidden file that has the checksum of an output, by which an edit shows."""
+    return path.with_name(f".{path.name}.sha256")
+
+
+def checksum_of(content: bytes) -> bytes:
+    """Return what that file holds."""
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def is_replaceable(path: Path) -> bool:
+    """Tell whether a file is absent or empty, or fedflower wrote it and nobody has edited it."""
+    with contextlib.suppress(OSError):
+        if not path.exists() or (path.is_file() and not path.stat().st_size):
+            return True
+        recorded = checksum_file(path).read_bytes()
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest().encode() == recorded
+    return False
 
 
 def open_private(path: str, flags: int) -> int:

@@ -31,13 +31,14 @@ class Split:
     Where the user's files come in a folder for each client, ``owners`` has each image's client.
     The user's images have three ``keys`` each: digests of the content as it is stored, of the
     decoded pixels, and of the group (or else the content again). Images that share a key are
-    copies, or belong together.
+    copies, or belong together. They also have ``paths``: in an ``.npz``, as FILE/ROW.
     """
 
     images: AnyImages
     labels: Labels
     owners: Indices | None = None
     keys: Keys | None = None
+    paths: NDArray[np.object_] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -50,6 +51,7 @@ class Split:
             self.labels[indices],
             None if self.owners is None else self.owners[indices],
             None if self.keys is None else self.keys[indices],
+            None if self.paths is None else self.paths[indices],
         )
 
 
@@ -86,6 +88,7 @@ class Dataset:
     than 8 bits were scaled from ``pixel_range``. ``reader`` is the version of the rules by which
     it was read, ``names`` a digest of its classes, clients and groups, and ``ancestors`` what the
     model to start from has seen. ``has_drawn_test`` tells that the user gave no test split.
+    ``unused`` images are on neither side, since they repeat a held-out one or share its group.
     """
 
     train: Split
@@ -103,6 +106,7 @@ class Dataset:
     names: bytes = b""
     ancestors: Sides = field(default_factory=Sides)
     has_drawn_test: bool = False
+    unused: Split | None = None
 
     @property
     def shape(self) -> Shape:

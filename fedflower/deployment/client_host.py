@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedflower.client import closing
 from fedflower.client.run_spec import NodeSpec
 from fedflower.config.settings import UNSET, Value
 from fedflower.deployment import discovery
@@ -42,6 +43,8 @@ class ClientHost:
             if discovery.is_query(message):
                 registration = Registration(self._identity.number, None, None)
                 return discovery.registration_reply([registration], message)
+            if spec.training and closing.is_closing(message):
+                return Message(RecordDict(), reply_to=message)
             for name in spec.records():
                 message.content.pop(name, None)
             return self._call_app(message, spec, _run_config(spec, self._user_app))

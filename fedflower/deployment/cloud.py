@@ -10,6 +10,7 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from fedflower.callbacks.diagnostics import chosen_diagnostics
+from fedflower.client import closing
 from fedflower.client.deployed import digest_of
 from fedflower.client.run_spec import NodeSpec, TrainingSpec, public_settings
 from fedflower.config.settings import Settings
@@ -164,6 +165,8 @@ class _FollowMembership(Callback):
         if self._server.needs_clients:
             topology = membership.wait_for_start(self._why_too_few, run.path)
         else:
+            if self._server.owes_closing:
+                membership.wait_for_return()
             topology = membership.nodes.topology(list(membership.present.values()))
         self._server.follow(self._current_deployment(), topology)
 
@@ -183,6 +186,12 @@ class _FollowMembership(Callback):
     def on_round_end(self, run: Run, metrics: Record) -> None:
         tolerated = self._server.driver.bound.always
         metrics["membership"] = self._membership.changes | {"tolerated": tolerated}
+
+    def closing_records(self, grid: Grid) -> closing.Records:
+        """Include those that have come during the last round."""
+        topology = self._membership.nodes.topology(self._membership.ready())
+        self._server.state = dataclasses.replace(self._server.state, topology=topology)
+        return {}
 
     def _current_deployment(self) -> Deployment:
         members, present = self._membership.members, self._membership.present

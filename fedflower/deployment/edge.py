@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from flwr.app import ConfigRecord, Message
 
+from fedflower.client import closing
 from fedflower.client.run_spec import GridWithRecords, NodeSpec
 from fedflower.deployment import discovery, edge_options, relay
 from fedflower.deployment.discovery import ClientList, ListedClient, Unavailable
@@ -18,6 +19,7 @@ from fedflower.engines.grpc.node import Refusal, serve
 from fedflower.engines.grpc.protocol import SILENCE_SECONDS
 from fedflower.engines.grpc.revocation import Revocations
 from fedflower.errors import InputError
+from fedflower.runs.sites import why_withheld
 from fedflower.strategies import messaging, tier
 
 
@@ -95,6 +97,8 @@ class _Edge:
                 pem = revoked if isinstance(revoked, bytes) else b""
                 self._revocations.offer(pem, "from the cloud")
             return self._list_clients(spec.max_clients).reply_to(message)
+        if spec.training and closing.is_closing(message):
+            return self._close(message, bool(why_withheld(spec.training.settings)))
         return self._run_round(message)
 
     def _begin_run(self, spec: NodeSpec) -> None:
@@ -116,6 +120,12 @@ class _Edge:
         reply, report = self._server.answer(self._clients, message)
         for warning in report.warnings():
             self._say(f"Warning: {warning}")
+        return reply
+
+    def _close(self, message: Message, withholds: bool) -> Message:
+        reply, missed = closing.pass_on(self._clients, message, withholds=withholds)
+        for number, reason in missed.items():
+            self._say(f"Warning: client-{number} may not have the final model: {reason}")
         return reply
 
     def _list_clients(self, max_clients: int | None) -> ClientList:

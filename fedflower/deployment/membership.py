@@ -115,6 +115,17 @@ class Membership:
         """Return who is there now, however few."""
         return self._adopt(self._find_clients())
 
+    def ready(self) -> list[Registration]:
+        """Return the clients that are ready now, and leave the round's members as they are."""
+        return list(self._find_clients().values())
+
+    def wait_for_return(self) -> None:
+        """Give the last round's clients some time to come back to a cloud that was restarted."""
+        self._say("Waiting for the clients, which have not had the final model")
+        end = time.monotonic() + min(REJOIN_SECONDS, self._deadline / 2)
+        while self.present.keys() - self._find_clients().keys() and time.monotonic() < end:
+            time.sleep(POLL_SECONDS)
+
     def _wait(self, why_not_ready: Callable[[Clients], str | None]) -> Clients:
         """Poll until ``why_not_ready`` returns None. An empty string waits without logging."""
         began = reminded = hopeful = time.monotonic()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedflower.config.resolution import resolve
 from fedflower.data.dataset import AnyImages, PixelRange, Shape
 from fedflower.data.files.decoders import survey
 from fedflower.data.files.images import Picture
@@ -53,7 +54,10 @@ class SavedModel:
         self.run = run = Contents.load(folder)
         if "input" not in run.summary:
             raise InputError(f"{run.path / SUMMARY} is absent or damaged; a resume writes it anew.")
-        self.settings = run_settings(run.path, {"device": device})
+        if "settings" in run.summary:  # a site's model
+            self.settings = resolve(run.summary["settings"] | {"device": device})
+        else:
+            self.settings = run_settings(run.path, {"device": device})
         self.device, given = pick_device(self.settings.device), run.summary["input"]
         self.classes: list[str] = run.summary["classes"]
         self.shape: Shape = tuple(given["shape"])
@@ -102,8 +106,7 @@ class SavedModel:
             if readable:
                 logits = self.logits(np.stack([pixels for _, pixels in readable]))
                 for (path, _), row in zip(readable, logits.softmax(dim=1).tolist(), strict=True):
-                    each = dict(zip(self.classes, row, strict=True))
-                    yield Prediction(path, max(each, key=each.__getitem__), max(row), each)
+                    yield Prediction.of(path, self.classes, row, None)
 
     def _built(self, weights: Weights) -> nn.Module:
         settings, classes = self.settings, len(self.classes)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from fedflower.client import closing
 from fedflower.core.files import Record
 from fedflower.learning.devices import Weights
 from fedflower.runs.result import Run
@@ -43,6 +44,13 @@ class Callback:
     def on_server_update(self, start: Weights, end: Weights) -> None:
         """See the model before and after the server's last training of a round."""
 
+    def closing_records(self, grid: Grid) -> closing.Records:
+        """Return records for the closing message. A simulation sends it only if there are some."""
+        return {}
+
+    def on_closing_replies(self, replies: closing.Replies) -> None:
+        """See each client's reply to that message, or why there is none."""
+
 
 class CallbackList(Callback):
     """Calls several callbacks in order."""
@@ -72,6 +80,13 @@ class CallbackList(Callback):
 
     def on_server_update(self, start: Weights, end: Weights) -> None:
         self._each("on_server_update", start, end)
+
+    def closing_records(self, grid: Grid) -> closing.Records:
+        each = [callback.closing_records(grid) for callback in self._callbacks]
+        return {name: record for records in each for name, record in records.items()}
+
+    def on_closing_replies(self, replies: closing.Replies) -> None:
+        self._each("on_closing_replies", replies)
 
     def observers(self) -> list[tier.Observer]:
         return [observer for callback in self._callbacks for observer in callback.observers()]

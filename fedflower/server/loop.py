@@ -11,6 +11,7 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from fedflower.client import closing
 from fedflower.core.files import Record, finite
 from fedflower.core.plugins import place_of
 from fedflower.errors import FedflowerError, RunError
@@ -21,6 +22,8 @@ from fedflower.server.setup import Server
 from fedflower.strategies import RoundError, messaging, tier
 
 Engine = contextlib.AbstractContextManager[Grid]
+# A site has this long to answer the closing message, or else so many times the longest round.
+CLOSING_SECONDS, CLOSING_ROUNDS = 60.0, 3
 
 
 @dataclasses.dataclass
@@ -38,12 +41,16 @@ class RoundLoop:
         with _as_run_errors():
             try:
                 self.callback.on_run_start(self._snapshot("running"))
-                with engine if server.needs_clients else contextlib.nullcontext() as grid:
+                is_needed = server.needs_clients or server.owes_closing
+                with engine if is_needed else contextlib.nullcontext() as grid:
                     if grid and not server.state.topology:
                         server.connect(sorted(grid.get_node_ids()))
                     if not server.state.arrays:  # the workers start meanwhile
                         server.state = server.driver.first_state(server.state)
-                    self._rounds(grid and self.callback.watching(messaging.managed(grid)))
+                    watched = grid and self.callback.watching(messaging.managed(grid))
+                    self._rounds(watched)
+                    if watched:
+                        self._close(watched)
                     results = self._results()
                     if server.settings.baseline == "no":  # only the engine's shutdown is left
                         finished = self._snapshot("completed", **results)
@@ -77,6 +84,27 @@ class RoundLoop:
                 server.early_stop.observe(self.lines, server.state.arrays)
             stop = self.callback.on_round_end(self._snapshot("running"), self.lines[-1])
             tier.stop_if_lost(server.state, trained, min(tier.MAX_LOST_ROUNDS, settings.rounds))
+
+    def _close(self, grid: Grid) -> None:
+        """Send every client the final model. One that does not answer costs only a short wait."""
+        server, settings = self.server, self.server.settings
+        more, deployed = self.callback.closing_records(grid), server.experiment.deployment
+        if not ((more or deployed) and (topology := server.state.topology)):
+            return
+        kept = server.early_stop and server.early_stop.round
+        content: closing.Records = {
+            "config": ConfigRecord({"server-round": kept or server.state.round}),
+            "arrays": messaging.to_record(server.result),
+            closing.NOVELTY: messaging.to_record({}),
+            **more,
+        }
+        timeout, window = settings.deadline, 2 * settings.num_workers
+        if deployed:
+            longest = max((line["seconds"] for line in self.lines), default=0)
+            timeout = min(timeout, max(CLOSING_SECONDS, CLOSING_ROUNDS * longest))
+            window = len(topology.clients)
+        replies = closing.send(grid, topology, content, window=window, timeout=timeout)
+        self.callback.on_closing_replies(replies)
 
     def _results(self) -> dict[str, Any]:
         trainer, model = self.server.trainer, self.server.result

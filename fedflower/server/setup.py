@@ -25,7 +25,8 @@ class Server:
     """Building one checks the settings, and writes nothing.
 
     ``state`` holds the shared weights, once pretraining or a checkpoint has given it some.
-    ``warnings`` are those of the latest round.
+    ``warnings`` are those of the latest round. A deployment ``owes_closing`` if it was stopped
+    between its last round and its closing message.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Server:
         self.trainer = ServerTrainer(self.experiment)
         self.driver = kind(self.experiment, self.trainer, plugin, deployed)
         self.state = tier.RoundState(0, {})
-        self.warnings = list(self.trainer.warnings)
+        self.warnings, self.owes_closing = list(self.trainer.warnings), False
 
     @property
     def needs_clients(self) -> bool:

@@ -106,6 +106,8 @@ def _source(path: Path, reading: Reading, lister: Reader, least_classes: int) ->
     if reading.only:
         rows = rows[[reading.only(listing.samples[row].path) for row in rows]]
     samples = [listing.samples[row] for row in rows]
+    if not path.is_dir():
+        samples = [x._replace(path=path / str(row)) for x, row in zip(samples, rows, strict=True)]
     notes = [*listing.notes, *decoded.notes, *(f"left out {each.rstrip('.')}" for each in faults)]
     if lost := sorted(set(_classes_of(listing.samples)) - set(_classes_of(samples))):
         notes.append(f"no image of the class {', '.join(map(repr, lost))} can be read")
@@ -144,7 +146,8 @@ def _dataset(source: _Source, classes: Sequence[str], reading: Reading) -> Datas
     for place, sample in enumerate(samples):
         if sample.group:
             keys[place, 2] = key_of(b"group ", sample.group.encode())
-    whole = Split(decoded.images.subset(rows), labels, owners if clients else None, keys)
+    paths = np.fromiter((sample.path for sample in samples), object, len(samples))
+    whole = Split(decoded.images.subset(rows), labels, owners if clients else None, keys, paths)
     splits = reader.split(whole, [sample.split for sample in samples], reading)
     notes = [f"{text}, such as {samples[place].path}" for text, place in splits.notes]
     trained = rows[np.delete(splits.train, splits.validation)]
@@ -165,6 +168,7 @@ def _dataset(source: _Source, classes: Sequence[str], reading: Reading) -> Datas
         names=reader.digest_of_names(whole, [*classes, "", *clients]),
         ancestors=reading.ancestors,
         has_drawn_test=splits.has_drawn_test,
+        unused=whole.take(np.setdiff1d(np.arange(len(whole)), [*splits.train, *splits.test])),
     )
 
 

@@ -1,0 +1,120 @@
+"""A deployed client's log: what it read and what it did, and the package's warnings."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fedflower.core.class_metrics import shown_accuracy
+from fedflower.data.dataset import UNLABELLED
+from fedflower.errors import first_few, timed
+from fedflower.experiment.components import Experiment
+from fedflower.runs.sites import Figures
+
+MOST_NAMED = 10
+
+log = logging.getLogger("fedflower")
+
+
+class _Lines(logging.Handler):
+    """Prints each record with the time. A method's warning is not repeated in each round."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: set[str] = set()
+        self.files: Sequence[object] = ()  # of the labelled images, as a method counts them
+        self.classes: Sequence[str] = ()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage() + self._named(getattr(record, "disagreements", ()))
+        if record.levelno < logging.WARNING:
+            print(timed(text), flush=True)
+        elif text not in self.shown:
+            print(timed(f"Warning: {text}"), file=sys.stderr)
+            if record.name != log.name or hasattr(record, "disagreements"):
+                self.shown.add(text)
+
+    def _named(self, disagreements: Sequence[tuple[int, int, int]]) -> str:
+        each = [
+            f"{self.files[row]} is labelled {self.classes[label]} and looks like {self.classes[k]}"
+            for row, label, k in disagreements
+            if row < len(self.files) and max(label, k) < len(self.classes)
+        ]
+        more = [f"and {len(each) - MOST_NAMED:,} more"] if len(each) > MOST_NAMED else []
+        return ": " + "; ".join(each[:MOST_NAMED] + more) if each else ""
+
+
+_lines = _Lines()
+
+
+def begin() -> None:
+    """Print the package's log from now on."""
+    log.addHandler(_lines)
+    log.setLevel(logging.INFO)
+
+
+def loaded(experiment: Experiment, client_id: int, source: str) -> None:
+    """Say what was read, so that a misreading shows before any training."""
+    data, (unlabelled, labelled) = experiment.dataset, experiment.samples_of(client_id)
+    held = len(experiment.evaluation_shares[client_id])
+    paths = data.train.paths
+    _lines.files = [f"image {row}" for row in labelled] if paths is None else list(paths[labelled])
+    _lines.classes, _lines.shown = data.classes, set()
+    labels = data.train.labels[labelled]
+    counts = np.bincount(labels[labels != UNLABELLED], minlength=len(data.classes))
+    each = [f"{count:,} {name}" for name, count in zip(data.classes, counts, strict=True) if count]
+    text = f"Read {len(unlabelled) + len(labelled):,} images to train on from {source}: "
+    text += f"{len(labelled):,} with a label" if each else "none has a label"
+    text += f" ({first_few(each, 2 * MOST_NAMED)}), and {len(unlabelled):,} without" if each else ""
+    log.info(text + (f". Another {held:,} are held out to test on" if held else ""))
+
+
+def trained(
+    experiment: Experiment,
+    server_round: int,
+    edge_round: int,
+    metrics: Mapping[str, float],
+    began: float,
+) -> None:
+    """Say what the client did with one message."""
+    settings, seconds = experiment.settings, time.monotonic() - began
+    step = f"Round {server_round} of {settings.rounds}"
+    step += f", edge round {edge_round}" if settings.edge_rounds > 1 else ""
+    sent = "sums of their features" if experiment.method.works_on_features else "the new weights"
+    if not metrics["num-examples"]:
+        log.info(f"{step}: sent no update, for lack of labels or confident pseudo-labels")
+        return
+    did = f"took {metrics['steps']:,.0f} training steps" if metrics.get("steps") else ""
+    text = f"{step}: {did or 'went through its images'} in {seconds:.1f} s"
+    if did and "loss" in metrics:
+        text += f", with a loss of {metrics['loss']:.3g}"
+    if "accepted" in metrics:
+        text += f", and pseudo-labelled {metrics['accepted']:.0%} of the unlabelled images it saw"
+    if metrics.get("novel"):
+        text += f". {metrics['novel']:,.0f} fit no class, and were left out"
+    log.info(f"{text}. It sends {sent}")
+
+
+def evaluated(metrics: Mapping[str, float]) -> None:
+    """Say how a round's model does on the held-out images, if there are any."""
+    if examples := round(metrics["num-examples"]):
+        accuracy = shown_accuracy(metrics["accuracy"], examples)
+        log.info(f"The round's model has an accuracy of {accuracy} on the held-out images")
+
+
+def judged(figures: Figures, classes: Sequence[str], withheld: str | None) -> None:
+    """Say how the final model does here, and whether the cloud is told."""
+    novel = f"; {figures.novel:,} fit no class" if figures.novel is not None else ""
+    log.info(f"The final model sees {figures.mix(classes)} in {figures.images:,} images{novel}")
+    if figures.examples:
+        caveat = "" if figures.is_held_out else ". That flatters it: it has learnt from them"
+        log.info(f"Its accuracy here is {figures.accuracy}{caveat}")
+    else:
+        log.info("There is no label here to measure its accuracy on")
+    log.info(
+        f"These figures stay here, because of {withheld}"
+        if withheld
+        else "These counts go to the cloud; no image or file name does"
+    )
