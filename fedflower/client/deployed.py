@@ -109,7 +109,7 @@ def _build(
             raise setting_error("data", data, advice)
         everything, nothing = np.arange(len(dataset.train)), np.empty(0, np.int64)
         if len(labelled) and _labels_stay_unused(spec, settings):
-            _warn("the cloud has labels-at = 'server', so this client's labels are not trained on")
+            log.warning("the cloud has labels-at = 'server', so no label here is trained on")
             labelled = nothing
         edges = np.zeros(client_id + 1, np.int64)
         partition = Partition(
