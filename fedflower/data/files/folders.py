@@ -1,5 +1,6 @@
 """Listing the images in a user's folders, each with its split, class and client."""
 
+import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -16,8 +17,17 @@ EMPTY_SHOWN = 5
 def list_folder(root: Path, reading: Reading, *, of_one_client: bool = False) -> Listing:
     """Return the samples under a folder. One client's images in no class folder are unlabelled."""
     contents = images_under(root)
-    if reading.labels:
-        return label_files.list_labelled(root, contents, reading, of_one_client=of_one_client)
+    without_tables = functools.partial(_list_by_folders, root, contents, reading, of_one_client)
+    if not reading.labels:
+        return without_tables()
+    return label_files.list_labelled(
+        root, contents, reading, without_tables, of_one_client=of_one_client
+    )
+
+
+def _list_by_folders(
+    root: Path, contents: Contents, reading: Reading, of_one_client: bool
+) -> Listing:
     try:
         entries = layouts.interpret(contents.images, reading)
         layouts.require_one_level_of_clients(entries, reading)
@@ -32,7 +42,8 @@ def list_folder(root: Path, reading: Reading, *, of_one_client: bool = False) ->
             layouts.require_decided(classes - set(reading.classes), by_client)
         if reading.layout == "auto":
             layouts.require_likely_classes(classes - set(reading.classes), by_client)
-            listing.notes += label_files.require_agreement(root, contents, listing.samples)
+            if not reading.labels:
+                listing.notes += label_files.require_agreement(root, contents, listing.samples)
     except layouts.UnclearError as error:
         tables = label_files.hint(contents)
         raise setting_error("dataset", str(root), f"{error}{tables}") from None

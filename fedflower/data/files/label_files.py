@@ -9,26 +9,48 @@ from pathlib import Path
 
 from fedflower.core.files import from_text
 from fedflower.data.files import label_cells, layouts, names
+from fedflower.data.files.batches import cell_of
 from fedflower.data.files.image_index import ImageIndex
 from fedflower.data.files.label_table import OFF, Options, Row, Spec, Table
 from fedflower.data.files.names import Folders
 from fedflower.data.files.reading import TEST, TRAIN, Listing, Reading, Sample
 from fedflower.data.files.walk import Contents, Found, as_text
-from fedflower.errors import InputError, listed
+from fedflower.errors import InputError, listed, plain
 
 TABLES, MOST_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods"), 8
 MOST_FAULTS = 100
 
 
 def list_labelled(
-    root: Path, contents: Contents, reading: Reading, *, of_one_client: bool
+    root: Path,
+    contents: Contents,
+    reading: Reading,
+    by_folders: Callable[[], Listing],
+    *,
+    of_one_client: bool,
 ) -> Listing:
-    """Return every image under ``root``. Those that the tables do not list are unlabelled."""
+    """Return every image under ``root``. Those that the tables do not list are unlabelled.
+
+    Batches of images that lay beside class folders add to the labels of ``by_folders``.
+    """
     spec, listing = Spec.parse(reading.labels or ""), Listing()
     if of_one_client and not reading.fraction_test and not spec.options.group:  # nothing is split
         spec = spec._replace(options=dataclasses.replace(spec.options, group=OFF))
-    tables = _read_tables(spec, reading.classes + reading.earlier_classes, listing.notes)
+    opened, base = [Table(path, spec, listing.notes) for path in spec.paths], Listing()
+    if all(table.is_batch for table in opened):
+        with contextlib.suppress(InputError):  # then the folders name no classes
+            base = by_folders()
+    of_folders = {sample.path: sample.label for sample in base.samples if sample.label}
+    known = {*reading.classes, *reading.earlier_classes, *of_folders.values()}
+    tables = _read_tables(opened, spec, known, listing.notes)
     rows, twins = _match(root, contents, tables, spec.options.folder)
+    of_rows = {contents.images[number][0]: row for number, row in rows.items()}
+    if 0 < len(of_folders) < len(base.samples) and of_folders.keys().isdisjoint(of_rows):
+        samples = [
+            each._replace(label=row.label or None, group=row.group or None) if row else each
+            for each, row in ((each, of_rows.get(each.path)) for each in base.samples)
+        ]
+        return Listing(samples, listing.notes + base.notes)
     clients = sorted({row.client for row in rows.values() if row.client}, key=names.natural)
     if of_one_client and len(clients) > 1:
         question = "The labels are of several clients. Which is this one?"
@@ -93,31 +115,40 @@ def _labellings(path: Path) -> list[list[tuple[str, str]]]:
     return []
 
 
-def _read_tables(spec: Spec, known: Collection[str], notes: list[str]) -> dict[Path, list[Row]]:
+def _read_tables(
+    opened: Sequence[Table], spec: Spec, known: Collection[str], notes: list[str]
+) -> dict[Table, list[Row]]:
     """Return the rows of each table, in which every label is the name of one class, or empty."""
-    tables = {path: Table(path, spec, notes).rows() for path in spec.paths}
+    tables = {table: table.rows() for table in opened}
+    written = {label_cells.tidy(plain(name)): name for name in known} | {x: x for x in known}
+    for table in (table for table in opened if table.is_batch):
+        tables[table] = [x._replace(label=written.get(x.label, x.label)) for x in tables[table]]
     every_row = [row for rows in tables.values() for row in rows]
     no_label = {label_cells.tidy(cell) for cell in spec.options.unlabeled}
     if spec.options.verbatim == "no":
         labels = {row.label for row in every_row} - no_label - {""}
         no_label |= label_cells.signs_for_no_label({*labels, *known}) - set(known)
+        no_label -= {row.label for row in every_row if row.verbatim}
         if "-1" in labels & no_label:
             notes.append("the label -1 means unlabelled; to make it a class, add verbatim=yes")
         _require_plain_names([row for row in every_row if row.label not in no_label], known)
-    splits = layouts.paired_splits(path.stem for path in tables)
-    for path, rows in tables.items():
+    splits = layouts.paired_splits(table.path.stem for table in tables)
+    for table, rows in tables.items():
         for k, row in enumerate(rows):
             if row.label in no_label or splits:
                 label = "" if row.label in no_label else row.label
-                rows[k] = row._replace(label=label, split=row.split or splits.get(path.stem, ""))
+                split = row.split or splits.get(table.path.stem, "")
+                rows[k] = row._replace(label=label, split=split)
     return tables
 
 
 def _require_plain_names(rows: Sequence[Row], known: Collection[str]) -> None:
     labels = {row.label: row.place for row in reversed(rows)}
     clients = {row.client: row.place for row in reversed(rows)}
+    chosen = {row.label for row in rows if row.verbatim}
     doubts = [
-        *label_cells.doubts_about(labels, sum(bool(row.label) for row in rows), known),
+        *label_cells.doubts_about(labels, sum(bool(x.label) for x in rows), {*known, *chosen}),
+        *label_cells.second_spellings({x: labels[x] for x in chosen}, known),
         *label_cells.second_spellings(clients),
     ]
     if doubts:
@@ -129,22 +160,28 @@ def _require_plain_names(rows: Sequence[Row], known: Collection[str]) -> None:
 
 
 def _match(
-    root: Path, contents: Contents, tables: dict[Path, list[Row]], folder: str | None
+    root: Path, contents: Contents, tables: dict[Table, list[Row]], folder: str | None
 ) -> tuple[dict[int, Row], set[int]]:
     """Return each listed image's row, and the unlisted copies that a row names just as well.
 
     The bad rows are named together, to be mended at once.
     """
     index, matched, twins, faults = ImageIndex(contents.images), dict[int, Row](), set(), []
-    for path, rows in tables.items():
-        near = folders_to(root / folder if folder else path.parent, root)
+    has_batch = any(table.is_batch for table in tables)
+    by_cell = {cell_of("/".join(path)): k for k, path in enumerate(index.paths) if has_batch}
+    for table, rows in tables.items():
+        near = folders_to(root / folder if folder else table.path.parent, root)
         files = _files_of(rows, index, root, near)
         root_names = index.root_names(root, files)
         for row, file in zip(rows, files, strict=True):
+            is_exact = table.is_batch and row.file in by_cell
+            found = [by_cell[row.file]] if is_exact else index.find(file, near, root_names)
+            if table.is_batch and not (row.label or is_exact):  # skipped, and since deleted
+                continue
             try:
-                number, *copies = _images_of(
-                    row, file, index.find(file, near, root_names), contents
-                )
+                number, *copies = _images_of(row, file, found, contents)
+                if table.is_batch and row.client not in index.paths[number]:
+                    row = row._replace(client="")  # a client of that run, and not of the data
                 matched[number] = _merged(matched[number], row) if number in matched else row
                 twins.update(copies)
             except ValueError as error:

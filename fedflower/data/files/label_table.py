@@ -3,6 +3,7 @@
 A column is taken only if no other could be meant. Otherwise the error shows the option to add.
 """
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -10,11 +11,12 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fedflower.core import registry
 from fedflower.core.specs import tables_of
 from fedflower.data.files import label_columns
+from fedflower.data.files.batches import table_files
 from fedflower.data.files.label_cells import MAX_NAME, NO_LABEL, flag_of, label_of, tidy
 from fedflower.data.files.label_columns import Column, header_score, key_of
 from fedflower.data.files.reading import TRAIN
@@ -53,9 +55,8 @@ class Spec(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Spec":
         """Return the files and the options that a setting names."""
-        files, rest = tables_of(text)
-        options = registry.build("labels", f"table{rest}", {"table": Options})
-        return cls(text, [*map(Path, files)], options)
+        options = registry.build("labels", f"table{tables_of(text)[1]}", {"table": Options})
+        return cls(text, table_files(text), options)
 
     def ask(self, question: str, *answers: str) -> InputError:
         """Return an error that lists the options that would settle a question."""
@@ -75,17 +76,22 @@ class Row(NamedTuple):
     split: str = ""
     group: str = ""
     folder: str = ""
+    verbatim: str = ""
 
 
 class Table:
-    """A table of labels. Its columns are chosen one role after another, among those left."""
+    """A table of labels. Its columns are chosen one role after another, among those left.
+
+    It ``is_batch`` if it has the columns of ``to-label.csv``.
+    """
 
     def __init__(self, path: Path, spec: Spec, notes: list[str]) -> None:
         self.path, self._spec, options = path, spec, spec.options
         score = functools.partial(header_score, file=options.file)
         (_, header), *body = self._sheet(read_sheets(path, options.encoding, score, notes))
         body = [line for line in body if line[1] != header]  # tables that were pasted together
-        if not body:
+        self.is_batch = {"file", "label", "guess"} <= set(map(key_of, header))
+        if not (body or self.is_batch):
             raise InputError(f"{path} has no row below its header.")
         require_shape(path, len(body), len(header))
         for number, cells in body:
@@ -99,6 +105,8 @@ class Table:
         self._unassigned = [
             c for c in self.columns if c.name and not c.name.startswith("Unnamed: ")
         ]
+        if self.is_batch:
+            self._read_as_batch()
         self._given_labels = self._given_label_columns()
         self._unassigned = [
             column for column in self._unassigned if column not in self._given_labels
@@ -122,6 +130,10 @@ class Table:
         if group and not group.values:
             raise InputError(f"{self.path}: the column of groups, {group.name!r}, is empty.")
         labels = self._labels(self._label_columns())
+        verbatim = next(iter(self._called("verbatim")), None) if self.is_batch else None
+        if verbatim:  # on the page, a person chose a class, whatever its name looks like
+            chosen = zip(self._given_labels[0].cells, verbatim.cells, labels, strict=True)
+            labels = [tidy(cell) if flag_of(flag) else label for cell, flag, label in chosen]
         folders = self._named(label_columns.FOLDER)
         folders.sort(key=lambda column: (not column.key.startswith("rel"), column.key))
         self._unassigned = [column for column in self._unassigned if column not in folders]
@@ -136,9 +148,11 @@ class Table:
             self._splits(split),
             self._cells(group, lambda cell: "" if cell in NO_LABEL else tidy(cell).casefold()),
             self._cells(folders[0] if folders else None, str),
+            self._cells(verbatim, lambda cell: "yes" if flag_of(cell) else ""),
         )
         rows = [Row(*row) for row in zip(self._places(), *cells, strict=True) if row[1] or row[2]]
-        if only := self._spec.options.only:
+        is_of_one_site = self.is_batch and len({row.client for row in rows}) < 2
+        if (only := self._spec.options.only) and not is_of_one_site:
             rows = [row for row in rows if row.client.casefold() == only.casefold()]
             if not rows:
                 raise InputError(f"{self.path} has no row of the client {only!r}.")
@@ -163,6 +177,16 @@ class Table:
         files = self._cells(self._file, str)
         return [list(zip(files, self._labels(columns), strict=True)) for columns in choices]
 
+    def _read_as_batch(self) -> None:
+        """Take the batch's own columns, and drop the options that are meant for other tables."""
+        options, ours = self._spec.options, self._called("guess") + self._called("verbatim")
+        changes: dict[str, Any] = {"file": "file", "label": "label"}
+        for role in ("client", "split", "group"):
+            if (given := getattr(options, role)) not in (None, OFF) and not self._called(given):
+                changes[role] = None
+        self._spec = self._spec._replace(options=dataclasses.replace(options, **changes))
+        self._unassigned = [column for column in self._unassigned if column not in ours]
+
     def _sheet(self, sheets: dict[str, list[Line]]) -> list[Line]:
         wanted = self._spec.options.sheet
         if not sheets:
@@ -171,8 +195,8 @@ class Table:
                 "Put one like file,label above the rows, or name the columns."
             )
             raise self._spec.ask(question, "file=COLUMN,label=COLUMN")
-        if wanted in sheets or (wanted is None and len(sheets) == 1):
-            return sheets[wanted or min(sheets)]
+        if wanted in sheets or (wanted is None and len(sheets) == 1) or "" in sheets:  # "": a CSV
+            return sheets[wanted if wanted in sheets else min(sheets)]
         question = f"{self.path}: which sheet holds the labels?"
         raise self._spec.ask(question, *(f"sheet={name}" for name in sheets))
 

@@ -1,5 +1,6 @@
 """Reading the cells of a CSV or an Excel workbook, within limits on its size."""
 
+import codecs
 import csv
 import functools
 import io
@@ -63,6 +64,8 @@ def _lines(rows: Iterable[Iterable[str]]) -> Iterator[Line]:
 
 
 def _decode(path: Path, content: bytes, encoding: str | None, notes: list[str]) -> str:
+    if content.startswith(codecs.BOM_UTF8):  # the option may be meant for another table
+        encoding = "utf_8"
     if encoding is None:
         matches = charset_normalizer.from_bytes(
             content, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False

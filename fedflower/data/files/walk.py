@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedflower.core.files import absolute
-from fedflower.core.specs import tables_of
+from fedflower.data.files.batches import table_files
 from fedflower.data.files.images import SUFFIXES
 from fedflower.data.files.names import Folders, natural
 from fedflower.data.files.reading import MAX_SAMPLES, Listing
@@ -121,7 +121,7 @@ def state_of(data: str, labels: str) -> frozenset[str]:
     """Return the identity of each image in a folder or of an ``.npz``, and of each table."""
     if not data:
         return frozenset()
-    root, files = absolute(data), [absolute(table) for table in tables_of(labels)[0] if table]
+    root, files = absolute(data), table_files(labels)
     with contextlib.suppress(InputError):  # loading says why
         files += [path for path, _ in contents_of(root).images] if root.is_dir() else [root]
     return frozenset(identity_of(file, root) for file in files)
