@@ -58,7 +58,10 @@ def query(message: Message, context: Context) -> Message:
     deployed = deployed_client(spec, client_id or 0, context.node_config, takes_new_files=True)
     known = client_id is not None or "data" in context.node_config
     registration = Registration(
-        client_id, _stated("edge", context), deployed.size if known else None
+        client_id,
+        _stated("edge", context),
+        deployed.size if known else None,
+        deployed.other_classes,
     )
     return discovery.registration_reply([registration], message)
 

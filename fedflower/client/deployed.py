@@ -24,13 +24,15 @@ from fedflower.errors import InputError, RunError, setting_error
 from fedflower.experiment.allocation import all_labelled, allocate, reading_of
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
+from fedflower.runs.deployment import UNNAMED
 
 
 class DeployedClient(NamedTuple):
-    """A client that is ready to train, and how many images it holds, unless that is private."""
+    """A client that is ready to train, and what its parent may know of its images."""
 
     trainer: ClientTrainer
     size: int | None
+    other_classes: tuple[str, ...]
 
 
 class _Loader:
@@ -102,11 +104,14 @@ def _build(
         )
         raise setting_error("client-id", client_id, advice)
     if data:
-        dataset = _local_dataset(absolute(data), settings, spec, client_id)
+        try:
+            dataset = _local_dataset(absolute(data), settings, spec, client_id)
+        except InputError as error:
+            if not _is_confidential(settings):
+                raise
+            log.warning(str(error))  # it can name files and classes
+            raise InputError("it cannot use its files; only its own log says why.") from None
         labelled = np.flatnonzero(dataset.train.labels != UNLABELLED)
-        if all_labelled(settings) and not len(labelled):
-            advice = f"the cloud's method is {settings.method}, and none of its images has a label."
-            raise setting_error("data", data, advice)
         everything, nothing = np.arange(len(dataset.train)), np.empty(0, np.int64)
         if len(labelled) and _labels_stay_unused(spec, settings):
             log.warning("the cloud has labels-at = 'server', so no label here is trained on")
@@ -129,9 +134,14 @@ def _build(
         raise setting_error("model", settings.model, advice)
     trainer.learner.require_digest(spec.frozen)
     site_log.loaded(experiment, client_id, data or f"its share of {settings.dataset}")
-    hides_size = settings.is_private or settings.has_secure_sums
-    size = None if hides_size else len(experiment.partition.clients[client_id])
-    return DeployedClient(trainer, size)
+    others = tuple(dataset.other_classes)
+    if _is_confidential(settings):  # with privacy, even that there are some is the client's secret
+        return DeployedClient(trainer, None, UNNAMED if others and not settings.is_private else ())
+    return DeployedClient(trainer, len(experiment.partition.clients[client_id]), others)
+
+
+def _is_confidential(settings: Settings) -> bool:
+    return settings.is_private or settings.has_secure_sums
 
 
 def _labels_stay_unused(spec: TrainingSpec, settings: Settings) -> bool:
@@ -149,6 +159,10 @@ def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id
         fraction_test=settings.fraction_test if settings.fraction_evaluate else 0,
     )
     dataset = load_share(path, reading, client_id)
+    has_labels = dataset.other_classes or (dataset.train.labels != UNLABELLED).any()
+    if all_labelled(settings) and not has_labels:
+        advice = f"the cloud's method is {settings.method}, and none of its images has a label."
+        raise setting_error("data", str(path), advice)
     notes = list(dataset.notes)
     if dataset.pixel_range and not spec.pixel_range:
         scale = "{:g}/{:g}".format(*dataset.pixel_range)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fedflower.config.paths import NO_DATA
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import setting_error
 
@@ -26,12 +25,8 @@ def require_consistent(settings: Any) -> None:
         raise setting_error(
             "keep-checkpoints", 1, "a damaged one needs a spare; use 2 or more, or 0."
         )
-    if settings.classes and settings.dataset != NO_DATA and not settings.init:
-        raise setting_error(
-            "classes",
-            settings.classes,
-            "the data names them; this is for dataset = 'none', or init.",
-        )
+    if settings.classes and not (settings.has_user_data or settings.init):
+        raise setting_error("classes", settings.classes, f"{settings.dataset} has its own.")
     for key in ("fraction-attackers", "hostile-edges"):
         if settings.attack == "none" and (value := settings.as_config()[key]):
             raise setting_error(key, value, "say what they do, as in attack = 'sign-flip'.")

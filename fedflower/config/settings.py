@@ -5,8 +5,10 @@ that it needs. The defaults here are the ``digits`` demo; ``defaults.py`` has th
 other settings or on the data.
 """
 
+import csv
 import enum
 import typing
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -131,7 +133,7 @@ class DataSettings(_Part):
         READER, "The version of the rules by which the run reads its files.", ge=1, le=READER
     )
     classes: Annotated[str | None, SERVER] = _setting(
-        None, "For a cloud with dataset none, the classes, as cat,dog; with init, which to keep."
+        None, "Classes beside those of the cloud's data, as cat,dog; unset: any that init has."
     )
     colour: Annotated[Literal["rgb", "grey"], SERVER] = _setting(
         "rgb", "For a cloud with dataset none: the images' colour mode."
@@ -147,6 +149,12 @@ class DataSettings(_Part):
     def has_user_data(self) -> bool:
         """Whether the data is the user's own: files, or a plug-in's."""
         return name_of(self.dataset) not in NAMED_SETS
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The names in ``classes``. One with a comma stands in double quotes."""
+        [cells] = csv.reader([" ".join((self.classes or "").splitlines())], skipinitialspace=True)
+        return tuple(unicodedata.normalize("NFC", x.strip()) for x in cells if x.strip())
 
     @property
     def pixel_bounds(self) -> tuple[float, float] | None:

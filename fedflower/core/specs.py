@@ -1,12 +1,14 @@
 """The spec that names a component, built in or a plug-in: ``NAME[,key=value...]``."""
 
 import contextlib
+import csv
 import inspect
+import io
 import math
 import os
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from fedflower.errors import choose_from
 
@@ -111,3 +113,9 @@ def tables_of(spec: str) -> tuple[list[str], str]:
     return re.split(
         r"(?:(?<=\.csv|\.tsv|\.txt)|(?<=\.xls[xm]))\+", files.strip(), flags=re.I
     ), options
+
+
+def as_list(names: Iterable[str]) -> str:
+    """Return names joined by commas, with double quotes around any that needs them."""
+    csv.writer(text := io.StringIO(), lineterminator="").writerow(names)
+    return text.getvalue()

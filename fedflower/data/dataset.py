@@ -89,6 +89,8 @@ class Dataset:
     it was read, ``names`` a digest of its classes, clients and groups, and ``ancestors`` what the
     model to start from has seen. ``has_drawn_test`` tells that the user gave no test split.
     ``unused`` images are on neither side, since they repeat a held-out one or share its group.
+    A deployed client's ``other_classes`` are the training samples, by class, that count as
+    unlabelled because the run lacks their class.
     """
 
     train: Split
@@ -107,6 +109,7 @@ class Dataset:
     ancestors: Sides = field(default_factory=Sides)
     has_drawn_test: bool = False
     unused: Split | None = None
+    other_classes: dict[str, Indices] = field(default_factory=dict)
 
     @property
     def shape(self) -> Shape:

@@ -62,7 +62,7 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
 
 
 def _without_data(settings: Settings) -> Dataset:
-    classes = tuple(name.strip() for name in (settings.classes or "").split(",") if name.strip())
+    classes = settings.class_names
     if not 2 <= len(classes) <= MAX_LISTED_CLASSES or len(set(classes)) < len(classes):
         advice = f"a cloud without data must list 2 to {MAX_LISTED_CLASSES:,}, each once: cat,dog."
         raise setting_error("classes", settings.classes or "", advice)

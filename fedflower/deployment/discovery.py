@@ -13,8 +13,13 @@ from fedflower.strategies import messaging
 
 RECORD, QUERY_KEY, REVOKED_KEY = "clients", "fedflower-discovery", "revoked"
 MOST_UNAVAILABLE = 200  # that one reply lists
+MOST_CLASSES, LONGEST_CLASS = 20, 100  # of one client's other classes; and in characters
 
 Id = Annotated[int, Field(ge=0, lt=NUMBERS)]
+
+
+def _few_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(words(name)[:LONGEST_CLASS] for name in names[:MOST_CLASSES])
 
 
 class Unavailable(BaseModel):
@@ -32,6 +37,7 @@ class ListedClient(BaseModel):
     id: Id | None
     edge: Id | None = None
     size: int | None = Field(default=None, ge=0, le=messaging.MAX_COUNT)
+    other_classes: Annotated[tuple[str, ...], AfterValidator(_few_names)] = ()
 
 
 class ClientList(BaseModel):
@@ -55,7 +61,7 @@ class ClientList(BaseModel):
     @property
     def registrations(self) -> list[Registration]:
         """The clients that are ready."""
-        return [Registration(each.id, each.edge, each.size) for each in self.ready]
+        return [Registration(**dict(each)) for each in self.ready]
 
     def reply_to(self, question: Message) -> Message:
         """Return the reply that carries this list."""

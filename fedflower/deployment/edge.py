@@ -9,12 +9,11 @@ from fedflower.client import closing
 from fedflower.client.run_spec import GridWithRecords, NodeSpec
 from fedflower.deployment import discovery, edge_options, relay
 from fedflower.deployment.discovery import ClientList, ListedClient, Unavailable
-from fedflower.deployment.grpc_nodes import beyond_the_last, client_registrar
+from fedflower.deployment.grpc_nodes import beyond_the_last, client_registrar, refusals
 from fedflower.deployment.membership import SETTLE_SECONDS
 from fedflower.engines.grpc.certificates import Credentials
 from fedflower.engines.grpc.grid import GrpcGrid, listen
 from fedflower.engines.grpc.identity import Identity
-from fedflower.engines.grpc.listener import REVOKED
 from fedflower.engines.grpc.node import Refusal, serve
 from fedflower.engines.grpc.protocol import SILENCE_SECONDS
 from fedflower.engines.grpc.revocation import Revocations
@@ -130,15 +129,12 @@ class _Edge:
 
     def _list_clients(self, max_clients: int | None) -> ClientList:
         """Dismiss the clients that have no place here, and ask the others for their sizes."""
-        unavailable = {
-            node.number: Unavailable(state="revoked", reason=REVOKED)
-            for node in self._links.dismiss_revoked()
-        }
+        self._links.dismiss_revoked()
         for node in map(Identity.of_node, self._links.get_node_ids()):
             if max_clients and node.number >= max_clients:
-                reason = beyond_the_last(node, max_clients)
-                self._links.dismiss(node.node_id, reason)
-                unavailable[node.number] = Unavailable(state="unfit", reason=reason)
+                self._links.dismiss(node.node_id, beyond_the_last(node, max_clients))
+        refused = refusals(self._links).items()
+        unavailable = {node.number: why for node, why in refused if node.role == "client"}
         # With privacy, whether a client has missed a deadline depends on its data.
         is_private = self._server.options.edge_privacy is not None
         ready, others = self.registrar.list_clients(asks_again=True, busy_is_ready=is_private)
@@ -147,7 +143,7 @@ class _Edge:
             unavailable.setdefault(number, self._redacted(number, client) if is_private else client)
         self.known |= set(self._links.get_node_ids())
         return ClientList(
-            ready=[ListedClient(id=each.id, size=each.size) for each in ready.values()],
+            ready=[ListedClient(**each._replace(edge=None)._asdict()) for each in ready.values()],
             unavailable=dict(itertools.islice(unavailable.items(), discovery.MOST_UNAVAILABLE)),
             min_group=self._min_group,
         )

@@ -61,6 +61,14 @@ def beyond_the_last(node: Identity, count: int) -> str:
     return f"the run has {key} = {count}, so ids end at {count - 1}"
 
 
+def refusals(links: GrpcGrid) -> dict[Identity, Unavailable]:
+    """Return the nodes that a parent has refused or dismissed since the last call."""
+    return {
+        node: Unavailable(state="revoked" if reason == REVOKED else "unfit", reason=reason)
+        for node, reason in links.take_refusals().items()
+    }
+
+
 def client_registrar(grid: messaging.ManagedGrid | None) -> Registrar:
     """Return a parent's registrar. A client's id comes from its certificate, not from its reply."""
     return Registrar(
@@ -96,7 +104,6 @@ class GrpcNodes:
         self._say, self._status, self._planned_edge = say, status, planned_edge
         self.registrar, self.real_edges = client_registrar(self.grid), bool(admission.real_edges)
         self.min_groups: dict[str, int] = {}  # of each edge that is connected
-        self._revoked: dict[str, Unavailable] = {}
         self._options: tier.EdgeOptions | None = None
         self._rule_setting: str | None = None
         self._sampling_more: set[str] = set()
@@ -119,12 +126,12 @@ class GrpcNodes:
             unavailable |= {
                 f"client-{c.id}": MIXED for c in (direct if self.real_edges else behind)
             }
-        revoked, self._revoked = self._revoked, {}
+        unavailable = {str(node): why for node, why in refusals(self.links).items()} | unavailable
         if not self.real_edges:
-            return Presence(direct, unavailable | revoked)
+            return Presence(direct, unavailable)
         too_small = self._too_small_edges(behind)
         unavailable |= {f"client-{c.id}": too_small[c.edge] for c in behind if c.edge in too_small}
-        return Presence([c for c in behind if c.edge not in too_small], unavailable | revoked)
+        return Presence([c for c in behind if c.edge not in too_small], unavailable)
 
     def on_start(self) -> None:
         """Keep to the kind of node that the run begins with."""
@@ -154,8 +161,7 @@ class GrpcNodes:
     def dismiss_revoked(self) -> None:
         """Read the revocation list again, and cut off the cloud's children that are on it."""
         self._revocations.read_file()
-        for node in self.links.dismiss_revoked():
-            self._revoked[str(node)] = Unavailable(state="revoked", reason=REVOKED)
+        self.links.dismiss_revoked()
 
     def wait_before_shutdown(self, present: list[Registration]) -> None:
         """Give nodes that are dialling time to connect, so that they hear the goodbye."""
@@ -185,14 +191,15 @@ class GrpcNodes:
             if isinstance(listed, str):
                 unavailable[str(edge)] = Unavailable(state="unfit", reason=listed)
                 continue
-            self._status.node(str(edge)).state = IDLE
+            node = self._status.node(str(edge))
+            node.state, node.refused = IDLE, None
             self.min_groups[str(edge)] = listed.min_group
             ready += [
                 c._replace(edge=edge.number) for c in listed.registrations if c.id is not None
             ]
             unavailable |= {f"client-{k}": each for k, each in listed.unavailable.items()}
         for name, node in self._status.nodes.items():
-            if name.startswith("edge") and name not in map(str, edges) and node.state != "revoked":
+            if name.startswith("edge") and name not in map(str, edges) and not node.refused:
                 node.state = AWAY
         return ready, unavailable
 

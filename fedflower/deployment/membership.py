@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 
 from fedflower.core.files import Record
 from fedflower.deployment.discovery import Unavailable
+from fedflower.deployment.notices import Notices
 from fedflower.errors import InputError, RunError
 from fedflower.runs.deployment import Deployment, Registration
-from fedflower.runs.status import AWAY, IDLE, Status
+from fedflower.runs.status import AWAY, Status
 from fedflower.strategies import tier
 
 POLL_SECONDS, REMINDER_SECONDS, NAMES_SHOWN = 0.2, 10.0, 8
@@ -73,7 +74,7 @@ class Membership:
         self.changes: Record = {}
         self._unavailable: Mapping[str, Unavailable] = {}
         self._claimed_twice, self._last_seen, self._has_started = set[int](), set[int](), False
-        self._is_under_way = False
+        self._is_under_way, self._notices = False, Notices(status, say)
 
     def wait_for_start(self, why_too_few: WhyTooFew, folder: Path) -> tier.Topology:
         """Wait until the run in ``folder`` can start or resume, and return its first topology."""
@@ -101,8 +102,7 @@ class Membership:
         found = self._wait(why_not_ready)
         self.nodes.on_start()
         self._has_started = True
-        for reason in self._min_group_reasons():
-            self._say(f"Warning: {reason}")
+        self._notices.update(found, self._unavailable, begun=True)
         return self._adopt(found, logs_changes=self._is_resumed)
 
     def next_round(self, why_too_few: WhyTooFew) -> tier.Topology:
@@ -176,27 +176,9 @@ class Membership:
                 edges = " and ".join(f"edge-{client.edge}" for client in each)
                 self._say(f"client-{number} is at {edges}; it counts at edge-{found[number].edge}")
         self._claimed_twice = {number for number, each in claims.items() if len(each) > 1}
-        self._update_status(found, unavailable)
-        return found
-
-    def _update_status(self, found: Clients, unavailable: Mapping[str, Unavailable]) -> None:
-        status, ready = self._status, {f"client-{k}": client for k, client in found.items()}
-        for name, node in status.nodes.items():
-            if name.startswith("client") and name not in ready and node.state != "revoked":
-                node.state = AWAY
-        for name, why in unavailable.items():
-            if name in ready:
-                continue
-            status.node(name).state = why.state
-            is_news = why.reason and self._unavailable.get(name) != why
-            # While nodes are starting, each edge's first client is alone for a moment.
-            if is_news and (self._has_started or why.state != "alone"):
-                status.failed(name, status.round, why.reason)
-                self._say(f"Warning: {name} cannot take part: {why.reason}")
-        for name, client in ready.items():
-            node = status.node(name)
-            node.state, node.edge = IDLE, None if client.edge is None else f"edge-{client.edge}"
         self._unavailable = unavailable
+        self._notices.update(found, unavailable, begun=self._has_started)
+        return found
 
     def _adopt(self, found: Clients, *, logs_changes: bool = True) -> tier.Topology:
         self.changes = {"clients": len(found), "joined": [], "left": [], "moved": []}
@@ -222,7 +204,8 @@ class Membership:
         return self.nodes.topology(list(found.values()))
 
     def _state_of(self, name: str) -> str:
-        return self._unavailable[name].state if name in self._unavailable else AWAY
+        node = self._status.nodes.get(name)
+        return node.state if node and (name in self._unavailable or node.refused) else AWAY
 
     def _min_group_reasons(self) -> list[str]:
         return sorted({x.reason for x in self._unavailable.values() if x.state == "alone"})

@@ -34,6 +34,7 @@ class Registrar:
         self.grid, self._is_client, self._id_of = grid, is_client, id_of
         self._known: dict[int, Registration] = {}
         self._unfit: dict[int, tuple[str, float]] = {}
+        self._untold: dict[int, str] = {}  # the reasons that no list has had yet
         self._open: dict[int, tuple[str, float]] = {}
         self._present: set[int] = set()
         self._lock = threading.RLock()
@@ -53,8 +54,9 @@ class Registrar:
             busy = self.grid.unavailable(self._known) if self.grid and not busy_is_ready else set()
             others = dict.fromkeys(self._open.keys() - self._known.keys(), LOADING)
             others |= dict.fromkeys(busy, BUSY)
-            for node, (reason, _) in self._unfit.items():
-                others[node] = Unavailable(state="unfit", reason=reason)
+            reasons = self._untold | {node: why for node, (why, _) in self._unfit.items()}
+            others |= {n: Unavailable(state="unfit", reason=why) for n, why in reasons.items()}
+            self._untold = {}
             return {node: each for node, each in self._known.items() if node not in busy}, others
 
     def begin_anew(self, grid: messaging.ManagedGrid) -> None:
@@ -63,6 +65,7 @@ class Registrar:
             self.grid = grid
             self._known.clear()
             self._unfit.clear()
+            self._untold.clear()
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Ask newcomers at once, from another thread, so that they are ready for the next round."""
@@ -102,9 +105,10 @@ class Registrar:
             del self._open[node]
             self._known.pop(node, None)
             self._unfit.pop(node, None)
+            self._untold.pop(node, None)
             if isinstance(listed, ClientList) and len(listed.ready) == 1:
                 [client], certified = listed.registrations, self._id_of(node)
                 self._known[node] = client if certified is None else client._replace(id=certified)
             elif not (reply.has_error() and reply.error.code == NODE_UNAVAILABLE):
                 why = listed if isinstance(listed, str) else "it does not say who it is"
-                self._unfit[node] = why, time.monotonic()
+                self._unfit[node], self._untold[node] = (why, time.monotonic()), why

@@ -79,6 +79,5 @@ class _SuperNodes:
     def _completed(self, number: int, client: Registration) -> Registration:
         shares = self._cloud.server.experiment.partition.clients
         size = client.size or (len(shares[number]) if number < len(shares) else None)
-        return Registration(
-            number, self._cloud.planned_edge(number) if client.edge is None else client.edge, size
-        )
+        edge = self._cloud.planned_edge(number) if client.edge is None else client.edge
+        return client._replace(id=number, edge=edge, size=size)

@@ -46,6 +46,7 @@ def dataset_of(settings: Settings, **changes: Any) -> Dataset:
         raise setting_error(
             "dataset", NO_DATA, "only a deployed cloud can do without data; name some."
         )
+    earlier = _earlier_classes(settings)
     reading = dataclasses.replace(
         reading_of(settings),
         layout=settings.layout,
@@ -53,11 +54,16 @@ def dataset_of(settings: Settings, **changes: Any) -> Dataset:
         shape=start_shape(settings),
         validation=bool(settings.early_stop and not settings.fraction_validation),
         ancestors=ancestors(settings),
-        earlier_classes=tuple(Start.read(settings.init).classes or ()) if settings.init else (),
+        earlier_classes=earlier,
+        added_classes=tuple(name for name in settings.class_names if name not in earlier),
     )
     return load_dataset(
         settings.dataset, settings.data_dir, dataclasses.replace(reading, **changes)
     )
+
+
+def _earlier_classes(settings: Settings) -> tuple[str, ...]:
+    return tuple(Start.read(settings.init).classes or ()) if settings.init else ()
 
 
 def ancestors(settings: Settings) -> Sides:
@@ -108,6 +114,8 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
 
 
 def _partitioned(settings: Settings, dataset: Dataset) -> tuple[Settings, Dataset, Partition]:
+    if settings.classes:
+        _require_labels_of_added_classes(settings, dataset)
     if path := settings.saved_partition:
         partition = Partition.load(path / PARTITION if path.is_dir() else path, dataset)
         settings = _as_saved(settings, partition, dataset)
@@ -121,6 +129,14 @@ def _partitioned(settings: Settings, dataset: Dataset) -> tuple[Settings, Datase
     require_unseen_in_simulation(settings, dataset, partition.validation)
     require_few_epochs(settings, max(map(len, partition.clients)), len(partition.server))
     return settings, dataset, partition
+
+
+def _require_labels_of_added_classes(settings: Settings, dataset: Dataset) -> None:
+    """Refuse a listed class that no simulated client could have labels of."""
+    labelled = {dataset.classes[k] for k in set(dataset.train.labels) - {UNLABELLED}}
+    for name in set(settings.class_names) - labelled - set(_earlier_classes(settings)):
+        advice = f"no image has the class {name!r}; only a deployment's clients can bring more."
+        raise setting_error("classes", settings.classes, advice)
 
 
 def _new_partition(settings: PartitionSettings, dataset: Dataset) -> Partition:

@@ -11,6 +11,7 @@ from fedflower.config.paths import NO_DATA
 from fedflower.config.resolution import OF_A_MODEL
 from fedflower.config.settings import UNSET, DataSettings, Settings
 from fedflower.core.files import Record
+from fedflower.core.specs import as_list
 from fedflower.data.dataset import Dataset
 from fedflower.data.files.label_cells import second_spellings
 from fedflower.errors import first_few, setting_error
@@ -39,7 +40,7 @@ class WarmStart:
         if start.input and start.input.get("range"):
             values["pixel-range"] = "{!r}/{!r}".format(*start.input["range"])
         if given.dataset == NO_DATA and start.classes:
-            values["classes"] = ",".join(start.classes)
+            values["classes"] = as_list(start.classes)
         return given.with_defaults(values)
 
     def continued(self, dataset: Dataset, settings: DataSettings) -> Dataset:
@@ -54,7 +55,7 @@ class WarmStart:
                 f"its images have {known['shape'][0]} channel(s), and these {dataset.shape[0]}."
             )
             raise setting_error("init", self._init, advice)
-        self.kept_classes = self._classes_to_keep(dataset.classes, settings.classes)
+        self.kept_classes = self._classes_to_keep(dataset.classes, settings.class_names)
         return dataclasses.replace(
             dataset,
             mean=tuple(known["mean"]),
@@ -62,13 +63,12 @@ class WarmStart:
             classes=(*dataset.classes, *self.kept_classes),
         )
 
-    def _classes_to_keep(self, present: tuple[str, ...], listed: str | None) -> list[str]:
+    def _classes_to_keep(self, present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
         earlier = self._start.classes or []
         lacking = [name for name in earlier if name not in present]
-        names = [name.strip() for name in (listed or "").split(",") if name.strip()]
         if unknown := [name for name in names if name not in (*present, *earlier)]:
             advice = f"neither the data nor the model of init has the class {unknown[0]!r}."
-            raise setting_error("classes", listed, advice)
+            raise setting_error("classes", ",".join(names), advice)
         for name in (name for name in present if name not in names):
             for doubt in second_spellings({name: "its classes are matched by name"}, earlier):
                 remedy = "Spell it as the model does, or list it in --classes if it is a new class."
@@ -78,7 +78,7 @@ class WarmStart:
             advice = (
                 f"the data has none of its classes ({first_few(earlier, 5)}), so training would "
                 "unlearn them. To add classes, include some labelled images of the earlier ones. "
-                f"For another task, drop them with --classes {shlex.quote(','.join(present))}"
+                f"For another task, drop them with --classes {shlex.quote(as_list(present))}"
             )
             raise setting_error("init", self._init, advice)
         return kept

@@ -9,6 +9,7 @@ from fedflower.core import files
 from fedflower.errors import InputError
 
 DEPLOYMENT = "deployment.json"
+UNNAMED = ("?",)  # a client's other classes, where their names may not leave it
 ACCOMPLICES = (
     "Clients pick their edge, so bad ones can gather at one, or fill one that has no others. "
     "A stated tolerance holds for the edges' present sizes, and changes with them."
@@ -16,11 +17,15 @@ ACCOMPLICES = (
 
 
 class Registration(NamedTuple):
-    """A deployed client: its id, its edge and its sample count, where known."""
+    """A deployed client: its id, its edge and its sample count, where known.
+
+    It has labels of the ``other_classes``, which the run lacks.
+    """
 
     id: Any
     edge: Any
     size: int | None
+    other_classes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ IDLE, AWAY = "idle", "away"
 
 @dataclass
 class Node:
-    """A client or an edge. Times are seconds since 1970."""
+    """A client or an edge. Times are seconds since 1970. ``refused`` lasts until it takes part."""
 
     edge: str | None = None
     state: str = IDLE
@@ -25,6 +25,7 @@ class Node:
     last_reply_round: int | None = None
     last_error: str | None = None
     last_error_round: int | None = None
+    refused: str | None = None
 
 
 @dataclass

@@ -306,7 +306,7 @@ def test_an_edge_cannot_take_a_client_that_is_still_at_another():
     for claims, edge in (([1], 1), ([0, 1], 1), ([0, 1], 1), ([0], 0)):
         nodes.ready = [Registration(0, each, 5) for each in claims] + [Registration(7, 0, 5)]
         members.next_round(lambda _: None)
-        assert members.present == {0: (0, edge, 5)}
+        assert members.present == {0: Registration(0, edge, 5)}
     assert said[1:] == [
         "client-0 is at edge-0 and edge-1; it counts at edge-1",
         "client-0 has moved from edge-1 to edge-0",

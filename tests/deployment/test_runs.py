@@ -282,9 +282,7 @@ def test_a_plugin_model_must_be_named_at_the_client_and_must_match():
         answer(message, model="old/mine.py:Net")
 
 
-def test_other_classes_missing_labels_and_a_damaged_spec_are_refused():
-    with pytest.raises(InputError, match="has the class 'cat', and the cloud's are 0, 1, 2"):
-        answer(told(), data=photos("a", cat=0))
+def test_missing_labels_and_a_damaged_spec_are_refused():
     with pytest.raises(InputError, match="none of its images has a label"):
         answer(told(method="supervised"), data=photos("b", unlabeled=0))
     message = told()

@@ -1,6 +1,7 @@
 """The user's own images, from folders or an ``.npz``, as a data set."""
 
 import dataclasses
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,11 +20,12 @@ from fedflower.data.dataset import (
 )
 from fedflower.data.files.cache import Decoded, Decoder, cached, swept_afterwards
 from fedflower.data.files.decoders import ArrayDecoder, FileDecoder
+from fedflower.data.files.label_cells import second_spellings
 from fedflower.data.files.names import natural
 from fedflower.data.files.reader import Reader
 from fedflower.data.files.reading import SERVER_FOLDER, TEST, TRAIN, Listing, Reading, Sample
 from fedflower.data.files.released import READERS
-from fedflower.errors import InputError, listed, setting_error
+from fedflower.errors import InputError, first_few, listed, setting_error
 
 DARK = 0.1
 USUAL = Reading()
@@ -41,7 +43,7 @@ class _Source(NamedTuple):
 def load_user_data(path: Path, reading: Reading = USUAL) -> Dataset:
     """Load a folder or an ``.npz`` to train on."""
     source = _source(path, reading, READERS[reading.data_reader], least_classes=2)
-    dataset = _dataset(source, _classes_of(source.samples), reading)
+    dataset = _dataset(source, _with_added(source.samples, reading), reading)
     _require_trainable(path, dataset, source.samples)
     return dataclasses.replace(dataset, notes=(*dataset.notes, *_warnings(dataset, reading)))
 
@@ -61,21 +63,14 @@ def load_for_evaluation(path: Path, reading: Reading) -> Dataset:
 
 @swept_afterwards()
 def load_share(path: Path, reading: Reading, owner: int) -> Dataset:
-    """Load a deployed client's files. It may have any of the model's classes, or no label."""
+    """Load a deployed client's files. Labels of a class that the model lacks are set aside."""
     if not path.exists():
         raise setting_error("data", str(path), "there is no such folder or file.")
     reading = dataclasses.replace(reading, layout="classes", fits_range=False)
     source = _source(path, reading, READERS[reading.data_reader], least_classes=0)
-    if strange := [name for name in _classes_of(source.samples) if name not in reading.classes]:
-        remedy = "Rename it, or leave that label empty."
-        if not reading.labels:
-            remedy = (
-                "Rename it, put images of no known class in a folder called unlabeled, or give "
-                "a table with --labels."
-            )
-        known = ", ".join(reading.classes[:20])
-        advice = f"it has the class {strange[0]!r}, and the cloud's are {known}. {remedy}"
-        raise setting_error("data", str(path), advice)
+    others = [name for name in _classes_of(source.samples) if name not in reading.classes]
+    if others:
+        source = _without_classes(source, others, reading.classes)
     dataset = _dataset(source, reading.classes, reading)
     if not len(dataset.train):
         raise setting_error("data", str(path), "it has no image to train on.")
@@ -84,6 +79,20 @@ def load_share(path: Path, reading: Reading, owner: int) -> Dataset:
         for split in (dataset.train, dataset.test)
     )
     return dataclasses.replace(dataset, train=train, test=test, client_names=())
+
+
+def _without_classes(source: _Source, others: Sequence[str], known: Sequence[str]) -> _Source:
+    """Note these classes, and leave out their held-out images, which must never be trained on."""
+    counts = Counter(sample.label for sample in source.samples)
+    each = first_few([f"{name!r} ({counts[name]:,})" for name in others], 20)
+    note = (
+        f"the run has no class {each}, so those images count as unlabelled. Its classes are: "
+        f"{first_few(known, 20) or 'none'}. Spell a class as it does, or ask the cloud's operator "
+        "to add it with --classes"
+    )
+    kept = [k for k, x in enumerate(source.samples) if x.split == TRAIN or x.label not in others]
+    samples = [source.samples[k] for k in kept]
+    return _Source(samples, source.rows[kept], source.decoded, [*source.notes, note])
 
 
 def _source(path: Path, reading: Reading, lister: Reader, least_classes: int) -> _Source:
@@ -135,7 +144,7 @@ def _dataset(source: _Source, classes: Sequence[str], reading: Reading) -> Datas
     reader = READERS[reading.data_reader]
     samples, rows, decoded = source.samples, source.rows, source.decoded
     number = {name: place for place, name in enumerate(classes)}
-    labels = np.array([number[s.label] if s.label else UNLABELLED for s in samples], np.int64)
+    labels = np.array([number.get(s.label or "", UNLABELLED) for s in samples], np.int64)
     named = {sample.owner for sample in samples if sample.owner}
     if reading.labels and not reading.classes:  # a site with only test images is no client
         named &= {sample.owner for sample in samples if sample.split != TEST}
@@ -150,6 +159,10 @@ def _dataset(source: _Source, classes: Sequence[str], reading: Reading) -> Datas
     whole = Split(decoded.images.subset(rows), labels, owners if clients else None, keys, paths)
     splits = reader.split(whole, [sample.split for sample in samples], reading)
     notes = [f"{text}, such as {samples[place].path}" for text, place in splits.notes]
+    other_classes = defaultdict(list)
+    for position, place in enumerate(splits.train):
+        if (name := samples[place].label) and name not in number:
+            other_classes[name].append(position)
     trained = rows[np.delete(splits.train, splits.validation)]
     mean, std = mean_and_std(decoded.moments[trained].sum(axis=0) / max(len(trained), 1))
     return Dataset(
@@ -169,6 +182,7 @@ def _dataset(source: _Source, classes: Sequence[str], reading: Reading) -> Datas
         ancestors=reading.ancestors,
         has_drawn_test=splits.has_drawn_test,
         unused=whole.take(np.setdiff1d(np.arange(len(whole)), [*splits.train, *splits.test])),
+        other_classes={name: np.array(each) for name, each in sorted(other_classes.items())},
     )
 
 
@@ -176,8 +190,17 @@ def _classes_of(samples: Sequence[Sample]) -> list[str]:
     return sorted({sample.label for sample in samples if sample.label}, key=natural)
 
 
+def _with_added(samples: Sequence[Sample], reading: Reading) -> list[str]:
+    """Return the samples' classes and the added ones, in the order that a simulation gives them."""
+    own = _classes_of(samples)
+    added = dict.fromkeys(reading.added_classes, "the clients' classes are matched by name")
+    for doubt in second_spellings(added, own):
+        raise setting_error("classes", ",".join(added), doubt)
+    return sorted({*own, *added}, key=natural)
+
+
 def _require_classes(path: Path, reading: Reading, samples: Sequence[Sample], least: int) -> None:
-    if len(classes := _classes_of(samples)) >= least:
+    if len(classes := _with_added(samples, reading)) >= least:
         return
     found = f"only the class {classes[0]!r}" if classes else "no labelled image"
     if classes and reading.earlier_classes:
@@ -199,7 +222,10 @@ def _require_classes(path: Path, reading: Reading, samples: Sequence[Sample], le
 
 def _require_trainable(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> None:
     trained = set(np.delete(dataset.train.labels, dataset.validation))
-    if unseen := [name for k, name in enumerate(dataset.classes) if k not in trained]:
+    own = set(_classes_of(samples))
+    if unseen := [
+        name for k, name in enumerate(dataset.classes) if k not in trained and name in own
+    ]:
         splits = [each.split for each in samples if each.label == unseen[0]]
         advice = f"has {splits[0]} images but none for training. Is it spelt the same in both?"
         if TRAIN in splits:

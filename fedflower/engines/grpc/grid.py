@@ -105,15 +105,11 @@ class GrpcGrid(BaseGrid):
         """Tell nodes that have a choice of parents that this one is at work, up to a time."""
         self._listener.at_work_until = until
 
-    def dismiss_revoked(self) -> list[Identity]:
+    def dismiss_revoked(self) -> None:
         """Disconnect the nodes whose certificates have been revoked since they joined."""
-        links = self._listener.links.copy().values()
-        revoked = [
-            x.node for x in links if x.certificate and self._listener.is_revoked(x.certificate)
-        ]
-        for node in revoked:
-            self.dismiss(node.node_id, REVOKED)
-        return revoked
+        for link in self._listener.links.copy().values():
+            if link.certificate and self._listener.is_revoked(link.certificate):
+                self.dismiss(link.node.node_id, REVOKED)
 
     def dismiss(self, node_id: int, reason: str) -> None:
         """Disconnect a node, so that it stops with this reason.
@@ -124,7 +120,12 @@ class GrpcGrid(BaseGrid):
             reason = protocol.words(reason)
             final_frame = protocol.DISMISSED + reason.encode()
             event_loop().call_soon_threadsafe(link.close, final_frame, f"it was refused: {reason}")
-            self._listener.say(f"Refused {link.node}: {reason}")
+            self._listener.note_refusal(link.node, reason)
+
+    def take_refusals(self) -> dict[Identity, str]:
+        """Return why nodes have been refused or dismissed since the last call."""
+        noted = self._listener.refusals
+        return dict(noted.popleft() for _ in range(len(noted)))
 
 
 @contextmanager

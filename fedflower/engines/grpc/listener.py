@@ -1,6 +1,7 @@
 """A parent's gRPC server: it authenticates nodes and registers those that join."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from fedflower.engines.grpc.protocol import ProtocolError, words
 from fedflower.errors import InputError
 
 OVER, REVOKED = "the run is over", "its certificate has been revoked"
+MOST_REFUSALS = 1000
 
 
 class Listener:
@@ -33,6 +35,7 @@ class Listener:
         self.links: dict[int, Link] = {}
         self.traffic, self.intake = Traffic(), Intake()
         self.say = say
+        self.refusals: deque[tuple[Identity, str]] = deque(maxlen=MOST_REFUSALS)
         self._identity, self._credentials, self._admit = identity, credentials, admit
         self._server: Any = None
         self._streams: set[Link] = set()  # with those that were dismissed but have not hung up
@@ -83,6 +86,12 @@ class Listener:
         if self._server is not None:
             await self._server.stop(None)
 
+    def note_refusal(self, node: Identity | str, reason: str) -> None:
+        """Log a refusal, and keep it if the name is a node's. For any thread."""
+        self.say(f"Refused {node}: {reason}")
+        if isinstance(node, Identity):
+            self.refusals.append((node, reason))
+
     async def _probe(self, request: bytes, context: Any) -> bytes:
         """Say whether an edge is still joined, to its heartbeat; else whether this is at work."""
         if request != protocol.HEARTBEAT:
@@ -103,7 +112,7 @@ class Listener:
         certificate = _certificate_in(context)
         reason = REVOKED if certificate and self.is_revoked(certificate) else reason
         if node is None or reason is not None:
-            self.say(f"Refused {words(name) or 'a node without a name'}: {words(reason)}")
+            self.note_refusal(node or words(name) or "a node without a name", words(reason))
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, words(reason))
         elif self._is_over:
             await context.write(protocol.GOODBYE)
