@@ -1,5 +1,7 @@
 """``fedflower client``."""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from fedflower.cli import nodes
@@ -7,6 +9,9 @@ from fedflower.cli.options import setting_flags
 from fedflower.config.resolution import resolve
 from fedflower.core.files import absolute
 from fedflower.errors import setting_error
+
+if TYPE_CHECKING:
+    from fedflower.engines.grpc.certificates import Credentials
 
 
 @click.command()
@@ -25,7 +30,8 @@ from fedflower.errors import setting_error
 @click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="As a SuperNode takes it.")
 def client(
     parents: tuple[str, ...],
-    patience: float,
+    stay: bool,
+    patience: float | None,
     client_id: int | None,
     certs: str | None,
     insecure: bool,
@@ -37,6 +43,7 @@ def client(
 ) -> None:
     """Run a client: train on local data, with the settings that its parent sends."""
     identity, credentials = nodes.identify("client", client_id, certs, insecure)
+    patience = nodes.patience_of(patience, stay)
     config = resolve(flags).as_config()
     config = {key: config[key] for key in config if flags.get(key.replace("-", "_"))}
     if flags["labels"] and not data:
@@ -60,13 +67,27 @@ def client(
 
     found = FlowerApp.find(app or "fedflower.client_app:app")  # only ours needs torch
     config |= node_config_of(node_config)
-    host = ClientHost(identity, found.load(ClientApp), config, found if app else None)
-    serve(
-        parents,
-        identity,
-        credentials,
-        host.answer,
-        say=nodes.say,
-        patience=patience,
-        is_between_rounds=discovery.is_query,
-    )
+    loaded = found.load(ClientApp)
+
+    def forget_files() -> None:
+        if not app:
+            from fedflower.client.deployed import forget
+
+            forget(identity.number)
+
+    def take_part(credentials: "Credentials | None") -> None:
+        host = ClientHost(identity, loaded, config, found if app else None, forget=forget_files)
+        try:
+            serve(
+                parents,
+                identity,
+                credentials,
+                host.answer,
+                say=nodes.say,
+                patience=patience,
+                is_between_rounds=discovery.is_query,
+            )
+        finally:
+            forget_files()  # a waiting client holds no images
+
+    nodes.run_node(take_part, credentials, stay)

@@ -1,5 +1,7 @@
 """``fedflower edge``."""
 
+import functools
+
 import click
 
 from fedflower.cli import nodes
@@ -23,7 +25,8 @@ from fedflower.engines.grpc.identity import NUMBERS
 )
 def edge(
     parents: tuple[str, ...],
-    patience: float,
+    stay: bool,
+    patience: float | None,
     listen: str,
     edge_id: int | None,
     certs: str | None,
@@ -35,13 +38,14 @@ def edge(
     identity, credentials = nodes.identify("edge", edge_id, certs, insecure)
     from fedflower.deployment.edge import serve_edge  # late, since Flower takes a second
 
-    serve_edge(
+    take_part = functools.partial(
+        serve_edge,
         parents,
         listen,
         identity,
-        credentials,
         rule=edge_rule,
         min_group=min_group,
         say=nodes.say,
-        patience=patience,
+        patience=nodes.patience_of(patience, stay),
     )
+    nodes.run_node(take_part, credentials, stay)

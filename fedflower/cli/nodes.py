@@ -1,5 +1,6 @@
 """What the commands of a deployment share: flags, authentication and logging."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,6 +12,7 @@ from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError, timed
 
 if TYPE_CHECKING:
+    from fedflower.deployment.staying import TakePart
     from fedflower.engines.grpc.certificates import Credentials
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -31,7 +33,7 @@ def security_flags(command: F) -> F:
 
 
 def parent_flags(command: F) -> F:
-    """Add ``--parent`` and ``--patience``."""
+    """Add ``--parent``, ``--stay`` and ``--patience``."""
     parent = click.option(
         "--parent",
         "parents",
@@ -43,12 +45,29 @@ def parent_flags(command: F) -> F:
     patience = click.option(
         "--patience",
         type=click.FloatRange(0, min_open=True),
-        default=PATIENCE,
-        show_default=True,
         metavar="SECONDS",
-        help="How long to keep retrying an unreachable cloud or edge.",
+        help=f"How long to keep retrying an unreachable cloud or edge; unset: {PATIENCE:g}.",
     )
-    return parent(patience(command))
+    stay = click.option(
+        "--stay", is_flag=True, help="When a run ends or fails, wait for the next, for ever."
+    )
+    return parent(stay(patience(command)))
+
+
+def patience_of(given: float | None, stay: bool) -> float:
+    """Return the seconds for which a node goes on without a parent."""
+    if given and stay:
+        raise InputError("--stay waits for ever; leave out --patience.")
+    return math.inf if stay else given or PATIENCE
+
+
+def run_node(take_part: "TakePart", credentials: "Credentials | None", stay: bool) -> None:
+    """Take part in one run, or with ``stay`` in each."""
+    from fedflower.deployment import staying
+
+    if stay:
+        staying.stay(take_part, credentials, say)
+    take_part(credentials)
 
 
 def certs_folder(certs: str | None, insecure: bool) -> str | None:

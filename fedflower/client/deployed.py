@@ -84,6 +84,11 @@ def deployed_client(
     return loader.current(takes_new_files=takes_new_files)
 
 
+def forget(client_id: int) -> None:
+    """Drop a client's images and model, so that its next message has them read again."""
+    _loaders.pop(client_id, None)
+
+
 def digest_of(weights: Weights) -> str:
     """Return a digest of a model's names and shapes."""
     shapes = [(name, array.shape) for name, array in weights.items()]

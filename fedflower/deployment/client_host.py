@@ -1,6 +1,6 @@
 """``fedflower client``: hosting a Flower ClientApp, fedflower's or the user's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -20,7 +20,10 @@ COUNTS = ("local-epochs", "warmup-rounds")  # floats in our settings, and mostly
 
 
 class ClientHost:
-    """Keeps an app warm, and its ``context.state``. ``user_app`` is ``None`` for fedflower's."""
+    """Keeps an app warm, and its ``context.state``. ``user_app`` is ``None`` for fedflower's.
+
+    A new run gets a new state, and ``forget`` drops whatever else the app has of the last.
+    """
 
     def __init__(
         self,
@@ -28,10 +31,12 @@ class ClientHost:
         app: ClientApp,
         config: Mapping[str, Value],
         user_app: FlowerApp | None = None,
+        *,
+        forget: Callable[[], None] = lambda: None,
     ) -> None:
         self._identity, self._app, self._user_app = identity, app, user_app
         self._node_config = {"partition-id": identity.number, **config}
-        self._state, self._run_id = RecordDict(), 0
+        self._state, self._run_id, self._forget = RecordDict(), 0, forget
 
     def answer(self, message: Message) -> Message:
         """Return the app's reply to a message from the parent."""
@@ -62,6 +67,7 @@ class ClientHost:
     def _call_app(self, message: Message, spec: NodeSpec, run_config: dict[str, Value]) -> Message:
         if spec.run_id != self._run_id:
             self._state, self._run_id = RecordDict(), spec.run_id
+            self._forget()
         set_run_id(message, spec.run_id)
         node_config = dict(self._node_config)
         if spec.max_clients:

@@ -23,6 +23,10 @@ PROBE_SECONDS = 5.0
 IDLE_LOOKS = 2  # after one, a parent may only be a moment behind the others in rejoining the cloud
 
 
+class RefusedError(InputError):
+    """A parent has refused or dismissed this node."""
+
+
 class _UnfitError(InputError):
     """A parent's address or certificate is wrong, so that another dial would be in vain."""
 
@@ -222,5 +226,6 @@ class Dialler:
     def _time_left(self) -> float:
         return self._disconnected_at + self._patience - time.monotonic()
 
-    def _refusal(self, reason: str) -> InputError:
-        return InputError(f"The parent at {self._parent} refused {self._identity}: {words(reason)}")
+    def _refusal(self, reason: str) -> RefusedError:
+        refusal = f"The parent at {self._parent} refused {self._identity}"
+        return RefusedError(f"{refusal}: {words(reason)}")
