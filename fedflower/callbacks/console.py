@@ -13,10 +13,11 @@ from fedflower.runs.contents import REPORT
 from fedflower.runs.figures import suspects, trimmed_shares
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
+from fedflower.runs.site_table import SiteTable
 from fedflower.server.callback import Callback
 from fedflower.server.setup import Server
 
-MAX_WARNINGS_SHOWN = 6
+MAX_WARNINGS_SHOWN, SITES_SHOWN = 6, 20
 LINES_IN_A_LOG = 20
 SPLITS = {"test": "Test", "validation": "Validation", "clients": "Clients'"}
 
@@ -85,6 +86,8 @@ class Console(Callback):
 
     def _show_result(self, run: Run) -> None:
         summary, took = run.summary, _clock(time.monotonic() - self._terminal.began)
+        if not self._out.quiet and (sites := SiteTable.of(run)):
+            sites.show(SITES_SHOWN)
         if found := suspects(trimmed_shares(run.metrics)):
             each = [f"{name} {share:.0%}" for name, share in found.items()]
             self._out.print(f"Trimmed far more than the rest: {description.names(each)}")

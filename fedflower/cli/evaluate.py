@@ -3,9 +3,9 @@
 import click
 
 from fedflower.cli.options import model_flags, setting_flags
-from fedflower.cli.outputs import print_table
 from fedflower.core.class_metrics import shown_accuracy, shown_means
 from fedflower.core.files import Record, to_json
+from fedflower.core.tables import print_table
 from fedflower.errors import plain
 
 SAMPLED = (

@@ -1,4 +1,4 @@
-"""What commands put out: tables, and the file that ``--out`` names, which replaces no user's work.
+"""What commands put out: the file that ``--out`` names, which replaces no user's work.
 
 Beside each such file lies a hidden one with its checksum. A file is replaced only if it still has
 that checksum, so that fedflower wrote all of it and nobody has edited it since.
@@ -6,15 +6,12 @@ that checksum, so that fedflower wrote all of it and nobody has edited it since.
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from fedflower.core import files
 from fedflower.errors import plain, setting_error
-
-UNLIMITED_WIDTH = 10**6
 
 
 def output_path(out: str, *suffixes: str) -> Path:
@@ -66,22 +63,3 @@ def _require_replaceable(path: Path) -> None:
 def warn(text: str) -> None:
     """Print a warning to standard error."""
     click.echo(f"Warning: {plain(text)}", err=True)
-
-
-def print_table(
-    header: Sequence[str], rows: Sequence[Sequence[object]], *, to_the_left: bool = False
-) -> None:
-    """Print columns that are never wrapped or cut, so that they can be piped on."""
-    from rich.console import Console  # here, so that --help need not wait for it
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=None, pad_edge=False)
-    for place, title in enumerate(header):
-        table.add_column(
-            Text(plain(title)), justify="left" if to_the_left or not place else "right"
-        )
-    for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
-    click.echo()
-    Console(width=UNLIMITED_WIDTH).print(table)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import click
 
 from fedflower.cli.options import PASS_UNKNOWN, setting_flags, source_flags, with_unknown
-from fedflower.cli.outputs import print_table, warn, write_output
+from fedflower.cli.outputs import warn, write_output
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Tag, tagged
 from fedflower.core import files
+from fedflower.core.tables import print_table
 from fedflower.errors import plain, setting_error
 from fedflower.runs.contents import PARTITION
 

@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import click
 
-from fedflower.cli.outputs import print_table
 from fedflower.core.class_metrics import shown_accuracy
 from fedflower.core.files import Record, absolute, to_json
+from fedflower.core.tables import print_table
 from fedflower.errors import plain
 
 MOST_ROWS = 200
@@ -17,14 +17,16 @@ MOST_ROWS = 200
 @click.argument("folder", metavar="RUN")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every node.")
 def status(folder: str, as_json: bool) -> None:
-    """Show a run's round, and each node's edge, state, last reply and last error.
+    """Show a run's round, each node's state and last error, and each site's figures.
 
     It reads the run folder, and opens no port.
     """
     from fedflower.runs.overview import overview
 
     found = overview(absolute(folder))
+    sites = found.pop("sites")
     if as_json:
+        found |= sites.as_json() if sites else {}
         click.echo(to_json(found, indent=2).decode(), nl=False)
         return
     click.echo(plain(_headline(found)))
@@ -38,6 +40,8 @@ def status(folder: str, as_json: bool) -> None:
         print_table(["node", "edge", "state", "last reply", "last error"], rows, to_the_left=True)
     if len(nodes) > MOST_ROWS:
         click.echo(f"And {len(nodes) - MOST_ROWS:,} more; --json lists them all.")
+    if sites:
+        sites.show(MOST_ROWS)
 
 
 def _headline(found: Record) -> str:

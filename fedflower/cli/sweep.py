@@ -8,12 +8,12 @@ from fedflower.cli.options import PASS_UNKNOWN, with_unknown
 from fedflower.cli.outputs import (
     is_recorded,
     output_path,
-    print_table,
     set_aside,
     warn,
     write_output,
 )
 from fedflower.core import files
+from fedflower.core.tables import print_table
 from fedflower.engines.fallback import with_available_engine
 from fedflower.errors import InputError, RunError, plain, setting_error, timed
 from fedflower.sweeps import results

@@ -1,5 +1,6 @@
 """What a client makes of a run's final model: its predictions, its figures and its folder."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -75,15 +76,15 @@ class Site:
         classes = len(self.experiment.dataset.classes)
         predicted = np.concatenate([each.probabilities.argmax(axis=1) for each in self.everything])
         scores = [each.novelty for each in self.everything if each.novelty is not None]
-        is_held_out = len(self.held_out.hits) > 0
-        hits = (self.held_out if is_held_out else self.training).hits
+        unseen = np.append(self.held_out.hits, self._unused_labels().hits)
+        hits = unseen if len(unseen) else self.training.hits
         return Figures(
             predicted=np.bincount(predicted, minlength=classes).tolist(),
-            labelled=sum(len(each.hits) for each in self.everything),
+            labelled=len(unseen) + len(self.training.hits),
             novel=sum(int((each > 1).sum()) for each in scores) if scores else None,
             correct=int(hits.sum()),
             examples=len(hits),
-            is_held_out=is_held_out,
+            is_held_out=len(unseen) > 0,
         )
 
     def keep(self, folder: SiteFolder, tables: Mapping[str, bytes]) -> None:
@@ -101,6 +102,14 @@ class Site:
                 log.info(f"{name} has been edited, so it is kept; the new one is {path.name}")
         if (folder.path / "model.onnx").exists():
             log.warning(f"model.onnx is an earlier model; renew it: fedflower export {folder.path}")
+
+    def _unused_labels(self) -> Classified:
+        """Return the training images with only those of the user's labels that the run ignores."""
+        unlabelled, _ = self.experiment.samples_of(self.client_id)
+        split, labels = self.training.split, np.full(len(self.training.split), UNLABELLED)
+        if split.paths is not None:
+            labels[: len(unlabelled)] = self.experiment.dataset.train.labels[unlabelled]
+        return dataclasses.replace(self.training, split=dataclasses.replace(split, labels=labels))
 
     def _predictions(self) -> Iterator[Prediction]:
         classes = self.experiment.dataset.classes

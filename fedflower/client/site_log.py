@@ -66,7 +66,7 @@ def loaded(experiment: Experiment, client_id: int, source: str) -> None:
     counts = np.bincount(labels[labels != UNLABELLED], minlength=len(data.classes))
     each = [f"{count:,} {name}" for name, count in zip(data.classes, counts, strict=True) if count]
     text = f"Read {len(unlabelled) + len(labelled):,} images to train on from {source}: "
-    text += f"{len(labelled):,} with a label" if each else "none has a label"
+    text += f"{len(labelled):,} with a label" if each else "none with a label to train on"
     text += f" ({first_few(each, 2 * MOST_NAMED)}), and {len(unlabelled):,} without" if each else ""
     log.info(text + (f". Another {held:,} are held out to test on" if held else ""))
 

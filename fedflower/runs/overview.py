@@ -13,20 +13,22 @@ from fedflower.data.files.names import natural
 from fedflower.runs.contents import CONFIG, PARTITION
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.result import Run
+from fedflower.runs.site_table import SiteTable
 from fedflower.runs.status import AWAY, SILENT_SECONDS, Status
 
 LIVE = ("starting", "waiting", "running")
 
 
 def overview(folder: Path) -> Record:
-    """Return the run's state, its round, and each node. It only reads."""
-    status, accuracy, examples = Status.load(folder), None, None
+    """Return the run's state, its round, each node, and a deployment's ``sites``. It only reads."""
+    status, accuracy, examples, sites = Status.load(folder), None, None, None
     if status is None or (folder / CONFIG).exists():
         run = Run.load(folder)
         status, accuracy = status or _from_the_records(run), run.accuracy
         is_running = run.summary.get("status", "running") == "running" and run.metrics
         examples = (run.metrics[-1] if is_running else run.summary).get("examples")
         _add_planned_nodes(status, run)
+        sites = SiteTable.of(run)
     if status.state in LIVE and time.time() - status.updated > SILENT_SECONDS:
         status.state = "silent"
         status.detail = "it has stopped writing its status: it was killed, or it is frozen"
@@ -35,7 +37,12 @@ def overview(folder: Path) -> Record:
             node.state = node.state if node.state in (AWAY, "revoked") else "stopped"
     names = sorted(status.nodes, key=lambda name: (not name.startswith("edge"), natural(name)))
     nodes = {name: dataclasses.asdict(status.nodes[name]) for name in names}
-    return vars(status) | {"accuracy": accuracy, "examples": examples, "nodes": nodes}
+    return vars(status) | {
+        "accuracy": accuracy,
+        "examples": examples,
+        "nodes": nodes,
+        "sites": sites,
+    }
 
 
 def _from_the_records(run: Run) -> Status:

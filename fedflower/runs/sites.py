@@ -43,7 +43,8 @@ class Figures(BaseModel):
 
     @model_validator(mode="after")
     def _require_possible(self) -> Self:
-        if self.correct > self.examples or max(self.labelled, self.novel or 0) > self.images:
+        is_nested = self.correct <= self.examples <= self.labelled <= self.images
+        if not is_nested or (self.novel or 0) > self.images:
             raise ValueError("a part is larger than its whole")
         return self
 

@@ -13,7 +13,9 @@ from fedflower import InputError, Run, RunError
 from fedflower.cli.main import main
 from fedflower.core.class_metrics import class_metrics
 from fedflower.runs.preview import Preview
-from fedflower.runs.report.pages import page_for, settings_of
+from fedflower.runs.report import charts
+from fedflower.runs.report.pages import page_for
+from fedflower.runs.report.settings import in_effect, settings_of
 from tests.helpers import model_bytes, tiny_run
 
 NAME = "<script>window.hacked=1</script>$x^$ &'\""
@@ -89,6 +91,46 @@ def test_the_users_images_stay_out_of_a_report_unless_asked_for(full):
     assert Preview.load(own.path).views.size == 0
     shown = ["Views" in headings(page_for([run]).decode()) for run in (own, named, full)]
     assert shown == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("values", "percent", "ends"),
+    [
+        ([1.0, 1.0], True, None),
+        ([0.0, 0.0], True, (0, 1)),
+        ([0.1, 1.0], True, None),
+        ([0, 0], False, (0, 1)),
+        ([6, 5], False, None),
+        ([0.0, 3.5], False, None),
+    ],
+)
+def test_an_axis_shows_only_values_that_can_be(values, percent, ends):
+    [axes] = charts.lines({"": charts.Curve([1, 2], values)}, "x", "y", percent=percent).axes
+    low, high = axes.get_ylim()
+    assert 0 <= low <= min(values) <= max(values) <= high <= (1 if percent else 9)
+    assert ends in (None, (low, high))
+    if isinstance(values[0], int):
+        assert all(tick.is_integer() for tick in axes.get_yticks())
+
+
+@pytest.mark.parametrize(
+    ("given", "idle"),
+    [
+        (
+            {"model": "mlp,hidden=8", "trainable": "head", "method": "gaussian-mixture"},
+            {"lr": 0.3, "local_steps": 7, "batch_size": 3, "optimizer": "adamw", "augment": "none"},
+        ),
+        ({"method": "labels-only"}, {"local_steps": 7, "edge_rule": "mean", "edge_rounds": 3}),
+        ({"optimizer": "adamw"}, {"momentum": 0.1, "diagnose_every": 2, "workers": 3}),
+    ],
+    ids=["no steps", "no clients", "adamw"],
+)
+def test_the_settings_that_a_report_leaves_out_change_nothing(given, idle):
+    given = LIGHT | {"rounds": 1, "server_steps": 0} | given
+    first, second = tiny_run(**given), tiny_run(**given | idle)
+    assert model_bytes(first.path) == model_bytes(second.path)
+    assert in_effect(first) == in_effect(second)
+    assert {"method", "seed", "rounds"} < in_effect(first).keys()
 
 
 def test_the_baseline_is_the_labels_only_run(capsys):

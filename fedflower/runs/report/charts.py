@@ -26,6 +26,7 @@ STYLE: Any = {
     "svg.fonttype": "none",  # the browser has fonts for more scripts than matplotlib does
     "svg.hashsalt": "fedflower",
     "font.size": 9,
+    "axes.formatter.useoffset": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
@@ -56,15 +57,16 @@ def lines(
         colour, dashes = style_of(place)
         values = np.array(curve.y, float)
         marker = "o" if len(values) <= MOST_NUMBERED else ""
-        drawn += axes.plot(curve.x, values, dashes, color=colour, marker=marker, markersize=3)
+        drawn += axes.plot(
+            curve.x, values, dashes, color=colour, marker=marker, markersize=3, clip_on=False
+        )
         if curve.spread is not None:
             band = values - curve.spread, values + curve.spread
             axes.fill_between(curve.x, *band, color=colour, alpha=0.15, linewidth=0)
     axes.set(xlabel=x, ylabel=y)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=x == "cloud round", min_n_ticks=1))
     axes.grid(axis="y", color="#e6e6e6")
-    if percent:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _keep_to_what_can_be(axes, [v for c in curves.values() for v in c.y if v is not None], percent)
     if legend:
         figure.set_layout_engine("constrained")
         figure.legend(drawn, map(plain, curves), loc="outside lower left", frameon=False)
@@ -118,6 +120,20 @@ def address_of(picture: Figure | NDArray[Any]) -> str:
         Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).save(file, "png")
         kind, content = "png", file.getvalue()
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _keep_to_what_can_be(axes: Axes, values: Sequence[float], percent: bool) -> None:
+    """Show no share above 100%, nothing below 0 that cannot be, and no fraction of a count."""
+    low, high = axes.get_ylim()
+    if min(values, default=0) >= 0:
+        low, high = max(low, 0), high if any(values) else 1
+    if percent:
+        high = min(high, 1)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    elif all(isinstance(value, int) for value in values):
+        low, high = min(low, 0), max(high, 1)
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.set(xlim=(max(axes.get_xlim()[0], 0), None), ylim=(low, high))
 
 
 def _ticks(axes: Axes, rows: Mapping[float, str], columns: Mapping[float, str]) -> None:

@@ -12,19 +12,19 @@ from fedflower.config.privacy import mechanism_of
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import FIELDS, RECORDED, UNSET, Tag, Value, tagged
 from fedflower.core import class_metrics
-from fedflower.core.specs import name_of
 from fedflower.errors import InputError, plain
 from fedflower.runs.contents import BASELINE, CONFIG
-from fedflower.runs.deployment import ACCOMPLICES, DEPLOYMENT, Deployment
+from fedflower.runs.deployment import ACCOMPLICES, Deployment
 from fedflower.runs.figures import shown_epsilon
 from fedflower.runs.preview import Preview
-from fedflower.runs.report import charts, clients, progress, templates
+from fedflower.runs.report import charts, clients, progress, sites, templates
+from fedflower.runs.report.settings import clients_train, in_effect, settings_of
 from fedflower.runs.result import Run
 from fedflower.runs.settings import saved_settings
+from fedflower.runs.site_table import SiteTable
 
 MAIN_SETTINGS = ("dataset", "model", "method", "num-labels", "clients", "edges", "rounds", "seed")
 MOST_NOTES, MOST_IN_A_LABEL, MOST_CLASSES = 8, 4, 50
-ON_LABELS_ALONE = ("labels-only", "discriminant")
 CLASS_COLUMNS = ("examples", "precision", "recall", "f1")
 BORDERS = {"-": "solid", "--": "dashed", ":": "dotted", "-.": "double"}
 
@@ -58,12 +58,6 @@ def page_for(runs: Sequence[Run]) -> bytes:
     return environment.get_template(template).render(content).encode()
 
 
-def settings_of(run: Run) -> dict[str, Value]:
-    """Return a run's settings. A deployment's ``engine`` had no effect, and says so."""
-    values = resolve(saved_settings(run.path)).as_config()
-    return values | {"engine": "deployed"} if (run.path / DEPLOYMENT).exists() else values
-
-
 def _of_one(run: Run) -> dict[str, Any]:
     settings, preview = settings_of(run), Preview.load(run.path)
     topology = run.summary.get("topology", settings["strategy"])
@@ -71,16 +65,18 @@ def _of_one(run: Run) -> dict[str, Any]:
     shown = {str(settings["method"]): run}
     if settings["baseline"] == "yes" and (run.path / BASELINE / CONFIG).exists():
         shown["labels only"] = Run.load(run.path / BASELINE)
-    views = preview.views if preview and resolve(saved_settings(run.path)).shows_images else ()
-    method = name_of(str(settings["method"]))
+    resolved, effective = resolve(saved_settings(run.path)), in_effect(run)
+    views = preview.views if preview and resolved.shows_images else ()
     notes = [f"Round {line['round']}: {note}" for line in run.metrics for note in line["notes"]]
-    has_clients = method not in ON_LABELS_ALONE or settings["labels-at"] != "server"
+    has_clients, table = clients_train(resolved), SiteTable.of(run)
     deployment = Deployment.load(run.path)
     return _curves(shown) | {
         "title": run.path.name,
         "run": _result(run),
         "settings": settings,
-        "main": _main(settings),
+        "effective": effective,
+        "main": _main(effective),
+        "sites": table and sites.panel(table),
         "topology": topology,
         "labels": panels.labels,
         "branches": panels.branches() if has_clients else ([], 0),
@@ -96,10 +92,13 @@ def _of_one(run: Run) -> dict[str, Any]:
 
 def _of_many(runs: Sequence[Run]) -> dict[str, Any]:
     settings = [settings_of(run) for run in runs]
-    differing = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
+    effective = [in_effect(run) for run in runs]
+    keys = [key for key in settings[0] if any(key in each for each in effective)]
+    differing = [key for key in keys if len({each[key] for each in settings}) > 1]
     root = Path(os.path.commonpath([run.path.parent for run in runs]))
     folders = [str(run.path.relative_to(root)) for run in runs]
-    shared = {key: value for key, value in settings[0].items() if key not in differing}
+    shared = {key: settings[0][key] for key in keys if key not in differing}
+    settings = [{key: each.get(key, "-") for key in keys} for each in effective]
     return _curves(dict(zip(folders, runs, strict=True)), settings, differing) | {
         "title": f"{len(runs)} runs compared",
         "differing": differing,

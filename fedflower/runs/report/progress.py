@@ -72,14 +72,18 @@ def learning_curves(runs: Mapping[str, Run]) -> list[Picture]:
 
 
 def curves_of(panel: str, runs: Mapping[str, Run]) -> list[Picture]:
-    """Return a chart against rounds for each series of a panel that any run has recorded."""
+    """Return a chart against rounds for each series of a panel that any run has recorded.
+
+    Membership is charted only where it changed.
+    """
     pictures: list[Picture] = []
     for title, read, is_share in PANELS[panel]:
         curves = {}
         for name, run in runs.items():
             lines = [line for line in run.metrics if read(line) is not None]
             curves[name] = charts.Curve([line["round"] for line in lines], [*map(read, lines)])
-        pictures += _chart(curves, "cloud round", title, is_share)
+        if panel != "membership" or any(len(set(curve.y)) > 1 for curve in curves.values()):
+            pictures += _chart(curves, "cloud round", title, is_share)
     return pictures
 
 

@@ -32,6 +32,9 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-
 th, td { text-align: left; padding: 3px 12px 3px 6px; border-bottom: 1px solid #e9edf2 }
 .bar { display: inline-block; width: 120px; height: 9px; background: #e9edf2; margin-right: 8px }
 .bar i { display: block; height: 100%; background: #0072b2 }
+.sites td:not(:last-child), .sites th { white-space: nowrap }
+.mix { display: flex; width: 320px; height: 12px; margin-top: 4px }
+.key { display: inline-block; width: 10px; height: 10px; margin-right: 4px }
 tr.suspect { background: #fdeee4; font-weight: 600 }
 tr.suspect .bar i { background: #d55e00 }
 .cloud { width: fit-content; margin: 0 auto; padding: 8px 20px; border-radius: 8px;
@@ -72,8 +75,9 @@ RUN = """{% extends "frame" %}{% block content %}
 <b>{{ value | share(examples) }}</b>{{ caller() }}<br>
 <small>{{ (ends or value | interval(examples)) | shown_interval(examples) }}</small>
 </div>{% endmacro %}
-{% call figure(run.accuracy, run.examples) %}{{ run.split or "" }} accuracy
-{%- if run.best_round %}, round {{ run.best_round }}{% endif %}{% endcall %}
+{% if run.accuracy is not none %}{% call figure(run.accuracy, run.examples) -%}
+{{ run.split or "" }} accuracy{% if run.best_round %}, round {{ run.best_round }}{% endif %}
+{%- endcall %}{% endif %}
 {% if run.test %}{% call figure(run.test.accuracy, run.test.get("examples")) %}test accuracy
 {% endcall %}{% endif %}{% if run.macro_f1 is not none %}
 <div class="figure"><b>{{ run.macro_f1 | share(run.examples) }}</b>macro F1</div>
@@ -97,9 +101,24 @@ balanced accuracy{% endcall %}{% endif %}
 {%- if run.to_cloud %}, {{ "%.1f" | format(run.to_cloud) }} from edges{% endif %}</div>{% endif %}
 </div>
 {% if run.error %}<p class="problem">{{ run.error }}</p>{% endif %}
-{{ pairs(settings, main) }}
-<details><summary>All settings and versions</summary>
-{{ pairs(settings, settings) }}{{ pairs(run.versions, run.versions or ()) }}</details>
+{{ pairs(effective, main) }}
+<details><summary>All settings that had an effect, and versions</summary>
+{{ pairs(effective, effective) }}{{ pairs(run.versions, run.versions or ()) }}</details>
+
+{% if sites %}<h2>Sites</h2>
+{% if sites.cells %}<div class="scroll"><table class="sites">
+<tr>{% for title in sites.cells[0] %}<th>{{ title | capitalize }}{% endfor %}</tr>
+{% for row in sites.cells[1:] %}<tr>{% for cell in row %}<td>
+{%- if loop.last and row[0] in sites.bars %}<div class="mix">
+{% for name, colour, share in sites.bars[row[0]] %}<i title="{{ name }} {{ share | percent }}"
+style="background: {{ colour }}; width: {{ share | percent }}"></i>{% endfor %}</div>
+<small>{{ cell }}</small>{% else %}{{ cell }}{% endif %}{% endfor %}</tr>{% endfor %}</table></div>
+<div class="row" style="margin-top: 8px">{% for name, colour in sites.legend %}
+<small><i class="key" style="background: {{ colour }}"></i>{{ name }}</small>{% endfor %}</div>
+{% endif %}{% if sites.is_cut %}<p class="quiet">fedflower status --json lists the other sites.</p>
+{% endif %}{% for note in sites.notes %}<p class="quiet">{{ note }}</p>{% endfor %}
+{% if sites.remarks %}<div class="problem">{% for row in sites.remarks %}
+<div><b>{{ row.name }}</b> {{ row.remark }}</div>{% endfor %}</div>{% endif %}{% endif %}
 
 {% if branches[0] %}<h2>Topology</h2>
 <div class="cloud"><b>cloud</b><br>{{ labels | number }} labelled images,
@@ -114,8 +133,8 @@ balanced accuracy{% endcall %}{% endif %}
 {%- endif %}</div><div class="stem"></div>
 <div class="clients">{% for client in branch.clients %}<span
 class="{{ 'suspect' if client.suspect else 'away' if client.away else '' }}"
-title="{{ client.name }}: {{ client.size | number }} images{{ ', away' if client.away else '' }}"
->{{ client.number }}</span>{% endfor %}
+title="{{ client.name }}{% if client.size %}: {{ client.size | number }} images{% endif %}
+{{- ', away' if client.away else '' }}">{{ client.number }}</span>{% endfor %}
 {% if branch.size > branch.clients | length %}
 <small>and {{ (branch.size - branch.clients | length) | number }} more</small>{% endif %}
 </div></div>{% endfor %}</div>
