@@ -17,7 +17,7 @@ from fedflower.config.settings import Value
 from fedflower.core.files import absolute
 from fedflower.deployment import discovery
 from fedflower.engines.internals import telemetry
-from fedflower.errors import InputError, setting_error
+from fedflower.errors import InputError, RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
 from fedflower.runs.deployment import Registration
@@ -87,9 +87,11 @@ def close(message: Message, context: Context) -> Message:
             if not withheld:
                 content = closing.with_figures(figures.model_dump_json())
     except Exception as error:
-        if not withheld:
+        if not spec:
             raise
-        site_log.log.warning(f"the final model is not kept: {error}")  # which may name its files
+        site_log.log.warning(f"the final model is not kept: {error}")
+        if not withheld:  # the error may name its files. It is no refusal, so the client stays
+            raise RunError(str(error)) from error
     return Message(content, reply_to=message)
 
 

@@ -22,7 +22,7 @@ class SiteRecords(Callback):
         server, experiment = self._server, self._server.experiment
         if not experiment.deployment:
             return
-        absent = {each.id: "it was away" for each in experiment.deployment.members}
+        absent = {each.id: "it was away or busy" for each in experiment.deployment.members}
         sites = Sites(round=server.state.round)
         for number, reply in sorted({**absent, **replies}.items()):
             name = f"client-{number}"

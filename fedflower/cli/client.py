@@ -57,7 +57,8 @@ def client(
             raise setting_error("out", out, "an app keeps its own results; leave out one of them.")
         from fedflower.runs.site_folder import SiteFolder
 
-        config["out"] = str(SiteFolder(absolute(out)).path)
+        held = SiteFolder(absolute(out)).held()
+        config["out"] = str(click.get_current_context().with_resource(held))
     from flwr.clientapp import ClientApp  # Flower takes a second
 
     from fedflower.deployment import discovery

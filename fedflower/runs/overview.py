@@ -10,7 +10,7 @@ import numpy as np
 from fedflower.config.resolution import read_file
 from fedflower.core.files import UNREADABLE_NPZ, Record
 from fedflower.data.files.names import natural
-from fedflower.runs.contents import CONFIG, PARTITION
+from fedflower.runs.contents import CONFIG, PARTITION, require_run
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.result import Run
 from fedflower.runs.site_table import SiteTable
@@ -23,6 +23,7 @@ def overview(folder: Path) -> Record:
     """Return the run's state, its round, each node, and a deployment's ``sites``. It only reads."""
     status, accuracy, examples, sites = Status.load(folder), None, None, None
     if status is None or (folder / CONFIG).exists():
+        require_run(folder)
         run = Run.load(folder)
         status, accuracy = status or _from_the_records(run), run.accuracy
         is_running = run.summary.get("status", "running") == "running" and run.metrics

@@ -7,7 +7,7 @@ classes and the preprocessing together. A table that the user has edited is neve
 import contextlib
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import safetensors.numpy
@@ -38,6 +38,13 @@ class SiteFolder:
             advice = f"it holds a run, or a {MODEL} that no client wrote. Choose another folder."
             raise setting_error("out", str(path), advice)
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[Path]:
+        """Keep any other client from using the folder, and delete what a killed one left."""
+        with files.locked(self.path, wait=False):
+            files.remove_partials(self.path)
+            yield self.path
+
     def free_name(self, name: str) -> Path:
         """Return where a table goes: under its name, or past any edited ones as NAME-2."""
         usual = self.path / name
@@ -47,8 +54,7 @@ class SiteFolder:
     def replace(self, model: Mapping[str, bytes], tables: Mapping[str, bytes]) -> dict[str, Path]:
         """Write everything under temporary names, then rename it all. Return the tables' paths."""
         try:
-            with files.locked(self.path), contextlib.ExitStack() as renames:
-                files.remove_partials(self.path)
+            with contextlib.ExitStack() as renames:
                 paths = {name: self.free_name(name) for name in tables}
                 contents = {self.path / name: content for name, content in model.items()}
                 for name, path in paths.items():

@@ -164,7 +164,7 @@ def test_a_refused_site_and_a_class_that_the_run_lacks_are_shown_with_the_result
     assert not re.search("(partition|workers|attack) = ", page)
 
 
-def test_a_cloud_that_stops_after_its_last_round_sends_the_model_when_resumed(monkeypatch):
+def test_a_cloud_that_stops_after_its_last_round_sends_the_model_when_resumed(monkeypatch, capsys):
     port = free_port()
     nodes = [threads.client(k, port, out=f"out-{k}") for k in range(2)]
     with monkeypatch.context() as patch:
@@ -176,3 +176,7 @@ def test_a_cloud_that_stops_after_its_last_round_sends_the_model_when_resumed(mo
     assert [node.result(30) for node in nodes] == [None, None]
     assert sum(each["predicted"] != [] for each in sites_of(run)["figures"].values()) == 2
     assert SavedModel("out-1", None, "cpu").classes == run.summary["classes"]
+    for command in ("status", "report", "resume", "evaluate"):
+        with pytest.raises(SystemExit):
+            main([command, "out-1"])
+        assert "is a site's folder" in capsys.readouterr().err

@@ -73,6 +73,12 @@ def test_a_client_refuses_a_folder_with_a_run_or_another_model_before_it_dials(n
         SiteFolder(Path(name))
 
 
+def test_two_clients_cannot_share_a_folder(capsys):
+    with SiteFolder(Path("site")).held(), pytest.raises(SystemExit):
+        main(["client", "--parent=1", "--insecure", "--client-id=0", "--out=site"])
+    assert "is in use by another fedflower process" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "lie",
     [
