@@ -6,6 +6,7 @@ from pathlib import Path
 from fedflower.config.resolution import normalise, refuse_recorded, resolve
 from fedflower.config.settings import Settings
 from fedflower.core.files import absolute
+from fedflower.core.memo import remembering
 from fedflower.engines.fallback import with_available_engine
 from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError
@@ -52,9 +53,9 @@ def resume(
     """Continue the run in a folder from its latest checkpoint, and return it finished.
 
     ``changes`` may set ``rounds``, ``engine``, ``workers``, ``ray_address``, ``threads``,
-    ``device``, ``precision``, ``deadline``, ``baseline``, ``report``, ``callbacks``, and
-    ``data_dir`` or ``dataset`` if the data has moved. A deployed run listens for its nodes again.
-    The other arguments and the errors are those of ``run``.
+    ``device``, ``precision``, ``deadline``, ``baseline``, ``report``, ``whole_model``,
+    ``callbacks``, and ``data_dir`` or ``dataset`` if the data has moved. A deployed run listens
+    for its nodes again. The other arguments and errors are those of ``run``.
     """
     folder = absolute(path)
     settings = resumed_settings(folder, changes)
@@ -97,6 +98,7 @@ def _serve(
     return launch.cloud(settings, resumed, terminal).serve(listen, certs, say)
 
 
+@remembering()  # the server, the clients and the baseline read the same files
 def _simulate(
     settings: Settings,
     folder: Path | None,

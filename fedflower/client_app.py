@@ -167,6 +167,6 @@ def _stated(key: str, context: Context) -> int | None:
 def _trainer(_run_id: int, run_config: tuple[tuple[str, Value], ...]) -> ClientTrainer:
     """Load the data once for each run in a worker, which serves many clients."""
     saved = (given := dict(run_config)).pop(SAVED_MODEL, None)
-    return ClientTrainer(
-        Experiment(resolve(given), saved_model=Path(str(saved)) if saved else None)
-    )
+    experiment = Experiment(resolve(given), saved_model=Path(str(saved)) if saved else None)
+    settings = experiment.settings
+    return ClientTrainer(experiment, settings.num_workers if settings.engine == "simulation" else 1)

@@ -20,7 +20,7 @@ from fedflower.engines.launch import launch
 from fedflower.errors import FedflowerError
 from fedflower.experiment.allocation import allocate
 from fedflower.experiment.baseline import baseline_settings
-from fedflower.runs.contents import BASELINE, CONFIG, MODEL
+from fedflower.runs.contents import BASELINE, CONFIG
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
 from fedflower.runs.sites import Sites
@@ -48,7 +48,7 @@ class Launcher:
             settings,
             allocate_at_cloud if deployed else allocate,
             deployed=deployed,
-            saved_model=resumed and resumed / MODEL,
+            saved_model=resumed,
         )
         # A round's line is complete before it is written, and written before its checkpoint.
         files = (
@@ -63,7 +63,7 @@ class Launcher:
 
     def engine(self, *, verbose: bool = False) -> Engine:
         """Return the simulation that the settings name, with fedflower's ClientApp."""
-        saved = {client_app.SAVED_MODEL: str(self._resumed / MODEL)} if self._resumed else None
+        saved = {client_app.SAVED_MODEL: str(self._resumed)} if self._resumed else None
         return launch(
             self.server.settings,
             client_app.app,

@@ -33,7 +33,7 @@ class BackdoorSuccess(Callback):
         split = self._server.experiment.evaluation_split
         if not len(others := (split.labels != self._target).nonzero()[0]):
             return None
-        return self._server.trainer.learner.evaluation.samples(patched(split.images[others]), 1)
+        return self._server.trainer.learner.evaluation.samples(patched(split.images[others]))
 
 
 def backdoor_callbacks(server: Server) -> list[Callback]:

@@ -32,8 +32,9 @@ class ClientTrainer:
     """Trains and evaluates any client, with one copy of the data set and one model."""
 
     @out_of_memory_advice()
-    def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.learner = experiment, Learner(experiment, is_client=True)
+    def __init__(self, experiment: Experiment, processes: int = 1) -> None:
+        self.experiment = experiment
+        self.learner = Learner(experiment, is_client=True, processes=processes)
         self._pipeline = self.learner.training
         self._resident: dict[int, LocalData] = {}
         self._room = RESIDENT_BYTES
@@ -65,8 +66,8 @@ class ClientTrainer:
             rng = stream(experiment.settings.seed, "backdoor", client_id)
             images, labels = experiment.backdoor.poisoned(images, labels, unlabelled.images, rng)
         return LocalData(
-            unlabelled=self._pipeline.samples(unlabelled.images, 1),
-            labelled=self._pipeline.samples(images, 1),
+            unlabelled=self._pipeline.samples(unlabelled.images),
+            labelled=self._pipeline.samples(images),
             labels=to_device(labels, experiment.device),
             relabel=self._flipped if client_id in self._label_flippers else None,
         )

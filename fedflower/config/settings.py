@@ -452,6 +452,9 @@ class OutputSettings(FederationSettings):
     keep_checkpoints: Annotated[int, SERVER] = _setting(
         3, "Number of latest checkpoints to keep; 0 keeps all.", ge=0, le=10**6
     )
+    whole_model: Annotated[Literal["yes", "no"], SERVER | RESUMABLE] = _setting(
+        "yes", "Write model.safetensors even if it repeats a frozen part; in a sweep, no."
+    )
     out: Annotated[Location | None, SERVER] = _setting(
         None, "The run folder; unset: a new one under runs/."
     )

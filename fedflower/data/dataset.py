@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflower.core.memo import remembered
 from fedflower.core.version import READER
 from fedflower.data.stored import StoredImages, chunks
 
@@ -120,6 +121,11 @@ class Dataset:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest that changes when any image, label or name does."""
+        key = id(self.train), id(self.test), self.names, self.validation.tobytes()
+        # The result holds the splits, so that no others can take their ids.
+        return remembered("fingerprint", key, lambda: (self._digest(), self))[0]
+
+    def _digest(self) -> str:
         digest = hashlib.sha256(self.names)
         for split in (self.train, self.test):
             for chunk in chunks(split.images):

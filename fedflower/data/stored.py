@@ -1,5 +1,6 @@
 """Images that stay in a file until they are asked for, so that any number fits in memory."""
 
+import hashlib
 import mmap
 import os
 import weakref
@@ -18,6 +19,7 @@ class _File:
 
     def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
         self._descriptor, self.shape = os.open(path, os.O_RDONLY), shape
+        self.digests: dict[int, bytes] = {}  # by row
         weakref.finalize(self, os.close, self._descriptor)
         self.read(np.arange(0))  # a file of the wrong size fails now
 
@@ -55,6 +57,21 @@ class StoredImages:
     def subset(self, index: Any) -> "StoredImages":
         """Return some of these images, without reading them."""
         return StoredImages(self._file, self._rows[index])
+
+    def digests(self) -> list[bytes]:
+        """Return each image's SHA-256. A file's images are read for that only once."""
+        known, rows = self._file.digests, self._rows.tolist()
+        new = np.array([row for row in rows if row not in known], np.int64)
+        for row, image in zip(new.tolist(), StoredImages(self._file, new), strict=True):
+            known[row] = hashlib.sha256(image.data).digest()
+        return [known[row] for row in rows]
+
+
+def digests_of(images: NDArray[np.uint8] | StoredImages) -> list[bytes]:
+    """Return the SHA-256 of each image's pixels."""
+    if isinstance(images, StoredImages):
+        return images.digests()
+    return [hashlib.sha256(np.ascontiguousarray(each).data).digest() for each in images]
 
 
 def chunks(array: NDArray[Any] | StoredImages) -> Iterator[NDArray[Any]]:

@@ -23,6 +23,7 @@ from fedflower.config.settings import (
     Settings,
 )
 from fedflower.core.import_paths import is_plugin
+from fedflower.core.memo import remembered
 from fedflower.core.plugins import METHOD_ARGUMENTS, load
 from fedflower.core.registry import check
 from fedflower.core.specs import name_of
@@ -57,9 +58,10 @@ def dataset_of(settings: Settings, **changes: Any) -> Dataset:
         earlier_classes=earlier,
         added_classes=tuple(name for name in settings.class_names if name not in earlier),
     )
-    return load_dataset(
-        settings.dataset, settings.data_dir, dataclasses.replace(reading, **changes)
-    )
+    source = settings.dataset, settings.data_dir, dataclasses.replace(reading, **changes)
+    # A repr does not tell ancestors or functions apart, and a plug-in is called by each node.
+    is_plain = not (settings.init or "only" in changes or is_plugin(settings.dataset))
+    return remembered("dataset", repr(source) if is_plain else None, lambda: load_dataset(*source))
 
 
 def _earlier_classes(settings: Settings) -> tuple[str, ...]:

@@ -1,22 +1,23 @@
 """The components that the settings name, built alike by the server and every client."""
 
-import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 import torch
 from torch import nn
 
 from fedflower.config import defaults
 from fedflower.config.settings import Settings
 from fedflower.core.import_paths import is_plugin
+from fedflower.core.memo import remembered
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.core.specs import name_of, steps_of
 from fedflower.data.dataset import UNLABELLED, Dataset, Indices
+from fedflower.data.files.walk import identity_of
 from fedflower.data.partition.indices import Partition
 from fedflower.errors import setting_error
 from fedflower.experiment.allocation import allocate
@@ -28,13 +29,14 @@ from fedflower.learning.devices import Weights, pick_device
 from fedflower.learning.models import build_model, check_model, load_saved
 from fedflower.learning.models.plugins import LoadedWeights, loaded_weights
 from fedflower.learning.models.pretrained import NO_WEIGHTS, timm_model
-from fedflower.learning.models.trainable import set_trainable
+from fedflower.learning.models.trainable import frozen_names, set_trainable
 from fedflower.learning.optimizers import build_optimizer
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
 from fedflower.methods import build_method
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.graph import GRAPH, write_graph
+from fedflower.runs.weights import weights_to_resume
 
 Allocate = Callable[[Settings], tuple[Settings, Dataset, Partition]]
 
@@ -42,7 +44,7 @@ Allocate = Callable[[Settings], tuple[Settings, Dataset, Partition]]
 class Experiment:
     """A run's data, partition, method and model. Building one validates their settings.
 
-    ``saved_model`` is the file of a run that is resumed. It spares a timm model its source.
+    ``saved_model`` is the folder of a run that is resumed. It spares a timm model its source.
     """
 
     def __init__(
@@ -128,6 +130,38 @@ class Experiment:
 
         A ``fresh`` one takes nothing from ``init``.
         """
+        key = self.backbone_key if pretrained and purpose == "model" else None
+        model = remembered("model", key, lambda: self._built(pretrained, purpose, fresh))
+        if key:  # a copy with a head of its own
+            tensors = model.state_dict(keep_vars=True)
+            model = copy.deepcopy(model, {id(tensors[n]): tensors[n] for n in frozen_names(model)})
+        if pretrained and self._has_seedless_backbone:
+            with seeded_globals(stream(self.settings.seed, f"{purpose}'s head")):
+                head = model.get_submodule("head")
+                head.load_state_dict(nn.Linear(*head.weight.shape[::-1]).state_dict())
+        return model
+
+    @functools.cached_property
+    def backbone_key(self) -> Hashable:
+        """All that decides a frozen backbone, if the models in a process can share it."""
+        settings, data = self.settings, self.dataset
+        is_frozen = settings.trainable == "head" and settings.send_frozen == "no"
+        if not (self._timm and is_frozen) or self.start or self.saved_model:
+            return None
+        if is_plugin(settings.method) or is_plugin(settings.optimizer):  # they may write to it
+            return None
+        file = self._timm.weights and identity_of(Path(self._timm.weights), Path())
+        seed = None if self._has_seedless_backbone else settings.seed
+        classes = len(data.classes)
+        return settings.model, file, seed, settings.image_size, data.shape, classes, self.device
+
+    @property
+    def _has_seedless_backbone(self) -> bool:
+        """Whether all that the seed decides of a new model is a plain linear ``head``."""
+        is_loaded = self._timm and self._timm.blocks and self._timm.weights != NO_WEIGHTS
+        return bool(is_loaded and self.settings.trainable == "head" and not self.start)
+
+    def _built(self, pretrained: bool, purpose: str, fresh: bool) -> nn.Module:
         settings, data, start = self.settings, self.dataset, None if fresh else self.start
         pretrained = pretrained and not start
         rng, saved = stream(settings.seed, purpose), self._saved_weights() if pretrained else None
@@ -171,11 +205,7 @@ class Experiment:
         return write_graph(self.new_model(fresh=True).cpu(), self.dataset.shape, folder)
 
     def _saved_weights(self) -> Weights | None:
-        if self._timm and self.saved_model:
-            # Without the file, the weights come from their source.
-            with contextlib.suppress(OSError, safetensors.SafetensorError):
-                return safetensors.numpy.load_file(self.saved_model)
-        return None
+        return weights_to_resume(self.saved_model) if self._timm and self.saved_model else None
 
     def rate(self, server_round: int, sub_round: int, sub_rounds: int) -> Callable[[float], float]:
         """Return the schedule within one of the ``sub_rounds`` of a cloud round."""

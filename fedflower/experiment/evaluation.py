@@ -73,6 +73,7 @@ def evaluate(saved: SavedModel, changes: dict[str, object], *, on_test: bool = F
         "split": data.name,
         **accuracy(right),
         "loss": whole.loss,
+        "calibration_error": whole.calibration_error,
         "macro_f1": metrics["macro_f1"],
         "balanced_accuracy": metrics["balanced_accuracy"],
         "balanced_accuracy_interval": metrics["balanced_accuracy_interval"],

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fedflower.core.import_paths import is_plugin
+from fedflower.core.memo import remembered
 from fedflower.core.specs import name_of
 from fedflower.data.dataset import AnyImages, Split
+from fedflower.data.files.parallel import cores
 from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.experiment.rehearsal import unstable_tensors
@@ -29,19 +31,18 @@ from fedflower.learning.features import FrozenFeatures
 from fedflower.learning.kept_classes import KEPT_CLASSES, TEACHER, Teacher
 from fedflower.learning.models.trainable import frozen_names
 from fedflower.learning.samples import Samples, samples_on
+from fedflower.runs.checkpoints import Checkpoint, model_checksum
 
 MOST_FEATURES = 8192  # for a method that works on them: a client then sends 270 MB
+MOST_BATCHES = 16  # in a backbone at once, which bounds the memory
 TEACHER_WEIGHTS, NEW_CLASSES = "fedflower-teacher.", "fedflower-new-classes"  # in a broadcast
 
 
 @dataclass(frozen=True)
 class InputPipeline:
-    """From 8-bit images to logits: through the whole model, or from cached features to its head.
+    """From 8-bit images to logits: through the whole model, or from cached features to its head."""
 
-    ``samples`` takes the images, and how many threads it may use.
-    """
-
-    samples: Callable[[AnyImages, int], Samples]
+    samples: Callable[[AnyImages], Samples]
     views: Views
     model: nn.Module
 
@@ -54,10 +55,11 @@ class _NoViews(Views):
 class Learner:
     """The model, with an input pipeline for ``training`` and one for ``evaluation``.
 
-    A client needs a timm model's weights only if some of them are not sent.
+    A client needs a timm model's weights only if some of them are not sent. A frozen backbone
+    runs on this process's share of the cores, beside the other ``processes``.
     """
 
-    def __init__(self, experiment: Experiment, *, is_client: bool) -> None:
+    def __init__(self, experiment: Experiment, *, is_client: bool, processes: int = 1) -> None:
         self._experiment, settings = experiment, experiment.settings
         torch.set_num_threads(settings.threads)
         all_are_sent = settings.send_frozen == "yes" or settings.trainable == "all"
@@ -67,13 +69,18 @@ class Learner:
         self._guarded = is_plugin(settings.model) or is_plugin(settings.method)
         self._sums = self._frozen_sums()
         self.training = self.evaluation = InputPipeline(
-            lambda images, _: samples_on(images, experiment.device), experiment.views, self.model
+            lambda images: samples_on(images, experiment.device), experiment.views, self.model
         )
         features = self._features()
+        # The module with the shared weights. A head alone is quicker to walk for each message.
+        self._shared = features.head if features else self.model
         if experiment.method.works_on_features:
             self._require_linear_head(features)
         if features:
-            self.evaluation = InputPipeline(features, _NoViews((), (), False), features.head)
+            is_threadsafe = experiment.device.type == "cpu" and not is_plugin(settings.model)
+            threads = math.ceil(cores() / settings.threads / processes) if is_threadsafe else 1
+            samples = functools.partial(features, threads=min(threads, MOST_BATCHES))
+            self.evaluation = InputPipeline(samples, _NoViews((), (), False), features.head)
             is_same = name_of(settings.augment) == "none" and features.is_exact_in_training
             if experiment.method.works_on_features or (is_same and not is_plugin(settings.method)):
                 self.training = self.evaluation
@@ -115,19 +122,19 @@ class Learner:
                     f"a plug-in changed the frozen tensor {name!r}, which is never sent. Leave "
                     "it as it is, or start a run with send-frozen = 'yes'."
                 )
-        return weights_of(self.model, self.frozen, copy=copy)
+        return weights_of(self._shared, self.frozen, copy=copy)
 
     def load(self, weights: Weights) -> None:
         """Take the shared weights."""
         torch.set_num_threads(self._experiment.settings.threads)
-        load_weights(self.model, weights, self.frozen)
+        load_weights(self._shared, weights, self.frozen)
 
     @out_of_memory_advice()
-    def evaluate(self, weights: Weights, split: Split, threads: int = 1) -> Evaluation:
+    def evaluate(self, weights: Weights, split: Split) -> Evaluation:
         """Evaluate the model with these shared weights on labelled images."""
         self.load(weights)
         pipeline = self.evaluation
-        samples = pipeline.samples(split.images, threads)
+        samples = pipeline.samples(split.images)
         logits = logits_of(pipeline.model, samples, pipeline.views.plain)
         return evaluate(logits, to_device(split.labels, logits.device))
 
@@ -142,20 +149,24 @@ class Learner:
             for name, tensor in self.model.state_dict().items()
         }
 
-    def shared_weights(self, whole: Weights) -> Weights:
-        """Return a whole model without its frozen part, which must equal this node's."""
-        if self._digest_of(whole) != self.digest:
+    def frozen_weights(self) -> Weights:
+        """Return the frozen part, which may share the model's memory."""
+        return weights_of(self.model, self.model.state_dict().keys() - self.frozen, copy=False)
+
+    def shared_weights(self, checkpoint: Checkpoint) -> Weights:
+        """Return a checkpoint's model without the frozen part, which must equal this node's."""
+        if (checkpoint.frozen or self._digest_of(checkpoint.model)) != self.digest:
             advice = "its frozen part is not the one that the run was trained with. Restore the"
             raise setting_error(
                 "model", self._experiment.settings.model, f"{advice} code and the files it loads."
             )
-        return {name: array for name, array in whole.items() if name not in self.frozen}
+        return {name: array for name, array in checkpoint.model.items() if name not in self.frozen}
 
     @functools.cached_property
     def digest(self) -> str:
         """A digest of the frozen part; empty if there is none."""
-        state = self.model.state_dict()
-        return self._digest_of({name: state[name].cpu().numpy() for name in self.frozen})
+        key = self._experiment.backbone_key
+        return remembered("digest", key, lambda: self._digest_of(self.frozen_weights()))
 
     def require_digest(self, digest: str) -> None:
         """Refuse to train on another frozen part than the cloud's."""
@@ -167,10 +178,8 @@ class Learner:
             raise setting_error("model", settings.model, f"{advice}.")
 
     def _digest_of(self, arrays: Weights) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(self.frozen & arrays.keys()):
-            digest.update(name.encode() + arrays[name].tobytes())
-        return digest.hexdigest() if self.frozen else ""
+        frozen = {name: arrays[name] for name in self.frozen & arrays.keys()}
+        return model_checksum(frozen) if self.frozen else ""
 
     def _frozen_sums(self) -> dict[str, float]:
         state = self.model.state_dict() if self.frozen and self._guarded else {}
@@ -180,11 +189,17 @@ class Learner:
         }
 
     def _features(self) -> FrozenFeatures | None:
-        data, views = self._experiment.dataset, self._experiment.views
+        experiment, settings = self._experiment, self._experiment.settings
+        data, views, backbone = experiment.dataset, experiment.views, experiment.backbone_key
         trained = {name for name, p in self.model.named_parameters() if p.requires_grad}
         if not self.frozen or self.model.state_dict().keys() - self.frozen - trained:
             return None
-        return FrozenFeatures.of(self.model, len(data.classes), views.plain, data.shape)
+        features = remembered(
+            "features",
+            backbone and (backbone, settings.augment, settings.threads, data.mean, data.std),
+            lambda: FrozenFeatures.of(self.model, len(data.classes), views.plain, data.shape),
+        )
+        return features and features.with_head_of(self.model)
 
     def _frozen_names(self) -> set[str]:
         """Return the tensors that no message holds. An attention mask's -inf never could be."""

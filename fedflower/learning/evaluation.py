@@ -21,14 +21,19 @@ BATCH = 256
 VALUES_IN_A_VIEW, PIXELS_IN_A_PASS = BATCH * 3 * 224 * 224, BATCH * 64 * 64
 SEEN_PIXELS = "fedflower_seen_pixels"  # an attribute of a model that resizes its input itself
 NEARLY_ALL = 0.98
+CONFIDENCE_BINS = 15
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The mean cross-entropy, and counts by true class (row) and predicted class (column)."""
+    """The mean cross-entropy, and counts by true class (row) and predicted class (column).
+
+    ``calibration_error`` is the mean gap between confidence and accuracy.
+    """
 
     loss: float
     confusion: Indices
+    calibration_error: float
 
     @property
     def accuracy(self) -> float:
@@ -82,4 +87,13 @@ def evaluate(logits: Tensor, labels: Tensor) -> Evaluation:
     classes = logits.shape[1]
     cells = (labels * classes + logits.argmax(dim=1)).cpu().numpy()
     confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
-    return Evaluation(functional.cross_entropy(logits, labels).item(), confusion)
+    loss = functional.cross_entropy(logits, labels).item()
+    return Evaluation(loss, confusion, _calibration_error(logits, labels))
+
+
+def _calibration_error(logits: Tensor, labels: Tensor) -> float:
+    """Return the expected calibration error over equal bins of confidence (Guo et al. 2017)."""
+    confidence = logits.detach().float().softmax(dim=1).amax(dim=1).cpu().double().numpy()
+    is_right = (logits.argmax(dim=1) == labels).cpu().numpy()
+    bins = np.digitize(confidence, np.linspace(0, 1, CONFIDENCE_BINS + 1), right=True)
+    return float(np.abs(np.bincount(bins, confidence - is_right)).sum() / len(labels))

@@ -17,6 +17,7 @@ from fedflower.core import files
 from fedflower.core.seeds import stream
 from fedflower.data.dataset import AnyImages, Images, Shape
 from fedflower.data.files.cache import cache_dir, private_folder
+from fedflower.data.stored import digests_of
 from fedflower.learning.devices import to_device
 from fedflower.learning.heads import as_logits, head_of
 
@@ -37,14 +38,13 @@ class FrozenFeatures:
     """
 
     def __init__(self, model: nn.Module, path: str, view: View, shape: Shape) -> None:
-        self.head = model.get_submodule(path)
-        self.has_bias = self.head.bias is not None
+        self._path, self.head = path, _head_alone(model, path)
+        linear = model.get_submodule(path)
+        self.has_bias = linear.bias is not None
         shared = {id(each): each for each in itertools.chain(model.parameters(), model.buffers())}
-        self._backbone = copy.deepcopy(model, {**shared, id(self.head): nn.Identity()}).eval()
+        self._backbone = copy.deepcopy(model, {**shared, id(linear): nn.Identity()}).eval()
         self._view, self._device = view, next(model.parameters()).device
-        for name in reversed(path.split(".")):
-            self.head, inner = nn.Sequential(), self.head
-            self.head.add_module(name, inner)
+        self._threads = torch.get_num_threads()
         probe = stream(0, "probe").integers(256, size=(BATCH, *shape), dtype=np.uint8)
         self._probe = self._computed(probe)
         self.size = self._probe[0].size
@@ -77,27 +77,48 @@ class FrozenFeatures:
         except Exception:  # the model cannot be copied or taken apart, and so it runs whole
             return None
 
+    def with_head_of(self, model: nn.Module) -> "FrozenFeatures":
+        """Return the split of another model with the same backbone, without probing that again."""
+        other = copy.copy(self)
+        other.head = _head_alone(model, self._path)
+        return other
+
     def __call__(self, images: AnyImages, threads: int = 1) -> Tensor:
-        """Return the features of 8-bit images, on the device."""
-        keys = [hashlib.sha256(np.ascontiguousarray(each).data).digest() for each in images]
+        """Return the features of 8-bit images, on the device. ``threads`` change no bit."""
+        keys = digests_of(images)
         features = np.empty((len(images), self._probe.shape[1]), self._probe.dtype)
         known = _read(self._file, keys)
         for row, key in enumerate(keys):
             if key in known:
                 features[row] = np.frombuffer(known[key], features.dtype)
         missing = [row for row, key in enumerate(keys) if key not in known]
-        with ThreadPoolExecutor(threads) as pool:
+        # A batch has one thread of the pool to itself, with torch's own threads as they are here.
+        pool = ThreadPoolExecutor(threads, "features", torch.set_num_threads, (self._threads,))
+        try:
+            computed = (pool.map if threads > 1 else map)(
+                lambda rows: self._computed(images[list(rows)]), _pieces(missing, BATCH)
+            )
             for rows in _pieces(missing, BATCH * BATCHES_AT_ONCE):
-                batches = (images[list(each)] for each in _pieces(rows, BATCH))
-                computed = (pool.map if threads > 1 else map)(self._computed, batches)
-                features[list(rows)] = np.concatenate(list(computed))
+                batches = itertools.islice(computed, BATCHES_AT_ONCE)
+                features[list(rows)] = np.concatenate(list(batches))
                 _write(self._file, [(keys[row], features[row].tobytes()) for row in rows])
+        finally:
+            pool.shutdown(cancel_futures=True)
         return to_device(features, self._device)
 
     @torch.no_grad()
     def _computed(self, images: Images) -> np.typing.NDArray[np.floating]:
         full = to_device(np.resize(images, (BATCH, *images.shape[1:])), self._device)
         return as_logits(self._backbone(self._view(full)))[: len(images)].cpu().numpy()
+
+
+def _head_alone(model: nn.Module, path: str) -> nn.Module:
+    """Return the layer at ``path``, nested so that its parameters keep their names."""
+    head = model.get_submodule(path)
+    for name in reversed(path.split(".")):
+        head, inner = nn.Sequential(), head
+        head.add_module(name, inner)
+    return head
 
 
 def _pieces(rows: Sequence[int], size: int) -> Iterator[Sequence[int]]:
@@ -117,6 +138,7 @@ def _read(file: Path, keys: list[bytes]) -> dict[bytes, bytes]:
     """Return the features that are kept. A cache that cannot be used costs only time."""
     query = "SELECT image, value FROM features WHERE image = ?"
     with contextlib.suppress(OSError, sqlite3.Error), _opened(file) as table:
+        table.execute("BEGIN")  # or each query would take the file's lock anew
         return dict(row for key in keys for row in table.execute(query, (key,)))
     return {}
 

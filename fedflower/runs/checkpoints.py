@@ -24,7 +24,9 @@ Arrays = dict[str, NDArray[Any]]
 class Checkpoint:
     """The model and the strategy's memory after a round, and what they were trained on.
 
-    ``data`` is the data's fingerprint, and ``settings`` are as in ``config.toml``.
+    ``data`` is the data's fingerprint, and ``settings`` are as in ``config.toml``. ``frozen``
+    is the checksum of the tensors that ``model`` leaves out, if any. With early stopping, ``best``
+    is the round whose model the run keeps.
     """
 
     round: int
@@ -32,6 +34,8 @@ class Checkpoint:
     memory: Arrays
     data: str
     settings: files.Record
+    frozen: str = ""
+    best: int = 0
 
 
 class Checkpoints:
@@ -56,6 +60,8 @@ class Checkpoints:
             "format": str(migrate.FORMAT),
             "round": str(checkpoint.round),
             "data": checkpoint.data,
+            "frozen": checkpoint.frozen,
+            "best": str(checkpoint.best),
             "settings": json.dumps(checkpoint.settings),
             "order": json.dumps(list(arrays)),  # safetensors sorts, and memory follows the model
             "sha256": checksum(arrays),
@@ -74,6 +80,7 @@ class Checkpoints:
             with safetensors.safe_open(path, "numpy") as file:
                 about = file.metadata() or {}
                 settings = json.loads(about.get("settings", "{}"))
+                frozen, best = about.get("frozen", ""), int(about.get("best", 0))
                 order = json.loads(about.get("order", "[]"))
                 arrays = {name: file.get_tensor(name) for name in order}
         except (OSError, ValueError, safetensors.SafetensorError) as error:
@@ -85,7 +92,8 @@ class Checkpoints:
             for kind in ("model/", "memory/")
         )
         settings = migrate.settings(settings, migrate.format_of(about, path), self._path.parent)
-        return Checkpoint(server_round, model, memory, about.get("data", ""), settings)
+        data = about.get("data", "")
+        return Checkpoint(server_round, model, memory, data, settings, frozen, best)
 
     def latest(self, warn: Callable[[str], None], *, expected: bool) -> Checkpoint | None:
         """Return the newest valid checkpoint, or ``None`` if there is none and none is expected."""
@@ -104,6 +112,11 @@ class Checkpoints:
 
     def _file(self, server_round: int) -> Path:
         return self._path / f"round-{server_round:06d}.safetensors"
+
+
+def model_checksum(weights: Arrays) -> str:
+    """Return a digest of a model's arrays, whatever their order."""
+    return checksum(dict(sorted(weights.items())))
 
 
 def checksum(arrays: Arrays) -> str:

@@ -15,7 +15,7 @@ from fedflower.runs import migrate
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 MODEL, PARTITION, CHECKPOINTS = "model.safetensors", "partition.npz", "checkpoints"
 REPORT, BASELINE, INIT = "report.html", "labels-only", "init.safetensors"
-STATUS = "status.json"
+STATUS, FROZEN = "status.json", "frozen.safetensors"
 SITE_KEY = "fedflower-site"  # in the metadata of a site's model
 
 

@@ -25,7 +25,7 @@ MOST = {"deadline": 1e9, "keep-checkpoints": 10**6, "workers": 1024}
 MOST |= {"early-stop": 10**12, "diagnose-every": 10**12}
 UNSTATED_RESULTS: Record = {
     **dict.fromkeys(("best_round", "baseline_accuracy", "test", "tolerated", "init")),
-    **dict.fromkeys(("epsilon", "delta", "model_sha256", "examples")),
+    **dict.fromkeys(("epsilon", "delta", "model_sha256", "examples", "calibration_error")),
     **{key: [] for key in ("missing_rounds", "attackers", "damaged")},
     "stopped_early": False,
 }

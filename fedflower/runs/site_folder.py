@@ -16,10 +16,10 @@ from fedflower.config.resolution import OF_A_MODEL
 from fedflower.config.settings import Settings
 from fedflower.core import files
 from fedflower.errors import RunError, setting_error
-from fedflower.runs.checkpoints import Arrays
+from fedflower.runs.checkpoints import Arrays, model_checksum
 from fedflower.runs.contents import CONFIG, MODEL, SITE_KEY, site_summary
 from fedflower.runs.migrate import FORMAT
-from fedflower.runs.weights import CHECKSUM, model_checksum
+from fedflower.runs.weights import CHECKSUM
 
 PREDICTIONS = "predictions.csv"
 

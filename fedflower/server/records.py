@@ -12,8 +12,9 @@ from fedflower.core.version import __version__
 from fedflower.experiment.components import Experiment
 from fedflower.faults.injector import STRAGGLED
 from fedflower.learning.evaluation import Evaluation
+from fedflower.runs.checkpoints import model_checksum
 from fedflower.runs.migrate import FORMAT
-from fedflower.runs.weights import CHECKSUM, model_checksum
+from fedflower.runs.weights import CHECKSUM
 from fedflower.server.setup import Server
 from fedflower.strategies import messaging, tier
 
@@ -130,6 +131,7 @@ def summary(
         "baseline_accuracy": baseline and baseline["accuracy"],
         "baseline_method": baseline and baseline["method"],
         "loss": evaluation.loss if evaluation else kept.get("loss"),
+        "calibration_error": evaluation and evaluation.calibration_error,
         "per_class_accuracy": evaluation.per_class if evaluation else None,
         **_class_metrics(evaluation, class_metrics.KEYS),
         "examples": examples,
@@ -152,7 +154,7 @@ def summary(
             "range": data.pixel_range,
         },
         CHECKSUM: model_checksum(server.trainer.learner.whole(server.result))
-        if status == "completed"
+        if status == "completed" and server.writes_model
         else None,
         "damaged": data.damaged,
         "init": experiment.start.taken if experiment.start else None,

@@ -67,6 +67,11 @@ class Server:
         """The run's model: the latest, or with early stopping the best."""
         return (self.early_stop.arrays if self.early_stop else None) or self.state.arrays
 
+    @property
+    def writes_model(self) -> bool:
+        """Whether the finished run has a ``model.safetensors``."""
+        return self.settings.whole_model == "yes" or not self.trainer.learner.frozen
+
     def connect(self, node_ids: Sequence[int]) -> None:
         """Have these nodes be the clients that the partition plans, in order."""
         self.state = dataclasses.replace(self.state, topology=self.driver.connect(node_ids))
@@ -79,11 +84,11 @@ class Server:
 
     def restore(self, checkpoint: Checkpoint, kept: Checkpoints, lines: Sequence[Record]) -> None:
         """Go on from a checkpoint, which is one of those ``kept``, after these rounds."""
-        arrays = self.trainer.learner.shared_weights(checkpoint.model)
+        arrays = self.trainer.learner.shared_weights(checkpoint)
         saved = restored(checkpoint.round, arrays, checkpoint.memory)
         self.state = saved.copy(topology=self.state.topology)
         if self.early_stop and (best := best_round(lines)):
-            self.early_stop.arrays = self.trainer.learner.shared_weights(kept.load(best).model)
+            self.early_stop.arrays = self.trainer.learner.shared_weights(kept.load(best))
             self.early_stop.observe(lines, self.early_stop.arrays)
         if self.needs_clients:
             self.driver.restore(self.state)

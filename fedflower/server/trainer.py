@@ -92,7 +92,9 @@ class ServerTrainer:
 
     def first_model(self) -> Weights:
         """Return the model for round 1, pretrained so that clients can label with it."""
-        steps = self._experiment.settings.pretrain_steps
+        settings = self._experiment.settings
+        is_fitted = self._experiment.method.works_on_features and not is_plugin(settings.method)
+        steps = 0 if is_fitted else settings.pretrain_steps  # a fit would replace the steps' head
         recipe = self._experiment.recipe(steps=steps, batch_size=self._batch_size)
         return self._train(self.weights(), recipe, lambda _: 1.0, 0, 1)[0]
 
@@ -149,7 +151,7 @@ class ServerTrainer:
     def test(self, weights: Weights) -> Evaluation | None:
         """Evaluate a model on any test split, in a run whose rounds use a validation split."""
         split = self._experiment.dataset.test
-        return self.learner.evaluate(weights, split, self._threads) if len(split) else None
+        return self.learner.evaluate(weights, split) if len(split) else None
 
     def evaluate_edge(self, weights: Weights, edge: str) -> dict[str, float]:
         """Evaluate an edge's model on the whole split, and on its clients' shares of it."""
@@ -166,7 +168,7 @@ class ServerTrainer:
         experiment = self._experiment
         labelled = experiment.dataset.train.take(experiment.partition.server)
         return CrossEntropy(
-            self._pipeline.samples(labelled.images, self._threads),
+            self._pipeline.samples(labelled.images),
             to_device(labelled.labels, experiment.device),
             getattr(self._pipeline.views, experiment.settings.server_views),
         )
@@ -174,7 +176,7 @@ class ServerTrainer:
     @functools.cached_property
     def _evaluation_samples(self) -> Samples:
         images = self._experiment.evaluation_split.images
-        return self.learner.evaluation.samples(images, self._threads)
+        return self.learner.evaluation.samples(images)
 
     @functools.cached_property
     def _edge_shares(self) -> dict[str, Indices]:

@@ -78,8 +78,6 @@ def read_sweep(path: Path, flags: Mapping[str, object]) -> tuple[list[Cell], str
     try:
         shared, last = _layer(values), normalise(flags)
         out = shared.pop("out", None)
-        if (shared | last).get("baseline", "no") != "no":
-            raise InputError('leave out baseline, and list method = ["alternate", "labels-only"].')
         merged, count = {}, 0
         for name, case in cases.items():
             merged[name] = _over(_over(shared, _layer(case)), last)

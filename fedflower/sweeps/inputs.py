@@ -11,7 +11,7 @@ from fedflower.config.settings import DataSettings, Layer, Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of, steps_of
 from fedflower.errors import InputError
-from fedflower.runs.contents import MODEL, PARTITION
+from fedflower.runs.contents import CHECKPOINTS, MODEL, PARTITION
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
 from fedflower.runs.settings import resumed_settings
@@ -29,6 +29,8 @@ def digests(settings: Settings, values: Layer) -> dict[str, object]:
     ):
         if named:
             files.append(Path(named, inside) if Path(named).is_dir() else Path(named))
+    if settings.init and not Path(settings.init, MODEL).exists():  # its model is in these
+        files += Path(settings.init, CHECKPOINTS).glob("round-*")
     found: dict[str, object] = (
         {"data-reader": settings.data_reader} if settings.has_user_data else {}
     )

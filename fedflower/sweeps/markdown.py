@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fedflower.errors import plain
 from fedflower.sweeps.grid import CASE
-from fedflower.sweeps.results import MEASURES, Measure, Row, axes_of
+from fedflower.sweeps.results import Measure, Row, axes_of, measures_of
 
 # Inline markup, a table's bars, mathematics, and what would make an address a link.
 MARKUP = re.compile(r"[\\`*_\[\]|~$]|:(?=//)|(?<=www)\.", re.IGNORECASE)
@@ -16,8 +16,8 @@ def as_markdown(rows: Sequence[Row]) -> bytes:
     """Return a page with a table for each measure."""
     seeds = max((len(row.runs) for row in rows), default=0)
     over = f"mean ± sample standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
-    lines = ["# Sweep results", "", f"The last round's model, in percent: {over}."]
-    for measure in MEASURES:
+    lines = ["# Sweep results", "", f"The last round's model, with shares in percent: {over}."]
+    for measure in measures_of(rows):
         title = measure.name[0].upper() + measure.name[1:]
         lines += ["", f"## {title}", "", *_table(rows, measure, seeds)]
     return "\n".join([*lines, ""]).encode()
@@ -34,7 +34,7 @@ def _table(rows: Sequence[Row], measure: Measure, seeds: int) -> list[str]:
         label = [row.values.get(axis, "") for axis in down]
         line, column = repr(label), repr(row.values[across]) if across else ""
         labels[line] = label
-        headings[column] = f"{across} = {row.values[across]}" if across else f"{measure.name} %"
+        headings[column] = f"{across} = {row.values[across]}" if across else measure.heading
         failures = f" ({row.failed} failed)" if row.failed else ""
         entries[line, column] = row.text(measure, seeds) + failures
     return [

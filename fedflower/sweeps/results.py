@@ -19,16 +19,26 @@ class Measure(NamedTuple):
 
     key: str
     name: str
+    is_share: bool = True
+
+    @property
+    def heading(self) -> str:
+        """Its name, with the unit that tables show it in."""
+        return f"{self.name} %" if self.is_share else self.name
 
     def of(self, run: Run) -> float | None:
-        """Return a run's value, from 0 to 1, if it has one."""
+        """Return a run's value, which for a share is from 0 to 1, if it has one."""
         value = run.accuracy if self == ACCURACY else run.summary.get(self.key)
         return value if isinstance(value, int | float) else None
 
 
 ACCURACY = Measure("accuracy", "accuracy")
 BY_CLASS = Measure("macro_f1", "macro F1"), Measure("balanced_accuracy", "balanced accuracy")
-MEASURES = ACCURACY, *BY_CLASS
+WHERE_KNOWN = (
+    Measure("baseline_accuracy", "labels alone"),
+    Measure("calibration_error", "calibration error"),
+    Measure("epsilon", "epsilon", is_share=False),
+)
 
 
 @dataclass
@@ -53,7 +63,7 @@ class Row:
         return ends, min(summary["examples"] for summary in known)
 
     def text(self, measure: Measure = ACCURACY, seeds: int | None = None) -> str:
-        """Return the mean ± the sample standard deviation, in percent.
+        """Return the mean ± the sample standard deviation, of a share in percent.
 
         An accuracy's interval follows, and the number of values if it is less than ``seeds``,
         which by default is the row's runs.
@@ -61,7 +71,8 @@ class Row:
         mean, spread = _mean_and_spread(values := self.measured(measure))
         if mean is None:
             return "-"
-        text = f"{100 * mean:.2f}" + ("" if spread is None else f" ± {100 * spread:.2f}")
+        scale = 100 if measure.is_share else 1
+        text = f"{scale * mean:.2f}" + ("" if spread is None else f" ± {scale * spread:.2f}")
         notes = [shown_interval(*self.interval(measure))]
         if len(values) < (seeds or len(self.runs)):
             notes.append(f"{len(values)} of {seeds or len(self.runs)} runs")
@@ -79,39 +90,53 @@ def rows_of(outcomes: Sequence[Outcome]) -> list[Row]:
     return list(rows.values())
 
 
+def measures_of(rows: Sequence[Row]) -> list[Measure]:
+    """Return the measures to show: three always, and the others if any run has them."""
+    known = (each for each in WHERE_KNOWN if any(row.measured(each) for row in rows))
+    return [ACCURACY, *BY_CLASS, *known]
+
+
 def table(rows: Sequence[Row]) -> tuple[list[str], list[list[object]]]:
     """Return the header and the lines for a terminal."""
-    axes = axes_of(rows)
+    axes, measures = axes_of(rows), measures_of(rows)
     lines = [
         [
             *(row.values.get(axis, "") for axis in axes),
-            *map(row.text, MEASURES),
+            *map(row.text, measures),
             len(row.runs),
             row.failed or "",
         ]
         for row in rows
     ]
-    return [*axes, *(f"{measure.name} %" for measure in MEASURES), "runs", "failed"], lines
+    return [*axes, *(measure.heading for measure in measures), "runs", "failed"], lines
 
 
 def as_csv(rows: Sequence[Row]) -> bytes:
-    """Return a line for each row, with measures from 0 to 1 and each seed's accuracy."""
+    """Return a line for each row, with shares from 0 to 1 and each seed's accuracy."""
     axes, file = axes_of(rows), io.StringIO()
     seeds = list(dict.fromkeys(seed for row in rows for seed in row.runs))
     header = [*axes, "mean", "std", "runs", "failed", *(f"seed-{seed}" for seed in seeds)]
-    for measure in BY_CLASS:
-        header += [f"{measure.key.replace('_', '-')}-{each}" for each in ("mean", "std", "runs")]
+    header += [*_headings(BY_CLASS), "examples", "ci-low", "ci-high", *_headings(WHERE_KNOWN)]
     writer = csv.writer(file)
-    writer.writerow([*header, "examples", "ci-low", "ci-high"])
+    writer.writerow(header)
     for row in rows:
         line = [as_text(row.values.get(axis, "")) for axis in axes]
         line += [*_mean_and_spread(row.measured(ACCURACY)), len(row.runs), row.failed]
         line += [row.runs[seed].accuracy if seed in row.runs else None for seed in seeds]
-        for values in map(row.measured, BY_CLASS):
-            line += [*_mean_and_spread(values), len(values)]
         ends, examples = row.interval(ACCURACY)
-        writer.writerow([*line, examples, *(ends or (None, None))])
+        line += [*_columns(row, BY_CLASS), examples, *(ends or (None, None))]
+        writer.writerow([*line, *_columns(row, WHERE_KNOWN)])
     return file.getvalue().encode()
+
+
+def _headings(measures: Sequence[Measure]) -> list[str]:
+    names = (measure.key.replace("_", "-") for measure in measures)
+    return [f"{name}-{each}" for name in names for each in ("mean", "std", "runs")]
+
+
+def _columns(row: Row, measures: Sequence[Measure]) -> list[float | None]:
+    measured = map(row.measured, measures)
+    return [each for values in measured for each in (*_mean_and_spread(values), len(values))]
 
 
 def as_plot(rows: Sequence[Row]) -> bytes:

@@ -1,9 +1,6 @@
-"""Running a sweep's cells, each in a process of its own, so that a crash spares the others."""
+"""Running a sweep's cells, in other processes, so that a crash spares the other cells."""
 
 import contextlib
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,14 +11,20 @@ import filelock
 from fedflower.config.settings import Tag, tagged
 from fedflower.core import files
 from fedflower.core.class_metrics import shown_accuracy
+from fedflower.core.import_paths import is_plugin
+from fedflower.core.memo import remembering
+from fedflower.core.specs import steps_of
 from fedflower.errors import InputError
-from fedflower.runs.contents import CONFIG
+from fedflower.runs.contents import CONFIG, MODEL, REPORT
 from fedflower.runs.result import Run
+from fedflower.runs.settings import saved_settings
 from fedflower.sweeps.grid import Cell
+from fedflower.sweeps.worker import Worker, stop
 
-POLL_SECONDS, RETRY_SECONDS, STOP_SECONDS = 0.05, 0.5, 30.0
+POLL_SECONDS, RETRY_SECONDS = 0.05, 0.5
 REFUSED = 2  # the exit code of a run whose folder is taken, as for any wrong input
 LOGS, CSV, MARKDOWN, PLOT = "logs", "results.csv", "results.md", "results.png"
+CELL_DEFAULTS = {"baseline": "no", "report": "no", "whole-model": "no"}
 
 
 class Outcome(NamedTuple):
@@ -39,7 +42,8 @@ def run_cells(
 
     A cell whose folder another process is writing is postponed until that process has ended.
     """
-    return _Scheduler(cells, out, jobs, say).run()
+    with remembering():  # the data that earlier runs are compared with
+        return _Scheduler(cells, out, jobs, say).run()
 
 
 class _Scheduler:
@@ -52,7 +56,8 @@ class _Scheduler:
         self._outcomes: dict[int, Outcome] = {}
         self._folders: dict[int, Path] = {}
         self._shared: dict[str, Path] = {}  # by digest: cells with the same settings share a run
-        self._active: dict[Path, tuple[int, subprocess.Popen[bytes]]] = {}
+        self._active: dict[Path, tuple[int, Worker]] = {}
+        self._idle: list[Worker] = []
         self._postponed: set[int] = set()
 
     def run(self) -> list[Outcome]:
@@ -65,7 +70,7 @@ class _Scheduler:
                     self._attempt(place)
                 self._wait_while(lambda: bool(self._active))
         finally:
-            _stop([process for _, process in self._active.values()])
+            stop([*self._idle, *(worker for _, worker in self._active.values())])
         for place, folder in self._folders.items():  # somebody may have completed a failed cell
             with contextlib.suppress(InputError):
                 if not self._outcomes[place].run and (run := _finished(folder)):
@@ -76,13 +81,23 @@ class _Scheduler:
         with self._failing_alone(place):
             folder = self._folder(place)
             self._wait_while(lambda: len(self._active) >= self._jobs or folder in self._active)
-            if run := _finished(folder):
+            cell, run = self._cells[place], _finished(folder)
+            if run and not _lacks_output(cell, run):
                 when = "meanwhile" if place in self._postponed else "before"
                 self._note(place, run, None, f" (finished {when})")
             elif in_use(folder):
                 self._postpone(place)
             else:
-                self._active[folder] = place, _start(self._cells[place], folder)
+                worker = self._worker(is_shared=_can_share_a_process(cell))
+                self._active[folder] = place, worker
+                _start(worker, cell, folder)
+
+    def _worker(self, *, is_shared: bool) -> Worker:
+        while is_shared and self._idle:
+            if (worker := self._idle.pop()).process.poll() is None:
+                return worker
+            worker.close()
+        return Worker(is_shared=is_shared)
 
     def _folder(self, place: int) -> Path:
         if place not in self._folders:
@@ -93,16 +108,17 @@ class _Scheduler:
     def _wait_while(self, must_wait: Callable[[], bool]) -> None:
         while must_wait():
             time.sleep(POLL_SECONDS)
-            for folder, (place, process) in list(self._active.items()):
-                if process.poll() is None:
+            for folder, (place, worker) in list(self._active.items()):
+                if (code := worker.poll()) is None:
                     continue
                 del self._active[folder]
+                if worker.is_shared:
+                    self._idle.append(worker)
                 with self._failing_alone(place):
-                    if process.returncode == REFUSED and in_use(folder):
+                    if code == REFUSED and in_use(folder):
                         self._postpone(place)
                     else:
-                        error = _failure(process.returncode, _log(folder))
-                        self._note(place, _finished(folder), error)
+                        self._note(place, _finished(folder), _failure(code, _log(folder)))
 
     @contextlib.contextmanager
     def _failing_alone(self, place: int) -> Iterator[None]:
@@ -146,22 +162,32 @@ def _log(folder: Path) -> Path:
     return folder.parent / LOGS / f"{folder.name}.log"
 
 
-def _start(cell: Cell, folder: Path) -> subprocess.Popen[bytes]:
-    command, given = ["run", f"--out={folder}"], {"baseline": "no"} | cell.given
+def _start(worker: Worker, cell: Cell, folder: Path) -> None:
+    command, given = ["run", f"--out={folder}"], CELL_DEFAULTS | cell.given
     if (folder / CONFIG).exists():
         command = ["resume", str(folder)]
-        given = {key: given[key] for key in tagged(Tag.RESUMABLE) if key in given}
-    flags = [f"--{key}={value}" for key, value in given.items()]
+        given = {key: cell.given[key] for key in tagged(Tag.RESUMABLE) if key in cell.given}
     files.make_folder(_log(folder).parent)
-    with open(_log(folder), "ab", opener=files.open_private) as log:
-        return subprocess.Popen(
-            # -P: as under the fedflower command, the user's files shadow no module.
-            [sys.executable, "-P", "-m", "fedflower", *command, *flags],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
-        )
+    files.append(_log(folder), b"")
+    worker.start([*command, *(f"--{key}={value}" for key, value in given.items())], _log(folder))
+
+
+def _can_share_a_process(cell: Cell) -> bool:
+    """Tell whether a run leaves nothing behind for the next, as Ray and the user's code might."""
+    settings = cell.settings()
+    steps = (step for value in settings.as_config().values() for step in steps_of(str(value)))
+    return settings.engine == "in-process" and not any(map(is_plugin, steps))
+
+
+def _lacks_output(cell: Cell, run: Run) -> bool:
+    """Tell whether a finished run is without something that its cell now asks for."""
+    is_missing = {
+        "baseline": run.summary.get("baseline_method") is None,
+        "report": not (run.path / REPORT).exists(),
+        "whole-model": not (run.path / MODEL).exists(),
+    }
+    asked = [key for key in is_missing if is_missing[key] and cell.given.get(key, "no") != "no"]
+    return any(saved_settings(run.path).get(key) == "no" for key in asked)
 
 
 def _failure(code: int, log: Path) -> str | None:
@@ -169,15 +195,3 @@ def _failure(code: int, log: Path) -> str | None:
         return f"it was killed by signal {-code}"
     lines = log.read_text(errors="replace").strip().splitlines() or [f"exit code {code}"]
     return lines[-1].removeprefix("Error: ") if code else None
-
-
-def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
-    for process in processes:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(1)  # Ctrl-C in a terminal has reached it already
-        process.terminate()
-    for process in processes:
-        try:
-            process.wait(STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()

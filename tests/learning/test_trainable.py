@@ -254,7 +254,8 @@ def test_an_images_features_do_not_depend_on_its_batch_or_on_the_cache(model, mo
     setup = tiny_experiment(model=model, trainable="head", **size)
     pipeline, images = Learner(setup, is_client=False).evaluation, setup.dataset.train.images[:40]
     assert torch.equal(
-        pipeline.samples(images, 1)[[39, 5, 18]], pipeline.samples(images[[39, 5, 18]], 2)
+        pipeline.samples(images, threads=3)[[39, 5, 18]],
+        pipeline.samples(images[[39, 5, 18]], threads=1),
     )
 
 

@@ -66,6 +66,7 @@ def test_a_corrected_table_gets_a_new_run_and_the_old_table_finds_its_own():
     ("key", "value", "file"),
     [
         ("init", "first", "first/model.safetensors"),
+        ("init", "first", "first/checkpoints/round-000001.safetensors"),
         ("init", "w.safetensors", "w.safetensors"),
         ("model", "timm,name=resnet18,weights=w.safetensors", "w.safetensors"),
         ("partition", "./p.npz", "p.npz"),
@@ -74,7 +75,7 @@ def test_a_corrected_table_gets_a_new_run_and_the_old_table_finds_its_own():
     ],
 )
 def test_a_changed_file_gets_a_new_run(key, value, file):
-    for name in ("first", "pack"):
+    for name in ("first", "first/checkpoints", "pack"):
         Path(name).mkdir()
     Path("mine.py").write_text("import torch, layers")
     Path("pack/__init__.py").touch()

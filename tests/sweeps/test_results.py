@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from fedflower import Run
 from fedflower.cli.main import main
 from fedflower.sweeps.markdown import as_markdown
-from fedflower.sweeps.results import Row
+from fedflower.sweeps.results import Row, table
 from tests.helpers import tiny_run
 from tests.sweeps.test_sweep import LIGHT, cells_of
 
@@ -45,22 +45,31 @@ def test_all_three_measures_reach_the_terminal_and_both_files(capsys):
     main(["sweep", "s.toml", "--out", "out"])
 
     shown = capsys.readouterr().out
-    assert re.search(r"accuracy % +macro F1 % +balanced accuracy % +runs +failed", shown)
-    assert re.search(r"n=450\) +50\.00 ± 35\.36 \(2 of 3 runs\) +50\.00 \(1 of 3 runs\) +3", shown)
+    assert re.search(r"accuracy % +macro F1 % +balanced accuracy % +calibration error %", shown)
+    assert re.search(r"n=450\) +50\.00 ± 35\.36 \(2 of 3 runs\) +50\.00 \(1 of 3 runs\) +\d", shown)
     header, line = Path("out/results.csv").read_text().splitlines()
     assert header == (
         "mean,std,runs,failed,seed-0,seed-1,seed-2,macro-f1-mean,macro-f1-std,macro-f1-runs,"
-        "balanced-accuracy-mean,balanced-accuracy-std,balanced-accuracy-runs,examples,ci-low,ci-high"
+        "balanced-accuracy-mean,balanced-accuracy-std,balanced-accuracy-runs,examples,ci-low,ci-high,"
+        "baseline-accuracy-mean,baseline-accuracy-std,baseline-accuracy-runs,calibration-error-mean,"
+        "calibration-error-std,calibration-error-runs,epsilon-mean,epsilon-std,epsilon-runs"
     )
     assert line.split(",")[7:14] == ["0.5", str(0.125**0.5), "2", "0.5", "", "1", "450"]
     mean, low, high = (float(line.split(",")[k]) for k in (0, 14, 15))
     assert mean - 0.05 < low < mean < high < mean + 0.05
-    assert rendered(Path("out/results.md").read_bytes())[1:] == [
+    assert rendered(Path("out/results.md").read_bytes())[1:3] == [
         [["macro F1 %"], ["50.00 ± 35.36 (2 of 3 runs)"]],
         [["balanced accuracy %"], ["50.00 (1 of 3 runs)"]],
     ]
     main(["report", *map(str, Path("out").glob("[!.]*"))])  # as a shell gives out/*
     assert Path("comparison.html").exists()
+
+
+def test_the_baseline_and_epsilon_show_where_a_run_has_them():
+    private = Run(Path(), 0.5, {"baseline_accuracy": 0.25, "epsilon": 7.5}, [])
+    header, lines = table([Row({"a": 1}, {0: private}), row(0.5, a=2)])
+    assert header[4:] == ["labels alone %", "epsilon", "runs", "failed"]
+    assert [line[4:6] for line in lines] == [["25.00", "7.50"], ["-", "-"]]
 
 
 @pytest.mark.parametrize(

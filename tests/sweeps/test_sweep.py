@@ -7,7 +7,7 @@ import tomli_w
 
 from fedflower import InputError
 from fedflower.cli.main import main
-from fedflower.sweeps import results
+from fedflower.sweeps import results, running
 from fedflower.sweeps.grid import read_sweep
 from tests.helpers import ROOT, TINY, model_bytes, tiny_run
 
@@ -142,3 +142,24 @@ def test_it_replaces_no_file_in_a_folder_that_is_not_a_sweeps(capsys):
         main(["sweep", "s.toml", "--out", "."])
     assert "may hold your own work" in capsys.readouterr().err
     assert Path("results.md").read_text() == "my notes"
+
+
+@pytest.mark.slow
+def test_cells_share_a_process_but_for_plugins_and_gain_a_baseline_later(monkeypatch):
+    Path("net.py").write_text(
+        "from torch import nn\ndef f():\n    return nn.Sequential(nn.Flatten(), nn.Linear(256, 10))"
+    )
+    cases = {"own": {"model": "net.py:f"}, "refused": {"edges": 7}, "usual": {"seeds": [0, 1]}}
+    text, workers = tomli_w.dumps(LIGHT | {"model": "lenet", "cases": cases}), []
+    start = running._start
+    monkeypatch.setattr(running, "_start", lambda w, *rest: (workers.append(w), start(w, *rest)))
+    _, refused, _, last = running.run_cells(cells_of(text), Path("out"), 1, print)
+    assert "edges = 7" in refused.error
+    assert workers[0] is not workers[1] is workers[2] is workers[3]
+    assert all(worker.process.poll() is not None for worker in workers)
+    alone = tiny_run(**LIGHT | {"model": "lenet", "baseline": "yes"}, seed=1)
+    assert model_bytes(last.run.path) == model_bytes(alone.path)
+
+    [again] = running.run_cells(cells_of(text, baseline="auto")[-1:], Path("out"), 1, print)
+    assert again.run.path == last.run.path
+    assert again.run.summary["baseline_accuracy"] == alone.summary["baseline_accuracy"]
