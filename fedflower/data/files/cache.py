@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import shutil
+import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -145,9 +146,32 @@ def _drop_orphans(home: Path) -> None:
                 continue
             if all(map(os.path.exists, _read(folder / "files.json"))):
                 continue
-            if not Path(source).exists():  # features do not say which source they are from
-                shutil.rmtree(cache_dir() / "features", ignore_errors=True)
+            if not Path(source).exists():
+                _drop_features(folder)
         shutil.rmtree(folder)
+
+
+def _drop_features(gone: Path) -> None:
+    """Keep only the features of other entries' images. Features do not name their source."""
+    others = (each for each in cache_dir().glob("images/*/*/keys.npy") if each.parent != gone)
+    kept: set[int] = set()
+    for keys in others:
+        with contextlib.suppress(*UNREADABLE):
+            kept.update(np.load(keys)[:, 1].tolist())
+    for file in _within("features"):
+        if file.suffix == ".sqlite" and not (kept and _pruned(file, kept)):
+            files.remove(file)
+
+
+def _pruned(file: Path, kept: set[int]) -> bool:
+    """Delete the other images' rows from a file of ``learning/features.py``, if that works."""
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(file)) as table:
+        table.create_function("is_kept", 1, lambda image: int.from_bytes(image[:8]) in kept)
+        table.execute("PRAGMA secure_delete = ON")
+        with table:
+            table.execute("DELETE FROM features WHERE NOT is_kept(image)")
+        return True
+    return False
 
 
 def _date_of(folder: str | Path) -> int | None:

@@ -15,7 +15,8 @@ from fedflower.data.files.images import ImageReader
 from fedflower.data.files.reading import Reading
 from fedflower.data.files.user_data import load_share, load_user_data
 from fedflower.data.loading import load_dataset
-from fedflower.data.stored import StoredImages
+from fedflower.data.stored import StoredImages, digests_of
+from fedflower.learning import features
 from tests.data.samples import noise, write_tree
 from tests.helpers import tiny_run
 
@@ -136,3 +137,16 @@ def test_what_is_long_unused_or_of_an_earlier_release_goes(tmp_path):
     os.utime(home, (0, 0))
     load_dataset("digits")
     assert stored() == []
+
+
+def test_a_folder_that_goes_takes_its_features_along_and_no_others(tmp_path):
+    digests = {}
+    for name, count in (("goes", 4), ("stays", 5)):
+        np.savez(name, x=noise(count, 16, 16, 3) // count, y=np.arange(count) % 2)
+        digests[name] = digests_of(load_dataset(str(tmp_path / f"{name}.npz")).train.images)
+    file, every = cache.private_folder("features") / "a.sqlite", digests["goes"] + digests["stays"]
+    features._write(file, [(key, name.encode()) for name in digests for key in digests[name]])
+    Path("goes.npz").unlink()
+    load_dataset("digits")
+    assert features._read(file, every).keys() == set(digests["stays"])
+    assert b"goes" not in file.read_bytes()
