@@ -23,7 +23,7 @@ from fedflower.learning.devices import Weights
 from fedflower.runs.deployment import Registration
 from fedflower.runs.site_folder import SiteFolder
 from fedflower.runs.sites import why_withheld
-from fedflower.strategies import compression_mod, messaging, tier
+from fedflower.strategies import compression_mod, messaging, secure, secure_aggregation_mod, tier
 
 telemetry.prepare_app_process()
 
@@ -33,9 +33,11 @@ SAVED_MODEL = "saved-model"  # in a resumed simulation's run-config, beside the 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    """Train the received model on this client's partition, and compress it if asked to."""
+    """Train the received model on this client's partition, and compress or mask it if asked to."""
     # Not in the app's mods: Ray would pickle it as strategies.compression, which a user's own
     # strategies.py can shadow in a worker.
+    if secure.RECORD in message.content:  # on a SuperNode; fedflower client has its own mod
+        return secure_aggregation_mod(message, context, _train)
     return compression_mod(message, context, _train)
 
 

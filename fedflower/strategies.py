@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from strategies import messaging as messaging
     from strategies import rules as rules
     from strategies import sampling as sampling
+    from strategies import secure as secure
     from strategies import tier as tier
 
 

@@ -17,6 +17,8 @@ from .rules.geometric import GeometricMedian
 from .rules.krum import Krum
 from .rules.means import Mean, WeightedMean
 from .rules.trimmed import Median, TrimmedMean
+from .tier.options import SecureAggregation
+from .tier.secure_mod import secure_aggregation_mod
 
 __all__ = [
     "CAF",
@@ -32,9 +34,11 @@ __all__ = [
     "Median",
     "NearestNeighbourMixing",
     "RoundError",
+    "SecureAggregation",
     "Sparsify",
     "StochasticRounding",
     "TrimmedMean",
     "WeightedMean",
     "compression_mod",
+    "secure_aggregation_mod",
 ]

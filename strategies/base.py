@@ -144,6 +144,7 @@ class RoundStrategy(Hooks):
             faults or FaultInjector(),
             self._managed_grid(grid).unavailable,
             timeout,
+            grid=self._managed_grid(grid),
         )
         arrays, self._training_in_progress, exchanges = to_record(state.arrays), None, 0
         try:
@@ -188,9 +189,8 @@ class RoundStrategy(Hooks):
 
     def _context_for(self, grid: Grid, arrays: ArrayRecord) -> RoundContext:
         self._connect(grid, self._last_round.topology, TIMEOUT)
-        return RoundContext(
-            self, self._spec_of(from_record(arrays)), self._last_round, self.tier_rules
-        )
+        spec, managed = self._spec_of(from_record(arrays)), self._managed_grid(grid)
+        return RoundContext(self, spec, self._last_round, self.tier_rules, grid=managed)
 
     def _evaluators(self, grid: Grid | None, timeout: float = TIMEOUT) -> Clients | RemoteEdges:
         context = RoundContext(self, NO_MODEL, self._last_round, self.tier_rules, timeout=timeout)

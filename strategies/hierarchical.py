@@ -1,6 +1,7 @@
 """Client-edge-cloud training: HierFAVG (Liu et al. 2020, arXiv 1905.06641) with any rules."""
 
 import functools
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from flwr.serverapp import Grid
 from . import messaging
 from .base import RoundStrategy
 from .compression import Compressor
+from .errors import TooFewUpdatesError
 from .report import CLOUD
 from .rules import Vector, min_updates, require_whole
 from .rules.bound import Bound, two_tier_bound
@@ -21,7 +23,7 @@ from .tier.context import RoundContext
 from .tier.discovery import connected
 from .tier.edges import edge_sample_sizes, edge_tiers
 from .tier.faults import HostileTiers
-from .tier.options import EdgeOptions, MetricsFn, TooFew, require_enough
+from .tier.options import EdgeOptions, MetricsFn, SecureAggregation, TooFew, require_enough
 from .tier.remote import RemoteEdges, replies_per_edge
 from .tier.rule import TierRule
 from .tier.tier import Tier
@@ -50,7 +52,11 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
     fraction_train
         The share of each edge's clients that is sampled anew for each edge round.
     fraction_evaluate
-        The share of all clients that evaluates the model after each cloud round.
+        The share of all clients that evaluates the model after each cloud round. By default all
+        do, or under ``secure_aggregation`` none.
+    secure_aggregation
+        ``True`` or ``SecureAggregation(group=N)``: an edge learns only sums of its clients'
+        updates, and none of their metrics. The ClientApp needs ``secure_aggregation_mod``.
     cloud_momentum
         Momentum on the cloud's update: v = momentum * v + update, and the model moves by v.
     client_compression, edge_compression
@@ -90,7 +96,8 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         edge_rule: AnyRule | None = None,
         cloud_rule: AnyRule | None = None,
         fraction_train: float = 1.0,
-        fraction_evaluate: float = 1.0,
+        fraction_evaluate: float | None = None,
+        secure_aggregation: SecureAggregation | bool = False,
         cloud_momentum: float = 0.0,
         client_compression: Compressor | None = None,
         edge_compression: Compressor | None = None,
@@ -109,7 +116,13 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         train_metrics_aggr_fn: MetricsFn | None = None,
         evaluate_metrics_aggr_fn: MetricsFn | None = None,
     ) -> None:
+        if not isinstance(secure_aggregation, SecureAggregation | bool):
+            raise TypeError("secure_aggregation must be True, False or a SecureAggregation")
+        secure = SecureAggregation() if secure_aggregation is True else secure_aggregation or None
+        if fraction_evaluate is None:
+            fraction_evaluate = 0.0 if secure else 1.0
         super().__init__(
+            secure_aggregation=secure,
             edge_rounds=require_whole("edge_rounds", edge_rounds),
             edge_rule=rule_or("edge_rule", edge_rule, WeightedMean()),
             edge_compression=edge_compression,
@@ -138,6 +151,11 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
             raise ValueError(f"cloud_momentum must be at least 0 and below 1, not {cloud_momentum}")
         self.cloud_rule = rule_or("cloud_rule", cloud_rule, WeightedMean())
         self.cloud_momentum = cloud_momentum
+        for name in ("fraction_evaluate", "client_compression", "train_metrics_aggr_fn"):
+            if secure and getattr(self, name):
+                raise ValueError(
+                    f"{name} needs each client's own reply, which secure_aggregation hides"
+                )
 
     def _cloud_tier(self, context: RoundContext) -> Tier:
         """Return the cloud, whose children are tiers in this process or real edges."""
@@ -170,13 +188,21 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
     def bad_client_bound(self, topology: Topology, hostile_edges: int = 0) -> Bound:
         """Return how many Byzantine clients the rules are sure to tolerate."""
         sizes = self._working_sizes(topology) or self._sample_sizes(topology)
-        rules = self.edge_rule, sizes, self.cloud_rule, hostile_edges
-        return two_tier_bound(*rules, edge_quorum=self.edge_quorum, too_few=self.too_few)
+        rules = self.edge_rule, map(self.updates_of, sizes), self.cloud_rule, hostile_edges
+        # Under secure aggregation one bad client spoils one group, so groups count as clients.
+        group = self.secure_aggregation.size if self.secure_aggregation else 1
+        quorum = math.ceil(self.edge_quorum / group)
+        return two_tier_bound(*rules, edge_quorum=quorum, too_few=self.too_few)
 
     def require_enough_updates(self, topology: Topology) -> None:
         """Raise ``TooFewUpdatesError`` if a quorum or a rule could never be satisfied."""
         size, edge = min(zip(self._sample_sizes(topology), topology.edges, strict=True))
-        require_enough(self, ("edge_rule", "edge_quorum"), size, f"the clients sampled at {edge}")
+        source = f"the clients sampled at {edge}"
+        if secure := self.secure_aggregation:
+            self._require_groups(secure, size, edge)
+        in_groups = f"{source}, of whom it gets only each group's sum" if secure else source
+        require_enough(self, ("edge_rule",), self.updates_of(size), in_groups)
+        require_enough(self, ("edge_quorum",), size, source)
         require_enough(self, ("cloud_rule", "cloud_quorum"), len(topology.edges), "edges")
 
     def why_too_few(self, topology: Topology) -> str | None:
@@ -187,11 +213,21 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         is_enough = len(self._working_sizes(topology)) >= needed
         return None if is_enough else super().why_too_few(topology)
 
+    def _require_groups(self, secure: SecureAggregation, sampled: int, edge: str) -> None:
+        if sampled < secure.smallest_sample:
+            advice = f"a sum needs {secure.smallest_sample} clients, and {edge} has {sampled}."
+            raise TooFewUpdatesError("secure_aggregation", secure, advice)
+        if secure.group is None and TierRule(edge, self.edge_rule, self.seed).is_robust:
+            advice = "the edge's rule would get one sum, and could reject nothing. Add group=2."
+            raise TooFewUpdatesError("secure_aggregation", secure, advice)
+
     def _summary_lines(self) -> list[str]:
+        secure = self.secure_aggregation
         return [
             f"{type(self).__name__}: {self._edges} edges, {self.edge_rounds} edge rounds",
             f"\tEdges: {self.edge_rule!r} on a share {self.fraction_train:g} of clients",
             f"\tCloud: {self.cloud_rule!r} with momentum {self.cloud_momentum:g}",
+            *([f"\tClients: {secure!r}, so they send no metrics"] if secure else []),
         ]
 
     def _discover(self, grid: Grid, timeout: float) -> Topology:
@@ -224,14 +260,17 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         sampled = max(self._sample_sizes(topology))
         reply_bytes = context.spec.size * context.spec.dtype.itemsize
         turns = sampled if sampled * reply_bytes > messaging.PREFETCH_BYTES else 1
-        return context.timeout * (self.edge_rounds * turns + 2)
+        short_steps = 4 if self.secure_aggregation else 0
+        return context.timeout * (self.edge_rounds * (turns + short_steps) + 2)
 
     def _sample_sizes(self, topology: Topology) -> list[int]:
         return list(edge_sample_sizes(self, topology).values())
 
     def _working_sizes(self, topology: Topology) -> list[int]:
-        needed = max(self.edge_quorum, 1 if self.too_few == "mean" else min_updates(self.edge_rule))
-        return [size for size in self._sample_sizes(topology) if size >= needed]
+        updates = 1 if self.too_few == "mean" else min_updates(self.edge_rule)
+        secure, sizes = self.secure_aggregation, self._sample_sizes(topology)
+        clients = max(self.edge_quorum, secure.least if secure else 1)
+        return [size for size in sizes if size >= clients and self.updates_of(size) >= updates]
 
     def _with_momentum(self, context: RoundContext, change: Vector) -> Vector:
         """Return the cloud's step. Buffers get no momentum, or a variance could turn negative."""

@@ -6,12 +6,15 @@ from fedflower.core.files import Record
 from fedflower.runs.figures import shown_epsilon
 from fedflower.runs.result import Run
 from fedflower.server.setup import Server
+from fedflower.strategies import tier
 
 
 def opening_lines(server: Server) -> list[str]:
     """Return what to say before the first round."""
     driver, deployment = server.driver, server.experiment.deployment
     lines = [driver.sampling_risk] if driver.sampling_risk and server.needs_clients else []
+    if server.settings.has_secure_sums and server.needs_clients:
+        lines.append(_of_secure_sums(server))
     if not (budget := driver.privacy):
         return lines
     if budget.claimed_epsilon is None:
@@ -31,6 +34,18 @@ def opening_lines(server: Server) -> list[str]:
             "It holds against the model's users; without real edges the cloud sees updates."
         )
     return lines
+
+
+def _of_secure_sums(server: Server) -> str:
+    deployment, strategy = server.experiment.deployment, server.driver.strategy
+    assert isinstance(strategy, tier.EdgeOptions)
+    assert strategy.secure_aggregation is not None
+    line = f"Secure aggregation: each sum is of {strategy.secure_aggregation.least} or more clients"
+    if deployment is None:
+        return f"{line}. A simulation adds the same integers without the masks."
+    if deployment.certs:
+        return f"{line}, who sign with their certificates."
+    return f"{line}. Without certificates, that holds only while servers follow the protocol."
 
 
 def progress(metrics: Record) -> str:

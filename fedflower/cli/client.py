@@ -7,6 +7,7 @@ import click
 from fedflower.cli import nodes
 from fedflower.cli.options import setting_flags
 from fedflower.config.resolution import resolve
+from fedflower.config.secure import MAX_GROUP
 from fedflower.core.files import absolute
 from fedflower.errors import setting_error
 
@@ -26,6 +27,12 @@ if TYPE_CHECKING:
 @click.option("--optimizer", metavar="TEXT", help="The optimizer plug-in, if the cloud uses one.")
 @click.option("--augment", metavar="TEXT", help="The augment plug-in, if the cloud uses one.")
 @click.option("--lr-schedule", metavar="TEXT", help="The schedule plug-in, if the cloud uses one.")
+@click.option(
+    "--min-group",
+    type=click.IntRange(2, MAX_GROUP),
+    metavar="N",
+    help="Send nothing but inside secure sums of N or more clients.",
+)
 @click.option("--app", metavar="APP", help="A Flower app's folder, or a ClientApp as MODULE:NAME.")
 @click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="As a SuperNode takes it.")
 def client(
@@ -37,6 +44,7 @@ def client(
     insecure: bool,
     data: str | None,
     out: str | None,
+    min_group: int | None,
     app: str | None,
     node_config: tuple[str, ...],
     **flags: str | None,
@@ -44,6 +52,9 @@ def client(
     """Run a client: train on local data, with the settings that its parent sends."""
     identity, credentials = nodes.identify("client", client_id, certs, insecure)
     patience = nodes.patience_of(patience, stay)
+    if min_group and insecure:
+        advice = "it needs --certs, or a parent could pose as all the other members of a group."
+        raise setting_error("min-group", min_group, advice)
     config = resolve(flags).as_config()
     config = {key: config[key] for key in config if flags.get(key.replace("-", "_"))}
     if flags["labels"] and not data:
@@ -64,6 +75,7 @@ def client(
     from fedflower.deployment import discovery
     from fedflower.deployment.client_host import ClientHost
     from fedflower.deployment.flower_app import FlowerApp, node_config_of
+    from fedflower.deployment.secure_site import SecureSite
     from fedflower.engines.grpc.node import serve
 
     found = FlowerApp.find(app or "fedflower.client_app:app")  # only ours needs torch
@@ -77,7 +89,10 @@ def client(
             forget(identity.number)
 
     def take_part(credentials: "Credentials | None") -> None:
-        host = ClientHost(identity, loaded, config, found if app else None, forget=forget_files)
+        secure = SecureSite(identity, credentials, min_group, nodes.say)
+        host = ClientHost(
+            identity, loaded, config, found if app else None, forget=forget_files, secure=secure
+        )
         try:
             serve(
                 parents,

@@ -10,6 +10,7 @@ from fedflower.client.run_spec import NodeSpec
 from fedflower.config.settings import UNSET, Value
 from fedflower.deployment import discovery
 from fedflower.deployment.flower_app import FlowerApp
+from fedflower.deployment.secure_site import SecureSite
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import Refusal
 from fedflower.engines.internals.flower_messages import set_run_id
@@ -33,7 +34,9 @@ class ClientHost:
         user_app: FlowerApp | None = None,
         *,
         forget: Callable[[], None] = lambda: None,
+        secure: SecureSite | None = None,
     ) -> None:
+        self._secure = secure or SecureSite(identity)
         self._identity, self._app, self._user_app = identity, app, user_app
         self._node_config = {"partition-id": identity.number, **config}
         self._state, self._run_id, self._forget = RecordDict(), 0, forget
@@ -74,7 +77,7 @@ class ClientHost:
             node_config.setdefault("num-partitions", spec.max_clients)
         context = Context(spec.run_id, self._identity.node_id, node_config, self._state, run_config)
         try:
-            return self._app(message, context)
+            return self._secure.answer(message, spec, context, self._app)
         finally:
             self._state = context.state  # the app may have replaced it
 

@@ -19,7 +19,13 @@ from fedflower.server.aggregation import build_rule
 from fedflower.strategies import messaging, rules, tier
 
 RECORD = "fedflower-edge-options"
-COMPONENTS = ("client_compression", "edge_compression", "limits", "edge_privacy")
+COMPONENTS = (
+    "client_compression",
+    "edge_compression",
+    "limits",
+    "edge_privacy",
+    "secure_aggregation",
+)
 # The cloud applies these itself, or hands an edge its share of them with each round's members.
 AT_THE_CLOUD = (
     *("fraction_evaluate", "cloud_quorum", "window", "buffers"),

@@ -7,6 +7,7 @@ from flwr.serverapp import strategy as flower
 
 from fedflower import strategies
 from fedflower.config.privacy import mechanism_of
+from fedflower.config.secure import secure_sums_of
 from fedflower.config.settings import AggregationSettings
 from fedflower.core import registry
 from fedflower.core.import_paths import is_plugin
@@ -84,6 +85,14 @@ def privacy_of(settings: AggregationSettings) -> tier.Privacy | None:
         return None
     is_repeatable = mechanism.repeatable == "yes"
     return tier.Privacy(clip=mechanism.clip, noise=mechanism.noise, repeatable=is_repeatable)
+
+
+def secure_options(settings: AggregationSettings, *, deployed: bool) -> dict[str, Any]:
+    """Return the strategy's argument for the setting ``secure-aggregation``, if that is on."""
+    if not (sums := secure_sums_of(settings.secure_aggregation)):
+        return {}
+    kind = strategies.SecureAggregation if deployed else tier.SimulatedSums
+    return {"secure_aggregation": kind(group=sums.group)}
 
 
 def require_honoured(plugin: Plugin, strategy: object) -> None:

@@ -15,7 +15,13 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.core.plugins import Plugin, load
 from fedflower.core.specs import name_of
 from fedflower.errors import setting_error
-from fedflower.server.aggregation import build_rule, edge_options, privacy_of, require_honoured
+from fedflower.server.aggregation import (
+    build_rule,
+    edge_options,
+    privacy_of,
+    require_honoured,
+    secure_options,
+)
 from fedflower.server.callback import Callback
 from fedflower.server.driver import Outcome, RoundDriver
 from fedflower.strategies import base, flat, internals, messaging, sampling, tier
@@ -28,12 +34,20 @@ class Hierarchy(RoundDriver):
 
     def _build(self) -> Any:
         settings = self._settings
+        repeats = self._experiment.method.works_on_features and not settings.is_private
+        if settings.has_secure_sums and repeats and settings.fraction_sampled < 1:
+            advice = (
+                "this method's sums change little between rounds, so those of different samples "
+                "would show single clients. Let every client take part in each round."
+            )
+            raise setting_error("secure-aggregation", settings.secure_aggregation, advice)
         strategy = self._instance(
             strategies.HierarchicalStrategy,
             settings.edges,
             cloud_rule=build_rule("cloud-rule", settings.cloud_rule),
             cloud_momentum=settings.cloud_momentum,
             **edge_options(settings) | self._shared_options(),
+            **secure_options(settings, deployed=self._deployed),
         )
         strategy.edge_privacy = privacy_of(settings)
         return strategy

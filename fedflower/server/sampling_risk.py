@@ -37,7 +37,9 @@ def _with_edges(
     sizes = tier.edge_sample_sizes(strategy, topology)
     edges = [(len(pool), sizes[edge]) for edge, pool in topology.edges.items()]
     at_cloud = allowed(strategy.cloud_rule, len(edges)) or 0
-    at_edges = {size: allowed(strategy.edge_rule, size) or 0 for _, size in edges}
+    at_edges = {
+        size: allowed(strategy.edge_rule, strategy.updates_of(size)) or 0 for _, size in edges
+    }
     if all(pool == size for pool, size in edges) or not (at_cloud or any(at_edges.values())):
         return None
     once = {

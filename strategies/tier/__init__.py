@@ -6,7 +6,8 @@ from ..topology import Client, Topology
 from .context import Claim, FaultInjector, Observer, Trial
 from .discovery import wait_for_nodes
 from .edges import edge_sample, edge_sample_sizes
-from .options import EdgeOptions, Options, Privacy
+from .options import EdgeOptions, Options, Privacy, SimulatedSums
 from .remote import EdgeServer
+from .secure_mod import SecureMod
 from .statistics import STATISTICS, MethodRequest, Range, Statistics
 from .update import MODEL, Step, Update

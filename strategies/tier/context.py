@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..messaging import Arrays, ModelSpec
+from ..messaging import Arrays, ManagedGrid, ModelSpec
 from ..report import Place, RoundReport
 from ..rules import Vector
 from ..rules.traits import AnyRule
@@ -65,6 +65,8 @@ class RoundContext:
         Returns the nodes among the given ones that should not be sampled.
     timeout
         The seconds that a client has to reply.
+    grid
+        For the short steps of a secure sum, which no hook sees. Other messages go by a ``Batch``.
     """
 
     options: Options
@@ -77,6 +79,7 @@ class RoundContext:
     unavailable: Callable[[Iterable[int]], set[int]] = lambda node_ids: set()
     timeout: float = 3600.0  # Flower's default
     report: RoundReport = field(default_factory=RoundReport)
+    grid: ManagedGrid | None = None
 
     def rule(self, tier: str, rule: AnyRule, *, samples: bool = False) -> TierRule:
         """Return a tier's own instance of a rule."""

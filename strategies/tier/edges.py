@@ -9,9 +9,10 @@ from ..topology import Client, Topology
 from .aggregators import Aggregator, RuleAggregator
 from .children import Clients
 from .context import RoundContext
-from .options import EdgeOptions, Options
+from .options import EdgeOptions, Options, SimulatedSums
 from .privacy import PrivateAggregator
 from .rule import TierRule
+from .secure import MaskedAggregator, MaskingClients, SimulatedAggregator
 from .tier import Tier
 from .update import Step
 
@@ -30,8 +31,10 @@ def edge_sample_sizes(options: Options, topology: Topology) -> dict[str, int]:
     """Return how many clients each edge samples for an edge round."""
     pools = list(map(len, topology.edges.values()))
     sizes = sample_sizes(pools, options.fraction_train, options.min_train_nodes)
+    secure = options.secure_aggregation if isinstance(options, EdgeOptions) else None
+    least = secure.smallest_sample if secure else 1
     return {
-        edge: max(size, min(topology.min_groups.get(edge, 1), pool))
+        edge: max(size, min(max(least, topology.min_groups.get(edge, 1)), pool))
         for edge, size, pool in zip(topology.edges, sizes, pools, strict=True)
     }
 
@@ -62,12 +65,19 @@ def _edge(
     name: str,
     sizes: Callable[[Step], dict[str, int]],
 ) -> Tier:
-    clients, everyone = EdgeClients(context, topology, name), topology.edges[name]
+    everyone, secure = topology.edges[name], options.secure_aggregation
+    has_masks = secure and not isinstance(secure, SimulatedSums)
+    clients: Clients = EdgeClients(context, topology, name)
+    if has_masks:
+        clients = MaskingClients(context, name, clients.members)
 
     def rule() -> TierRule:
         return context.rule(name, options.edge_rule)
 
     def aggregator(step: Step, model: Arrays) -> Aggregator:
+        if secure:
+            kind = MaskedAggregator if has_masks else SimulatedAggregator
+            return kind(clients, rule, options.edge_quorum, secure, step, model)
         if options.edge_privacy:
             return PrivateAggregator(clients, rule, options.edge_privacy, step, model)
         return RuleAggregator(clients, rule, options.edge_quorum, step, model)

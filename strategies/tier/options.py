@@ -14,6 +14,7 @@ from ..rules import min_updates, name_of, require_whole
 from ..rules.means import WeightedMean
 from ..rules.traits import AnyRule
 from ..rules.trimmed import TrimmedMean
+from ..secure import MAX_GROUP, MIN_GROUP, groups, messages
 
 TooFew = Literal["skip", "error", "mean"]
 MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
@@ -29,6 +30,43 @@ class Privacy:
     clip: float
     noise: float
     repeatable: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecureAggregation:
+    """An edge learns one sum of its clients' updates, or one for each ``group`` of them.
+
+    Clients that are left over join the groups. An edge that samples 100 or more has groups of 50.
+    """
+
+    group: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.group is not None and require_whole("group", self.group, MIN_GROUP) > MAX_GROUP:
+            raise ValueError(f"group must be from {MIN_GROUP} to {MAX_GROUP}, not {self.group}")
+
+    @property
+    def size(self) -> int:
+        """The size of the groups that an edge's sample is cut into."""
+        return self.group or MAX_GROUP
+
+    @property
+    def smallest_sample(self) -> int:
+        """The fewest clients that an edge samples."""
+        return self.group or MIN_GROUP
+
+    @property
+    def least(self) -> int:
+        """The fewest updates in any sum, once clients have abstained or dropped out."""
+        return messages.threshold_of(self.smallest_sample, MIN_GROUP)
+
+    def sums_of(self, sampled: int) -> int:
+        """Return how many sums an edge makes of so many clients."""
+        return groups.count_of(sampled, self.size)
+
+
+class SimulatedSums(SecureAggregation):
+    """The same sums without the masks, for a simulation, which holds all the data anyway."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -63,6 +101,11 @@ class EdgeOptions(Options):
     edge_rule: AnyRule = field(default_factory=WeightedMean)
     edge_compression: Compressor | None = None
     edge_privacy: Privacy | None = None
+    secure_aggregation: SecureAggregation | None = None
+
+    def updates_of(self, sampled: int) -> int:
+        """Return how many updates an edge's rule gets of so many clients."""
+        return self.secure_aggregation.sums_of(sampled) if self.secure_aggregation else sampled
 
 
 def require_valid(options: Options) -> None:

@@ -148,9 +148,11 @@ class EdgeServer:
             MethodRequest.read(content),
             unavailable=grid.unavailable,
             timeout=members["timeout"],
+            grid=grid,
         )
-        if message.metadata.message_type == MessageType.EVALUATE and options.edge_privacy:
-            refusal = "with privacy, it passes on no evaluation, which has no noise"
+        is_hiding = options.edge_privacy or options.secure_aggregation
+        if message.metadata.message_type == MessageType.EVALUATE and is_hiding:
+            refusal = "with privacy, it passes on no evaluation, which has no noise and no mask"
             answer = RecordDict({REPORT: edge_report.pack(context.report, refusal)})
         elif message.metadata.message_type == MessageType.EVALUATE:
             clients = Clients(context, members["edge"], topology.by_node)

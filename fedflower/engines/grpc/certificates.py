@@ -43,7 +43,7 @@ class Credentials:
         if identity != self.identity:
             raise InputError(f"The certificate is that of {self.identity}, not of {identity}.")
         require_current_authority(x509.load_pem_x509_certificate(self.authority))
-        if fault := _out_of_date(x509.load_pem_x509_certificate(self.certificate)):
+        if fault := out_of_date(x509.load_pem_x509_certificate(self.certificate)):
             raise InputError(
                 f"The certificate of {identity} {fault}. Check this machine's clock, or renew it "
                 f"with: fedflower certs DIR --renew {identity}"
@@ -108,7 +108,7 @@ def is_issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> 
 
 def require_current_authority(authority: x509.Certificate) -> None:
     """Raise ``InputError`` if a CA's own certificate is out of date."""
-    if fault := _out_of_date(authority):
+    if fault := out_of_date(authority):
         raise InputError(
             f"The CA's certificate {fault}. Check this machine's clock, or give all nodes files "
             "from a new fedflower certs folder."
@@ -222,7 +222,8 @@ def _node_folder(folder: Path, role: Role, number: int | None) -> Path:
     return folder / name
 
 
-def _out_of_date(certificate: x509.Certificate) -> str | None:
+def out_of_date(certificate: x509.Certificate) -> str | None:
+    """Return how a certificate is out of date, if it is."""
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     now = datetime.now(UTC)
     if now < start:

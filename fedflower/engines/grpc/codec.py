@@ -15,7 +15,7 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 
 from fedflower.engines.grpc.protocol import BEGIN, MORE, ProtocolError, words
 from fedflower.engines.internals.flower_messages import from_bytes, to_bytes, with_content
-from fedflower.strategies import errors, messaging, tier
+from fedflower.strategies import errors, messaging, secure, tier
 
 HEAD = struct.Struct("!QQQ")  # the request's number, and the two parts of a Size
 LENGTH = struct.Struct("!Q")
@@ -35,7 +35,8 @@ class Size(NamedTuple):
         """Return a request's size, plus the room that it offers for statistics or anything else."""
         if request.has_content() and ROOM in request.content:
             return Size(self.outline + ROOMY.outline, self.arrays + ROOMY.arrays)
-        asked = tier.MethodRequest.read(request.content).reply_bytes if request.has_content() else 0
+        content = request.content if request.has_content() else RecordDict()
+        asked = tier.MethodRequest.read(content).reply_bytes + secure.reply_bytes(content)
         return Size(self.outline, self.arrays + asked)
 
     def excess_over(self, request: "Size") -> str | None:
