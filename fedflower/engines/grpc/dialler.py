@@ -20,6 +20,7 @@ from fedflower.errors import InputError, RunError
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 2.0
 SHORTEST_DIAL, LONGEST_DIAL = 2.0, 20.0
 PROBE_SECONDS = 5.0
+UNREACHABLE = "it cannot be reached"
 IDLE_LOOKS = 2  # after one, a parent may only be a moment behind the others in rejoining the cloud
 
 
@@ -129,8 +130,9 @@ class Dialler:
         async with self._channel(parent) as channel:
             probe = channel.unary_unary(f"/{protocol.SERVICE}/{protocol.PROBE}")
             try:
-                return bool(await probe(b"", timeout=PROBE_SECONDS) == protocol.WELCOME)
-            except grpc.aio.AioRpcError:
+                async with asyncio.timeout(PROBE_SECONDS):
+                    return await _connects(channel) and await probe(b"") == protocol.WELCOME
+            except (grpc.aio.AioRpcError, TimeoutError):
                 return False
 
     async def _dial(self) -> str | None:
@@ -141,11 +143,15 @@ class Dialler:
         )
         self._job_queue.has_moved = False
         async with self._channel(self._parent) as channel:
-            call = channel.stream_stream(f"/{protocol.SERVICE}/{protocol.METHOD}")(metadata=stated)
+            join = channel.stream_stream(f"/{protocol.SERVICE}/{protocol.METHOD}")
+            last = self._troubles.get(self._parent, "")
             try:
                 async with asyncio.timeout(
                     min(max(self._time_left(), SHORTEST_DIAL), self._longest_dial)
                 ):
+                    if last.startswith(UNREACHABLE) and not await _connects(channel):
+                        return await self._mismatch() or last
+                    call = join(metadata=stated)
                     greeting = await call.read()
             except TimeoutError:
                 return "it does not answer"
@@ -192,16 +198,21 @@ class Dialler:
             raise self._refusal(error.details())
         if error.code() == grpc.StatusCode.ALREADY_EXISTS:
             return words(error.details())
+        is_stranger = error.code() == grpc.StatusCode.UNIMPLEMENTED
+        mismatch = await self._mismatch(
+            "it is not a fedflower cloud or edge" if is_stranger else None
+        )
+        return mismatch or f"{UNREACHABLE} ({words(error.details()).rpartition(': ')[2]})"
+
+    async def _mismatch(self, known: str | None = None) -> str | None:
+        """Return any reason why this node and the parent can never agree, or raise it."""
         if self._credentials is not None:
             self._credentials.require_usable(self._identity)  # it may have expired since
-        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            mismatch: str | None = "it is not a fedflower cloud or edge"
-        else:
-            mismatch = await handshake.mismatch(self._parent, self._credentials)
+        mismatch = known or await handshake.mismatch(self._parent, self._credentials)
         # Once the address has proved right, another program that takes it cannot stop this node.
         if mismatch and not self._has_joined:
             raise _UnfitError(mismatch)
-        return mismatch or f"it cannot be reached ({words(error.details()).rpartition(': ')[2]})"
+        return mismatch
 
     def _channel(self, parent: Address) -> Any:
         options = [
@@ -229,3 +240,14 @@ class Dialler:
     def _refusal(self, reason: str) -> RefusedError:
         refusal = f"The parent at {self._parent} refused {self._identity}"
         return RefusedError(f"{refusal}: {words(reason)}")
+
+
+async def _connects(channel: Any) -> bool:
+    """Make one attempt to connect a new channel, without a call.
+
+    gRPC leaks memory with each call that fails, and a node may dial for months.
+    """
+    ends = grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANSIENT_FAILURE
+    while (state := channel.get_state(try_to_connect=True)) not in ends:
+        await channel.wait_for_state_change(state)
+    return bool(state == grpc.ChannelConnectivity.READY)
