@@ -59,6 +59,8 @@ class MaskingClients(Clients):
             signed = messages.read(Advertised, reply.content).signed
         except ProtocolError as fault:
             return NoUpdate(child.name, str(fault))
+        if signed and _is_another_client(signed.keys.name, child.name):
+            return NoUpdate(child.name, f"it poses as {signed.keys.name}")
         if signed:
             self.keys[child.name] = signed
         return Update(child.name, 1 if signed else 0, {})
@@ -82,6 +84,7 @@ class SecureAggregator(RuleAggregator):
         super().__init__(children, rule, 1, step, model)
         self._clients, self._client_quorum, self._secure = children, quorum, secure
         self._groups: list[list[Client]] = []
+        self._groups_summed = 0
         self._replies: dict[str, Update | NoUpdate] = {}
 
     def tasks_for(self, sample: Sequence[Any], config: Mapping[str, Any]) -> list[Task]:
@@ -98,7 +101,7 @@ class SecureAggregator(RuleAggregator):
             self._report.results.append(ClientResult(self._place, update.sender, 0, {}))
 
     def finish(self) -> Aggregate:
-        self._sum([members for members in map(self._contributors, self._groups) if members])
+        self._sum_up_to(len(self._groups))
         valid = sum(result.place == self._place for result in self._report.results)
         if self._client_quorum > 1 and valid < self._client_quorum:
             why = f"below its quorum ({valid} of {self._client_quorum} replies)"
@@ -110,6 +113,10 @@ class SecureAggregator(RuleAggregator):
         weight = sum(each.weight for each in senders)
         size = weight * len(self._clients.members) / len(senders) if senders else 0
         return aggregate._replace(senders=senders, size=size)
+
+    def _sum_up_to(self, end: int) -> None:
+        due, self._groups_summed = self._groups[self._groups_summed : end], end
+        self._sum([members for members in map(self._contributors, due) if members])
 
     @abstractmethod
     def _sum(self, contributors: Sequence[list[Client]]) -> None:
@@ -236,6 +243,12 @@ class MaskedAggregator(SecureAggregator):
 class SimulatedAggregator(SecureAggregator):
     """Gets plain updates, on which simulated attacks can work, and adds the same integers."""
 
+    def add(self, update: Update | NoUpdate) -> None:
+        super().add(update)
+        waiting = self._groups[self._groups_summed :]
+        if waiting and update.sender == waiting[0][-1].name:  # so that one group is held at a time
+            self._sum_up_to(self._groups_summed + 1)
+
     def _sum(self, contributors: Sequence[list[Client]]) -> None:
         for members in contributors:
             updates: list[Any] = [self._replies.pop(client.name) for client in members]
@@ -247,6 +260,11 @@ class SimulatedAggregator(SecureAggregator):
             size, least = len(members), self._secure.least
             holders = messages.holders_needed(size, messages.threshold_of(size, least), least)
             self._take(members, fixed_point.unmasked_sum(self._summands.layout, inputs, holders))
+
+
+def _is_another_client(signer: str, sender: str) -> bool:
+    """Tell whether two names differ that both come from certificates. Others have node ids."""
+    return signer != sender and signer.startswith("client-") and sender.startswith("client-")
 
 
 def _shares_of(group: Update) -> list[Update]:

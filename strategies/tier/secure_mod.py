@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
@@ -97,6 +97,7 @@ class SecureMod:
             raise ProtocolError("its update cannot be used; its own log says why") from None
         scope = "" if self.across_runs else str(context.run_id)
         fingerprints = [digest(scope, each).hex() for each in _repeatable(summands, values)]
+        member = replace(member, state=context.state)  # which the app may have replaced
         advertised = member.advertise(request, summands.layout, values, fingerprints)
         return Message(advertised.content(), reply_to=message)
 
