@@ -8,7 +8,7 @@ from pathlib import Path
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedflower.client import closing, run_spec, site_log, state
+from fedflower.client import closing, run_spec, site_log, state, suggestions
 from fedflower.client.deployed import deployed_client
 from fedflower.client.site import Site
 from fedflower.client.trainer import ClientTrainer, Task
@@ -80,7 +80,17 @@ def close(message: Message, context: Context) -> Message:
         novelty = messaging.from_record(arrays[closing.NOVELTY])
         site = Site(trainer, client_id, server_round, weights, novelty)
         tables: dict[str, bytes] = {}
-        if spec:
+        if suggestions.ORDERS in message.content:
+            node_config = context.node_config if spec else None
+            chooser = suggestions.Chooser(trainer, client_id, weights, node_config)
+            if not spec:
+                content[suggestions.CHOSEN] = messaging.to_record(chooser.chosen(message.content))
+            else:
+                tables = chooser.tables(message.content)
+        if spec and suggestions.has_no_model(message.content):
+            if tables:
+                SiteFolder(absolute(str(context.node_config["out"]))).replace({}, tables)
+        elif spec:
             site_log.judged(figures := site.figures(), spec.classes, withheld)
             if out := context.node_config.get("out"):
                 site.keep(SiteFolder(absolute(str(out))), tables)
@@ -106,6 +116,10 @@ def _train(message: Message, context: Context) -> Message:
     trainer, weights, client_id = _unpack(message, context)
     configs = messaging.records_of(message.content, ConfigRecord)
     config = configs["config"]
+    if suggestions.QUESTION in config:
+        node_config = context.node_config if run_spec.RECORD in message.content else None
+        chooser = suggestions.Chooser(trainer, client_id, weights, node_config)
+        return Message(chooser.answer(message.content), reply_to=message)
     server_round, edge_round = (
         int(str(config.get(key, 1))) for key in ("server-round", "edge-round")
     )

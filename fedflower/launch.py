@@ -11,6 +11,7 @@ from fedflower.callbacks.report import Report
 from fedflower.callbacks.run_files import RunFiles
 from fedflower.callbacks.sites import SiteRecords
 from fedflower.callbacks.status import StatusFile
+from fedflower.callbacks.suggestions import Suggestions, owes_batch
 from fedflower.callbacks.terminal import Terminal
 from fedflower.config.settings import Settings
 from fedflower.core.files import Record
@@ -25,7 +26,7 @@ from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
 from fedflower.runs.sites import Sites
 from fedflower.server.callback import Callback, CallbackList
-from fedflower.server.loop import Engine, RoundLoop
+from fedflower.server.loop import Engine, NoRounds, RoundLoop
 from fedflower.server.resume import require_same_run, warn_of_gaps
 from fedflower.server.setup import Server
 
@@ -50,6 +51,11 @@ class Launcher:
             deployed=deployed,
             saved_model=resumed,
         )
+        self.status_file = StatusFile(server)
+        suggestions = [Suggestions(server, terminal)] if settings.suggest else []
+        self._callbacks: list[Callback] = [*suggestions]
+        if server.experiment.only_proposes:
+            return
         # A round's line is complete before it is written, and written before its checkpoint.
         files = (
             Diagnostics(server),
@@ -58,8 +64,7 @@ class Launcher:
             SiteRecords(server, terminal.warn),
             Report(server.experiment, terminal.warn),
         )
-        self.status_file = StatusFile(server)
-        self._callbacks = [*files, Console(server, terminal, where), *plugins]
+        self._callbacks = [*files, Console(server, terminal, where), *suggestions, *plugins]
 
     def engine(self, *, verbose: bool = False) -> Engine:
         """Return the simulation that the settings name, with fedflower's ClientApp."""
@@ -78,6 +83,10 @@ class Launcher:
         """Train, and return the result. A deployment has a callback to go ``first``."""
         server, warn, resume = self.server, self._terminal.warn, self._resumed
         with RunFolder.open(resume) if resume else RunFolder.create(server.settings) as folder:
+            callback = CallbackList([self.status_file, *first, *self._callbacks])
+            if server.experiment.only_proposes:
+                (proposing := NoRounds(server, callback, folder.path, [])).run(engine, lambda: None)
+                return proposing.as_run("completed")
             lines = folder.metrics()
             checkpoint = folder.checkpoints.latest(warn, expected=bool(lines))
             if budget := server.driver.privacy:
@@ -91,7 +100,7 @@ class Launcher:
                 if self._deployed and not Sites.load(folder.path, checkpoint.round):
                     status = Run.load(folder.path).summary.get("status", "completed")
                     server.owes_closing = status != "completed"
-            callback = CallbackList([self.status_file, *first, *self._callbacks])
+            server.owes_closing |= owes_batch(server.settings, folder, deployed=self._deployed)
             loop = RoundLoop(server, callback, folder.path, lines)
             loop.run(engine, lambda: self._baseline(folder.path / BASELINE))
             return Run.load(folder.path)

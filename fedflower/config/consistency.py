@@ -46,7 +46,7 @@ def require_consistent(settings: Any) -> None:
 
 def require_fit_for_data(settings: Any, classes: int, values_in_an_image: int) -> None:
     """Refuse a batch or a number of clients that is too large for such images and classes."""
-    if settings.clients > (most := MAX_CLIENTS_BY_CLASSES // classes):
+    if settings.clients > (most := MAX_CLIENTS_BY_CLASSES // max(classes, 1)):
         advice = f"with {classes:,} classes, the limit is {most:,}."
         raise setting_error("clients", settings.clients, advice)
     most = MAX_VALUES_IN_A_BATCH // values_in_an_image

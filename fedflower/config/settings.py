@@ -50,6 +50,7 @@ ALTERNATIVES = (
 RECORDED = ("format", "data-reader")
 USUAL_ATTACKERS = 0.2
 MAX_CLIENTS, MAX_COUNT = 10**6, 10**12
+MAX_SUGGESTED = 2000  # one page holds their pictures
 MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
 
 
@@ -217,6 +218,17 @@ class PartitionSettings(FederationSettings):
     )
     num_labels: Annotated[int, PARTITION] = _setting(
         10, "Labels that an experiment keeps; for your own data, all; under supervised, 0.", ge=0
+    )
+    label_choice: Annotated[Literal["balanced", "random", "suggested"], PARTITION | SIMULATION] = (
+        _setting(
+            "balanced", "Which labels an experiment keeps: equal classes, any, or a first suggest."
+        )
+    )
+    suggest: Annotated[int, PARTITION | CLIENT | RESUMABLE] = _setting(
+        0,
+        "Images to propose for labelling when the run ends; it needs a frozen backbone.",
+        ge=0,
+        le=MAX_SUGGESTED,
     )
     labels_at: Annotated[Literal["server", "clients", "both"], PARTITION] = _setting(
         "server", "Who holds the labels; for your own data, whoever has them."

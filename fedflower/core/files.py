@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -99,6 +100,12 @@ def is_replaceable(path: Path) -> bool:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest().encode() == recorded
     return False
+
+
+def free_name(path: Path) -> Path:
+    """Return where an output goes: under its name, or past any edited ones as NAME-2."""
+    others = (path.with_stem(f"{path.stem}-{k}") for k in itertools.count(2))
+    return next(filter(is_replaceable, itertools.chain([path], others)))
 
 
 def open_private(path: str, flags: int) -> int:

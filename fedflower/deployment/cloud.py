@@ -42,8 +42,14 @@ def cloud_settings(settings: Settings) -> tuple[Settings, Path | None]:
     elif out and out.is_dir():
         require_empty(out)  # now, and not once everybody has joined
     values = settings.as_config()
-    for key in ("attack", "fraction-dropouts", "fraction-stragglers", "ray-address"):
-        if values[key] not in ("none", "", 0):
+    for key in (
+        "attack",
+        "fraction-dropouts",
+        "fraction-stragglers",
+        "ray-address",
+        "label-choice",
+    ):
+        if values[key] not in ("none", "balanced", "", 0):
             raise setting_error(
                 key, values[key], "this is for simulation; leave it out of a deployment."
             )

@@ -63,8 +63,10 @@ def allocate_at_cloud(settings: Settings) -> tuple[Settings, Dataset, Partition]
 
 def _without_data(settings: Settings) -> Dataset:
     classes = settings.class_names
-    if not 2 <= len(classes) <= MAX_LISTED_CLASSES or len(set(classes)) < len(classes):
+    least = 0 if settings.suggest and not settings.init else 2
+    if not least <= len(classes) <= MAX_LISTED_CLASSES or len(set(classes)) < len(classes):
         advice = f"a cloud without data must list 2 to {MAX_LISTED_CLASSES:,}, each once: cat,dog."
+        advice += "" if classes else " To learn which images to label first, add --suggest 30."
         raise setting_error("classes", settings.classes or "", advice)
     if settings.labels_at != "clients":
         advice = "a cloud without data has no labels; use clients."

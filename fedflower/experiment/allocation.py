@@ -19,7 +19,6 @@ from fedflower.config.settings import (
     DataSettings,
     Layer,
     LearningSettings,
-    PartitionSettings,
     Settings,
 )
 from fedflower.core.import_paths import is_plugin
@@ -55,6 +54,7 @@ def dataset_of(settings: Settings, **changes: Any) -> Dataset:
         shape=start_shape(settings),
         validation=bool(settings.early_stop and not settings.fraction_validation),
         ancestors=ancestors(settings),
+        needs_classes=bool(settings.init or not settings.suggest),
         earlier_classes=earlier,
         added_classes=tuple(name for name in settings.class_names if name not in earlier),
     )
@@ -141,7 +141,7 @@ def _require_labels_of_added_classes(settings: Settings, dataset: Dataset) -> No
         raise setting_error("classes", settings.classes, advice)
 
 
-def _new_partition(settings: PartitionSettings, dataset: Dataset) -> Partition:
+def _new_partition(settings: Settings, dataset: Dataset) -> Partition:
     for key, spec, schemes in (
         ("partition", settings.partition, PARTITIONS),
         ("label-partition", settings.label_partition, LABEL_PARTITIONS),
@@ -156,7 +156,12 @@ def _new_partition(settings: PartitionSettings, dataset: Dataset) -> Partition:
             f"{settings.clients} edges, or more clients.",
         )
     plan = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Plan)}
-    return make_partition(dataset, Plan(**plan))
+    balanced = make_partition(dataset, Plan(**plan))  # which checks the plan
+    if settings.label_choice == "balanced" or not settings.num_labels:
+        return balanced
+    from fedflower.experiment.label_choice import with_chosen_labels  # late: it imports torch
+
+    return with_chosen_labels(settings, dataset, Plan(**plan))
 
 
 def all_labelled(settings: LearningSettings) -> bool:

@@ -40,6 +40,7 @@ def baseline_settings(experiment: Experiment, folder: Path, *, deployed: bool) -
         method = run_settings(folder, {}).method
     changes = {"method": method, "out": folder, "engine": "in-process", "ray-address": None}
     changes |= {"baseline": "no", "report": "no", "diagnostics": "none", "callbacks": "none"}
+    changes["suggest"] = 0
     if deployed:  # the clients' labels are out of reach
         changes["labels-at"] = "server"
     return experiment.settings.changed(changes)

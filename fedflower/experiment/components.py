@@ -75,6 +75,9 @@ class Experiment:
         if "lr" not in given.given and self._fine_tunes():
             self.settings = self.settings.with_defaults(defaults.for_fine_tuning(given.given))
         settings, data = self.settings, self.dataset
+        has_labels = len(data.classes) > 1 and (settings.num_labels or self.method.supervised)
+        self.only_proposes = bool(settings.suggest and not has_labels)
+        self.outputs = len(data.classes) if has_labels else max(len(data.classes), 2)  # of the head
         self._require_labels()
         self.sizes: Sequence[int | None] = [len(held) for held in self.partition.clients]
         self.deployment: Deployment | None = None
@@ -83,7 +86,7 @@ class Experiment:
         if self.backdoor and self.backdoor.target >= len(data.classes):
             advice = f"target is the number of a class, from 0 to {len(data.classes) - 1}."
             raise setting_error("attack", settings.attack, advice)
-        self.clients_train = (
+        self.clients_train = self.only_proposes or (
             self.method.uses_unlabelled or self.method.supervised or settings.labels_at != "server"
         )
         self.views = views(data)
@@ -97,7 +100,7 @@ class Experiment:
             clip_norm=settings.clip_norm,
             precision=settings.precision,
             optimizer=build_optimizer(settings.optimizer),
-            classes=len(data.classes),
+            classes=self.outputs,
         )
 
     @functools.cached_property
@@ -152,7 +155,7 @@ class Experiment:
             return None
         file = self._timm.weights and identity_of(Path(self._timm.weights), Path())
         seed = None if self._has_seedless_backbone else settings.seed
-        classes = len(data.classes)
+        classes = self.outputs
         return settings.model, file, seed, settings.image_size, data.shape, classes, self.device
 
     @property
@@ -168,11 +171,11 @@ class Experiment:
         with seeded_globals(rng):
             torch.manual_seed(int(rng.integers(2**63)))
             model = build_model(
-                *(settings.model, data.shape, len(data.classes), self.device),
+                *(settings.model, data.shape, self.outputs, self.device),
                 image_size=settings.image_size,
                 pretrained=pretrained and not saved,
             )
-        set_trainable(model, settings.trainable, len(data.classes))
+        set_trainable(model, settings.trainable, self.outputs)
         if start:
             start.load_into(model, settings, data.classes)
         if saved:
@@ -213,7 +216,7 @@ class Experiment:
 
     def _require_labels(self) -> None:
         settings = self.settings
-        if self.method.supervised:
+        if self.method.supervised or self.only_proposes:
             return
         if not settings.num_labels:
             advice = f"{settings.method} learns the classes from labels; give one or more for each."

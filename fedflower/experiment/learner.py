@@ -72,6 +72,7 @@ class Learner:
             lambda images: samples_on(images, experiment.device), experiment.views, self.model
         )
         features = self._features()
+        self.feature_size = features.size if features else 0
         # The module with the shared weights. A head alone is quicker to walk for each message.
         self._shared = features.head if features else self.model
         if experiment.method.works_on_features:
@@ -138,6 +139,20 @@ class Learner:
         logits = logits_of(pipeline.model, samples, pipeline.views.plain)
         return evaluate(logits, to_device(split.labels, logits.device))
 
+    def require_features(self, key: str, value: object) -> None:
+        """Refuse a setting that works on a frozen backbone's features, if there are none."""
+        if not self.feature_size:
+            advice = (
+                "it compares images by a frozen backbone's features. Use --preset photos, or "
+                "another model with trainable = 'head' and send-frozen = 'no'."
+            )
+            raise setting_error(key, value, advice)
+
+    @out_of_memory_advice()
+    def features(self, images: AnyImages) -> Tensor:
+        """Return the frozen backbone's output for 8-bit images."""
+        return self.evaluation.samples(images)[:].float()
+
     def whole(self, weights: Weights) -> Weights:
         """Return the shared weights, together with the frozen ones."""
         if not self.frozen:
@@ -197,7 +212,9 @@ class Learner:
         features = remembered(
             "features",
             backbone and (backbone, settings.augment, settings.threads, data.mean, data.std),
-            lambda: FrozenFeatures.of(self.model, len(data.classes), views.plain, data.shape),
+            lambda: FrozenFeatures.of(
+                self.model, self._experiment.outputs, views.plain, data.shape
+            ),
         )
         return features and features.with_head_of(self.model)
 

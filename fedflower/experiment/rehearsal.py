@@ -40,7 +40,7 @@ def rehearse(experiment: Experiment) -> set[str]:
     names = {parameter: name for name, parameter in model.named_parameters()}
     # A plug-in's loss may reach a part only in later rounds, or on real images.
     if not is_plugin(settings.method):
-        parts = trainable_parts(model, settings.trainable, len(experiment.dataset.classes))
+        parts = trainable_parts(model, settings.trainable, experiment.outputs)
         for part, parameters in parts.items():
             if not reached & {names[each] for each in parameters}:
                 advice = (
@@ -76,7 +76,7 @@ def _rehearse_plugin(experiment: Experiment, model: nn.Module, initial: Weights)
     images = _images(experiment, 5)
     with plugin.wrap_errors("in evaluating 3 images, it", " It must take any number of images."):
         logits = _predict(experiment, model, images[:3])
-        require_logits(plugin, logits, (3, len(experiment.dataset.classes)))
+        require_logits(plugin, logits, (3, experiment.outputs))
         in_other_company = _predict(experiment, model, images[[3, 1, 4]])
         repeats = [_predict(experiment, model, images[:3], seed) for seed in range(1, REPEATS + 1)]
     _require_scores(plugin, logits)
@@ -118,7 +118,7 @@ def _train_plugin(plugin: Plugin, experiment: Experiment, model: nn.Module) -> s
     with plugin.wrap_errors(f"in a training step on {size} image(s), it", remedy):
         output = model.train()(experiment.views.plain(_images(experiment, size)))
         if size > 1:
-            shape = size, len(experiment.dataset.classes)
+            shape = size, experiment.outputs
             require_logits(plugin, output, shape, " in training mode")
         if not as_logits(output).requires_grad:
             trained = [name for name, p in model.named_parameters() if p.requires_grad]
@@ -141,7 +141,7 @@ def _train(
     experiment: Experiment, model: nn.Module, method: Method, steps: int = STEPS
 ) -> set[str]:
     """Act as the server and one client, and return the parameters that got a gradient."""
-    rng, classes = stream(0, "rehearsal"), len(experiment.dataset.classes)
+    rng, classes = stream(0, "rehearsal"), experiment.outputs
     images, labels = _images(experiment, 2), torch.arange(2, device=experiment.device) % classes
     server = ServerHooks(method, MethodContext(model, classes, lambda: (images, labels)))
     client = ClientHooks(method, model, server.broadcast(server.initial_state()), {})

@@ -79,10 +79,15 @@ def require_run(folder: Path) -> None:
             f"{folder} is a site's folder, whose model serves predict and export. The run folder "
             "is at the cloud."
         )
+    if (folder / "to-label.csv").is_file() and not (folder / CONFIG).is_file():
+        raise InputError(
+            f"{folder} holds images to label, and no model yet. Label them in to-label.html, and "
+            "give the saved table to a new run as --labels."
+        )
     if (folder / STATUS).is_file() and not (folder / CONFIG).is_file():
         raise InputError(
-            f"{folder} holds only a status: its run never began, or is a Flower app's, which "
-            "keeps its own results. Repeat its command to start it again."
+            f"{folder} holds only a status: its run never began, only proposed images to label, or "
+            "is a Flower app's, which keeps its own results. Repeat its command to start it again."
         )
     if not (folder / CONFIG).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {CONFIG}.")

@@ -5,7 +5,6 @@ classes and the preprocessing together. A table that the user has edited is neve
 """
 
 import contextlib
-import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -45,17 +44,11 @@ class SiteFolder:
             files.remove_partials(self.path)
             yield self.path
 
-    def free_name(self, name: str) -> Path:
-        """Return where a table goes: under its name, or past any edited ones as NAME-2."""
-        usual = self.path / name
-        others = (usual.with_stem(f"{usual.stem}-{k}") for k in itertools.count(2))
-        return next(filter(files.is_replaceable, itertools.chain([usual], others)))
-
     def replace(self, model: Mapping[str, bytes], tables: Mapping[str, bytes]) -> dict[str, Path]:
         """Write everything under temporary names, then rename it all. Return the tables' paths."""
         try:
             with contextlib.ExitStack() as renames:
-                paths = {name: self.free_name(name) for name in tables}
+                paths = {name: files.free_name(self.path / name) for name in tables}
                 contents = {self.path / name: content for name, content in model.items()}
                 for name, path in paths.items():
                     contents[files.checksum_file(path)] = files.checksum_of(tables[name])
@@ -64,7 +57,7 @@ class SiteFolder:
                     file = renames.enter_context(files.writing(path))
                     file.write(content)
                     files.sync(file)
-                if paths != {name: self.free_name(name) for name in tables}:
+                if paths != {name: files.free_name(self.path / name) for name in tables}:
                     raise _EditedMeanwhileError
         except _EditedMeanwhileError:
             return self.replace(model, tables)

@@ -48,7 +48,7 @@ class RoundLoop:
                     if not server.state.arrays:  # the workers start meanwhile
                         server.state = server.driver.first_state(server.state)
                     watched = grid and self.callback.watching(messaging.managed(grid))
-                    self._rounds(watched)
+                    self._rounds(watched if server.needs_clients else None)
                     if watched:
                         self._close(watched)
                     results = self._results()
@@ -100,7 +100,7 @@ class RoundLoop:
         }
         timeout, window = settings.deadline, 2 * settings.num_workers
         if deployed:
-            longest = max((line["seconds"] for line in self.lines), default=0)
+            longest = max((line["seconds"] for line in self.lines), default=timeout)
             timeout = min(timeout, max(CLOSING_SECONDS, CLOSING_ROUNDS * longest))
             window = len(topology.clients)
         replies = closing.send(grid, topology, content, window=window, timeout=timeout)
@@ -115,6 +115,28 @@ class RoundLoop:
     def _snapshot(self, status: str, **outcome: Any) -> Run:
         summary = finite(records.summary(self.server, self.lines, status, **outcome))
         return Run(self.path, summary["accuracy"], summary, list(self.lines))
+
+
+class NoRounds(RoundLoop):
+    """A run that has nothing to learn from, and only proposes images to label."""
+
+    def run(self, engine: Engine, baseline: Callable[[], Record | None]) -> None:
+        """Send the closing message. Its model is untrained, and nobody keeps it."""
+        self.server.state = self.server.state.copy(arrays=self.server.trainer.weights())
+        super().run(engine, lambda: None)
+
+    def _rounds(self, grid: Grid | None) -> None:
+        pass
+
+    def _results(self) -> dict[str, Any]:
+        return {}
+
+    def _snapshot(self, status: str, **outcome: Any) -> Run:
+        return self.as_run(status, outcome.get("error"))
+
+    def as_run(self, status: str, error: str | None = None) -> Run:
+        """Return the run, which has no model and no figures."""
+        return Run(self.path, None, {"status": status, "error": error, "round": 0}, [])
 
 
 def _cause(error: BaseException) -> str:

@@ -34,8 +34,11 @@ def _list_by_folders(
         # Where a model's classes are known, a wrong guess cannot pass unnoticed.
         listing = by_folders(entries, reading, of_one_client, by_recurrence=bool(reading.classes))
         classes = {sample.label for sample in listing.samples if sample.label}
-        if not (classes or of_one_client):
+        if len(classes) < 2 and not reading.needs_classes:  # a pile, all of whose images count
+            listing = by_folders(entries, reading, True, by_recurrence=False)
+        elif not (classes or of_one_client):
             advice = f"Put each class in its own folder. {layouts.LABELS_OR_LAYOUT}"
+            advice += " To learn which images to label first, add --suggest 30."
             raise layouts.UnclearError(f"it has no labelled image. {advice}")
         by_client = any(sample.owner for sample in listing.samples)
         if reading.layout != "classes":

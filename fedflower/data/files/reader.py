@@ -28,7 +28,8 @@ class Reader(ImageReader):
         self, path: Path, reading: Reading, of_one_client: bool
     ) -> tuple[Listing, list[str]]:
         """Return the samples in an ``.npz``, and the arrays that hold their images."""
-        return arrays.list_archive(path, reading, needs_labels=not of_one_client)
+        needs_labels = reading.needs_classes and not of_one_client
+        return arrays.list_archive(path, reading, needs_labels=needs_labels)
 
     def range_of(self, deep: Sequence[scale.Levels], reading: Reading) -> PixelRange | None:
         """Return black and white for a set's files of more than 8 bits."""

@@ -24,6 +24,7 @@ class Reading:
     the sides that images had in the runs that this one starts from. ``only`` tells which files
     to use. Without ``fits_range``, images of over 8 bits get the range of their bit depth, and not
     one that is fitted to them. ``earlier_classes`` are those of the model in ``init``.
+    Without ``needs_classes``, the images may have one class, or none.
     ``added_classes`` join those of the files, because deployed clients have labels of them.
     """
 
@@ -42,6 +43,7 @@ class Reading:
     shape: Shape | None = None
     ancestors: Sides = field(default_factory=Sides)
     fits_range: bool = True
+    needs_classes: bool = True
     only: Callable[[Path], bool] | None = None
 
 

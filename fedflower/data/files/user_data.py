@@ -200,7 +200,8 @@ def _with_added(samples: Sequence[Sample], reading: Reading) -> list[str]:
 
 
 def _require_classes(path: Path, reading: Reading, samples: Sequence[Sample], least: int) -> None:
-    if len(classes := _with_added(samples, reading)) >= least:
+    classes = _with_added(samples, reading)
+    if len(classes) >= least or (samples and not reading.needs_classes):
         return
     found = f"only the class {classes[0]!r}" if classes else "no labelled image"
     if classes and reading.earlier_classes:
@@ -241,7 +242,7 @@ def _warnings(dataset: Dataset, reading: Reading) -> Iterator[str]:
     if max(dataset.mean) + 3 * max(dataset.std) < DARK:
         remedy = "set pixel-range" if dataset.pixel_range else "rescale them"
         yield f"the images are nearly black at 8 bits; if they use part of their range, {remedy}"
-    if reading.fraction_test and not len(dataset.test):
+    if reading.fraction_test and len(dataset.classes) > 1 and not len(dataset.test):
         yield (
             "there is no test split, and so no test accuracy: each labelled image is needed for "
             "training, or was trained on before. Add different images"

@@ -74,7 +74,7 @@ def make_partition(dataset: Dataset, plan: Plan) -> Partition:
         raise setting_error("fraction-validation", plan.fraction_validation, advice)
     _check_labels(plan, len(pool), len(candidates), len(dataset.classes))
     chosen = choose_labels(dataset, candidates, plan.num_labels, plan.seed)
-    server = _at_server(dataset, chosen, plan)
+    server = labels_at_server(dataset, chosen, plan)
     labelled, at_clients = np.setdiff1d(chosen, server), np.setdiff1d(pool, server)
     _check_clients(plan, len(pool), len(at_clients))
     unlabelled = np.setdiff1d(at_clients, labelled)
@@ -97,7 +97,7 @@ def make_partition(dataset: Dataset, plan: Plan) -> Partition:
     return Partition(server, clients, edge, labelled, validation)
 
 
-def _at_server(dataset: Dataset, chosen: Indices, plan: Plan) -> Indices:
+def labels_at_server(dataset: Dataset, chosen: Indices, plan: Plan) -> Indices:
     """Return the server's share of the labels. Under ``both``, that is its folder's, or half."""
     owners = dataset.train.owners
     if plan.labels_at != "both":
