@@ -127,6 +127,6 @@ class Site:
         paths = [Path(side, str(k)) for k in rows] if split.paths is None else list(split.paths)
         self.trainer.learner.load(self._weights)
         pipeline = self.trainer.learner.evaluation
-        samples = pipeline.samples(split.images, 1)
+        samples = pipeline.samples(split.images)
         logits = logits_of(pipeline.model, samples, pipeline.views.plain)
         return Classified(split, paths, logits.float().softmax(dim=1).cpu().numpy(), None)
