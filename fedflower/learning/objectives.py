@@ -99,6 +99,26 @@ class CrossEntropy(Objective):
         return self.view(self.images[index], rng), self.labels[index]
 
 
+@dataclass
+class PartialCrossEntropy(CrossEntropy):
+    """Cross-entropy without the ``spared`` classes, which it would otherwise train away."""
+
+    spared: Tensor
+
+    def inputs(self, index: Tensor, rng: Generator) -> Batch:
+        """Return the views, their labels, and for each which classes to leave out."""
+        return *super().inputs(index, rng), self.spared.repeat(len(index), 1)
+
+    def loss_function(self) -> LossFunction:
+        """Return the cross-entropy over the other classes."""
+        return _partial_cross_entropy
+
+
+def _partial_cross_entropy(model: nn.Module, batch: Batch) -> Outcome:
+    views, labels, spared = batch
+    return class_loss(model, as_logits(model(views)).masked_fill(spared, -math.inf), labels), None
+
+
 @dataclass(frozen=True)
 class _PlusLabels:
     """Cross-entropy on the first two tensors, views and labels, plus another loss on the rest."""

@@ -21,7 +21,7 @@ from fedflower.learning.devices import Weights, out_of_memory_advice, to_device
 from fedflower.learning.evaluation import Evaluation, batch_size, evaluate, logits_of
 from fedflower.learning.models import norms
 from fedflower.learning.models.pretrained import TIMM
-from fedflower.learning.objectives import CrossEntropy
+from fedflower.learning.objectives import CrossEntropy, PartialCrossEntropy
 from fedflower.learning.samples import Samples, subset
 from fedflower.methods.base import EarlierModel, MethodContext
 
@@ -167,11 +167,16 @@ class ServerTrainer:
     def _objective(self) -> CrossEntropy:
         experiment = self._experiment
         labelled = experiment.dataset.train.take(experiment.partition.server)
-        return CrossEntropy(
-            self._pipeline.samples(labelled.images),
-            to_device(labelled.labels, experiment.device),
-            getattr(self._pipeline.views, experiment.settings.server_views),
-        )
+        images = self._pipeline.samples(labelled.images)
+        labels = to_device(labelled.labels, experiment.device)
+        view = getattr(self._pipeline.views, experiment.settings.server_views)
+        numbers = np.arange(len(experiment.dataset.classes))
+        is_kept = numbers >= len(numbers) - experiment.kept_classes  # which has its own rule
+        only_at_clients = ~np.isin(numbers, labelled.labels) & ~is_kept
+        if experiment.settings.labels_at == "both" and only_at_clients.any():
+            spared = torch.tensor(only_at_clients, device=experiment.device)
+            return PartialCrossEntropy(images, labels, view, spared)
+        return CrossEntropy(images, labels, view)
 
     @functools.cached_property
     def _evaluation_samples(self) -> Samples:

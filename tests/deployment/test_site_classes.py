@@ -16,9 +16,11 @@ from fedflower.deployment.cloud_data import allocate_at_cloud
 from fedflower.deployment.discovery import ClientList
 from fedflower.deployment.notices import Notices
 from fedflower.experiment.allocation import allocate
+from fedflower.experiment.components import Experiment
 from fedflower.runs.deployment import Deployment, Registration
 from fedflower.runs.model import SavedModel
 from fedflower.runs.status import Status
+from fedflower.server.trainer import ServerTrainer
 from tests.data.samples import write_tree
 from tests.deployment import threads
 from tests.deployment.test_runs import answer, told
@@ -73,6 +75,14 @@ def test_named_classes_join_the_clouds_own_and_a_simulation_needs_their_labels()
         allocate(resolve(given))
     files("office", "unlabeled", "moss, wet")
     assert allocate(resolve(given))[1].classes == ("apple", "moss, wet")
+
+
+def test_the_servers_steps_leave_a_class_alone_that_only_clients_have():
+    given = {"dataset": files("office", "apple", "pear"), "classes": "moss", "model": "logistic"}
+    trainer = ServerTrainer(Experiment(resolve(given | {"weight-decay": 0}), allocate_at_cloud))
+    before, after = trainer.weights(), trainer.first_model()
+    [name] = [name for name in before if name.endswith("weight")]
+    assert (before[name] != after[name]).any(axis=1).tolist() == [True, False, True]
 
 
 def test_a_held_out_image_of_another_class_is_not_trained_on():
