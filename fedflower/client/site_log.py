@@ -106,10 +106,12 @@ def evaluated(metrics: Mapping[str, float]) -> None:
 
 def judged(figures: Figures, classes: Sequence[str], withheld: str | None) -> None:
     """Say how the final model does here, and whether the cloud is told."""
-    novel = f"; {figures.novel:,} fit no class" if figures.novel is not None else ""
-    log.info(f"The final model sees {figures.mix(classes)} in {figures.images:,} images{novel}")
+    mix = figures.mix(classes, MOST_NAMED)
+    log.info(f"The final model classifies the {figures.images:,} images here as: {mix}")
+    if figures.novel is not None:
+        log.info(f"{figures.novel:,} of them fit no class: their novelty is above 1")
     if figures.examples:
-        caveat = "" if figures.is_held_out else ". That flatters it: it has learnt from them"
+        caveat = "" if figures.is_held_out else ", which flatters it"
         log.info(f"Its accuracy here is {figures.accuracy}{caveat}")
     else:
         log.info("There is no label here to measure its accuracy on")

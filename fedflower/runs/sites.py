@@ -7,11 +7,11 @@ from typing import Annotated, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedflower.core import files
-from fedflower.core.class_metrics import shown_accuracy
+from fedflower.core.class_metrics import shown_accuracy, shown_share
 from fedflower.core.specs import name_of
+from fedflower.errors import first_few
 
 SITES = "sites.json"
-CLASSES_NAMED = 3
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 
@@ -67,16 +67,17 @@ class Figures(BaseModel):
         """The accuracy in words, which say whether the model has seen those labels."""
         if not self.examples:
             return "no labels"
-        shown = shown_accuracy(self.correct / self.examples, self.examples)
-        return f"{shown} on {'held-out' if self.is_held_out else 'trained'} labels"
+        share = self.correct / self.examples
+        if self.is_held_out:
+            return f"{shown_accuracy(share, self.examples)} on held-out labels"
+        # An interval would promise something about other images.
+        return f"{shown_share(share, self.examples)} on {self.examples:,} trained labels"
 
-    def mix(self, classes: Sequence[str]) -> str:
+    def mix(self, classes: Sequence[str], most: int = 3) -> str:
         """Return the commonest predicted classes with their shares."""
         pairs = zip(classes, self.predicted, strict=False)
         ranked = sorted((pair for pair in pairs if pair[1]), key=lambda pair: -pair[1])
-        shown = [f"{name} {count / self.images:.0%}" for name, count in ranked[:CLASSES_NAMED]]
-        more = [f"{len(ranked) - CLASSES_NAMED} more"] if len(ranked) > CLASSES_NAMED else []
-        return ", ".join(shown + more)
+        return first_few([f"{name} {count / self.images:.0%}" for name, count in ranked], most)
 
 
 class Sites(BaseModel):

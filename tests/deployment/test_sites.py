@@ -71,9 +71,9 @@ def test_each_site_gets_the_model_and_its_predictions_and_says_how_it_does(behin
     log = capsys.readouterr().out
     assert "20 with a label (10 dark, 10 red), and 0 without" in log
     assert log.count("Round 2 of 2: took 10 training steps") == 2
-    assert "on trained labels. That flatters it" in log
+    assert "100% on 20 trained labels, which flatters it" in log
     for shown in (shown_by_status(run, capsys), text_of(run)):
-        assert "100% (95% CI 84-100%, n=20) on trained labels" in shown
+        assert "100% on 20 trained labels" in shown
         assert "dark 50%, red 50%" in shown
         assert "flatters the model" in shown
 
