@@ -53,9 +53,8 @@ def two_sites(behind=(0, 1), **settings):
     return deployed(list(behind), configs, dataset=cloud, **SUPERVISED | settings)
 
 
-@pytest.mark.parametrize("behind", [(0, 1), (None, None)], ids=["edges", "direct"])
-def test_each_site_gets_the_model_and_its_predictions_and_says_how_it_does(behind, capsys):
-    run = two_sites(behind)
+def test_each_site_gets_the_model_and_its_predictions_and_says_how_it_does(capsys):
+    run = two_sites()
     ours, theirs = load_file(run.path / "model.safetensors"), load_file("out-b/model.safetensors")
     assert ours.keys() == theirs.keys()
     assert all(np.array_equal(ours[name], theirs[name]) for name in ours)
@@ -89,8 +88,11 @@ def test_a_site_is_judged_on_labels_that_were_not_trained_on_if_it_has_any(unsee
 
 @pytest.mark.parametrize(
     ("behind", "protection"),
-    [((0, 1), {"privacy": "gaussian,clip=1,noise=1,delta=1e-5"})],
-    ids=["privacy"],
+    [
+        ((0, 1), {"privacy": "gaussian,clip=1,noise=1,delta=1e-5"}),
+        ((None, None), {"secure_aggregation": "yes", "edges": 1}),
+    ],
+    ids=["privacy", "secure sums"],
 )
 def test_with_privacy_a_site_keeps_its_figures_and_its_errors(
     behind, protection, monkeypatch, capsys
@@ -116,7 +118,11 @@ def test_with_privacy_a_site_keeps_its_figures_and_its_errors(
         assert "20 images" not in shown
 
 
-@pytest.mark.parametrize("behind", [[0, 0, 0, 1], [None] * 4], ids=["edges", "direct"])
+@pytest.mark.parametrize(
+    "behind",
+    [[0, 0, 0, 1], pytest.param([None] * 4, marks=pytest.mark.slow)],
+    ids=["edges", "direct"],
+)
 def test_sites_that_hang_fail_or_lie_at_the_end_cost_the_run_nothing(behind, monkeypatch, capsys):
     answer, release = ClientHost.answer, threading.Event()
 
