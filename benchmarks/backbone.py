@@ -30,7 +30,7 @@ def bare(model: torch.nn.Module, images: torch.Tensor, batch: int, at_once: int)
     threads = cores() // at_once
     with ThreadPoolExecutor(at_once, "bare", torch.set_num_threads, (threads,)) as pool:
         began = time.monotonic()
-        list(pool.map(torch.inference_mode()(model), images.split(batch)))
+        list(pool.map(torch.inference_mode()(model), torch.split(images, batch)))
         return time.monotonic() - began
 
 

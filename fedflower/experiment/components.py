@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -140,8 +141,7 @@ class Experiment:
             model = copy.deepcopy(model, {id(tensors[n]): tensors[n] for n in frozen_names(model)})
         if pretrained and self._has_seedless_backbone:
             with seeded_globals(stream(self.settings.seed, f"{purpose}'s head")):
-                head = model.get_submodule("head")
-                head.load_state_dict(nn.Linear(*head.weight.shape[::-1]).state_dict())
+                cast(nn.Linear, model.head).reset_parameters()
         return model
 
     @functools.cached_property

@@ -212,9 +212,7 @@ class Learner:
         features = remembered(
             "features",
             backbone and (backbone, settings.augment, settings.threads, data.mean, data.std),
-            lambda: FrozenFeatures.of(
-                self.model, self._experiment.outputs, views.plain, data.shape
-            ),
+            lambda: FrozenFeatures.of(self.model, experiment.outputs, views.plain, data.shape),
         )
         return features and features.with_head_of(self.model)
 

@@ -21,6 +21,7 @@ def read_weights(run: Contents, server_round: int | None = None) -> Arrays:
             advice = f"the run keeps the checkpoints of rounds {kept}."
             raise setting_error("round", server_round, advice)
         return whole_model(run.path, checkpoints.load(server_round))
+    content = None
     with contextlib.suppress(OSError, safetensors.SafetensorError):
         weights = safetensors.numpy.load(content := path.read_bytes())
         if stated := run.summary.get(CHECKSUM):
@@ -29,7 +30,7 @@ def read_weights(run: Contents, server_round: int | None = None) -> Arrays:
             is_sound = _agrees(weights, checkpoints, run) or content != path.read_bytes()
         if is_sound:
             return weights
-    if (run.path / FROZEN).exists() and not path.exists():
+    if content is None and (run.path / FROZEN).exists():
         return _from_checkpoints(run.path)
     raise InputError(f"{path} is absent or damaged; a resume writes it anew.")
 
