@@ -1,10 +1,10 @@
-"""Link 4,000 training photographs of a data set into a smaller folder, for sweeps/photos.toml.
+"""Link the photographs of a data set into smaller folders, for the sweeps on frozen features.
 
     python benchmarks/subsets.py SOURCE...
 
-Each SOURCE has train/CLASS/ and test/CLASS/. Beside it go SOURCE-4000, with 400 training and 200
-test images of each of ten classes, and SOURCE-unequal, where the largest class has that many
-and the smallest a tenth.
+Beside a SOURCE with train/CLASS/ and test/CLASS/ goes SOURCE-4000, with 400 training and 200 test
+images of each of ten classes. Beside any SOURCE goes SOURCE-unequal, where the largest class has
+that many and the smallest a tenth. A SOURCE with only CLASS/ is left for the run to split.
 """
 
 import sys
@@ -15,11 +15,11 @@ import numpy as np
 SIZES = {"train": 400, "test": 200}
 
 
-def link(source: Path, suffix: str, ratio: float) -> None:
+def link(source: Path, suffix: str, ratio: float, sizes: dict[str, int]) -> None:
     """Make one subset. Class sizes fall geometrically, in a seeded order of the classes."""
-    classes = sorted(folder.name for folder in (source / "train").iterdir())
-    ranks = np.random.default_rng(0).permutation(len(classes)) / (len(classes) - 1)
-    for split, size in SIZES.items():
+    for split, size in sizes.items():
+        classes = sorted(each.name for each in (source / split).iterdir() if each.is_dir())
+        ranks = np.random.default_rng(0).permutation(len(classes)) / (len(classes) - 1)
         for name, rank in zip(classes, ranks, strict=True):
             files = sorted((source / split / name).iterdir())
             (folder := Path(f"{source}-{suffix}", split, name)).mkdir(parents=True)
@@ -29,5 +29,8 @@ def link(source: Path, suffix: str, ratio: float) -> None:
 
 if __name__ == "__main__":
     for each in map(Path, sys.argv[1:]):
-        link(each, "4000", 1)
-        link(each, "unequal", 10)
+        if (each / "train").is_dir():
+            link(each, "4000", 1, SIZES)
+            link(each, "unequal", 10, SIZES)
+        else:
+            link(each, "unequal", 10, {".": SIZES["train"]})

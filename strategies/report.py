@@ -43,6 +43,14 @@ class Failure(NamedTuple):
     reason: str
 
 
+class Suspect(NamedTuple):
+    """A client or an edge whose statistics failed a check, and so counted for little or nothing."""
+
+    place: Place
+    party: str
+    reason: str
+
+
 class Aggregation(NamedTuple):
     """A step that combined updates; ``trimmed`` were cut from each end, if the rule trims.
 
@@ -65,6 +73,7 @@ class RoundReport:
 
     results: list[ClientResult] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    suspects: list[Suspect] = field(default_factory=list)
     aggregations: list[Aggregation] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     traffic: Counter[str] = field(default_factory=Counter)

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field, FiniteFloat
 from ..errors import BadReplyError
 from ..messaging import MAX_COUNT, Limits
 from ..messaging.exchange import printable
-from ..report import EVALUATION, Aggregation, ClientResult, Failure, Place, RoundReport
+from ..report import EVALUATION, Aggregation, ClientResult, Failure, Place, RoundReport, Suspect
 from ..topology import Client
 
 MAX_BYTES, MAX_PACKED_BYTES = 2**25, 2**19
@@ -50,6 +50,7 @@ class _Report(BaseModel):
 
     results: list[_Result]
     failures: list[_Failure]
+    suspects: list[_Failure]
     aggregations: list[_Aggregation]
     notes: list[Text]
     traffic: dict[Literal["client_to_edge", "edge_to_client"], Whole]
@@ -62,6 +63,7 @@ def pack(report: RoundReport, fault: str | None = None) -> ConfigRecord:
         {
             "results": list(map(_fields, report.results)),
             "failures": list(map(_fields, report.failures)),
+            "suspects": list(map(_fields, report.suspects)),
             "aggregations": list(map(_fields, report.aggregations)),
             "notes": report.notes,
             "traffic": report.traffic,
@@ -112,12 +114,15 @@ def merge(
     events = [(each.place, each.party) for each in results]
     events += [(each.place, each.party) for each in failures]
     named = {party for _, party in events}
+    named.update(each.party for each in sent.suspects)
     named.update(party for each in sent.aggregations for party in each.trimmed_share or ())
     counts_twice = len(set(events)) < len(events) or len(sent.aggregations) > edge_rounds
     if counts_twice or named - {client.name for client in clients}:
         raise unreadable
     report.results += results
     report.failures += failures
+    suspects = {(place(each), each.party): each.reason for each in sent.suspects}
+    report.suspects += [Suspect(*who, reason) for who, reason in suspects.items()]
     report.aggregations += [
         Aggregation(place(each), each.updates, each.trimmed, each.trimmed_share)
         for each in sent.aggregations
