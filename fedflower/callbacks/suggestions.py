@@ -53,7 +53,7 @@ class Suggestions(Callback):
             for note in server.experiment.dataset.notes:
                 self._terminal.warn(note)
             self._terminal.say(
-                "There are no labels of two classes, so nothing is trained. Looking for "
+                "Fewer than two classes have labels, so nothing is trained. Looking for "
                 f"{self._count:,} images to label; the backbone sees each new image once"
             )
 

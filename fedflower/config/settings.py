@@ -50,7 +50,7 @@ ALTERNATIVES = (
 RECORDED = ("format", "data-reader")
 USUAL_ATTACKERS = 0.2
 MAX_CLIENTS, MAX_COUNT = 10**6, 10**12
-MAX_SUGGESTED = 2000  # one page holds their pictures
+MAX_SUGGESTED = 1000  # one page holds their pictures
 MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch, and on a GPU its own context
 
 

@@ -26,6 +26,7 @@ p { margin: 0 }
 #progress { flex: 1; white-space: nowrap }
 #classes { max-height: 22vh; overflow-y: auto; gap: 6px }
 #classes > span { display: flex; max-width: min(100%, 20em) }
+.remove, .count, kbd { flex: none }
 #problem { background: #fdeee4; border-radius: 6px; padding: 6px 10px; overflow-wrap: anywhere }
 button, input { font: inherit; color: inherit; background: #fff; border: 1px solid #b6c0cc;
   border-radius: 6px; padding: 4px 10px; min-width: 0; max-width: 100% }
@@ -193,7 +194,7 @@ function showClasses() {
   names.forEach((name, place) => {
     const count = work.labels.filter((label) => label === name).length;
     const buttons = byId("classes").children[place];
-    buttons.querySelector(".count").textContent = count || "";
+    buttons.querySelector(".count").textContent = count ? `(${count})` : "";
     buttons.querySelector(".remove").hidden = count > 0 || batch.classes.includes(name);
   });
 }

@@ -68,7 +68,7 @@ def test_a_project_begins_with_a_pile_and_finds_a_new_class(tmp_path):
     assert all(row["guess"] == kind_of(row) for row in more if kind_of(row) != "dent")
 
     fill_in(more, second.path / "to-label.csv")  # in a spreadsheet, where it lies
-    fedflower.resume(second.path, suggest=2000, quiet=True)
+    fedflower.resume(second.path, suggest=1000, quiet=True)
     files = [row["file"] for row in asked + more + rows_in(second.path, "to-label-2.csv")]
     assert sorted(files) == sorted(path.name for path in pile.iterdir())
     assert all(row["label"] for row in rows_in(second.path))
@@ -135,7 +135,7 @@ def test_a_protected_site_chooses_alone_and_answers_no_survey(protection, monkey
     [
         ({"suggest": 5}, "frozen backbone"),
         ({"label_choice": "suggested"}, "frozen backbone"),
-        (FROZEN | {"suggest": 2001}, "less than or equal to 2000"),
+        (FROZEN | {"suggest": 1001}, "less than or equal to 1000"),
         (FROZEN | {"suggest": 5, "method": "supervised"}, "no image without a label"),
     ],
 )
