@@ -10,7 +10,7 @@ from fedflower.core.class_metrics import shown_accuracy, shown_gain, shown_means
 from fedflower.core.files import Record
 from fedflower.errors import plain
 from fedflower.runs.contents import REPORT
-from fedflower.runs.figures import suspects, trimmed_shares
+from fedflower.runs.figures import shown_suspects
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
 from fedflower.runs.site_table import SiteTable
@@ -29,6 +29,7 @@ class Console(Callback):
         self._server, self._terminal, self._engine = server, terminal, engine
         self._out, self._bar, self._rounds = terminal.out, terminal.bar, server.settings.rounds
         self._times: list[float] = []
+        self._suspects: set[str] = set()  # each is named once as it happens, and again at the end
 
     def on_run_start(self, run: Run) -> None:
         server, done = self._server, self._server.state.round
@@ -52,6 +53,11 @@ class Console(Callback):
 
     def on_round_end(self, run: Run, metrics: Record) -> None:
         server_round, warnings = metrics["round"], self._server.warnings
+        new = {
+            x["party"]: x["reason"] for x in metrics["suspects"] if x["party"] not in self._suspects
+        }
+        warnings = [*(f"{name} is a suspect: {why}" for name, why in new.items()), *warnings]
+        self._suspects |= new.keys()
         if (hidden := len(warnings) - MAX_WARNINGS_SHOWN) > 0:
             # The last ones say what became of the round, so the cut is in the middle.
             warnings = [*warnings[:3], f"{hidden} more in metrics.jsonl", *warnings[3 + hidden :]]
@@ -88,9 +94,8 @@ class Console(Callback):
         summary, took = run.summary, _clock(time.monotonic() - self._terminal.began)
         if not self._out.quiet and (sites := SiteTable.of(run)):
             sites.show(SITES_SHOWN)
-        if found := suspects(trimmed_shares(run.metrics)):
-            each = [f"{name} {share:.0%}" for name, share in found.items()]
-            self._out.print(f"Trimmed far more than the rest: {description.names(each)}")
+        for line in shown_suspects(summary["suspects"], SITES_SHOWN):
+            self._out.print(line, style="yellow")
         if best := summary["best_round"]:
             ended = f"Stopped early after round {summary['round']}. "
             kept = f"The model of round {best} is kept, the best on validation"

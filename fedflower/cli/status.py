@@ -9,6 +9,7 @@ from fedflower.core.class_metrics import shown_accuracy
 from fedflower.core.files import Record, absolute, to_json
 from fedflower.core.tables import print_table
 from fedflower.errors import plain
+from fedflower.runs.figures import shown_suspects
 
 MOST_ROWS = 200
 
@@ -17,7 +18,7 @@ MOST_ROWS = 200
 @click.argument("folder", metavar="RUN")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every node.")
 def status(folder: str, as_json: bool) -> None:
-    """Show a run's round, each node's state and last error, and each site's figures.
+    """Show a run's round, each node's state and last error, sites' figures and suspects.
 
     It reads the run folder, and opens no port.
     """
@@ -42,6 +43,8 @@ def status(folder: str, as_json: bool) -> None:
         click.echo(f"And {len(nodes) - MOST_ROWS:,} more; --json lists them all.")
     if sites:
         sites.show(MOST_ROWS)
+    for line in shown_suspects(found["suspects"], MOST_ROWS):
+        click.echo(line)
 
 
 def _headline(found: Record) -> str:

@@ -28,6 +28,7 @@ UNSTATED_RESULTS: Record = {
     **dict.fromkeys(("epsilon", "delta", "model_sha256", "examples", "calibration_error")),
     **{key: [] for key in ("missing_rounds", "attackers", "damaged")},
     "stopped_early": False,
+    "suspects": None,
 }
 
 

@@ -12,6 +12,7 @@ from fedflower.core.files import UNREADABLE_NPZ, Record
 from fedflower.data.files.names import natural
 from fedflower.runs.contents import CONFIG, PARTITION, require_run
 from fedflower.runs.deployment import Deployment
+from fedflower.runs.figures import suspects
 from fedflower.runs.result import Run
 from fedflower.runs.site_table import SiteTable
 from fedflower.runs.status import AWAY, SILENT_SECONDS, Status
@@ -20,8 +21,9 @@ LIVE = ("starting", "waiting", "running")
 
 
 def overview(folder: Path) -> Record:
-    """Return the run's state, its round, each node, and a deployment's ``sites``. It only reads."""
-    status, accuracy, examples, sites = Status.load(folder), None, None, None
+    """Return the run's state, its round, its nodes, suspects and sites. It only reads."""
+    status, accuracy, examples = Status.load(folder), None, None
+    found: Record = {"suspects": {}, "sites": None}
     if status is None or (folder / CONFIG).exists():
         require_run(folder)
         run = Run.load(folder)
@@ -29,7 +31,7 @@ def overview(folder: Path) -> Record:
         is_running = run.summary.get("status", "running") == "running" and run.metrics
         examples = (run.metrics[-1] if is_running else run.summary).get("examples")
         _add_planned_nodes(status, run)
-        sites = SiteTable.of(run)
+        found = {"suspects": suspects(run.metrics), "sites": SiteTable.of(run)}
     if status.state in LIVE and time.time() - status.updated > SILENT_SECONDS:
         status.state = "silent"
         status.detail = "it has stopped writing its status: it was killed, or it is frozen"
@@ -38,12 +40,7 @@ def overview(folder: Path) -> Record:
             node.state = node.state if node.state in (AWAY, "revoked") else "stopped"
     names = sorted(status.nodes, key=lambda name: (not name.startswith("edge"), natural(name)))
     nodes = {name: dataclasses.asdict(status.nodes[name]) for name in names}
-    return vars(status) | {
-        "accuracy": accuracy,
-        "examples": examples,
-        "nodes": nodes,
-        "sites": sites,
-    }
+    return vars(status) | {"accuracy": accuracy, "examples": examples, "nodes": nodes} | found
 
 
 def _from_the_records(run: Run) -> Status:

@@ -13,6 +13,7 @@ from fedflower.experiment.components import Experiment
 from fedflower.faults.injector import STRAGGLED
 from fedflower.learning.evaluation import Evaluation
 from fedflower.runs.checkpoints import model_checksum
+from fedflower.runs.figures import suspects
 from fedflower.runs.migrate import FORMAT
 from fedflower.runs.weights import CHECKSUM
 from fedflower.server.setup import Server
@@ -45,6 +46,7 @@ def line(
         "participants": [_placed(result) for result in trained.results if result.examples],
         "abstained": [_placed(result) for result in trained.results if not result.examples],
         "dropped": [_placed(drop) for drop in trained.failures + evaluated.failures],
+        "suspects": [_placed(suspect) for suspect in trained.suspects],
         "aggregations": [_placed(step) for step in trained.aggregations],
         "notes": trained.notes,
         "server": server.driver.server_metrics,
@@ -144,6 +146,7 @@ def summary(
         "client_folders": data.client_names,
         "topology": driver.kind,
         "attackers": driver.faults.attackers,
+        "suspects": None if status == "running" else suspects(lines),  # too slow for every round
         "tolerated": _least_tolerated(lines, driver.bound.always),
         "epsilon": driver.privacy and driver.privacy.claimed_epsilon,
         "delta": driver.privacy and driver.privacy.mechanism.delta,

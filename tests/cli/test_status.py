@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from fedflower.cli.main import main
+from fedflower.server import records
+from strategies.report import Suspect
 from tests.helpers import ROOT, tiny_run
 
 WATCH = """
@@ -60,3 +62,22 @@ def test_a_released_run_has_a_status_too_and_another_folder_none(capsys):
     with pytest.raises(SystemExit):
         main(["status", "."])
     assert "not a run folder" in capsys.readouterr().err
+
+
+def test_a_suspect_and_its_reason_show_everywhere_as_text(monkeypatch, capsys):
+    line, reason = records.line, "its <b>rust\x1b[31m looks like moss"
+
+    def with_a_suspect(server, evaluation, trained, evaluated):
+        if server.state.round > 1:
+            trained.suspects.append(Suspect(trained.results[0].place, "client-2", reason))
+        return line(server, evaluation, trained, evaluated)
+
+    monkeypatch.setattr(records, "line", with_a_suspect)
+    run = tiny_run(model="logistic", rounds=3, out="a", report="yes", quiet=False)
+    terminal, found = capsys.readouterr(), {"client-2": f"{reason} (in 2 of 3 rounds)"}
+    assert terminal.err.count("client-2 is a suspect: its <b>rust") == 1
+    assert run.summary["suspects"] == json.loads(status(capsys, "a", "--json"))["suspects"] == found
+    for shown in (terminal.out, status(capsys, "a")):
+        assert "Suspect client-2: its <b>rust" in shown
+        assert "\x1b[31m" not in shown + terminal.err
+    assert "<b>client-2</b>: its &lt;b&gt;rust" in Path("a/report.html").read_text()

@@ -11,7 +11,6 @@ import fedflower
 from fedflower import InputError
 from fedflower.faults.adaptive import Mimic, MinMax, OptimalAlie, OptimalInnerProduct
 from fedflower.faults.backdoor import Backdoor, patched
-from fedflower.runs.figures import suspects, trimmed_shares
 from fedflower.runs.report.pages import page_for
 from strategies import Bucketing, CentredClipping, Krum, Median, TrimmedMean
 from tests.faults.test_attacks import attacked
@@ -133,7 +132,7 @@ def test_the_robust_preset_withstands_what_ruins_the_mean_and_names_the_attacker
     mean, robust = tiny_run(**given), tiny_run(**given, preset="robust")
     assert robust.accuracy > 3 * mean.accuracy
     run = tiny_run(**given | {"attack": "sign-flip,scale=10"}, preset="robust")
-    assert sorted(suspects(trimmed_shares(run.metrics))) == sorted(run.summary["attackers"])
+    assert sorted(run.summary["suspects"]) == sorted(run.summary["attackers"])
 
 
 @pytest.mark.parametrize(

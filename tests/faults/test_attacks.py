@@ -6,7 +6,6 @@ from fedflower import InputError
 from fedflower.config.resolution import resolve
 from fedflower.faults.injector import DROPPED_OUT, STRAGGLED, SimulatedFaults
 from fedflower.faults.placement import attackers
-from fedflower.runs.figures import suspects, trimmed_shares
 from strategies import HierarchicalStrategy, Median, Sparsify, compression_mod
 from strategies.tier import Client, RoundState, Topology
 from tests.helpers import model_bytes, tiny_run
@@ -79,11 +78,11 @@ def test_a_random_placement_follows_the_seed():
 def test_a_run_states_its_bound_and_its_suspects_are_the_attackers(capsys):
     rules = {"edge_rule": "trimmed-mean,count=1", "attack": "gaussian", "model": "logistic"}
     run = tiny_run(**rules, clients=10, fraction_train=1, rounds=1, quiet=False)
-    assert sorted(suspects(trimmed_shares(run.metrics))) == sorted(run.summary["attackers"])
+    assert sorted(run.summary["suspects"]) == sorted(run.summary["attackers"])
     assert (len(run.summary["attackers"]), run.summary["tolerated"]) == (2, 1)
     shown = capsys.readouterr().out
     assert "Sure to tolerate 1 bad client," in shown
-    assert "Trimmed far more than the rest: client-" in shown
+    assert "Suspect client-" in shown
 
 
 @pytest.mark.parametrize("method", ["supervised", "alternate,threshold=0"])

@@ -63,7 +63,8 @@ def test_in_a_browser_it_needs_no_network_shows_every_panel_and_runs_no_name(ful
         assert [url for url in asked if not url.startswith("data:")] == [address]
         assert page.inner_text("h1") == "<b>a"
         assert f"{full.accuracy:.0%}" in page.inner_text(".figure")
-        assert page.locator("h2").all_inner_texts()[:5] == [
+        assert page.locator("h2").all_inner_texts()[:6] == [
+            "Suspects",
             "Topology",
             "Accuracy and loss",
             "Classes",

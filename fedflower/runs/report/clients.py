@@ -67,7 +67,7 @@ class ClientPanels:
             }
         self._edge_of, self._size_of = edge_of, size_of
         self._shares = trimmed_shares(run.metrics)
-        self.suspects = suspects(self._shares)
+        self.suspects = suspects(run.metrics)
 
     def branches(self) -> tuple[list[Branch], int]:
         """Return the first edges, those with suspects before the others, and how many remain."""
@@ -107,6 +107,13 @@ class ClientPanels:
             shares, rows, columns, titles, borders=ends[:-1].tolist() if by_edge else ()
         )
         return Picture(charts.address_of(figure), "Classes held by each client")
+
+    def named_suspects(self) -> tuple[list[tuple[str, str, bool]], int]:
+        """Return the first suspects, why, and whether each is an attacker; and how many remain."""
+        attackers = self._run.summary.get("attackers", ())
+        first = list(self.suspects.items())[:MOST_ROWS]
+        rows = [(self._named(name), why, name in attackers) for name, why in first]
+        return rows, len(self.suspects) - len(rows)
 
     def rows(self) -> tuple[list[Row], int]:
         """Return the clients and edges most often trimmed or dropped, and how many remain."""

@@ -84,6 +84,7 @@ def _of_one(run: Run) -> dict[str, Any]:
         "classes": _classes(run),
         "membership": progress.curves_of("membership", {"": run}),
         "accomplices": ACCOMPLICES if deployment and deployment.real_edges else None,
+        "suspects": panels.named_suspects(),
         "rows": panels.rows(),
         "notes": (notes[-MOST_NOTES:], max(0, len(notes) - MOST_NOTES)),
         "views": [list(map(charts.address_of, row)) for row in views],

@@ -56,7 +56,7 @@ def _without_effect(settings: Settings, deployment: Deployment | None, run: Run)
         (not server_steps, "server-steps server-epochs server-batch-size server-views"),
         (not (has_labels and takes_steps), "pretrain-steps"),
         (name_of(settings.optimizer) == "adamw", "momentum"),
-        (settings.trainable == "all", "send-frozen"),
+        (settings.trainable == "all", "send-frozen whole-model"),
         (own_shares, "partition label-partition"),
         (settings.labels_at == "server", "label-partition"),
         (name_of(settings.method) == "supervised", "num-labels labels-at label-partition"),

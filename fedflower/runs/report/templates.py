@@ -105,6 +105,12 @@ balanced accuracy{% endcall %}{% endif %}
 <details><summary>All settings that had an effect, and versions</summary>
 {{ pairs(effective, effective) }}{{ pairs(run.versions, run.versions or ()) }}</details>
 
+{% if suspects[0] %}<h2>Suspects</h2><div class="problem" id="suspects">
+{% for name, why, is_attacker in suspects[0] %}<div><b>{{ name }}</b>
+{%- if is_attacker %}, a simulated attacker{% endif %}: {{ why }}</div>{% endfor %}
+{% if suspects[1] %}<div>And {{ suspects[1] | number }} more, in summary.json.</div>{% endif %}
+</div><p class="quiet">Unusual but honest data can make a suspect too.</p>{% endif %}
+
 {% if sites %}<h2>Sites</h2>
 {% if sites.cells %}<div class="scroll"><table class="sites">
 <tr>{% for title in sites.cells[0] %}<th>{{ title | capitalize }}{% endfor %}</tr>
@@ -160,9 +166,8 @@ summary.json.</p>{% endif %}{% endif %}
 {{ charts("What the clients learn from", inner, keyed=false) }}
 
 {% if rows[0] %}<h2>Dropped and trimmed</h2>
-<p class="quiet">A suspect lost far more of its updates than the typical client or edge did.
-Unusual but honest data can do that too.{% if run.tolerated %} These rules are sure to tolerate
-{{ run.tolerated }} bad client(s).{% if accomplices %} {{ accomplices }}{% endif %}{% endif %}</p>
+{% if run.tolerated %}<p class="quiet">These rules are sure to tolerate {{ run.tolerated }} bad
+client(s).{% if accomplices %} {{ accomplices }}{% endif %}</p>{% endif %}
 <div class="scroll"><table>
 <tr><th>Client or edge<th>Share of updates trimmed<th>Times dropped<th>Mostly because<th></tr>
 {% for row in rows[0] %}<tr class="{{ 'suspect' if row.suspect else '' }}"><td>{{ row.name }}
