@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from flwr.app import ConfigRecord
 
+from fedflower.core import files
 from fedflower.core.files import Record
 from fedflower.core.version import READER
 from fedflower.experiment.sides import record_sides
@@ -11,6 +12,7 @@ from fedflower.runs.checkpoints import Arrays, Checkpoint
 from fedflower.runs.contents import INIT, MODEL, REPORT
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.frozen import write_frozen
+from fedflower.runs.novelty_file import NOVELTY, novelty_file
 from fedflower.runs.result import Run
 from fedflower.server.callback import Callback
 from fedflower.server.early_stop import best_round
@@ -29,6 +31,7 @@ class RunFiles(Callback):
     def __init__(self, server: Server, warn: Callable[[str], None]) -> None:
         self._server, self._warn, self._whole = server, warn, server.trainer.learner.whole
         self._unwritten: Arrays = {}  # the shared weights that model.safetensors is waiting with
+        self._novelty: Arrays = {}  # and their novelty score
 
     def on_run_start(self, run: Run) -> None:
         server, experiment, folder = self._server, self._server.experiment, RunFolder(run.path)
@@ -73,6 +76,8 @@ class RunFiles(Callback):
         if self._unwritten and self._server.writes_model:
             if run.summary["status"] != "completed":  # first, as the disk may be full
                 folder.write_summary(run.summary)
+            if content := novelty_file(self._novelty, self._unwritten):
+                files.replace(run.path / NOVELTY, content)
             folder.write_model(self._whole(self._unwritten))
         folder.write_summary(run.summary)
 
@@ -94,6 +99,6 @@ class RunFiles(Callback):
     def _keep(self, weights: Arrays) -> None:
         if self._server.trainer.learner.frozen:
             (self._folder.path / MODEL).unlink(missing_ok=True)  # it would soon be out of date
-            self._unwritten = weights
+            self._unwritten, self._novelty = weights, self._server.novelty
         else:
             self._folder.write_model(weights)

@@ -15,8 +15,9 @@ from fedflower.errors import plain
 def export(folder: str, out: str | None, server_round: int | None) -> None:
     """Write a run's model as an ONNX file, with its normalisation.
 
-    The input, images, is float32 from 0 to 1 of shape (N, C, H, W); the output is probabilities.
-    The file's metadata has the classes, and says how to resize an image.
+    The input, images, is float32 from 0 to 1 of shape (N, C, H, W); the output is probabilities,
+    and then novelty if the model has that score. The file's metadata has the classes, and says
+    how to resize an image.
     """
     target = output_path(out, ".onnx") if out else absolute(folder) / "model.onnx"
     from fedflower.runs import onnx_export  # torch would slow down --help
@@ -28,4 +29,5 @@ def export(folder: str, out: str | None, server_round: int | None) -> None:
     click.echo(
         f"Wrote {plain(target)}: images of (N, {', '.join(map(str, saved.shape))}) from 0 to 1, "
         f"with resize = {saved.settings.resize}, to {len(saved.classes)} probabilities"
+        + (" and a novelty" if saved.has_novelty else "")
     )

@@ -6,7 +6,7 @@ import click
 
 from fedflower.cli.options import model_flags, setting_flags
 from fedflower.cli.outputs import output_path, warn, write_output
-from fedflower.errors import InputError, plain
+from fedflower.errors import InputError, first_few, plain
 from fedflower.runs.predictions import as_csv
 
 
@@ -15,7 +15,7 @@ from fedflower.runs.predictions import as_csv
 @click.argument("paths", metavar="IMAGE...", nargs=-1, required=True, type=Path)
 @model_flags
 @setting_flags(["pixel-range"], defaults=False)
-@click.option("--out", metavar="FILE.csv", help="Write a table with each class's probability.")
+@click.option("--out", metavar="FILE.csv", help="Write a table with probabilities and novelty.")
 def predict(
     folder: str,
     paths: tuple[Path, ...],
@@ -35,16 +35,23 @@ def predict(
     files, notes = images_at(paths)
     for note in notes:
         warn(note)
-    saved, results, faults = SavedModel(folder, server_round, device), [], []
+    saved, results, faults, novel = SavedModel(folder, server_round, device), [], [], []
     for result in saved.predict(files, pixel_range):
         if isinstance(result, InputError):
             faults.append(plain(result))
-        elif target:
+            continue
+        if (result.novelty or 0) > 1:
+            novel.append(result.path)
+        if target:
             results.append(result)
         else:
             click.echo(f"{plain(result.path)}\t{plain(result.label)}\t{result.confidence:.4f}")
     if target and results:
         write_output(target, as_csv(saved.classes, results))
         click.echo(f"Wrote {len(results):,} prediction(s) to {plain(target)}")
+    if novel:
+        warn(
+            f"{len(novel):,} image(s) fit no class, whatever the confidence: {first_few(novel, 3)}"
+        )
     if faults:
         raise InputError("\n".join(faults))

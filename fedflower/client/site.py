@@ -14,7 +14,9 @@ from fedflower.client.trainer import ClientTrainer
 from fedflower.data.dataset import UNLABELLED, Split
 from fedflower.learning.devices import Weights, out_of_memory_advice
 from fedflower.learning.evaluation import logits_of
+from fedflower.learning.novelty import Novelty
 from fedflower.runs.contents import MODEL, Prediction
+from fedflower.runs.novelty_file import NOVELTY, novelty_file
 from fedflower.runs.predictions import as_csv
 from fedflower.runs.site_folder import PREDICTIONS, SiteFolder, model_file
 from fedflower.runs.sites import Figures
@@ -92,7 +94,10 @@ class Site:
         data, settings = self.experiment.dataset, self.experiment.settings
         given = {"shape": data.shape, "mean": data.mean, "std": data.std, "range": data.pixel_range}
         summary = {"round": self._round, "classes": data.classes, "input": given}
-        model = {MODEL: model_file(self.trainer.learner.whole(self._weights), summary, settings)}
+        model = {
+            MODEL: model_file(self.trainer.learner.whole(self._weights), summary, settings),
+            NOVELTY: novelty_file(self._novelty, self._weights),
+        }
         predictions = as_csv(data.classes, sorted(self._predictions(), key=lambda each: each.path))
         paths = folder.replace(model, {PREDICTIONS: predictions, **tables})
         names = ", ".join(path.name for path in paths.values())
@@ -129,4 +134,7 @@ class Site:
         pipeline = self.trainer.learner.evaluation
         samples = pipeline.samples(split.images)
         logits = logits_of(pipeline.model, samples, pipeline.views.plain)
-        return Classified(split, paths, logits.float().softmax(dim=1).cpu().numpy(), None)
+        scores = None
+        if novelty := Novelty.of(self._novelty):  # then the samples are the head's features
+            scores = novelty.to(logits.device)(samples).detach().cpu().numpy()
+        return Classified(split, paths, logits.float().softmax(dim=1).cpu().numpy(), scores)

@@ -1,5 +1,7 @@
 """A run's model with its own preprocessing, from the run folder alone."""
 
+import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,11 +20,14 @@ from fedflower.errors import InputError
 from fedflower.learning import evaluation
 from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, pick_device
+from fedflower.learning.heads import head_of
 from fedflower.learning.models import build_model, load_saved
 from fedflower.learning.models.trainable import set_trainable
+from fedflower.learning.novelty import Novelty
 from fedflower.learning.samples import samples_on
 from fedflower.runs.contents import SUMMARY, Contents, Prediction
 from fedflower.runs.graph import GRAPH, load_graph
+from fedflower.runs.novelty_file import read_novelty
 from fedflower.runs.settings import run_settings
 from fedflower.runs.weights import read_weights
 
@@ -43,8 +48,31 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalise, and classify."""
-        logits = evaluation.batch_logits(self.model, (images - self.mean) / self.std)
-        return logits.float().softmax(dim=1)
+        return self._outputs(images).softmax(dim=1)
+
+    def _outputs(self, images: Tensor) -> Tensor:
+        return evaluation.batch_logits(self.model, (images - self.mean) / self.std).float()
+
+
+class ScoringClassifier(Classifier):
+    """Also gives each image's novelty, which its model has as a last column after the logits."""
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Return the probabilities and the novelty."""
+        outputs = self._outputs(images)
+        return outputs[:, :-1].softmax(dim=1), outputs[:, -1]
+
+
+class _ScoringHead(nn.Module):
+    """Stands in for a head, so that one pass of the backbone serves the novelty score too."""
+
+    def __init__(self, head: nn.Module, novelty: nn.Module) -> None:
+        super().__init__()
+        self.head, self.novelty = head, novelty
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits = self.head(features)
+        return torch.cat([logits, self.novelty(features).to(logits.dtype)[:, None]], dim=1)
 
 
 class SavedModel:
@@ -67,19 +95,28 @@ class SavedModel:
         if server_round is None:
             self.round = run.summary["best_round"] or run.summary["round"]
         with torch.random.fork_rng(devices=[]):  # the caller's own draws stay as they were
-            self._model = self._built(read_weights(run, server_round))
+            self._model = self._built(weights := read_weights(run, server_round))
+        self._scoring = self._with_novelty(Novelty.of(read_novelty(run, weights, server_round)))
+        self.has_novelty = self._scoring is not None
 
-    def classifier(self) -> Classifier:
-        """Return the model with its normalisation, in evaluation mode."""
-        return Classifier(self._model, self._views.mean, self._views.std).to(self.device).eval()
+    def classifier(self, *, with_novelty: bool = False) -> Classifier:
+        """Return the model with its normalisation, in evaluation mode. It may also score."""
+        moments = self._views.mean, self._views.std
+        if with_novelty and self._scoring:
+            return ScoringClassifier(self._scoring, *moments).to(self.device).eval()
+        return Classifier(self._model, *moments).to(self.device).eval()
 
     def logits(self, pixels: AnyImages) -> Tensor:
-        """Return the logits of 8-bit images, with the run's own threads and so its own bits."""
+        """Return the logits of 8-bit images."""
+        return self._outputs(self._model, pixels)
+
+    def _outputs(self, model: nn.Module, pixels: AnyImages) -> Tensor:
+        """Run a model with the run's own threads, and so get the run's own bits."""
         threads = torch.get_num_threads()
         torch.set_num_threads(self.settings.threads)
         try:
             samples = samples_on(pixels, self.device)
-            return evaluation.logits_of(self._model, samples, self._views.plain)
+            return evaluation.logits_of(model, samples, self._views.plain)
         finally:
             torch.set_num_threads(threads)
 
@@ -104,9 +141,23 @@ class SavedModel:
             yield from (each for _, each in results if isinstance(each, InputError))
             readable = [(path, each.pixels) for path, each in results if isinstance(each, Picture)]
             if readable:
-                logits = self.logits(np.stack([pixels for _, pixels in readable]))
-                for (path, _), row in zip(readable, logits.softmax(dim=1).tolist(), strict=True):
-                    yield Prediction.of(path, self.classes, row, None)
+                paths_read, pixels = zip(*readable, strict=True)
+                yield from self._predictions(paths_read, np.stack(pixels))
+
+    def _predictions(self, paths: Sequence[Path], pixels: AnyImages) -> Iterator[Prediction]:
+        classes, outputs = len(self.classes), self._outputs(self._scoring or self._model, pixels)
+        rows = outputs[:, :classes].softmax(dim=1).tolist()
+        scores = outputs[:, classes].tolist() if self._scoring else [None] * len(rows)
+        for path, row, score in zip(paths, rows, scores, strict=True):
+            yield Prediction.of(path, self.classes, row, score)
+
+    def _with_novelty(self, novelty: Novelty | None) -> nn.Module | None:
+        """Return a model that shares this one's weights. A saved graph has no head to score at."""
+        if not (novelty and (found := head_of(self._model, len(self.classes)))):
+            return None
+        tensors = itertools.chain(self._model.parameters(), self._model.buffers())
+        replaced = {id(found[1]): _ScoringHead(found[1], novelty.to(self.device))}
+        return copy.deepcopy(self._model, {**{id(each): each for each in tensors}, **replaced})
 
     def _built(self, weights: Weights) -> nn.Module:
         settings, classes = self.settings, len(self.classes)

@@ -22,7 +22,7 @@ from fedflower.runs.graph import traced
 from fedflower.runs.model import SavedModel
 
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-INPUT, OUTPUT, OPSET, TOLERANCE = "images", "probabilities", 18, 1e-3
+INPUT, OUTPUTS, OPSET, TOLERANCE = "images", ("probabilities", "novelty"), 18, 1e-3
 RESIZING = {
     "stretch": "resize to the width and height, whatever the aspect ratio",
     "crop": "cut the largest centred part with that aspect ratio, and resize it",
@@ -41,13 +41,13 @@ def require_packages() -> None:
 
 def to_onnx(saved: SavedModel) -> bytes:
     """Return one file that takes any number of images, and says how to prepare them."""
-    model, draw = saved.classifier(), stream(0, "export").random
+    model, draw = saved.classifier(with_novelty=True), stream(0, "export").random
     try:
         with _quiet():
             program: Any = torch.onnx.export(
                 traced(model, saved.shape),
                 input_names=[INPUT],
-                output_names=[OUTPUT],
+                output_names=OUTPUTS[: 1 + saved.has_novelty],
                 dynamic_shapes=({0: "batch"},),
                 opset_version=OPSET,
                 dynamo=True,
@@ -107,8 +107,10 @@ def _error(content: bytes, model: torch.nn.Module, images: np.typing.NDArray[Any
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with torch.no_grad():
-        wanted = model(torch.from_numpy(images)).numpy()
-    return float(np.abs(session.run([OUTPUT], {INPUT: images})[0] - wanted).max())
+        outputs = model(torch.from_numpy(images))
+    wanted = np.column_stack(outputs if isinstance(outputs, tuple) else [outputs])
+    given = np.column_stack(session.run(None, {INPUT: images}))
+    return float((np.abs(given - wanted) / np.maximum(np.abs(wanted), 1)).max())
 
 
 @contextlib.contextmanager

@@ -45,8 +45,9 @@ class Run(Contents):
     ) -> list[Prediction]:
         """Classify image files, and all the images in any folders among them.
 
-        Each result has ``path``, ``label``, ``confidence`` and ``probabilities``. A file that
-        cannot be read raises ``InputError``. ``pixel_range`` is the setting of that name.
+        Each result has ``path``, ``label``, ``confidence`` and ``probabilities``, and also
+        ``novelty``: above 1, the image fits no class; ``None`` for a model without that score. A
+        file that cannot be read raises ``InputError``. ``pixel_range`` is the setting of that name.
         """
         from fedflower.data.files.walk import images_at
         from fedflower.runs.model import SavedModel

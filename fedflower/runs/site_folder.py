@@ -44,12 +44,17 @@ class SiteFolder:
             files.remove_partials(self.path)
             yield self.path
 
-    def replace(self, model: Mapping[str, bytes], tables: Mapping[str, bytes]) -> dict[str, Path]:
-        """Write everything under temporary names, then rename it all. Return the tables' paths."""
+    def replace(
+        self, model: Mapping[str, bytes | None], tables: Mapping[str, bytes]
+    ) -> dict[str, Path]:
+        """Write everything under temporary names, then rename it all. Return the tables' paths.
+
+        A file of the ``model`` that has no content is deleted.
+        """
         try:
             with contextlib.ExitStack() as renames:
                 paths = {name: files.free_name(self.path / name) for name in tables}
-                contents = {self.path / name: content for name, content in model.items()}
+                contents = {self.path / name: each for name, each in model.items() if each}
                 for name, path in paths.items():
                     contents[files.checksum_file(path)] = files.checksum_of(tables[name])
                     contents[path] = tables[name]
@@ -59,6 +64,8 @@ class SiteFolder:
                     files.sync(file)
                 if paths != {name: files.free_name(self.path / name) for name in tables}:
                     raise _EditedMeanwhileError
+            for name in (name for name in model if not model[name]):
+                files.remove(self.path / name)
         except _EditedMeanwhileError:
             return self.replace(model, tables)
         except OSError as error:

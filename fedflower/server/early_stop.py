@@ -15,7 +15,7 @@ def best_round(lines: Sequence[Record]) -> int | None:
 
 
 class EarlyStop:
-    """The best ``round`` so far on the validation split, and its ``arrays``."""
+    """The best ``round`` so far on the validation split, its ``arrays`` and ``method`` state."""
 
     def __init__(self, experiment: Experiment, patience: int) -> None:
         if not len(experiment.partition.validation):
@@ -27,10 +27,11 @@ class EarlyStop:
         self._patience, self.has_stopped = patience, False
         self.round: int | None = None
         self.arrays: Weights = {}
+        self.method: Weights = {}
 
-    def observe(self, lines: Sequence[Record], arrays: Weights) -> None:
+    def observe(self, lines: Sequence[Record], arrays: Weights, method: Weights) -> None:
         """See the rounds so far, and the last one's model."""
         self.round = best_round(lines)
         if self.round == lines[-1]["round"]:
-            self.arrays = arrays
+            self.arrays, self.method = arrays, method
         self.has_stopped = bool(self.round and lines[-1]["round"] - self.round >= self._patience)

@@ -81,7 +81,7 @@ class RoundLoop:
             line = records.line(server, evaluation, trained, evaluated)
             self.lines.append(finite(line | {"seconds": round(time.monotonic() - began, 3)}))
             if server.early_stop:
-                server.early_stop.observe(self.lines, server.state.arrays)
+                server.early_stop.observe(self.lines, server.state.arrays, server.state.method)
             stop = self.callback.on_round_end(self._snapshot("running"), self.lines[-1])
             tier.stop_if_lost(server.state, trained, min(tier.MAX_LOST_ROUNDS, settings.rounds))
 
@@ -95,7 +95,7 @@ class RoundLoop:
         content: closing.Records = {
             "config": ConfigRecord({"server-round": kept or server.state.round}),
             "arrays": messaging.to_record(server.result),
-            closing.NOVELTY: messaging.to_record({}),
+            closing.NOVELTY: messaging.to_record(server.novelty),
             **more,
         }
         timeout, window = settings.deadline, 2 * settings.num_workers

@@ -14,6 +14,7 @@ from fedflower.learning.devices import Weights
 from fedflower.learning.models.trainable import frozen_names
 from fedflower.runs.checkpoints import Checkpoint, Checkpoints
 from fedflower.runs.deployment import Deployment
+from fedflower.runs.novelty_file import novelty_in
 from fedflower.server.drivers import choose
 from fedflower.server.early_stop import EarlyStop, best_round
 from fedflower.server.saved_state import restored
@@ -72,6 +73,12 @@ class Server:
         """Whether the finished run has a ``model.safetensors``."""
         return self.settings.whole_model == "yes" or not self.trainer.learner.frozen
 
+    @property
+    def novelty(self) -> Weights:
+        """The arrays of the result's novelty score, if the method has one."""
+        best = self.early_stop if self.early_stop and self.early_stop.arrays else self.state
+        return novelty_in(best.method)
+
     def connect(self, node_ids: Sequence[int]) -> None:
         """Have these nodes be the clients that the partition plans, in order."""
         self.state = dataclasses.replace(self.state, topology=self.driver.connect(node_ids))
@@ -88,8 +95,10 @@ class Server:
         saved = restored(checkpoint.round, arrays, checkpoint.memory)
         self.state = saved.copy(topology=self.state.topology)
         if self.early_stop and (best := best_round(lines)):
-            self.early_stop.arrays = self.trainer.learner.shared_weights(kept.load(best))
-            self.early_stop.observe(lines, self.early_stop.arrays)
+            stop, then = self.early_stop, kept.load(best)
+            stop.arrays = self.trainer.learner.shared_weights(then)
+            stop.method = restored(best, stop.arrays, then.memory).method
+            stop.observe(lines, stop.arrays, stop.method)
         if self.needs_clients:
             self.driver.restore(self.state)
 
