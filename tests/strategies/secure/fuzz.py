@@ -119,8 +119,8 @@ def fuzz(seed, goes_on):
 
 
 if __name__ == "__main__":
-    end = time.monotonic() + float(sys.argv[1])
-    found = fuzz(int(sys.argv[2]) if sys.argv[2:] else 1, lambda _: time.monotonic() < end)
+    end = float(sys.argv[1])  # in processor time
+    found = fuzz(int(sys.argv[2]) if sys.argv[2:] else 1, lambda _: time.process_time() < end)
     for kind, count in sorted(found.items()):
         print(f"{count:8,}  {kind}")
     print(f"{found.total():8,}  messages in {time.process_time():.0f} s of processor time")
