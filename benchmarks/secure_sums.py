@@ -47,7 +47,7 @@ def measure(certs: Path, clients: int, parameters: int, rounds: int, secure: boo
     shape, rng = parameters // ARRAYS, np.random.default_rng(0)
     change = rng.normal(0, 0.01, shape).astype(np.float32)
     credentials = [load_credentials(certs, "client", k) for k in range(clients)]
-    sites = [SecureSite(each.identity, each) for each in credentials]
+    sites = [SecureSite(each.identity, each, say=lambda line: None) for each in credentials]
 
     def train(message: Message, context: Context) -> Message:
         arrays = from_record(message.content.array_records["arrays"])

@@ -36,13 +36,14 @@ class CertifiedSigner(secure.Signer):
 
     def __init__(self, credentials: Credentials, say: Callable[[str], None]) -> None:
         super().__init__(str(credentials.identity))
-        key = serialization.load_pem_private_key(credentials.key, None)
-        assert isinstance(key, ec.EllipticCurvePrivateKey)
-        self._key, self._authority = key, x509.load_pem_x509_certificate(credentials.authority)
+        self._key = serialization.load_pem_private_key(credentials.key, None)
+        self._authority = x509.load_pem_x509_certificate(credentials.authority)
         self.certificate, self._revocations = credentials.certificate, Revocations(credentials, say)
 
     def sign(self, data: bytes) -> bytes:
         """Return this client's signature."""
+        if not isinstance(self._key, ec.EllipticCurvePrivateKey):  # TLS takes other kinds too
+            raise secure.ProtocolError("it needs an elliptic-curve key, as fedflower certs makes")
         return self._key.sign(data, ECDSA)
 
     def verify(self, name: str, certificate: bytes, data: bytes, signature: bytes) -> None:
@@ -58,8 +59,10 @@ class CertifiedSigner(secure.Signer):
         self._revocations.read_file()
         if certificates.out_of_date(parsed) or self._revocations.is_revoked(certificate):
             raise secure.ProtocolError(f"the certificate of {name} is out of date or revoked")
+        if not isinstance(key := parsed.public_key(), ec.EllipticCurvePublicKey):
+            raise secure.ProtocolError(f"{name} has no elliptic-curve key")
         try:
-            parsed.public_key().verify(signature, data, ECDSA)  # type: ignore[arg-type, call-arg, union-attr]
+            key.verify(signature, data, ECDSA)
         except InvalidSignature:
             raise secure.ProtocolError(f"the signature of {name} is false") from None
 
@@ -129,6 +132,7 @@ class SecureSite:
             min_group=min_group or secure.MIN_GROUP,
             ledger=ledger,
             across_runs=bool(min_group),
+            say=say,
             warn=lambda text: say(f"Warning: {text}"),
         )
 

@@ -1,7 +1,7 @@
 """A client's side of the five steps. It trusts nothing that its parent says."""
 
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -66,12 +66,14 @@ class Member:
     """One client. ``state`` is its Flower context's, since a ClientApp may not last between steps.
 
     Each step is answered once, in its turn. After any fault, the sum's secrets are gone.
+    ``say`` writes to the client's own log.
     """
 
     signer: Signer
     min_group: int
     ledger: Ledger
     state: RecordDict
+    say: Callable[[str], None]
 
     def forget(self) -> None:
         """Give up any sum that is under way."""
@@ -94,6 +96,11 @@ class Member:
             min_group=self.min_group,
             only_with=earlier.pop().split(",") if earlier else None,
         )
+        if keys.only_with:
+            self.say(
+                f"Its ledger has this update in a sum of {', '.join(keys.only_with)}, so it "
+                "can join only that sum again"
+            )
         signature = self.signer.sign(_signed_keys(keys))
         own = SignedKeys(keys=keys, certificate=self.signer.certificate, signature=signature)
         session = _Session(
@@ -186,7 +193,8 @@ class Member:
         for peer in held.keys() - {place}:
             secret = pair.agree(roster.members[peer].keys.mask_key)
             apply_mask(words, secret, view, adds=place < peer)
-        if len(held) > roster.threshold:  # the others could now unmask the sum without this member
+        # All in the roster hold its shares, so the others may not need this member again.
+        if len(roster.members) > roster.threshold:
             self._note_sum(session, roster, held)
         self._keep(session, held=held, exponents=exponents, next_step="consistency")
         return words
@@ -211,6 +219,7 @@ class Member:
             member = roster.members[peer]
             self.signer.verify(member.keys.name, member.certificate, signed, signature)
         self._note_sum(session, roster, session.survivors)
+        self.say(f"The update is in a secure sum of {', '.join(roster.names(session.survivors))}")
         shares = {  # never both of one member
             peer: held.seed if peer in session.survivors else held.mask_secret
             for peer, held in session.held.items()
@@ -224,7 +233,7 @@ class Member:
         return [arrays.get(str(k)) for k in range(len(session.layout))]
 
     def _note_sum(self, session: _Session, roster: Roster, places: Collection[int]) -> None:
-        names = ",".join(sorted(roster.members[place].keys.name for place in places))
+        names = ",".join(roster.names(places))
         for fingerprint in session.fingerprints:
             if self.ledger.get(fingerprint) != names:
                 self.ledger[fingerprint] = names

@@ -114,6 +114,10 @@ class Roster(Body):
         """The shares that rebuild a secret."""
         return threshold_of(len(self.members), self.least)
 
+    def names(self, places: Iterable[int]) -> list[str]:
+        """Return the names of the members at these places, sorted."""
+        return sorted(self.members[place].keys.name for place in places)
+
     def digest(self) -> bytes:
         """Return what binds all later keys and signatures to this group and its request."""
         return hashlib.sha256(self.as_bytes()).digest()

@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord, Message
 
 from ..errors import BadReplyError
 from ..messaging import Arrays, Exchange, reason_of
-from ..report import ClientResult, Failure
+from ..report import ClientResult, Failure, Suspect
 from ..secure import ProtocolError, fixed_point, groups, messages
 from ..secure.fixed_point import Values, Words
 from ..secure.messages import Advertised, Begin, SignedKeys
@@ -162,7 +162,10 @@ class SecureAggregator(RuleAggregator):
         self._report.failures += [Failure(self._place, client.name, why) for client in members]
 
     def _name_members_in_report(self) -> None:
-        """Say of each member what the rule has said of its group."""
+        """Say of each member what the rule and the checks have said of its group."""
+        self._report.suspects[:] = [
+            member for each in self._report.suspects for member in _members_of(each)
+        ]
         aggregations = self._report.aggregations
         if aggregations and aggregations[-1].place == self._place:
             shares = (aggregations[-1].trimmed_share or {}).items()
@@ -246,8 +249,8 @@ class SimulatedAggregator(SecureAggregator):
     def add(self, update: Update | NoUpdate) -> None:
         super().add(update)
         waiting = self._groups[self._groups_summed :]
-        if waiting and update.sender == waiting[0][-1].name:  # so that one group is held at a time
-            self._sum_up_to(self._groups_summed + 1)
+        if waiting and all(client.name in self._replies for client in waiting[0]):
+            self._sum_up_to(self._groups_summed + 1)  # so that one group is held at a time
 
     def _sum(self, contributors: Sequence[list[Client]]) -> None:
         for members in contributors:
@@ -265,6 +268,14 @@ class SimulatedAggregator(SecureAggregator):
 def _is_another_client(signer: str, sender: str) -> bool:
     """Tell whether two names differ that both come from certificates. Others have node ids."""
     return signer != sender and signer.startswith("client-") and sender.startswith("client-")
+
+
+def _members_of(suspect: Suspect) -> list[Suspect]:
+    names = suspect.party.split(JOIN)
+    if len(names) == 1:
+        return [suspect]
+    reason = f"in a secure sum of {len(names)} clients, any of whom may be at fault: "
+    return [Suspect(suspect.place, name, reason + suspect.reason) for name in names]
 
 
 def _shares_of(group: Update) -> list[Update]:

@@ -40,6 +40,7 @@ class SecureMod:
     min_group: int = MIN_GROUP
     ledger: Ledger | None = None
     across_runs: bool = False
+    say: Callable[[str], None] = logging.getLogger("flwr").debug
     warn: Callable[[str], None] = logging.getLogger("flwr").warning
 
     def __call__(self, message: Message, context: Context, call_next: CallNext) -> Message:
@@ -49,7 +50,7 @@ class SecureMod:
         if ledger is None:
             ledger = context.state.setdefault(LEDGER, ConfigRecord())
         signer = self.signer or Signer(f"node {context.node_id}")
-        member = Member(signer, self.min_group, ledger, context.state)
+        member = Member(signer, self.min_group, ledger, context.state, self.say)
         try:
             request = messages.read(messages.Request, message.content).root
             if not isinstance(request, Begin):
@@ -112,7 +113,8 @@ def _request_digest(message: Message, context: Context) -> bytes:
 
     A parent that could send each client another model could make all but one update zero.
     """
-    parts: list[bytes | str] = [str(context.run_id), message.metadata.message_type]
+    metadata = message.metadata
+    parts: list[bytes | str] = [str(context.run_id), metadata.message_type, metadata.group_id]
     parts.append(repr(sorted(context.run_config.items())))
     content: RecordDict = message.content
     for name in sorted(content):

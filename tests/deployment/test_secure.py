@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
 from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
@@ -13,12 +14,14 @@ from fedflower.client.run_spec import AppSpec, NodeSpec
 from fedflower.deployment import discovery
 from fedflower.deployment.client_host import ClientHost
 from fedflower.deployment.flower_app import FlowerApp
-from fedflower.deployment.secure_site import FileLedger, SecureSite
+from fedflower.deployment.secure_site import CertifiedSigner, FileLedger, SecureSite
+from fedflower.engines.grpc import certificates
+from fedflower.engines.grpc.authority import Authority
 from fedflower.engines.grpc.certificates import load_credentials
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.node import Refusal
 from fedflower.errors import InputError
-from strategies.secure import RECORD, messages
+from strategies.secure import RECORD, ProtocolError, messages
 from tests.deployment import threads
 from tests.deployment.fleet import Fleet
 from tests.helpers import flags, model_bytes, tiny_run
@@ -123,6 +126,19 @@ def test_its_errors_stay_in_its_own_log(kind, fault):
         told = str(refusal)
     assert told == "it has --min-group, so only its own log says what went wrong"
     assert "x.png" in site.log[-1]
+
+
+def test_a_site_with_an_rsa_key_takes_part_in_all_but_secure_sums():
+    authority, who = Authority(Path("certs")), Identity("client", 0)
+    authority.add(who, [], 1)
+    key = rsa.generate_private_key(65537, 2048)
+    certificates.write_key(Path("certs/client-0/node.key"), key)
+    Path("certs/client-0/node.crt").write_bytes(authority._sign(who, key.public_key(), [], 1))
+    signer = CertifiedSigner(load_credentials("certs", "client", 0), print)
+    with pytest.raises(ProtocolError, match="needs an elliptic-curve key"):
+        signer.sign(b"keys")
+    with pytest.raises(ProtocolError, match="client-0 has no elliptic-curve key"):
+        signer.verify("client-0", signer.certificate, b"keys", b"")
 
 
 def test_a_minimum_needs_certificates(capsys):
@@ -235,4 +251,5 @@ def test_with_tls_the_model_is_the_simulations_and_a_site_that_needs_more_exits_
         fleet.client(1, [0])
         fleet.require_a_good_end()
         assert "who sign with their certificates" in fleet.log()
+        assert "in a secure sum of client-0, client-1" in fleet.log("client-0")
     assert model_bytes("a") == model_bytes(tiny_run(**settings).path)

@@ -27,8 +27,8 @@ class Parent:
         self.grid, self.everyone = Clients(whole_numbers(clients), **options), list(range(clients))
         self.refusals = {}
 
-    def ask(self, k, content):
-        [reply] = self.grid.send_and_receive([Message(content, k + 2, "train")])
+    def ask(self, k, content, group_id=None):
+        [reply] = self.grid.send_and_receive([Message(content, k + 2, "train", group_id=group_id)])
         if reply.has_error():
             self.refusals.setdefault(k, reply.error.reason)
         return reply.content if reply.has_content() else None
@@ -44,8 +44,9 @@ class Parent:
         arrays = record(w=np.full(8, model, np.float32))
         return RecordDict({**begin.content(), GUARDED_MODEL: arrays, "config": config})
 
-    def advertise(self, clients=None, **request):
-        replies = [self.ask(k, self.request(k, **request)) for k in clients or self.everyone]
+    def advertise(self, clients=None, group_id=None, **request):
+        clients = clients or self.everyone
+        replies = [self.ask(k, self.request(k, **request), group_id) for k in clients]
         return [messages.read(Advertised, each).signed for each in replies]
 
     def share(self, keys, clients=None, least=2):

@@ -121,7 +121,7 @@ def test_it_uses_a_revoked_certificate(tmp_path):
         own.verify("client-1", thief.certificate, b"keys", thief.sign(b"keys"))
 
 
-@pytest.mark.parametrize("difference", [{"model": 1e-30}, {"server_round": 2}])
+@pytest.mark.parametrize("difference", [{"model": 1e-30}, {"server_round": 2}, {"group_id": "2"}])
 def test_it_sends_two_models(difference):
     parent = Parent()
     assert not parent.share(parent.advertise([0], **difference) + parent.advertise([1, 2, 3, 4, 5]))
@@ -177,6 +177,15 @@ def test_it_repeats_a_round_in_order_to_leave_one_client_out(members, least):
     parent.honestly()
     assert not parent.share(parent.advertise()[:members], range(members), least)
     all_stopped(parent, "this same update in a sum of other clients", range(members))
+
+
+def test_it_repeats_a_round_that_an_accomplice_could_have_unmasked_in_a_clients_place():
+    parent = Parent()
+    parent.share(parent.advertise([0, 1, 2, 3]), [0, 1, 2])  # client 3 gets shares, and sends none
+    signatures = parent.confirm(list(parent.collect()))
+    assert len(parent.unmask(signatures, [1, 2])) == 2
+    assert not parent.share(parent.advertise([0, 4, 5]), [0])
+    all_stopped(parent, "this same update in a sum of other clients", [0])
 
 
 def test_an_accomplice_that_gives_members_different_scales_only_spoils_the_sum(monkeypatch):
