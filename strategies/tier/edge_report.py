@@ -50,7 +50,7 @@ class _Report(BaseModel):
 
     results: list[_Result]
     failures: list[_Failure]
-    suspects: list[_Failure]
+    suspects: list[_Failure] = []
     aggregations: list[_Aggregation]
     notes: list[Text]
     traffic: dict[Literal["client_to_edge", "edge_to_client"], Whole]
