@@ -78,6 +78,7 @@ class SecureMod:
             payloads: dict[str, Payload] = {MODEL: ModelPayload(ModelSpec(base))}
             if statistics := MethodRequest.read(content).statistics:
                 payloads[STATISTICS] = statistics
+            summands = Summands(payloads, base, is_weighted=begin.is_weighted)
         except (AttributeError, BadReplyError, KeyError, ValueError):
             raise ProtocolError("a malformed message") from None
         if (reply := call_next(message, context)).has_error():
@@ -86,7 +87,6 @@ class SecureMod:
             weighted_by_key=begin.weighted_by_key, arrayrecord_key=begin.arrayrecord_key
         )
         update = Uplink(payloads, names).read("", reply, base)
-        summands = Summands(payloads, base, is_weighted=begin.is_weighted)
         try:
             if isinstance(update, NoUpdate):
                 raise BadReplyError(update.reason)

@@ -21,8 +21,9 @@ class Summands:
         self._payloads, self._base, self._is_weighted = payloads, base, is_weighted
         self.layout, self.keys = [Part(1, 64)], [("", "weight")]
         for name, payload in payloads.items():
+            floats = payload.spec.spans
             for key, array in payload.origin(base).items():
-                is_narrow = name == MODEL and array.dtype.kind == "f" and array.itemsize <= 4
+                is_narrow = name == MODEL and key in floats and array.itemsize <= 4
                 self.layout.append(Part(array.size, 32 if is_narrow else 64))
                 self.keys.append((name, key))
 

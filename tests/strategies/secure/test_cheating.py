@@ -8,6 +8,7 @@ from fedflower.engines.grpc.certificates import load_credentials
 from fedflower.engines.grpc.identity import Identity
 from strategies.secure import ProtocolError, fixed_point, keys, member
 from strategies.secure.messages import Delivery, SignedKeys
+from strategies.tier import MethodRequest, Statistics
 from tests.strategies.secure.cheat import Parent
 from tests.strategies.secure.parties import Clients, failures, one_round, signer, whole_numbers
 
@@ -126,6 +127,14 @@ def test_it_sends_two_models(difference):
     parent = Parent()
     assert not parent.share(parent.advertise([0], **difference) + parent.advertise([1, 2, 3, 4, 5]))
     all_stopped(parent, "was sent another model, round or setting")
+
+
+def test_it_declares_statistics_without_arrays():
+    parent = Parent(1)
+    request = parent.request(0)
+    MethodRequest(statistics=Statistics({})).write(request)
+    assert not parent.ask(0, request)
+    all_stopped(parent, "a malformed message")
 
 
 def test_it_forms_too_small_a_group():
