@@ -92,6 +92,7 @@ def close(message: Message, context: Context) -> Message:
                 SiteFolder(absolute(str(context.node_config["out"]))).replace({}, tables)
         elif spec:
             site_log.judged(figures := site.figures(), spec.classes, withheld)
+            site_log.disagreed(site.disagreements())
             if out := context.node_config.get("out"):
                 site.keep(SiteFolder(absolute(str(out))), tables)
             else:

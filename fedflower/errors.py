@@ -61,4 +61,5 @@ def first_few(items: Sequence[object], most: int) -> str:
 
 def timed(text: object) -> str:
     """Return a line of a long-running command's log."""
-    return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {plain(text)}"
+    line = " ".join(part.strip() for part in str(text).split("\n"))
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {plain(line)}"

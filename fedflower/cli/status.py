@@ -63,10 +63,10 @@ def _headline(found: Record) -> str:
 
 
 def _last(node: Record) -> tuple[str, str]:
-    reply = f"round {node['last_reply_round']}" if node["last_reply_round"] else "-"
-    reply += f", {_since(node['last_reply'])} ago" if node["last_reply"] else ""
+    parts = [f"round {node['last_reply_round']}"] if node["last_reply_round"] else []
+    parts += [f"{_since(node['last_reply'])} ago"] if node["last_reply"] else []
     error = f"round {node['last_error_round']}: " if node["last_error_round"] else ""
-    return reply, error + node["last_error"] if node["last_error"] else "-"
+    return ", ".join(parts) or "-", error + node["last_error"] if node["last_error"] else "-"
 
 
 def _since(moment: float) -> timedelta:

@@ -21,6 +21,8 @@ from fedflower.runs.predictions import as_csv
 from fedflower.runs.site_folder import PREDICTIONS, SiteFolder, model_file
 from fedflower.runs.sites import Figures
 
+SURE = 0.8
+
 
 @dataclass(frozen=True)
 class Classified:
@@ -88,6 +90,16 @@ class Site:
             examples=len(hits),
             is_held_out=len(unseen) > 0,
         )
+
+    def disagreements(self) -> list[tuple[Path, str, str]]:
+        """Return each image that the model surely gives another class, its label and that class."""
+        classes, found = self.experiment.dataset.classes, []
+        for part in (self.training, self._unused_labels(), self.held_out):
+            labels, predicted = part.split.labels, part.probabilities.argmax(axis=1)
+            is_sure = part.probabilities.max(axis=1) > SURE
+            for k in np.flatnonzero(is_sure & (labels != UNLABELLED) & (labels != predicted)):
+                found.append((part.paths[k], classes[labels[k]], classes[predicted[k]]))
+        return sorted(found)
 
     def keep(self, folder: SiteFolder, tables: Mapping[str, bytes]) -> None:
         """Put the model, the predictions and any other tables in place of the last run's."""

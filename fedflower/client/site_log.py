@@ -3,7 +3,9 @@
 import logging
 import sys
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -24,26 +26,15 @@ class _Lines(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.shown: set[str] = set()
-        self.files: Sequence[object] = ()  # of the labelled images, as a method counts them
-        self.classes: Sequence[str] = ()
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage() + self._named(getattr(record, "disagreements", ()))
+        text = record.getMessage()
         if record.levelno < logging.WARNING:
             print(timed(text), flush=True)
         elif text not in self.shown:
             print(timed(f"Warning: {text}"), file=sys.stderr)
-            if record.name != log.name or hasattr(record, "disagreements"):
+            if record.name != log.name:
                 self.shown.add(text)
-
-    def _named(self, disagreements: Sequence[tuple[int, int, int]]) -> str:
-        each = [
-            f"{self.files[row]} is labelled {self.classes[label]} and looks like {self.classes[k]}"
-            for row, label, k in disagreements
-            if row < len(self.files) and max(label, k) < len(self.classes)
-        ]
-        more = [f"and {len(each) - MOST_NAMED:,} more"] if len(each) > MOST_NAMED else []
-        return ": " + "; ".join(each[:MOST_NAMED] + more) if each else ""
 
 
 _lines = _Lines()
@@ -59,9 +50,7 @@ def loaded(experiment: Experiment, client_id: int, source: str) -> None:
     """Say what was read, so that a misreading shows before any training."""
     data, (unlabelled, labelled) = experiment.dataset, experiment.samples_of(client_id)
     held = len(experiment.evaluation_shares[client_id])
-    paths = data.train.paths
-    _lines.files = [f"image {row}" for row in labelled] if paths is None else list(paths[labelled])
-    _lines.classes, _lines.shown = data.classes, set()
+    _lines.shown = set()
     labels = data.train.labels[labelled]
     counts = np.bincount(labels[labels != UNLABELLED], minlength=len(data.classes))
     each = [f"{count:,} {name}" for name, count in zip(data.classes, counts, strict=True) if count]
@@ -102,6 +91,16 @@ def evaluated(metrics: Mapping[str, float]) -> None:
     if examples := round(metrics["num-examples"]):
         accuracy = shown_accuracy(metrics["accuracy"], examples)
         log.info(f"The round's model has an accuracy of {accuracy} on the held-out images")
+
+
+def disagreed(disagreements: Sequence[tuple[Path, str, str]]) -> None:
+    """Name the images whose label the final model is sure is wrong, and the class that it sees."""
+    for path, label, predicted in disagreements[:MOST_NAMED]:
+        log.warning(f"{path} is labelled {label}, and looks like {predicted}")
+    if (more := len(disagreements) - MOST_NAMED) > 0:
+        pairs = Counter(f"{label} as {predicted}" for _, label, predicted in disagreements)
+        each = first_few([f"{count:,} {pair}" for pair, count in pairs.most_common()], MOST_NAMED)
+        log.warning(f"{more:,} more labels disagree with the model. In all, it sees {each}")
 
 
 def judged(figures: Figures, classes: Sequence[str], withheld: str | None) -> None:

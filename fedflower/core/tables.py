@@ -25,4 +25,8 @@ def print_table(
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
     click.echo()
-    Console(width=UNLIMITED_WIDTH).print(table)
+    console = Console(width=UNLIMITED_WIDTH)
+    with console.capture() as printed:
+        console.print(table)
+    for line in printed.get().splitlines():  # or one long cell would make every row wrap
+        click.echo(line.rstrip())

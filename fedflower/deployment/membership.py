@@ -208,6 +208,8 @@ class Membership:
         return node.state if node and (name in self._unavailable or node.refused) else AWAY
 
     def _min_group_reasons(self) -> list[str]:
+        if any(each.state == "loading" for each in self._unavailable.values()):
+            return []  # the missing clients may be among those
         return sorted({x.reason for x in self._unavailable.values() if x.state == "alone"})
 
     def _why_too_few(self, found: Clients, why_too_few: WhyTooFew) -> str | None:

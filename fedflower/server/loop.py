@@ -77,7 +77,9 @@ class RoundLoop:
             evaluated = driver.evaluate_on_clients(grid, server.state)
             evaluation = server.trainer.evaluate(server.state.arrays)
             trained.notes += records.collapse_notes(evaluation, server.experiment)
-            server.warnings = trained.warnings() + evaluated.warnings()
+            # Clients need not have test images, and the run's result says so if none has.
+            has_news = evaluated.failures or any(each.examples for each in evaluated.results)
+            server.warnings = trained.warnings() + (evaluated.warnings() if has_news else [])
             line = records.line(server, evaluation, trained, evaluated)
             self.lines.append(finite(line | {"seconds": round(time.monotonic() - began, 3)}))
             if server.early_stop:

@@ -1,20 +1,20 @@
 import logging
+from pathlib import Path
 
 from fedflower.client import site_log
-from tests.deployment.test_runs import photos
-from tests.helpers import tiny_experiment
 
 
-def test_a_methods_warning_names_the_files_and_comes_once(capsys):
-    data = photos("d", **{"dark": 0, "red\x1b": 220})
-    experiment = tiny_experiment(dataset=data, method="supervised", clients=1, edges=1)
+def test_a_methods_warning_comes_once_and_on_one_line(capsys):
     site_log.begin()
-    site_log.loaded(experiment, 0, data)
-    row = experiment.samples_of(0)[1][3]
     for _ in range(2):
-        logging.getLogger("fedflower.methods.x").warning(
-            "%d label disagrees", 1, extra={"disagreements": [(3, 0, 1)]}
-        )
+        logging.getLogger("fedflower.methods.x").warning("two faults:\n  red\x1b\n  dark")
     [line] = capsys.readouterr().err.splitlines()
-    name = str(experiment.dataset.train.paths[row]).replace("\x1b", r"\x1b")
-    assert line.endswith(rf"1 label disagrees: {name} is labelled dark and looks like red\x1b")
+    assert line.endswith(r"Warning: two faults: red\x1b dark")
+
+
+def test_many_disagreements_are_counted_by_their_classes(capsys):
+    site_log.begin()
+    site_log.disagreed([(Path("a.png"), "rust", "moss")] * 12 + [(Path("b.png"), "moss", "rust")])
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 11
+    assert lines[-1].endswith("In all, it sees 12 rust as moss, 1 moss as rust")

@@ -77,6 +77,15 @@ def test_each_site_gets_the_model_and_its_predictions_and_says_how_it_does(capsy
         assert "flatters the model" in shown
 
 
+def test_a_site_is_told_which_of_its_labels_the_model_disagrees_with(capsys):
+    configs = [{"data": photos(name, 10, dark=0, red=220)} for name in "ab"]
+    wrong = next(Path("a/red").iterdir()).rename("a/dark/wrong.png")
+    cloud = photos("cloud", dark=3, red=210)
+    deployed([None, None], configs, dataset=cloud, **SUPERVISED | {"rounds": 4})
+    [line] = [x for x in capsys.readouterr().err.splitlines() if "is labelled" in x]
+    assert line.endswith(f"{wrong.absolute()} is labelled dark, and looks like red")
+
+
 @pytest.mark.parametrize("unseen", [{"fraction_evaluate": 1}, UNLABELLED], ids=["test", "unused"])
 def test_a_site_is_judged_on_labels_that_were_not_trained_on_if_it_has_any(unseen):
     run = two_sites((None, None), rounds=1, **unseen)

@@ -5,7 +5,8 @@ import contextlib
 import functools
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from fedflower.core.files import from_text
 from fedflower.data.files import names
@@ -112,6 +113,15 @@ def second_spellings(places: Mapping[str, str], known: Collection[str] = ()) -> 
         other = first.setdefault(_spelling(name), name)
         if other != name:
             yield f"{places[name]}: {name!r} looks like another spelling of {other!r}."
+
+
+def respelt(labels: Iterable[str], known: Collection[str]) -> dict[str, str]:
+    """Return the known class for each label that is another spelling of that one alone."""
+    classes = defaultdict(list)
+    for name in known:
+        classes[_spelling(name)].append(name)
+    found = {label: classes[_spelling(label)] for label in sorted({*labels} - {"", *known})}
+    return {label: each[0] for label, each in found.items() if len(each) == 1}
 
 
 def _resemblance(label: str, classes: Collection[str]) -> str | None:

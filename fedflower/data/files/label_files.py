@@ -15,7 +15,7 @@ from fedflower.data.files.label_table import OFF, Options, Row, Spec, Table
 from fedflower.data.files.names import Folders
 from fedflower.data.files.reading import TEST, TRAIN, Listing, Reading, Sample
 from fedflower.data.files.walk import Contents, Found, as_text
-from fedflower.errors import InputError, listed, plain
+from fedflower.errors import InputError, first_few, listed, plain
 
 TABLES, MOST_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods"), 8
 MOST_FAULTS = 100
@@ -45,9 +45,13 @@ def list_labelled(
     tables = _read_tables(opened, spec, known, listing.notes)
     rows, twins = _match(root, contents, tables, spec.options.folder)
     of_rows = {contents.images[number][0]: row for number, row in rows.items()}
-    if 0 < len(of_folders) < len(base.samples) and of_folders.keys().isdisjoint(of_rows):
+    has_class = not {*reading.classes, *reading.earlier_classes}.isdisjoint(of_folders.values())
+    are_classes = has_class or 0 < len(of_folders) < len(base.samples)
+    if are_classes and of_folders.keys().isdisjoint(of_rows):
         samples = [
-            each._replace(label=row.label or None, group=row.group or None) if row else each
+            each._replace(label=row.label or None, group=row.group or None, was_proposed=True)
+            if row
+            else each
             for each, row in ((each, of_rows.get(each.path)) for each in base.samples)
         ]
         return Listing(samples, listing.notes + base.notes)
@@ -122,7 +126,13 @@ def _read_tables(
     tables = {table: table.rows() for table in opened}
     written = {label_cells.tidy(plain(name)): name for name in known} | {x: x for x in known}
     for table in (table for table in opened if table.is_batch):
-        tables[table] = [x._replace(label=written.get(x.label, x.label)) for x in tables[table]]
+        # A first batch is labelled before the classes have names, and at each site alone.
+        respelt = label_cells.respelt({row.label for row in tables[table]} - written.keys(), known)
+        if respelt:
+            each = first_few([f"{old!r} as {new!r}" for old, new in respelt.items()], 5)
+            notes.append(f"read {each} in {table.path}")
+        classes = written | respelt
+        tables[table] = [x._replace(label=classes.get(x.label, x.label)) for x in tables[table]]
     every_row = [row for rows in tables.values() for row in rows]
     no_label = {label_cells.tidy(cell) for cell in spec.options.unlabeled}
     if spec.options.verbatim == "no":
@@ -246,7 +256,7 @@ def _merged(first: Row, second: Row) -> Row:
             where = first.place.rpartition("/")[2]
             raise ValueError(f"{second.file} has {new!r} here, and {old!r} in {where}; keep one")
         cells[what] = old or new
-    return first._replace(**cells)
+    return first._replace(**cells)._replace(was_proposed=first.was_proposed or second.was_proposed)
 
 
 def samples_of(
@@ -270,7 +280,8 @@ def samples_of(
         if reading.layout == "clients":
             rest = [name for name in plain[above] if name not in splits]
             owner = rest[0] if rest and not names.UNLABELLED.search(rest[0]) else None
-        samples.append(Sample(path, split, row.label or None, owner, row.group or None))
+        label, group = row.label or None, row.group or None
+        samples.append(Sample(path, split, label, owner, group, row.was_proposed))
     return samples
 
 

@@ -11,6 +11,7 @@ from fedflower.data.dataset import PixelRange, Shape, Sides
 Layout = Literal["auto", "classes", "clients"]
 Resize = Literal["stretch", "crop", "pad"]
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
+PROPOSED = "proposed"  # for training, and never drawn for the test
 SERVER_FOLDER = "server"
 MAX_SAMPLES, MAX_CLASSES = 2_000_000, 1000
 
@@ -50,7 +51,8 @@ class Reading:
 class Sample(NamedTuple):
     """One image that is used. An unlabelled one has no class, and most have no owner.
 
-    Images with the same ``group``, such as those of one lesion, stay on one side of the split.
+    Images with the same ``group``, such as those of one lesion, stay on one side of the split. One
+    that ``was_proposed`` for labelling was chosen to teach the model, and would be no fair test.
     """
 
     path: Path
@@ -58,6 +60,12 @@ class Sample(NamedTuple):
     label: str | None
     owner: str | None
     group: str | None = None
+    was_proposed: bool = False
+
+    @property
+    def side(self) -> str:
+        """Its split, or ``PROPOSED``."""
+        return PROPOSED if self.was_proposed and self.split == TRAIN else self.split
 
 
 @dataclass

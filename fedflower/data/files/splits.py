@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedflower.core.seeds import stream
 from fedflower.data.dataset import UNLABELLED, Dataset, Indices, Keys, Mask, Split, hold_out
-from fedflower.data.files.reading import TEST, VALIDATION, Reading
+from fedflower.data.files.reading import PROPOSED, TEST, VALIDATION, Reading
 from fedflower.errors import setting_error
 
 STAND_INS_TRIED = 100
@@ -48,7 +48,8 @@ def choose_splits(whole: Split, stated: Sequence[str], reading: Reading) -> Spli
     is_drawn = bool(reading.fraction_test) and not test.any()
     if is_drawn:
         _require_known(ancestors.unknown, "--fraction-test 0")
-        used = trained | sharing(keys, ancestors.validation) | sharing(keys, keys[validation])
+        reserved = keys[validation | (np.array(stated) == PROPOSED)]
+        used = trained | sharing(keys, ancestors.validation) | sharing(keys, reserved)
         draws = _draws(draws_for_test(keys), sharing(keys, ancestors.test), used | ~known)
         # A deployed client, which knows the classes, need not keep an image of each.
         needs = [np.zeros(len(keys), int)] if reading.classes else _needs(whole)

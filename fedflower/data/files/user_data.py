@@ -157,7 +157,7 @@ def _dataset(source: _Source, classes: Sequence[str], reading: Reading) -> Datas
             keys[place, 2] = key_of(b"group ", sample.group.encode())
     paths = np.fromiter((sample.path for sample in samples), object, len(samples))
     whole = Split(decoded.images.subset(rows), labels, owners if clients else None, keys, paths)
-    splits = reader.split(whole, [sample.split for sample in samples], reading)
+    splits = reader.split(whole, [sample.side for sample in samples], reading)
     notes = [f"{text}, such as {samples[place].path}" for text, place in splits.notes]
     other_classes = defaultdict(list)
     for position, place in enumerate(splits.train):
@@ -245,5 +245,5 @@ def _warnings(dataset: Dataset, reading: Reading) -> Iterator[str]:
     if reading.fraction_test and len(dataset.classes) > 1 and not len(dataset.test):
         yield (
             "there is no test split, and so no test accuracy: each labelled image is needed for "
-            "training, or was trained on before. Add different images"
+            "training, was proposed for it, or was trained on before. Label some others"
         )

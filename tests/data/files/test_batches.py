@@ -4,6 +4,7 @@ import pytest
 
 from fedflower.data.files.folders import list_folder
 from fedflower.data.files.reading import Reading
+from fedflower.data.files.user_data import load_share, load_user_data
 from fedflower.data.files.walk import state_of
 from fedflower.errors import InputError
 from tests.data.samples import write_tree
@@ -46,6 +47,29 @@ def test_a_batch_adds_to_class_folders_unless_it_shows_that_they_are_none(tmp_pa
     assert labels_in(root, tables) == expected
     (tables / "1.csv").write_text(HEADER + "apple/0.png,ripe,,\n")
     assert labels_in(root, tables) == {"apple/0.png": "ripe"}
+
+
+def test_folders_that_are_the_runs_classes_stay_so_with_no_image_left_to_label(tmp_path, tables):
+    root = write_tree(tmp_path / "photos", "apple", "plum", count=1)
+    samples = list_folder(root, Reading(labels=str(tables), classes=("apple", "pear"))).samples
+    assert [sample.label for sample in samples] == ["apple", "plum"]
+
+
+def test_a_site_that_spelt_a_class_its_own_way_takes_part_and_is_told(tmp_path, tables):
+    root = write_tree(tmp_path / "pile", "a")
+    (tables / "1.csv").write_text(HEADER + "a/0.png,Deep Crack,,\na/1.png,moss,,\n")
+    share = load_share(root, Reading(labels=str(tables), classes=("rust", "deep_crack")), 0)
+    assert (share.train.labels[0], list(share.other_classes)) == (1, ["moss"])
+    assert "read 'Deep Crack' as 'deep_crack'" in share.notes[0]
+
+
+def test_no_proposed_image_is_drawn_for_the_test(tmp_path, tables):
+    root = write_tree(tmp_path / "pile", "old", "new", count=20)
+    for name, header, ending in (("old", "file,label\n", ""), ("new", HEADER, ",,")):
+        rows = [f"{name}/{k}.png,{'ab'[k % 2]}{ending}\n" for k in range(20)]
+        (tables / f"{name}.csv").write_text(header + "".join(rows))
+    data = load_user_data(root, Reading(labels=str(tables), fraction_test=0.5))
+    assert {path.parent.name for path in data.test.paths} == {"old"}
 
 
 def test_options_for_an_older_table_leave_a_batch_alone(tmp_path, tables):
