@@ -30,7 +30,10 @@ def agreed(offers: Mapping[T, Keys], least: int) -> tuple[dict[T, str], int]:
     left_out: dict[T, str] = {}
     for wanted in (keys.only_with for keys in offers.values() if keys.only_with):
         if wanted == sorted(keys.name for keys in offers.values() if keys.only_with == wanted):
-            reason = "the others repeat a sum that it was not in, so the difference would show it"
+            reason = (
+                "the others repeat a sum that it was not in, so the difference would show it. It "
+                "can join once they have new data, or delete their ledgers of secure sums"
+            )
             left_out = {c: reason for c, keys in offers.items() if keys.only_with != wanted}
             break
     while True:
@@ -39,8 +42,9 @@ def agreed(offers: Mapping[T, Keys], least: int) -> tuple[dict[T, str], int]:
         for client, keys in members.items():
             if keys.only_with and keys.only_with != names:
                 left_out[client] = (
-                    "it has sent this same update in a sum of other clients, and the difference "
-                    "would show theirs"
+                    f"it has sent this same update in a sum of {', '.join(keys.only_with)}, and "
+                    "the difference would show a client. It needs just those, new data, or its "
+                    "ledger of secure sums deleted"
                 )
             elif keys.min_group > max(len(names), least):
                 left_out[client] = f"it needs a sum of {keys.min_group}, and there are {len(names)}"

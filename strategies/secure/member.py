@@ -96,11 +96,6 @@ class Member:
             min_group=self.min_group,
             only_with=earlier.pop().split(",") if earlier else None,
         )
-        if keys.only_with:
-            self.say(
-                f"Its ledger has this update in a sum of {', '.join(keys.only_with)}, so it "
-                "can join only that sum again"
-            )
         signature = self.signer.sign(_signed_keys(keys))
         own = SignedKeys(keys=keys, certificate=self.signer.certificate, signature=signature)
         session = _Session(
