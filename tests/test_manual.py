@@ -15,9 +15,20 @@ from fedflower.config import resolution
 from fedflower.sweeps.grid import read_sweep
 from tests.data.samples import noise
 from tests.helpers import ROOT, commands_in
+from tests.labelling.test_runs import fill_in, rows_in, write_pile
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"rounds": 1, "local-steps": 1, "pretrain-steps": 5, "server-steps": 1}
+FILES = "--dataset {0} --labels {0}.csv --layout clients --damaged skip"
+TWO_MONTHS = [
+    f"partition {FILES.format('may')}",
+    f"run --preset photos {FILES.format('may')} --out runs/may",
+    "evaluate runs/may",
+    "predict runs/may may/north --out north.csv",
+    "export runs/may --out model.onnx",
+    f"run --init runs/may {FILES.format('june')} --method alternate --augment none"
+    " --optimizer adamw --lr 0.003 --early-stop 3 --fraction-validation 0.2 --out runs/june",
+]
 
 
 @pytest.fixture
@@ -63,6 +74,20 @@ def test_other_pages_commands_run(page):
     assert run_commands(page) == len(list(Path("runs").iterdir())) > 0
 
 
+@pytest.mark.usefixtures("_shortened")
+def test_the_examples_of_suggest_give_two_batches():
+    for k, site in enumerate(("leeds", "york")):
+        write_pile(Path("pile", site, "2026-05-03"), count=12, seed=k)
+    blocks = commands_in("docs/suggestions.md")
+    first, second = (block.splitlines()[-1].split()[1:] for block in blocks)
+    Path("labels").mkdir()
+    main(first)
+    fill_in(asked := rows_in(Path("runs/first")), Path("labels/1.csv"))
+    main(second)
+    assert len({row["file"] for row in asked + rows_in(Path("runs/second"))}) == 60
+    assert Run.load("runs/second").summary["classes"] == ["crack", "moss", "rust"]
+
+
 def test_the_sweep_example_has_twelve_cells():
     Path("attack.toml").write_text(commands_in("docs/reports.md", "toml")[0])
     assert len({cell.folder(Path()) for cell in read_sweep(Path("attack.toml"), {})[0]}) == 12
@@ -84,7 +109,7 @@ def test_each_link_leads_somewhere(page):
 
 
 @pytest.mark.usefixtures("_shortened")
-def test_the_walkthrough_runs_and_its_application_agrees_with_predict(capsys):
+def test_two_months_of_a_spreadsheet_and_an_application_that_agrees_with_predict(capsys):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     for month, classes in (("may", ["fox", "deer"]), ("june", ["fox", "deer", "boar"])):
         rows = ["Camera traps;", "File;Label"]
@@ -97,10 +122,12 @@ def test_the_walkthrough_runs_and_its_application_agrees_with_predict(capsys):
             rows += [name.replace("/", "\\") + f";{classes[label]}"] * (k < 42)
         Path(month, "south/cut.jpg").write_bytes(Path(month, name).read_bytes()[:999])
         Path(f"{month}.csv").write_text("\r\n".join(rows), "utf-8-sig")
-    assert run_commands("docs/walkthrough.md") == 7
+    for command in TWO_MONTHS:
+        main(shlex.split(command))
     assert "New classes: boar" in capsys.readouterr().out
+    shutil.copytree("may/north/2026-05-03", "today")
     exec(commands_in("docs/walkthrough.md", "python")[0], found := {})
-    [wanted] = Run.load("runs/june").predict("may/north/2026-05-03/IMG_0001.JPG")
+    [wanted] = Run.load("runs/may").predict("today/IMG_0001.JPG")
     assert found["probabilities"].tolist() == pytest.approx(
         [*wanted.probabilities.values()], abs=1e-4
     )

@@ -39,7 +39,7 @@ class Suggestions(Callback):
         if clients and not any(len(experiment.samples_of(k)[0]) for k in clients):
             advice = (
                 "the clients have no image without a label. If the folders are no classes, give "
-                "--layout clients, or --labels with a folder for the tables, which may be empty."
+                "--labels with a folder for the tables, which may be empty."
             )
             raise setting_error("suggest", self._count, advice)
         self._result = ""

@@ -11,7 +11,7 @@ from tests.ports import free_port
 
 
 class Fleet:
-    """Each node's output goes to NAME.log. A node that has made its own key has keys/NAME."""
+    """Each node's output goes to NAME.log."""
 
     def __init__(self, edges, clients):
         main(["certs", "certs", f"--edges={edges}", f"--clients={clients}"])
@@ -39,8 +39,7 @@ class Fleet:
     def start(self, name, command=None):
         command = self._commands[name] = command or self._commands[name]
         with Path(f"{name}.log").open("w") as log:
-            certs = "keys" if Path("keys", name).exists() else "certs"
-            words = [BIN / "fedflower", *shlex.split(command), f"--certs={certs}/{name}"]
+            words = [BIN / "fedflower", *shlex.split(command), f"--certs=certs/{name}"]
             self.running[name] = subprocess.Popen(words, stdout=log, stderr=log)
 
     def kill(self, name):

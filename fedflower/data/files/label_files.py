@@ -13,7 +13,7 @@ from fedflower.data.files.batches import cell_of
 from fedflower.data.files.image_index import ImageIndex
 from fedflower.data.files.label_table import OFF, Options, Row, Spec, Table
 from fedflower.data.files.names import Folders
-from fedflower.data.files.reading import TEST, TRAIN, Listing, Reading, Sample
+from fedflower.data.files.reading import SERVER_FOLDER, TEST, TRAIN, Listing, Reading, Sample
 from fedflower.data.files.walk import Contents, Found, as_text
 from fedflower.errors import InputError, first_few, listed, plain
 
@@ -45,9 +45,8 @@ def list_labelled(
     tables = _read_tables(opened, spec, known, listing.notes)
     rows, twins = _match(root, contents, tables, spec.options.folder)
     of_rows = {contents.images[number][0]: row for number, row in rows.items()}
-    has_class = not {*reading.classes, *reading.earlier_classes}.isdisjoint(of_folders.values())
-    are_classes = has_class or 0 < len(of_folders) < len(base.samples)
-    if are_classes and of_folders.keys().isdisjoint(of_rows):
+    classes = {*reading.classes, *reading.earlier_classes, *(x.label for x in rows.values())}
+    if _has_class_folders(root, base, classes) and of_folders.keys().isdisjoint(of_rows):
         samples = [
             each._replace(label=row.label or None, group=row.group or None, was_proposed=True)
             if row
@@ -70,6 +69,16 @@ def list_labelled(
         )
     listing.skip([p for p in contents.others if p not in spec.paths], "of no known image type")
     return listing
+
+
+def _has_class_folders(root: Path, by_folders: Listing, classes: Collection[str]) -> bool:
+    """Tell class folders from a pile's subfolders, such as dates, by any sign of that layout."""
+    labelled = [sample for sample in by_folders.samples if sample.label]
+    if any(x.label in classes or (x.owner or "").casefold() == SERVER_FOLDER for x in labelled):
+        return True
+    others = {sample.path.parent for sample in by_folders.samples if not sample.label}
+    folders = {name for folder in others for name in folders_to(folder, root)}
+    return bool(labelled) and any(map(names.UNLABELLED.search, folders))
 
 
 def require_agreement(root: Path, contents: Contents, samples: Sequence[Sample]) -> list[str]:

@@ -55,6 +55,13 @@ def test_folders_that_are_the_runs_classes_stay_so_with_no_image_left_to_label(t
     assert [sample.label for sample in samples] == ["apple", "plum"]
 
 
+def test_a_loose_image_makes_no_classes_of_a_piles_subfolders(tmp_path, tables):
+    root = write_tree(tmp_path / "pile", "bridge", "tunnel", ".", count=1)
+    assert labels_in(root, tables, of_one_client=True) == {}
+    (tables / "1.csv").write_text(HEADER + "./0.png,tunnel,,\n")
+    assert len(labels_in(root, tables, of_one_client=True)) == 3
+
+
 def test_a_site_that_spelt_a_class_its_own_way_takes_part_and_is_told(tmp_path, tables):
     root = write_tree(tmp_path / "pile", "a")
     (tables / "1.csv").write_text(HEADER + "a/0.png,Deep Crack,,\na/1.png,moss,,\n")
