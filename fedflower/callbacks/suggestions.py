@@ -165,7 +165,8 @@ class _Federation:
         return report.statistics.get(suggestions.SUMS)
 
     def offers(self, mean: Floats, centres: Floats) -> dict[int, Offer]:
-        report = self._ask(suggestions.OFFER, {"mean": mean, "centres": centres}, None)
+        arrays = {"mean": mean, "centres": centres, **self._server.novelty}
+        report = self._ask(suggestions.OFFER, arrays, None)
         ids, offers = {client.name: client.id for client in self._topology.clients}, {}
         for result in (each for each in report.results if each.party in ids):
             if offer := suggestions.offer_in(result.metrics, len(centres)):

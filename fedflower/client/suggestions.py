@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+from fedflower.client import closing
 from fedflower.client.site_log import log
 from fedflower.client.trainer import ClientTrainer
 from fedflower.core.files import absolute
@@ -22,6 +23,7 @@ from fedflower.errors import InputError
 from fedflower.labelling import batch
 from fedflower.labelling.pool import Floats, Offer, Order, Pool, Standing, doubt_of
 from fedflower.learning.devices import Weights
+from fedflower.learning.novelty import Novelty
 from fedflower.strategies import messaging, tier
 
 QUESTION, MEAN, SUMS, OFFER = "survey", "mean", "sums", "offer"
@@ -68,7 +70,7 @@ class Chooser:
             if (sums := pool.sums(**asked)) is not None:
                 statistics = {SUMS: sums}
         else:
-            offer = pool.offer(**asked, standing=self._standing(config)[0])
+            offer = pool.offer(asked["mean"], asked["centres"], self._standing(config, asked)[0])
             if self._node is not None:
                 log.info("Sent sums over groups of 5 images, to find the images worth a label")
                 offer = offer if self.out else offer._replace(available=0)
@@ -79,7 +81,8 @@ class Chooser:
 
     def chosen(self, content: RecordDict) -> dict[str, Indices]:
         """Return the training ``rows`` that the closing message asks for, and their ``guesses``."""
-        standing, guesses = self._standing(content.config_records[ORDERS])
+        arrays = messaging.from_record(content.array_records[closing.NOVELTY])
+        standing, guesses = self._standing(content.config_records[ORDERS], arrays)
         places = self._pool()[1].choose(_order_in(content, self._id), standing)
         return {"rows": self._rows[places], "guesses": guesses[places]}
 
@@ -103,8 +106,8 @@ class Chooser:
             kept[self._id] = features, pool
         return kept[self._id]
 
-    def _standing(self, config: Mapping[str, Any]) -> tuple[Standing, Indices]:
-        """Return the images' standing, and the model's guesses."""
+    def _standing(self, config: Mapping[str, Any], arrays: Weights) -> tuple[Standing, Indices]:
+        """Return the images' standing, and the model's guess for those that fit a class."""
         folder = Path(config[RUN_FOLDER]) if self._node is None else self.out
         before = batch.proposed_before(self._settings.labels, folder)
         cells = batch.cells_of(self._data, self._rows, self._root)
@@ -112,9 +115,13 @@ class Chooser:
         if not config[HAS_LEARNT]:
             return Standing(None, was_proposed), np.full(len(cells), -1)
         self._trainer.learner.load(self._weights)
+        features, is_novel = self._pool()[0], np.zeros(len(cells), bool)
         with torch.no_grad():
-            logits = self._trainer.learner.evaluation.model(self._pool()[0]).cpu().numpy()
-        return Standing(doubt_of(logits), was_proposed), logits.argmax(axis=1)
+            logits = self._trainer.learner.evaluation.model(features).cpu().numpy()
+            if novelty := Novelty.of(arrays):
+                is_novel = novelty(features.cpu()).numpy() > 1
+        guesses = np.where(is_novel, -1, logits.argmax(axis=1))
+        return Standing(doubt_of(logits, is_novel), was_proposed), guesses
 
 
 def has_no_model(content: RecordDict) -> bool:

@@ -157,10 +157,10 @@ class Pool:
         return rankdata(np.nan_to_num(doubt[self._rows]), "max") / len(self._rows), is_open
 
 
-def doubt_of(logits: Floats, novelty: Floats | None = None) -> Floats:
+def doubt_of(logits: Floats, is_novel: Mask) -> Floats:
     """Return how near each image's two best classes are. One that fits no class comes first."""
     second, best = np.partition(logits, -2, axis=1)[:, -2:].T
-    return np.asarray(second - best if novelty is None else np.where(novelty > 1, 0, second - best))
+    return np.where(is_novel, 0, second - best)
 
 
 def cover(similarity: Floats, weights: Floats, known: Floats, count: int) -> Indices:

@@ -30,7 +30,8 @@ p { margin: 0 }
 #problem { background: #fdeee4; border-radius: 6px; padding: 6px 10px; overflow-wrap: anywhere }
 button, input { font: inherit; color: inherit; background: #fff; border: 1px solid #b6c0cc;
   border-radius: 6px; padding: 4px 10px; min-width: 0; max-width: 100% }
-button { cursor: pointer; display: inline-flex; gap: 6px; align-items: baseline }
+button { cursor: pointer; display: inline-flex; gap: 6px; align-items: baseline;
+  white-space: nowrap }
 button:hover { border-color: #1558b0 }
 #save { background: #1558b0; border-color: #1558b0; color: #fff }
 kbd { font: 12px ui-monospace, monospace; background: #e6ebf1; border-radius: 4px; padding: 1px 5px;

@@ -67,7 +67,7 @@ def test_a_later_batch_prefers_doubtful_images():
     logits = np.c_[np.zeros(300), np.repeat([0.1, 9, -9], 100)]
     features = [site(np.repeat(range(3), 100), k) for k in range(3)]
     pools = list(map(pool_of, features))
-    plain, doubting = (batch(pools, 18, [Standing(x)] * 3) for x in (None, doubt_of(logits)))
+    plain, doubting = (batch(pools, 18, [Standing(x)] * 3) for x in (None, doubt_of(logits, False)))
     assert (np.concatenate(doubting) < 100).sum() >= (np.concatenate(plain) < 100).sum() + 3
 
 

@@ -287,6 +287,8 @@ class Table:
             one_hot = [f"label={'/'.join(flags)}"] if len(flags) > 1 else []
             question = "Which column, or which one-hot columns, hold the labels?"
             raise self._ask(question, "label", likely, *one_hot)
+        if found[0].key == "guess":  # to-label.csv without its column of labels
+            raise self._ask("It has a model's guesses, and no labels.", "label", found)
         if found[0].key == "tags" and any(" " in value for value in found[0].values):
             question = "Spaces may separate several tags. Is each cell the name of one class?"
             raise self._ask(question, "label", found)

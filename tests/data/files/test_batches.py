@@ -62,6 +62,12 @@ def test_a_loose_image_makes_no_classes_of_a_piles_subfolders(tmp_path, tables):
     assert len(labels_in(root, tables, of_one_client=True)) == 3
 
 
+def test_guesses_are_no_labels_even_if_nothing_else_is_left(tmp_path, tables):
+    (tables / "1.csv").write_text("file,guess,client\na/0.png,rust,client-0\n")
+    with pytest.raises(InputError, match="guesses, and no labels"):
+        labels_in(write_tree(tmp_path / "pile", "a"), tables)
+
+
 def test_a_site_that_spelt_a_class_its_own_way_takes_part_and_is_told(tmp_path, tables):
     root = write_tree(tmp_path / "pile", "a")
     (tables / "1.csv").write_text(HEADER + "a/0.png,Deep Crack,,\na/1.png,moss,,\n")
