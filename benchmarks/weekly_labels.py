@@ -45,7 +45,8 @@ class Project:
             saved, out = Path(scratch, "sites.npz"), Path(scratch, "run")
             partition = dataclasses.replace(self._partition, labelled=np.sort(labelled))
             saved.write_bytes(partition.to_npz(self.data))
-            settings = self._settings | QUICK | {"partition": saved, "suggest": suggest}
+            settings = self._settings | QUICK
+            settings |= {"partition": saved, "suggest": suggest}
             run = fedflower.run(**settings, baseline="no", out=out, quiet=True)
             lines = (out / TABLE_FILE).read_text("utf-8-sig").splitlines() if suggest else []
         cells = cells_of(self.data, np.arange(len(self.data.train)), self._folder)

@@ -36,8 +36,8 @@ class Classified:
     @property
     def hits(self) -> NDArray[np.bool_]:
         """For each labelled image, whether the model gives it that label."""
-        hits: NDArray[np.bool_] = self.probabilities.argmax(axis=1) == self.split.labels
-        return hits[self.split.labels != UNLABELLED]
+        hits = self.probabilities.argmax(axis=1) == self.split.labels
+        return np.asarray(hits[self.split.labels != UNLABELLED])
 
 
 class Site:

@@ -129,7 +129,7 @@ class Pool:
         """The mean features of each group. The tightest are formed first, and none overlap."""
         rows = _sample(np.arange(len(self._points)), MOST_COMPARED)
         if len(rows) < GROUP:
-            return self._points[:0]
+            return np.asarray(self._points[:0])
         points, means = self._centred(None)[rows], []
         similarity, is_free = points @ points.T, np.ones(len(rows), bool)
         tightness = np.partition(similarity, -GROUP, axis=1)[:, -GROUP:].sum(axis=1)

@@ -99,7 +99,7 @@ def _bounded(offers: Sequence[Offer]) -> tuple[Floats, Mask, Floats, Indices]:
     most_labelled = max(2 * _usual(has_label.sum(axis=1)), clusters // 4)
     has_label &= has_label.cumsum(axis=1) <= most_labelled
     available = available.clip(0, 2**31).astype(np.int64)
-    return need.sum(axis=0), has_label.any(axis=0), closeness.clip(-1, 1), available
+    return need.sum(axis=0), np.asarray(has_label.any(axis=0)), closeness.clip(-1, 1), available
 
 
 def _usual(values: Iterable[float]) -> float:

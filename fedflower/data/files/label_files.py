@@ -43,7 +43,7 @@ def list_labelled(
     of_folders = {sample.path: sample.label for sample in base.samples if sample.label}
     known = {*reading.classes, *reading.earlier_classes, *of_folders.values()}
     tables = _read_tables(opened, spec, known, listing.notes)
-    rows, twins = _match(root, contents, tables, spec.options.folder)
+    rows, twins = _match(root, contents, tables, spec.options.folder, listing.notes)
     of_rows = {contents.images[number][0]: row for number, row in rows.items()}
     classes = {*reading.classes, *reading.earlier_classes, *(x.label for x in rows.values())}
     if _has_class_folders(root, base, classes) and of_folders.keys().isdisjoint(of_rows):
@@ -179,15 +179,22 @@ def _require_plain_names(rows: Sequence[Row], known: Collection[str]) -> None:
 
 
 def _match(
-    root: Path, contents: Contents, tables: dict[Table, list[Row]], folder: str | None
+    root: Path,
+    contents: Contents,
+    tables: dict[Table, list[Row]],
+    folder: str | None,
+    notes: list[str],
 ) -> tuple[dict[int, Row], set[int]]:
     """Return each listed image's row, and the unlisted copies that a row names just as well.
 
-    The bad rows are named together, to be mended at once.
+    The bad rows are named together, to be mended at once. A batch's image may have been deleted
+    since, unless all have: then the folder is the wrong one.
     """
     index, matched, twins, faults = ImageIndex(contents.images), dict[int, Row](), set(), []
     has_batch = any(table.is_batch for table in tables)
     by_cell = {cell_of("/".join(path)): k for k, path in enumerate(index.paths) if has_batch}
+    batches = (row for table, rows in tables.items() if table.is_batch for row in rows)
+    is_right_folder, gone = any(row.file in by_cell for row in batches), []
     for table, rows in tables.items():
         near = folders_to(root / folder if folder else table.path.parent, root)
         files = _files_of(rows, index, root, near)
@@ -195,8 +202,12 @@ def _match(
         for row, file in zip(rows, files, strict=True):
             is_exact = table.is_batch and row.file in by_cell
             found = [by_cell[row.file]] if is_exact else index.find(file, near, root_names)
-            if table.is_batch and not (row.label or is_exact):  # skipped, and since deleted
-                continue
+            if table.is_batch and not is_exact:
+                if is_right_folder and "/" not in file.removeprefix("./"):  # cameras reuse names
+                    found = [k for k in found if len(index.paths[k]) == 1]
+                if not row.label or (is_right_folder and not found):
+                    gone += [row.place] if row.label else []
+                    continue
             try:
                 number, *copies = _images_of(row, file, found, contents)
                 if table.is_batch and row.client not in index.paths[number]:
@@ -209,6 +220,8 @@ def _match(
                 raise InputError(f"Many rows of labels cannot be used:{listed(faults[:5])}")
     if faults:
         raise InputError(f"{len(faults):,} row(s) of labels cannot be used:{listed(faults)}")
+    if gone:
+        notes.append(f"left out {len(gone):,} label(s) whose image has gone, such as {gone[0]}")
     return matched, twins - matched.keys()
 
 
@@ -265,7 +278,7 @@ def _merged(first: Row, second: Row) -> Row:
             where = first.place.rpartition("/")[2]
             raise ValueError(f"{second.file} has {new!r} here, and {old!r} in {where}; keep one")
         cells[what] = old or new
-    return first._replace(**cells)._replace(was_proposed=first.was_proposed or second.was_proposed)
+    return first._replace(**cells, batch=first.batch or second.batch)
 
 
 def samples_of(
@@ -290,7 +303,7 @@ def samples_of(
             rest = [name for name in plain[above] if name not in splits]
             owner = rest[0] if rest and not names.UNLABELLED.search(rest[0]) else None
         label, group = row.label or None, row.group or None
-        samples.append(Sample(path, split, label, owner, group, row.was_proposed))
+        samples.append(Sample(path, split, label, owner, group, bool(row.batch)))
     return samples
 
 

@@ -77,7 +77,7 @@ class Row(NamedTuple):
     group: str = ""
     folder: str = ""
     verbatim: str = ""
-    was_proposed: bool = False
+    batch: str = ""  # the table's name, if it is one
 
 
 class Table:
@@ -152,7 +152,7 @@ class Table:
             self._cells(verbatim, lambda cell: "yes" if flag_of(cell) else ""),
         )
         rows = [Row(*row) for row in zip(self._places(), *cells, strict=True) if row[1] or row[2]]
-        rows = [row._replace(was_proposed=True) for row in rows] if self.is_batch else rows
+        rows = [row._replace(batch=self.path.name) for row in rows] if self.is_batch else rows
         is_of_one_site = self.is_batch and len({row.client for row in rows}) < 2
         if (only := self._spec.options.only) and not is_of_one_site:
             rows = [row for row in rows if row.client.casefold() == only.casefold()]

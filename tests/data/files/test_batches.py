@@ -68,6 +68,18 @@ def test_guesses_are_no_labels_even_if_nothing_else_is_left(tmp_path, tables):
         labels_in(write_tree(tmp_path / "pile", "a"), tables)
 
 
+def test_a_deleted_images_label_is_left_out_and_goes_to_no_namesake(tmp_path, tables):
+    root = write_tree(tmp_path / "pile", "may", count=2)
+    (tables / "1.csv").write_text(HEADER + "0.png,rust,,\napril/1.png,rust,,\n")
+    with pytest.raises(InputError, match="names no image"):
+        labels_in(root, tables)
+    (tables / "2.csv").write_text(HEADER + "may/1.png,moss,,\n")
+    assert labels_in(root, tables) == {"may/1.png": "moss"}
+    assert (
+        "2 label(s) whose image has gone" in list_folder(root, Reading(labels=str(tables))).notes[0]
+    )
+
+
 def test_a_site_that_spelt_a_class_its_own_way_takes_part_and_is_told(tmp_path, tables):
     root = write_tree(tmp_path / "pile", "a")
     (tables / "1.csv").write_text(HEADER + "a/0.png,Deep Crack,,\na/1.png,moss,,\n")

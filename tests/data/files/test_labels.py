@@ -431,7 +431,7 @@ def test_a_numbering_is_asked_about_whatever_its_labels(tmp_path, header):
 def test_a_column_that_is_no_group_split_or_label_is_ignored(tmp_path, header, cell):
     rows = table_with(tmp_path, f"label,{header}", cell)
     samples = listing_of(tmp_path, rows, ",label=label" * (header == "class_id")).samples
-    assert [each[1:] for each in samples] == [
+    assert [each[1:5] for each in samples] == [
         ("train", "abc"[k // 24], None, None) for k in range(72)
     ]
 
