@@ -84,30 +84,37 @@ class ModelPayload(Payload):
 
 
 class RunningMean:
-    """A mean in float64, whose memory does not grow with the number of clients."""
+    """A mean in float64, whose memory does not grow with the number of clients.
+
+    Narrower models are summed as they are, since float64 has digits to spare for their changes.
+    """
 
     def __init__(self, spec: ModelSpec, base: Arrays, *, weighted: bool) -> None:
         self._spec, self._base, self._weighted = spec, base, weighted
         self._sum, self._weight = np.zeros(0), 0.0
+        self._sums_changes = spec.dtype.itemsize > 4
 
     def add(self, arrays: Arrays, weight: float) -> None:
         weight = weight if self._weighted else 1
-        may_overflow = self._spec.dtype.itemsize > 4
         total = self._sum if self._weight else np.zeros(self._spec.size)
-        total = total.copy() if may_overflow else total
-        for name, span in self._spec.spans.items():
-            values, base, sums = arrays[name].ravel(), self._base[name].ravel(), total[span]
-            for block in blocks(len(values)):
-                change = np.subtract(values[block], base[block], dtype=np.float64)
-                change *= weight
-                sums[block] += change
-        if may_overflow and not np.isfinite(total).all():
-            raise BadReplyError("its values are so large that they overflow a float64 sum")
+        if self._sums_changes:
+            total = total + weight * self._spec.change(self._base, arrays)
+            if not np.isfinite(total).all():
+                raise BadReplyError("its values are so large that they overflow a float64 sum")
+        else:
+            for name, span in self._spec.spans.items():
+                values, sums = arrays[name].ravel(), total[span]
+                for block in blocks(len(values)):
+                    weighted = values[block].astype(np.float64)
+                    weighted *= weight
+                    sums[block] += weighted
         self._sum, self._weight = total, self._weight + weight
 
     def finish(self, rule: TierRule, senders: Sequence[Update]) -> Reduced:
         mean, self._sum = self._sum, np.zeros(0)
         mean /= self._weight
+        for name, span in () if self._sums_changes else self._spec.spans.items():
+            mean[span] -= self._base[name].ravel()
         return mean, None
 
 
