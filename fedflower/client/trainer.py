@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import stream
 from fedflower.experiment.components import Experiment
 from fedflower.experiment.learner import Learner
@@ -12,6 +13,7 @@ from fedflower.faults.attacks import flips_labels
 from fedflower.learning import training
 from fedflower.learning.devices import Weights, out_of_memory_advice, to_device
 from fedflower.learning.objectives import Objective
+from fedflower.learning.samples import MOST_BYTES
 from fedflower.methods.base import LocalData
 from fedflower.methods.hooks import ClientHooks, LocalResult
 
@@ -38,6 +40,9 @@ class ClientTrainer:
         self._pipeline = self.learner.training
         self._resident: dict[int, LocalData] = {}
         self._room = RESIDENT_BYTES
+        is_small = experiment.dataset.train.images.nbytes <= MOST_BYTES
+        # A plug-in may write to the images that it is given.
+        self._keeps_images = is_small and not is_plugin(experiment.settings.method)
         flips = flips_labels(experiment.settings.attack)
         self._label_flippers = frozenset(experiment.attackers if flips else ())
         self._flipped = to_device(
@@ -47,14 +52,16 @@ class ClientTrainer:
     def local_data(self, client_id: int) -> LocalData:
         """Return a client's samples, with only the labels that it is meant to have.
 
-        Features, and images on a GPU, are kept for the next time. Images on a CPU are not,
-        since that would copy the whole data set.
+        Features, and images on a GPU, are kept for the next time. Images on a CPU are kept only
+        if the data set is small, since that copies all of it.
         """
-        data = self._resident.get(client_id) or self._gather(client_id)
+        if data := self._resident.get(client_id):
+            return data
+        data = self._gather(client_id)
         held = [each for each in (data.unlabelled, data.labelled) if isinstance(each, Tensor)]
         size = sum(each.nbytes for each in held)
         is_worth_it = not data.labels.is_cpu or any(each.is_floating_point() for each in held)
-        if client_id not in self._resident and is_worth_it and size <= self._room:
+        if (is_worth_it or self._keeps_images) and size <= self._room:
             self._resident[client_id], self._room = data, self._room - size
         return data
 
