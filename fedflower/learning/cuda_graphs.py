@@ -17,12 +17,12 @@ import torch
 from torch import nn
 
 from fedflower.learning.devices import Precision, autocast, tensors_of, to_device
+from fedflower.learning.layers import TORCH_LAYERS, is_unaltered
 from fedflower.learning.objectives import Batch, LossFunction, Outcome
 from fedflower.learning.optimizers import LocalSGD, StepOptions
 
 MOST_GRAPHS = 8  # for one model; a client's data gives rise to two or three
-_graph_safe = {each for each in vars(nn).values() if isinstance(each, type)}
-_graph_safe.add(nn.modules.linear.NonDynamicallyQuantizableLinear)  # inside attention
+_graph_safe = {*TORCH_LAYERS, nn.modules.linear.NonDynamicallyQuantizableLinear}  # in attention
 
 Step = Callable[[Batch], Outcome]
 Layer = TypeVar("Layer", bound=type[nn.Module])
@@ -44,13 +44,7 @@ def can_replay(model: nn.Module, device: torch.device) -> bool:
         return False
     if hasattr(model, "replayable"):
         return bool(model.replayable)
-    return all(
-        type(layer) in _graph_safe
-        and "forward" not in vars(layer)
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
-        and not (layer._backward_hooks or layer._backward_pre_hooks)
-        for layer in model.modules()
-    )
+    return all(type(layer) in _graph_safe and is_unaltered(layer) for layer in model.modules())
 
 
 class Replays:

@@ -9,6 +9,7 @@ from PIL import Image
 import fedflower
 from fedflower import InputError
 from fedflower.experiment.evaluation import evaluate
+from fedflower.learning.models.plugins import model_plugin
 from fedflower.runs.model import SavedModel
 from fedflower.runs.onnx_export import to_onnx
 from tests.helpers import model_bytes, tiny_run
@@ -236,3 +237,19 @@ def test_a_model_that_squeezes_is_exported_for_one_image_too():
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     [exported] = session.run(None, {"images": image.numpy()})
     torch.testing.assert_close(torch.from_numpy(exported), done.model()(image))
+
+
+@pytest.mark.parametrize(("layer", "is_channels_last"), [("nn.Flatten", True), ("Mine", False)])
+def test_only_torchs_own_layers_get_channels_last_images(layer, is_channels_last):
+    Path(f"layout_{is_channels_last}.py").write_text(
+        "from torch import nn\n"
+        "class Mine(nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x.view(len(x), -1)\n"
+        "def net():\n"
+        f"    return nn.Sequential(nn.Conv2d(3, 2, 3), {layer}(), nn.Linear(8, 5))\n"
+    )
+    model, seen = model_plugin(f"layout_{is_channels_last}.py:net", (3, 4, 4), 5), []
+    model[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].is_contiguous()))
+    model(torch.zeros(2, 3, 4, 4).contiguous(memory_format=torch.channels_last))
+    assert seen == [not is_channels_last]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedflower.core.plugins import Plugin, load, parameters_of
 from fedflower.data.dataset import Shape
 from fedflower.learning.heads import as_logits
+from fedflower.learning.layers import layers_in_sequence
 
 FLOATS = (torch.float16, torch.float32, torch.float64)
 INPUT_REMEDY = (
@@ -28,7 +29,8 @@ def model_plugin(spec: str, shape: Shape, classes: int) -> nn.Module:
     with plugin.wrap_errors("in switching between training and evaluation, it", remedy):
         if model.train() is not model or model.eval() is not model:
             raise plugin.refusal("its train() and eval() must return self, as torch's do.")
-    model.register_forward_pre_hook(_in_the_usual_layout)
+    if layers_in_sequence(model) is None:  # torch's own layers are quicker on channels_last
+        model.register_forward_pre_hook(_in_the_usual_layout)
     with (
         plugin.wrap_errors(f"on a batch of shape {(2, *shape)}, it", INPUT_REMEDY),
         torch.no_grad(),
