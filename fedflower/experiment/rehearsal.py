@@ -147,9 +147,10 @@ def _train(
     client = ClientHooks(method, model, server.broadcast(server.initial_state()), {})
     objective = client.objective(LocalData(images, images, labels), experiment.views, rng)
     rate, size = min(experiment.settings.lr, LARGEST_RATE), _batch_size(experiment)
+    recipe = experiment.recipe(steps=1, batch_size=size, lr=rate, needs_autograd=True)
     reached: set[str] = set()
     for _ in range(steps):  # singly, since a model may skip a layer in some steps
-        client.train(objective, experiment.recipe(steps=1, batch_size=size, lr=rate), rng)
+        client.train(objective, recipe, rng)
         reached |= {name for name, p in model.named_parameters() if p.grad is not None}
     return reached
 

@@ -54,12 +54,16 @@ class LocalOptimizer(ABC):
         for parameter in self._parameters:
             parameter.grad = None
         torch.autograd.backward(loss)
-        if gradients := {p: p.grad for p in self._parameters if p.grad is not None}:
-            with torch.no_grad():
-                if options.clip_norm:
-                    nn.utils.clip_grad_norm_(list(gradients), options.clip_norm)
-                self._move(list(gradients), list(gradients.values()), lr)
+        self.descend(lr)
         return loss.detach()
+
+    @torch.no_grad()
+    def descend(self, lr: float | Tensor) -> None:
+        """Take a step along the gradients that the parameters have."""
+        if gradients := {p: p.grad for p in self._parameters if p.grad is not None}:
+            if self._options.clip_norm:
+                nn.utils.clip_grad_norm_(list(gradients), self._options.clip_norm)
+            self._move(list(gradients), list(gradients.values()), lr)
 
     @abstractmethod
     def _move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:

@@ -1,7 +1,9 @@
 """The one training loop, for clients and the server alike."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +12,10 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.learning import cuda_graphs
+from fedflower.learning.dense import DenseNetwork
 from fedflower.learning.devices import Precision, Weights, autocast, repeatable, to_device
-from fedflower.learning.kept_classes import TEACHER
-from fedflower.learning.objectives import Batch, Objective
+from fedflower.learning.kept_classes import KEPT_CLASSES, TEACHER
+from fedflower.learning.objectives import Batch, Objective, cross_entropy
 from fedflower.learning.optimizers import LocalSGD, MakeOptimizer, StepOptions
 from fedflower.learning.samples import values_in_one
 
@@ -20,6 +23,8 @@ from fedflower.learning.samples import values_in_one
 # A CPU's chunk fits its cache. The chunk size sets the order of random draws, and so the result.
 PIXELS_AT_ONCE = 2**19
 PIXELS_AT_ONCE_ON_CUDA = 2**23
+
+Step = Callable[[Batch, float], Tensor]  # trains on a batch at a learning rate, and gives the loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +46,7 @@ class Recipe:
     precision: Precision = "auto"
     optimizer: MakeOptimizer = LocalSGD
     classes: int = 0
-    may_replay: bool = True  # as CUDA graphs, which leave no gradient for a hook to read
+    needs_autograd: bool = False  # the quicker kinds of step leave no gradient for a hook to read
 
     @property
     def options(self) -> StepOptions:
@@ -75,7 +80,7 @@ def train(
     if not steps:
         return {"steps": 0} | objective.metrics()
     device = objective.images.device
-    step = _stepper(model.train(), objective, recipe)
+    step = _stepper(model, objective, recipe)
     total = torch.zeros((), device=device)
     with repeatable(device, rng):
         for number, batch in enumerate(batches(objective, steps, recipe.batch_size, rng)):
@@ -115,31 +120,55 @@ def batches(objective: Objective, steps: int, size: int, rng: Generator) -> Iter
             yield tuple(tensor[first : first + size] for tensor in inputs)
 
 
-def _stepper(
-    model: nn.Module, objective: Objective, recipe: Recipe
-) -> Callable[[Batch, float], Tensor]:
-    """Return a function that takes one step on a batch at a learning rate, and gives the loss."""
-    precision = autocast(recipe.precision, objective.images.device)
+def _stepper(model: nn.Module, objective: Objective, recipe: Recipe) -> Step:
+    """Return the quickest kind of step that fits the model and the loss."""
+    if recipe.needs_autograd or not objective.is_replayable or getattr(model, TEACHER, None):
+        return _autograd_step(model, objective, recipe)
+    return (
+        _replayed_step(model, objective, recipe)
+        or _dense_step(model, objective, recipe)
+        or _autograd_step(model, objective, recipe)
+    )
+
+
+def _replayed_step(model: nn.Module, objective: Objective, recipe: Recipe) -> Step | None:
+    device = objective.images.device
+    if recipe.optimizer is not LocalSGD or not cuda_graphs.can_replay(model, device):
+        return None
+    replays = cuda_graphs.restart(model.train(), recipe.options, recipe.precision)
     loss_function = objective.loss_function()
-    may_replay = recipe.may_replay and objective.is_replayable and recipe.optimizer is LocalSGD
+
+    def step(batch: Batch, lr: float) -> Tensor:
+        loss, labels = replays.step(model, loss_function, batch, lr)
+        objective.record_pseudo_labels(labels)
+        return loss
+
+    return step
+
+
+def _dense_step(model: nn.Module, objective: Objective, recipe: Recipe) -> Step | None:
+    has_more_terms = recipe.proximal_mu or getattr(model, KEPT_CLASSES, 0)
+    if objective.loss_function() is not cross_entropy or has_more_terms:
+        return None
+    if not isinstance(autocast(recipe.precision, objective.images.device), nullcontext):
+        return None
+    if not (network := DenseNetwork.of(model, len(objective.images.shape))):
+        return None
+    if recipe.optimizer is LocalSGD and not (recipe.momentum or recipe.clip_norm):
+        return functools.partial(network.plain_step, recipe.weight_decay)
+    return functools.partial(network.step, recipe.optimizer(model, recipe.options))
+
+
+def _autograd_step(model: nn.Module, objective: Objective, recipe: Recipe) -> Step:
+    precision = autocast(recipe.precision, objective.images.device)
+    optimizer = recipe.optimizer(model.train(), recipe.options)
     teacher = getattr(model, TEACHER, None)
-    if may_replay and not teacher and cuda_graphs.can_replay(model, objective.images.device):
-        replays = cuda_graphs.restart(model, recipe.options, recipe.precision)
 
-        def replayed(batch: Batch, lr: float) -> Tensor:
-            loss, labels = replays.step(model, loss_function, batch, lr)
-            objective.record_pseudo_labels(labels)
-            return loss
-
-        return replayed
-
-    optimizer = recipe.optimizer(model, recipe.options)
-
-    def plain(batch: Batch, lr: float) -> Tensor:
+    def step(batch: Batch, lr: float) -> Tensor:
         with precision:
             loss = objective.loss(model, batch)
             if teacher:
                 loss = loss + teacher.loss(model, batch[0])
         return optimizer.step(loss, lr)
 
-    return plain
+    return step

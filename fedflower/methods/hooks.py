@@ -67,7 +67,7 @@ class ClientHooks:
         """Train the model on that loss."""
         method, model = self._method, self._model
         if is_plugin(method.spec):
-            recipe = dataclasses.replace(recipe, may_replay=False)
+            recipe = dataclasses.replace(recipe, needs_autograd=True)
         with _named_errors(method):
             metrics = training.train(model, objective, recipe, rng, rate, method.on_step_end)
             metrics["num-examples"] = method.aggregation_weight(objective)
