@@ -88,7 +88,8 @@ def _without_classes(source: _Source, others: Sequence[str], known: Sequence[str
     note = (
         f"the run has no class {each}, so those images count as unlabelled. Its classes are: "
         f"{first_few(known, 20) or 'none'}. Spell a class as it does, or ask the cloud's operator "
-        "to add it with --classes"
+        "to add it with --classes. If your folders are no classes, give --labels a table, or a "
+        "folder for tables"
     )
     kept = [k for k, x in enumerate(source.samples) if x.split == TRAIN or x.label not in others]
     samples = [source.samples[k] for k in kept]

@@ -116,8 +116,9 @@ def test_a_client_and_an_evaluation_know_the_models_classes(tmp_path, folders, l
     root = write_tree(tmp_path / "d", *folders)
     reading = Reading(classes=("cat", "valid", "images"), shape=(3, 8, 8), fraction_test=0)
     if labels is None:
-        with pytest.raises(InputError, match=r"the class 'photos'.*--labels"):
-            load_share(root, reading, 0)
+        [note] = load_share(root, reading, 0).notes
+        assert note.startswith("the run has no class 'photos'")
+        assert "--labels" in note
         return
     assert load_share(root, reading, 0).train.labels.tolist() == labels
     assert set(load_for_evaluation(root, reading).classes) == {reading.classes[k] for k in labels}
