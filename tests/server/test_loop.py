@@ -70,6 +70,8 @@ def test_hidden_labels_are_never_read(monkeypatch):
         return partition
 
     monkeypatch.setattr(allocation, "make_partition", share_out_and_shuffle)
+    # Each node needs its own data set, or the second would share out shuffled labels.
+    monkeypatch.setattr(allocation, "remembered", lambda _kind, _key, compute: compute())
     assert model_bytes(tiny_run().path) == model_bytes(honest.path)
     assert len(changed) == 2  # for the server, and for the clients
     assert min(changed) > 0.8
