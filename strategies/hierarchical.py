@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
 from . import messaging
@@ -19,13 +20,15 @@ from .rules.means import WeightedMean
 from .rules.traits import AnyRule, rule_or
 from .tier.aggregators import RuleAggregator
 from .tier.children import Children, Clients, Tiers
+from .tier.clocks import WAIT_FOR_ALL, Clock, WallClock
 from .tier.context import RoundContext
 from .tier.discovery import connected
-from .tier.edges import edge_sample_sizes, edge_tiers
+from .tier.edges import edge_quotas, edge_tiers
 from .tier.faults import HostileTiers
 from .tier.options import EdgeOptions, MetricsFn, SecureAggregation, TooFew, require_enough
 from .tier.remote import RemoteEdges, replies_per_edge
 from .tier.rule import TierRule
+from .tier.schedules import Buffered
 from .tier.tier import Tier
 from .topology import Topology
 
@@ -151,6 +154,7 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
             raise ValueError(f"cloud_momentum must be at least 0 and below 1, not {cloud_momentum}")
         self.cloud_rule = rule_or("cloud_rule", cloud_rule, WeightedMean())
         self.cloud_momentum = cloud_momentum
+        self.clock: Clock = WallClock()  # for a schedule, at edges in this process
         for name in ("fraction_evaluate", "client_compression", "train_metrics_aggr_fn"):
             if secure and getattr(self, name):
                 raise ValueError(
@@ -169,7 +173,7 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
             kind = HostileTiers if any(map(context.faults.is_attacker, topology.edges)) else Tiers
             replies = replies_per_edge(self, topology)
             edges = kind(context, CLOUD.tier, self.edge_compression, replies)
-            children += edge_tiers(context, self, topology)
+            children += edge_tiers(context, self, topology, self.clock)
         children.sort(key=lambda edge: edge.id)
 
         def rule() -> TierRule:
@@ -192,7 +196,15 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         # Under secure aggregation one bad client spoils one group, so groups count as clients.
         group = self.secure_aggregation.size if self.secure_aggregation else 1
         quorum = math.ceil(self.edge_quorum / group)
-        return two_tier_bound(*rules, edge_quorum=quorum, too_few=self.too_few)
+        quotas = sorted(edge_quotas(self, topology).values(), reverse=True) if self.schedule else []
+        taken = {quota.drawn: quota.replies for quota in quotas}
+        bound = two_tier_bound(*rules, edge_quorum=quorum, too_few=self.too_few, taken=taken)
+        bound.warnings.extend(
+            f"an edge that draws {drawn} client(s) waits for them all, in spite of the schedule"
+            for drawn, replies in taken.items()
+            if replies == drawn
+        )
+        return bound
 
     def require_enough_updates(self, topology: Topology) -> None:
         """Raise ``TooFewUpdatesError`` if a quorum or a rule could never be satisfied."""
@@ -203,6 +215,8 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         in_groups = f"{source}, of whom it gets only each group's sum" if secure else source
         require_enough(self, ("edge_rule",), self.updates_of(size), in_groups)
         require_enough(self, ("edge_quorum",), size, source)
+        if isinstance(self.schedule, Buffered):
+            self._require_fitting(self.schedule, topology)
         require_enough(self, ("cloud_rule", "cloud_quorum"), len(topology.edges), "edges")
 
     def why_too_few(self, topology: Topology) -> str | None:
@@ -220,6 +234,26 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         if secure.group is None and TierRule(edge, self.edge_rule, self.seed).is_robust:
             advice = "the edge's rule would get one sum, and could reject nothing. Add group=2."
             raise TooFewUpdatesError("secure_aggregation", secure, advice)
+
+    def _require_fitting(self, buffer: Buffered, topology: Topology) -> None:
+        for edge, (drawn, replies, _) in edge_quotas(self, topology).items():
+            if replies < buffer.size:
+                advice = f"{edge} has {drawn} clients at work, and a buffer takes each one once."
+                raise TooFewUpdatesError("schedule", buffer, f"{advice} Use size={drawn} or less.")
+            if replies > buffer.size:
+                advice = (
+                    f"with {drawn} clients at work, the rule and the quorum of {edge} need "
+                    f"{replies} replies. Use size={replies} or more."
+                )
+                raise TooFewUpdatesError("schedule", buffer, advice)
+
+    def _evaluation_messages(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        messages = super()._evaluation_messages(server_round, arrays, config, grid)
+        if config.get(WAIT_FOR_ALL):
+            return messages
+        return self.clock.of_idle_clients(self._managed_grid(grid), messages)
 
     def _summary_lines(self) -> list[str]:
         secure = self.secure_aggregation
@@ -260,11 +294,12 @@ class HierarchicalStrategy(RoundStrategy, EdgeOptions):
         sampled = max(self._sample_sizes(topology))
         reply_bytes = context.spec.size * context.spec.dtype.itemsize
         turns = sampled if sampled * reply_bytes > messaging.PREFETCH_BYTES else 1
+        turns += bool(self.schedule)  # a client may first have to finish a job that was dropped
         short_steps = 4 if self.secure_aggregation else 0
         return context.timeout * (self.edge_rounds * (turns + short_steps) + 2)
 
     def _sample_sizes(self, topology: Topology) -> list[int]:
-        return list(edge_sample_sizes(self, topology).values())
+        return [quota.drawn for quota in edge_quotas(self, topology).values()]
 
     def _working_sizes(self, topology: Topology) -> list[int]:
         updates = 1 if self.too_few == "mean" else min_updates(self.edge_rule)

@@ -178,10 +178,8 @@ class _Federation:
     def _ask(
         self, question: str, arrays: Mapping[str, Floats], declared: tier.Statistics | None
     ) -> tier.RoundReport:
-        server, config = (
-            self._server,
-            ConfigRecord({**self._config, suggestions.QUESTION: question}),
-        )
+        server, config = self._server, ConfigRecord({**self._config})
+        config[suggestions.QUESTION], config[tier.WAIT_FOR_ALL] = question, True
         state = tier.RoundState(server.state.round, server.result, topology=self._topology)
         request = tier.MethodRequest(messaging.to_record(dict(arrays)), declared)
         try:

@@ -29,6 +29,7 @@ from fedflower.config.paths import (
     parse_range,
 )
 from fedflower.config.privacy import mechanism_of, require_private
+from fedflower.config.schedule import require_schedulable
 from fedflower.config.secure import require_summable, secure_sums_of
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.specs import name_of
@@ -263,6 +264,11 @@ class AggregationSettings(FederationSettings):
     clients_per_round: Annotated[int | None, EDGE] = _setting(
         None, "Clients sampled over all edges, in place of fraction-train.", ge=1, le=MAX_CLIENTS
     )
+    schedule: Annotated[str, EDGE] = _setting(
+        "synchronous",
+        "Whom an edge round waits for: synchronous (all), over-select,extra=0.3 (not the "
+        "slowest), or the asynchronous buffered,size=K (FedBuff).",
+    )
     fraction_evaluate: Annotated[float, CLIENT] = _setting(
         0.0, "Share of clients that evaluate each round's model on their test data.", ge=0, le=1
     )
@@ -346,6 +352,9 @@ class FaultSettings(FederationSettings):
     )
     fraction_stragglers: Annotated[float, SIMULATION] = _setting(
         0.0, "Chance that a sampled client misses the deadline.", ge=0, le=1
+    )
+    client_speeds: Annotated[str, SIMULATION] = _setting(
+        "equal", "Clients' speeds in simulated time: equal, or lognormal,sigma=0.6."
     )
 
     @property
@@ -533,6 +542,7 @@ class Settings(
         except ValidationError as error:
             raise InputError("\n".join(map(_explain, error.errors()))) from None
         require_consistent(checked)
+        require_schedulable(checked)
         require_summable(checked)
         require_private(checked)
         names = {key.replace("-", "_") for key in given}

@@ -46,10 +46,11 @@ def cloud_settings(settings: Settings) -> tuple[Settings, Path | None]:
         "attack",
         "fraction-dropouts",
         "fraction-stragglers",
+        "client-speeds",
         "ray-address",
         "label-choice",
     ):
-        if values[key] not in ("none", "balanced", "", 0):
+        if values[key] not in ("none", "balanced", "equal", "", 0):
             raise setting_error(
                 key, values[key], "this is for simulation; leave it out of a deployment."
             )

@@ -68,8 +68,9 @@ class _Edge:
     ) -> None:
         self._identity, self._links, self._revocations = identity, links, revocations
         self._rule, self._min_group, self._say = rule, min_group, say
-        self.registrar, self.known = client_registrar(None), set[int]()
+        self.registrar, self.known = client_registrar(None, links), set[int]()
         self._spec: NodeSpec | None = None
+        self._server = tier.EdgeServer(tier.EdgeOptions(), min_group)
         self._relay, self._logged = relay.Relay(str(identity), min_group), set[tuple[int, str]]()
 
     def on_heartbeat(self, sent_at: float) -> None:
@@ -103,6 +104,7 @@ class _Edge:
     def _begin_run(self, spec: NodeSpec) -> None:
         """Forget the last run, or the settings that this run had before it was resumed."""
         self._reader = edge_options.OptionsReader(self._rule)
+        self._server.clock.close(self._links)
         self._server = tier.EdgeServer(tier.EdgeOptions(), self._min_group)
         self._clients = GridWithRecords(self._links, lambda _: spec.records())
         self._relay.abandon(self._links)

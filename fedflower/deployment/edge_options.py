@@ -25,6 +25,7 @@ COMPONENTS = (
     "limits",
     "edge_privacy",
     "secure_aggregation",
+    "schedule",
 )
 # The cloud applies these itself, or hands an edge its share of them with each round's members.
 AT_THE_CLOUD = (
@@ -40,7 +41,7 @@ VALUES = [
 _PUBLIC = [getattr(strategies, name) for name in vars(strategies)["__all__"]]
 BUILT_IN: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*_PUBLIC, tier.Privacy, messaging.Limits)
+    for kind in (*_PUBLIC, tier.Privacy, tier.OverSelect, tier.Buffered, messaging.Limits)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and not issubclass(kind, Strategy)
 }
 

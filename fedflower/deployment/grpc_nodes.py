@@ -69,10 +69,13 @@ def refusals(links: GrpcGrid) -> dict[Identity, Unavailable]:
     }
 
 
-def client_registrar(grid: messaging.ManagedGrid | None) -> Registrar:
+def client_registrar(grid: messaging.ManagedGrid | None, links: GrpcGrid) -> Registrar:
     """Return a parent's registrar. A client's id comes from its certificate, not from its reply."""
     return Registrar(
-        grid, lambda n: Identity.of_node(n).role == "client", lambda n: Identity.of_node(n).number
+        grid,
+        lambda n: Identity.of_node(n).role == "client",
+        lambda n: Identity.of_node(n).number,
+        links.at_work,
     )
 
 
@@ -102,7 +105,8 @@ class GrpcNodes:
         self.links, self.grid = links, GridWithRecords(links, self._records_for)
         self.spec, self._admission, self._revocations = spec, admission, revocations
         self._say, self._status, self._planned_edge = say, status, planned_edge
-        self.registrar, self.real_edges = client_registrar(self.grid), bool(admission.real_edges)
+        self.registrar = client_registrar(self.grid, links)
+        self.real_edges = bool(admission.real_edges)
         self.min_groups: dict[str, int] = {}  # of each edge that is connected
         self._options: tier.EdgeOptions | None = None
         self._rule_setting: str | None = None

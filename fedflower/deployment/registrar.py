@@ -23,6 +23,7 @@ class Registrar:
     """Asks the nodes that are clients. ``id_of`` gives a node's client id, if that is known.
 
     ``grid`` adds the run's spec to each message. Until there is one, nobody is asked.
+    ``at_work`` gives the nodes that have a message already, whose answers are not waited for.
     """
 
     def __init__(
@@ -30,12 +31,14 @@ class Registrar:
         grid: messaging.ManagedGrid | None,
         is_client: Callable[[int], bool],
         id_of: Callable[[int], int | None],
+        at_work: Callable[[], set[int]] = set,
     ) -> None:
         self.grid, self._is_client, self._id_of = grid, is_client, id_of
+        self._at_work = at_work
         self._known: dict[int, Registration] = {}
         self._unfit: dict[int, tuple[str, float]] = {}
         self._untold: dict[int, str] = {}  # the reasons that no list has had yet
-        self._open: dict[int, tuple[str, float]] = {}
+        self._open: dict[int, tuple[str, float]] = {}  # each query, and until when to wait for it
         self._present: set[int] = set()
         self._lock = threading.RLock()
 
@@ -90,13 +93,14 @@ class Registrar:
         due = nodes - self._known.keys() - (self._unfit.keys() & self._present)
         if again:
             due |= self._known.keys() - self.grid.unavailable(self._known)
+        at_work = self._at_work() if due else set()
         for node in sorted(due - self._open.keys()):
             for message_id in self.grid.push_messages([discovery.query(node, self._id_of(node))]):
-                self._open[node] = message_id, now
+                self._open[node] = message_id, now if node in at_work else now + GRACE_SECONDS
         self._present = nodes
 
     def _is_waiting(self) -> bool:
-        return any(time.monotonic() < sent + GRACE_SECONDS for _, sent in self._open.values())
+        return any(time.monotonic() < until for _, until in self._open.values())
 
     def _collect(self) -> None:
         asked = {message_id: node for node, (message_id, _) in self._open.items()}

@@ -37,6 +37,11 @@ COMPRESSORS: registry.Registry[compression.Compressor | None] = {
     "sparsify": strategies.Sparsify,
     "stochastic-rounding": strategies.StochasticRounding,
 }
+SCHEDULES: registry.Registry[tier.Schedule | None] = {
+    "synchronous": lambda: None,
+    "over-select": tier.OverSelect,
+    "buffered": tier.Buffered,
+}
 # What the replies in a run of ours may hold.
 LIMITS = messaging.Limits(1024, {"accuracy": (0, 1), "accepted": (0, 1)}, growth=1e6)
 

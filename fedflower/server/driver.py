@@ -21,6 +21,7 @@ from fedflower.server.privacy import budget_for
 from fedflower.server.privacy_checks import require_covered, wrapper_warnings
 from fedflower.server.sampling_risk import sampling_risk
 from fedflower.server.simulated_clients import SimulatedClients
+from fedflower.server.timing import Timing
 from fedflower.server.trainer import ServerTrainer
 from fedflower.strategies import base, errors, sampling, tier
 
@@ -51,6 +52,7 @@ class RoundDriver(ABC):
             raise setting_error(
                 "clients-per-round", wanted, f"there are {clients} clients; use no more."
             )
+        self.timing = Timing(experiment, self.kind, deployed=deployed)
         self.strategy = self._build()
         self.strategy.limits = LIMITS
         statistics = self._method.statistics
@@ -119,7 +121,8 @@ class RoundDriver(ABC):
         return self._method.started(dataclasses.replace(state, arrays=self._trainer.first_model()))
 
     def restore(self, state: tier.RoundState) -> None:
-        """Give the attacks the state that a checkpoint holds."""
+        """Give the attacks and the clock the state that a checkpoint holds."""
+        self.timing.restore(state)
         for place, attack in enumerate(self.faults.attacks):
             state.restore(f"attack/{place}", attack)
 
@@ -145,7 +148,8 @@ class RoundDriver(ABC):
         """Have clients evaluate a round's model, if any are to."""
         if grid is None or not self.strategy.fraction_evaluate:
             return tier.RoundReport()
-        return self.strategy.evaluate_round(grid, state, None, self._settings.deadline)
+        config = self.timing.evaluation_config(state.round)
+        return self.strategy.evaluate_round(grid, state, config, self._settings.deadline)
 
     def _train_clients(
         self, grid: Grid | None, state: tier.RoundState, config: ConfigRecord, callback: Callback
@@ -168,6 +172,7 @@ class RoundDriver(ABC):
             self.pseudo_label_accuracy = simulated.pseudo_label_accuracy
         if simulated and not report.lost:
             state.clients = simulated.states
+        self.timing.end_round(state, report)
         state = self._method.updated(state, report)
         for place, attack in enumerate(self.faults.attacks):
             state.save(f"attack/{place}", attack)

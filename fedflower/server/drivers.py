@@ -50,6 +50,7 @@ class Hierarchy(RoundDriver):
             **secure_options(settings, deployed=self._deployed),
         )
         strategy.edge_privacy = privacy_of(settings)
+        self.timing.configure(strategy, has_statistics=self._method.statistics is not None)
         return strategy
 
 

@@ -77,6 +77,7 @@ class RoundLoop:
             evaluated = driver.evaluate_on_clients(grid, server.state)
             evaluation = server.trainer.evaluate(server.state.arrays)
             trained.notes += records.collapse_notes(evaluation, server.experiment)
+            trained.notes += driver.timing.left_out(server.state, self.lines, trained)
             # Clients need not have test images, and the run's result says so if none has.
             has_news = evaluated.failures or any(each.examples for each in evaluated.results)
             server.warnings = trained.warnings() + (evaluated.warnings() if has_news else [])
@@ -103,7 +104,8 @@ class RoundLoop:
         timeout, window = settings.deadline, 2 * settings.num_workers
         if deployed:
             longest = max((line["seconds"] for line in self.lines), default=timeout)
-            timeout = min(timeout, max(CLOSING_SECONDS, CLOSING_ROUNDS * longest))
+            if not server.driver.timing.schedule:  # or no round has shown the slowest's time
+                timeout = min(timeout, max(CLOSING_SECONDS, CLOSING_ROUNDS * longest))
             window = len(topology.clients)
         replies = closing.send(grid, topology, content, window=window, timeout=timeout)
         self.callback.on_closing_replies(replies)

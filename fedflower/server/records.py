@@ -5,19 +5,17 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
-from fedflower.config.settings import OutputSettings
 from fedflower.core import class_metrics
 from fedflower.core.files import Record
 from fedflower.core.version import __version__
 from fedflower.experiment.components import Experiment
-from fedflower.faults.injector import STRAGGLED
 from fedflower.learning.evaluation import Evaluation
 from fedflower.runs.checkpoints import model_checksum
 from fedflower.runs.figures import suspects
 from fedflower.runs.migrate import FORMAT
 from fedflower.runs.weights import CHECKSUM
 from fedflower.server.setup import Server
-from fedflower.strategies import messaging, tier
+from fedflower.strategies import tier
 
 LINKS = ("client_to_edge", "edge_to_cloud", "cloud_to_edge", "edge_to_client")
 MAX_CLASSES_IN_A_MATRIX = 100  # a confusion matrix grows with the square of the classes
@@ -40,7 +38,7 @@ def line(
         "per_class_accuracy": evaluation.per_class if evaluation else None,
         **_class_metrics(evaluation, class_metrics.MEANS),
         "pseudo_label_accuracy": server.driver.pseudo_label_accuracy,
-        "simulated_time": simulated_time(server.settings, server.driver.kind, trained),
+        "simulated_time": server.driver.timing.of_round,
         "lost": trained.lost,
         "bytes": {link: trained.traffic[link] for link in LINKS},
         "participants": [_placed(result) for result in trained.results if result.examples],
@@ -58,31 +56,6 @@ def line(
         each = {result.party: result.metrics for result in evaluated.results}
         record["client_evaluation"] = {**evaluated.metrics, "clients": each}
     return record
-
-
-def simulated_time(settings: OutputSettings, kind: str, report: tier.RoundReport) -> float:
-    """Return the round's time under the step and link delays.
-
-    An edge round waits for its slowest client, or for a straggler until the deadline, and the
-    cloud for its slowest edge. Without edges, clients meet at the cloud in every exchange.
-    """
-    waits = [
-        (drop.place, settings.deadline) for drop in report.failures if drop.reason == STRAGGLED
-    ]
-    for result in report.results:
-        steps = result.metrics.get("steps", 0)
-        if result.place.edge_round and not isinstance(steps, list):
-            steps = min(max(steps, 0), messaging.MAX_COUNT)  # it is only the client's word
-            waits.append((result.place, steps * settings.step_delay + settings.edge_delay))
-    longest: dict[tier.Place, float] = {}
-    for place, wait in waits:
-        place = place if kind == "hierarchical" else place._replace(tier="all")
-        longest[place] = max(longest.get(place, 0), wait)
-    edges: dict[str, float] = {}
-    for place, wait in longest.items():
-        edges[place.tier] = edges.get(place.tier, 0) + wait
-    meetings = 1 if kind == "hierarchical" else settings.edge_rounds
-    return max(edges.values()) + meetings * settings.cloud_delay if edges else 0.0
 
 
 def collapse_notes(evaluation: Evaluation | None, experiment: Experiment) -> list[str]:

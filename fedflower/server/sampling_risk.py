@@ -34,16 +34,19 @@ def _with_edges(
     strategy: HierarchicalStrategy, topology: tier.Topology, share: float, hostile: int
 ) -> float | None:
     """Return the chance that more edges exceed their rule than the cloud's rule allows for."""
-    sizes = tier.edge_sample_sizes(strategy, topology)
-    edges = [(len(pool), sizes[edge]) for edge, pool in topology.edges.items()]
+    quotas = tier.edge_quotas(strategy, topology)
+    edges = [(len(pool), quotas[edge].drawn) for edge, pool in topology.edges.items()]
     at_cloud = allowed(strategy.cloud_rule, len(edges)) or 0
     at_edges = {
         size: allowed(strategy.edge_rule, strategy.updates_of(size)) or 0 for _, size in edges
     }
     if all(pool == size for pool, size in edges) or not (at_cloud or any(at_edges.values())):
         return None
+    can_gather = isinstance(strategy.schedule, tier.Buffered)  # by holding their replies back
     once = {
-        (pool, size): chance_of_excess(pool, _bad(share, pool), [(size, at_edges[size])])
+        (pool, size): chance_of_excess(
+            pool, _bad(share, pool), [(pool if can_gather else size, at_edges[size])]
+        )
         for pool, size in set(edges)
     }
     spoiled = (1 - (1 - once[e]) ** strategy.edge_rounds for e in edges[: len(edges) - hostile])

@@ -8,7 +8,7 @@ Bad clients can also send nothing usable. Where that makes an edge skip the roun
 cloud trims less, and fewer of them suffice.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -39,8 +39,12 @@ def two_tier_bound(
     *,
     edge_quorum: int = 1,
     too_few: str = "skip",
+    taken: Mapping[int, int] = {},
 ) -> Bound:
-    """Return the bound for edges that sample so many clients. Plain means get no statement."""
+    """Return the bound for edges that sample so many clients. Plain means get no statement.
+
+    ``taken`` says how many of a sample of each size the rule gets, if not all.
+    """
     sizes = sorted(sampled)
     tiers = [("edge", edge_rule, sizes[0])]
     tiers += [("cloud", cloud_rule, len(sizes))] if cloud_rule else []
@@ -69,7 +73,7 @@ def two_tier_bound(
     if edges_to_spoil(len(sizes)) < 1:
         text = f"The cloud's rule does not tolerate {hostile_edges} hostile edge(s)."
         return Bound(None, None, text, warnings)
-    cuts = {size: _cut(edge_rule, size, size) for size in set(sizes)}
+    cuts = {size: _cut(edge_rule, size, taken.get(size, size)) for size in set(sizes)}
     clients = sum(cuts[size] + 1 for size in sizes[: edges_to_spoil(len(sizes))]) - 1
 
     needs, falls_back = {size: updates_needed(edge_rule, size) for size in cuts}, too_few == "mean"

@@ -70,6 +70,11 @@ class Aggregator(ABC):
     def add(self, update: Update | NoUpdate) -> None:
         """Take a child's update, or its failure."""
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the step ends now, without the children that have not answered."""
+        return False
+
     @abstractmethod
     def finish(self) -> Aggregate:
         """Return the step's result."""

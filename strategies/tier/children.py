@@ -27,7 +27,7 @@ from ..messaging import Arrays, to_record
 from ..messaging.arrays import payload_bytes
 from ..report import EVALUATION, ClientResult, Failure, Place, log
 from ..sampling import stream
-from ..topology import Client
+from ..topology import Client, Topology
 from .context import RoundContext
 from .update import MODEL, NoUpdate, Step, Task, Update
 from .uplink import Uplink
@@ -102,6 +102,14 @@ class Nodes(Children):
     def read(self, child: Client, reply: Message, model: Arrays) -> Update | NoUpdate:
         """Return the update in a child's reply to ``model``."""
 
+    def carried_over(self, step: Step) -> list[Client]:
+        """Return the children whose work from an earlier step this one may use."""
+        return []
+
+    def to_send(self, messages: list[Message]) -> list[Message]:
+        """Return those of a step's messages that the tier's owner is to send, and to wait for."""
+        return messages
+
     async def updates(self, step: Step, tasks: Sequence[Task]) -> Updates:
         await _pause([Batch(self, step, tasks)])
         self.count_downlink(tasks)
@@ -172,6 +180,20 @@ class Clients(Nodes):
         return Message(content, client.node_id, kind)
 
 
+class EdgeClients(Clients):
+    """An edge weighs all its clients, sampled or not: by their sizes, or their last counts."""
+
+    def __init__(self, context: RoundContext, topology: Topology, edge: str) -> None:
+        super().__init__(context, edge, topology.edge_members[edge])
+        self._known_size = topology.edge_sizes.get(edge)
+
+    def size(self) -> float:
+        if self._known_size is not None:
+            return self._known_size
+        counts, clients = self.context.state.sample_counts, self.members.values()
+        return sum(counts.get(c.id, 0) if c.size is None else c.size for c in clients)
+
+
 class Tiers(Children):
     """Tiers in this process. Their updates are compressed as they would be on a real link."""
 
@@ -221,7 +243,7 @@ class Batch(NamedTuple):
                 records[id(model)] = to_record(model)
             record, entries = records[id(model)], {**config, **entries}
             messages.append(self.nodes.train_message(self.step, child, record, entries))
-        return messages
+        return self.nodes.to_send(messages)
 
 
 class Running:

@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..messaging import Arrays
+from ..rules.traits import updates_needed
 from ..sampling import sample, sample_sizes, stream
 from ..topology import Client, Topology
 from .aggregators import Aggregator, RuleAggregator
-from .children import Clients
+from .arrivals import FirstReplies, Quota, ScheduledClients
+from .children import Clients, EdgeClients
+from .clocks import Clock
 from .context import RoundContext
 from .options import EdgeOptions, Options, SimulatedSums
 from .privacy import PrivateAggregator
@@ -17,14 +20,16 @@ from .tier import Tier
 from .update import Step
 
 
-def edge_tiers(context: RoundContext, options: EdgeOptions, topology: Topology) -> list[Tier]:
+def edge_tiers(
+    context: RoundContext, options: EdgeOptions, topology: Topology, clock: Clock
+) -> list[Tier]:
     """Return the topology's edges, for one cloud round."""
 
     @functools.lru_cache(maxsize=1)
-    def sizes(step: Step) -> dict[str, int]:  # a hook may change the options between steps
-        return edge_sample_sizes(options, topology)
+    def quotas(step: Step) -> dict[str, Quota]:  # a hook may change the options between steps
+        return edge_quotas(options, topology)
 
-    return [_edge(context, options, topology, name, sizes) for name in topology.edges]
+    return [_edge(context, options, topology, name, quotas, clock) for name in topology.edges]
 
 
 def edge_sample_sizes(options: Options, topology: Topology) -> dict[str, int]:
@@ -39,23 +44,22 @@ def edge_sample_sizes(options: Options, topology: Topology) -> dict[str, int]:
     }
 
 
+def edge_quotas(options: EdgeOptions, topology: Topology) -> dict[str, Quota]:
+    """Return how many clients each edge draws for an edge round, and how many it waits for."""
+    quotas = {}
+    for edge, sampled in edge_sample_sizes(options, topology).items():
+        if not options.schedule:
+            quotas[edge] = Quota(sampled, sampled, sampled)
+            continue
+        drawn, wanted = options.schedule.sizes(sampled, len(topology.edges[edge]))
+        updates = max(updates_needed(options.edge_rule, drawn), topology.min_groups.get(edge, 1))
+        quotas[edge] = Quota(drawn, min(drawn, max(wanted, updates, options.edge_quorum)), updates)
+    return quotas
+
+
 def edge_sample(pool: Sequence[Client], size: int, seed: int, step: Step) -> list[Client]:
     """Return an edge's sample. It follows from the seed, so the cloud can count it beforehand."""
     return sample(pool, min(size, len(pool)), stream(seed, "train", step.number, pool[0].id))
-
-
-class EdgeClients(Clients):
-    """An edge weighs all its clients, sampled or not: by their sizes, or their last counts."""
-
-    def __init__(self, context: RoundContext, topology: Topology, edge: str) -> None:
-        super().__init__(context, edge, topology.edge_members[edge])
-        self._known_size = topology.edge_sizes.get(edge)
-
-    def size(self) -> float:
-        if self._known_size is not None:
-            return self._known_size
-        counts, clients = self.context.state.sample_counts, self.members.values()
-        return sum(counts.get(c.id, 0) if c.size is None else c.size for c in clients)
 
 
 def _edge(
@@ -63,13 +67,16 @@ def _edge(
     options: EdgeOptions,
     topology: Topology,
     name: str,
-    sizes: Callable[[Step], dict[str, int]],
+    quotas: Callable[[Step], dict[str, Quota]],
+    clock: Clock,
 ) -> Tier:
     everyone, secure = topology.edges[name], options.secure_aggregation
     has_masks = secure and not isinstance(secure, SimulatedSums)
     clients: Clients = EdgeClients(context, topology, name)
     if has_masks:
         clients = MaskingClients(context, name, clients.members)
+    elif options.schedule:
+        clients = ScheduledClients(context, topology, name, options.schedule, clock)
 
     def rule() -> TierRule:
         return context.rule(name, options.edge_rule)
@@ -80,15 +87,22 @@ def _edge(
             return kind(clients, rule, options.edge_quorum, secure, step, model)
         if options.edge_privacy:
             return PrivateAggregator(clients, rule, options.edge_privacy, step, model)
+        if isinstance(clients, ScheduledClients):
+            return FirstReplies(clients, rule, options.edge_quorum, quotas(step)[name], step, model)
         return RuleAggregator(clients, rule, options.edge_quorum, step, model)
 
     def schedule(step: Step) -> list[Client]:
         # Who is busy depends on the clients' data, and a private round's sample must not.
         busy = set() if options.edge_privacy else context.unavailable(clients.members)
+        at_work = clients.carried_over(step)
+        busy |= {client.node_id for client in at_work}
         free = [client for client in everyone if client.node_id not in busy] if busy else everyone
-        clients.sample_size = sizes(step)[name]
+        clients.sample_size = quotas(step)[name].drawn
+        if at_work and not free:
+            return at_work
         # Where nobody is free, the messages fail at once and say why.
-        return edge_sample(free or everyone, clients.sample_size, options.seed, step)
+        wanted = max(0, clients.sample_size - len(at_work))
+        return at_work + edge_sample(free or everyone, wanted, options.seed, step)
 
     rounds, observers = options.edge_rounds, context.observers
     return Tier(name, everyone[0].id, clients, schedule, aggregator, rounds, observers=observers)

@@ -15,6 +15,7 @@ from ..rules.means import WeightedMean
 from ..rules.traits import AnyRule
 from ..rules.trimmed import TrimmedMean
 from ..secure import MAX_GROUP, MIN_GROUP, groups, messages
+from .schedules import Schedule
 
 TooFew = Literal["skip", "error", "mean"]
 MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
@@ -102,6 +103,7 @@ class EdgeOptions(Options):
     edge_compression: Compressor | None = None
     edge_privacy: Privacy | None = None
     secure_aggregation: SecureAggregation | None = None
+    schedule: Schedule | None = None  # without one, an edge round waits for all of its sample
 
     def updates_of(self, sampled: int) -> int:
         """Return how many updates an edge's rule gets of so many clients."""

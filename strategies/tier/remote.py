@@ -18,6 +18,7 @@ from ..state import RoundState
 from ..topology import Client, Topology
 from . import edge_report
 from .children import Clients, Nodes, Running, in_order
+from .clocks import WAIT_FOR_ALL, WallClock
 from .context import RoundContext
 from .edges import edge_sample_sizes, edge_tiers
 from .options import EdgeOptions
@@ -121,7 +122,7 @@ class EdgeServer:
     def __init__(self, options: EdgeOptions, min_group: int = 1) -> None:
         self.options, self._min_group = options, min_group
         self._states: dict[int, RoundState] = {}  # after each of the last rounds
-        self._rules = Rules()
+        self._rules, self.clock = Rules(), WallClock()
 
     def answer(self, grid: Grid, message: Message) -> tuple[Message, RoundReport]:
         """Run the edge rounds, or the evaluation, that the cloud asks for."""
@@ -136,10 +137,13 @@ class EdgeServer:
                 for number, node, name, size in listed
             ),
             is_live=True,
+            min_groups={members["edge"]: self._min_group},
         )
         step = Step(int(config["server-round"]))
         options = copy.copy(self.options)
         options.min_train_nodes = members["sampled"]
+        if config.get(WAIT_FOR_ALL):
+            options.schedule = None
         context = RoundContext(
             options,
             ModelSpec(from_record(record), members["buffers"]),
@@ -157,6 +161,8 @@ class EdgeServer:
         elif message.metadata.message_type == MessageType.EVALUATE:
             clients = Clients(context, members["edge"], topology.by_node)
             messages = clients.evaluation_messages(topology.clients, record, config)
+            if options.schedule:
+                messages = self.clock.of_idle_clients(grid, messages)
             for reply in _exchange(grid, messages, context):
                 clients.record_evaluation(reply)
             answer = RecordDict({REPORT: edge_report.pack(context.report)})
@@ -175,7 +181,7 @@ class EdgeServer:
     ) -> RecordDict:
         if max(self._states, default=0) != step.server_round - 1:
             self._rules.clear()  # they are built again, from the state
-        [edge] = edge_tiers(context, options, topology)
+        [edge] = edge_tiers(context, options, topology, self.clock)
         running = Running(edge.run(from_record(content["arrays"]), step, {}))
         while not running.result:
             [batch] = running.batches()

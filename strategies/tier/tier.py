@@ -55,6 +55,8 @@ class Tier:
             async for update in self.children.updates(step, tasks):
                 total.add(update)
                 del update  # or it would stay in memory while the next one arrives
+                if total.is_full:
+                    break
             self._advance(total.finish())
         return self._update_from(model)
 

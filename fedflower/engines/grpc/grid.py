@@ -101,6 +101,10 @@ class GrpcGrid(BaseGrid):
         links = {node_id: self._listener.links.get(node_id) for node_id in node_ids}
         return {node_id for node_id, link in links.items() if link is None or link.is_busy}
 
+    def at_work(self) -> set[int]:
+        """Return the nodes that have a message to answer."""
+        return {each.node_id for each in self._requests.copy().values() if each.reply is None}
+
     def announce_work(self, until: float = math.inf) -> None:
         """Tell nodes that have a choice of parents that this one is at work, up to a time."""
         self._listener.at_work_until = until

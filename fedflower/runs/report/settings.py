@@ -15,7 +15,8 @@ WITHOUT_STEPS = ("gaussian-mixture", "discriminant")
 OF_STEPS = "augment optimizer lr lr-schedule warmup-rounds momentum weight-decay clip-norm"
 OF_CLIENTS = (
     "edge-rounds deadline fraction-train clients-per-round fraction-evaluate edge-rule cloud-rule "
-    "cloud-momentum client-compression edge-compression too-few edge-quorum cloud-quorum engine"
+    "cloud-momentum client-compression edge-compression too-few edge-quorum cloud-quorum engine "
+    "schedule client-speeds"
 )
 
 

@@ -1,0 +1,97 @@
+"""A run's schedule at the server, and the simulated time of its rounds."""
+
+from collections.abc import Sequence
+
+from flwr.app import ConfigRecord
+
+from fedflower.core import registry
+from fedflower.core.files import Record
+from fedflower.errors import setting_error
+from fedflower.experiment.components import Experiment
+from fedflower.faults.speeds import ClientTimes, SimulatedClock
+from fedflower.server.aggregation import SCHEDULES
+from fedflower.strategies import HierarchicalStrategy, tier
+
+CLOCK = "schedule/clock"  # its name in a round's state
+NAMES_SHOWN = 5
+
+
+class Timing:
+    """``of_round`` is the simulated time of the last cloud round."""
+
+    def __init__(self, experiment: Experiment, kind: str, *, deployed: bool) -> None:
+        self._settings, self._has_edges = experiment.settings, kind == "hierarchical"
+        self.schedule = registry.build("schedule", self._settings.schedule, SCHEDULES)
+        self.times, self.of_round = ClientTimes(self._settings), 0.0
+        self._clock: SimulatedClock | None = None
+        if self.schedule and not deployed:
+            self._clock = SimulatedClock(self.times, [f"client-{k}" for k in experiment.attackers])
+
+    def configure(self, strategy: HierarchicalStrategy, *, has_statistics: bool) -> None:
+        """Give the strategy the schedule, or refuse one that does not suit the run."""
+        strategy.schedule, strategy.clock = self.schedule, self._clock or strategy.clock
+        if self.schedule and strategy.has_privacy_wrapper():
+            advice = (
+                "a privacy wrapper's epsilon does not cover who answers first. Use synchronous."
+            )
+            raise setting_error("schedule", self._settings.schedule, advice)
+        if self.schedule and self.schedule.uses_late_updates and has_statistics:
+            advice = (
+                f"the statistics of method = {self._settings.method!r} answer one round's "
+                "broadcast, and cannot be added to a later round's. Use over-select."
+            )
+            raise setting_error("schedule", self._settings.schedule, advice)
+
+    def restore(self, state: tier.RoundState) -> None:
+        """Give the clock the clients that were at work after a checkpoint's round."""
+        state.restore(CLOCK, self._clock)
+
+    def end_round(self, state: tier.RoundState, report: tier.RoundReport) -> None:
+        """Work out the round's time, and put the clock into its state."""
+        if self._clock:
+            self.of_round = self._clock.end_round(self._settings.cloud_delay)
+            state.save(CLOCK, self._clock)
+        else:
+            self.of_round = self._waiting_for_all(report)
+
+    def evaluation_config(self, server_round: int) -> ConfigRecord:
+        """Have the last evaluation, which gives the run's figures, wait for slow clients too."""
+        is_last = self.schedule and server_round == self._settings.rounds
+        return ConfigRecord({tier.WAIT_FOR_ALL: True} if is_last else {})
+
+    def left_out(
+        self, state: tier.RoundState, lines: Sequence[Record], report: tier.RoundReport
+    ) -> list[str]:
+        """In the last round, return a note that names the clients of which no reply was used."""
+        if not (self.schedule and state.topology and report.results):
+            return []
+        if state.round < self._settings.rounds:
+            return []
+        heard = {each["party"] for x in lines for each in x["participants"] + x["abstained"]}
+        heard |= {each.party for each in report.results}
+        if not (names := [each.name for each in state.topology.clients if each.name not in heard]):
+            return []
+        more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+        return [
+            f"the model has learnt nothing from {', '.join(names[:NAMES_SHOWN])}{more}, "
+            "which no edge round had among its first replies"
+        ]
+
+    def _waiting_for_all(self, report: tier.RoundReport) -> float:
+        """Return the time if an edge waits for its slowest client, and the cloud for every edge.
+
+        Without edges, clients meet at the cloud in every exchange.
+        """
+        waits = [(each.place, self.times.of_failure(each.reason)) for each in report.failures]
+        waits = [(place, wait) for place, wait in waits if wait]  # a dropout takes no time
+        replies = (each for each in report.results if each.place.edge_round)
+        waits += [(each.place, self.times.of_reply(each.party, each.metrics)) for each in replies]
+        longest: dict[tier.Place, float] = {}
+        for place, wait in waits:
+            place = place if self._has_edges else place._replace(tier="all")
+            longest[place] = max(longest.get(place, 0), wait)
+        edges: dict[str, float] = {}
+        for place, wait in longest.items():
+            edges[place.tier] = edges.get(place.tier, 0) + wait
+        meetings = 1 if self._has_edges else self._settings.edge_rounds
+        return max(edges.values()) + meetings * self._settings.cloud_delay if edges else 0.0
