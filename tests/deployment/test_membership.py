@@ -102,7 +102,7 @@ def test_a_late_start_a_newcomer_failover_and_a_resume(fleet):
         "moved": [],
         "tolerated": 0,
     }
-    assert re.findall(r'title="(client-\d):[^"]*, away"', Path("a/report.html").read_text()) == [
+    assert re.findall(r'title="(client-\d)[^"]*, away"', Path("a/report.html").read_text()) == [
         "client-1"
     ]
 
