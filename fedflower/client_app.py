@@ -8,7 +8,7 @@ from pathlib import Path
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedflower.client import closing, run_spec, site_log, state, suggestions
+from fedflower.client import closing, image_privacy, run_spec, site_log, state, suggestions
 from fedflower.client.deployed import deployed_client
 from fedflower.client.site import Site
 from fedflower.client.trainer import ClientTrainer, Task
@@ -45,6 +45,8 @@ def train(message: Message, context: Context) -> Message:
 def evaluate(message: Message, context: Context) -> Message:
     """Evaluate the received model on this client's share of the test split."""
     trainer, weights, client_id = _unpack(message, context)
+    if trainer.experiment.settings.has_image_privacy:
+        raise RunError("with image privacy, a client evaluates no model for others")
     metrics = trainer.evaluate(weights, client_id)
     if run_spec.RECORD in message.content:
         site_log.evaluated(metrics)
@@ -133,6 +135,9 @@ def _train(message: Message, context: Context) -> Message:
         kept = state.DeployedClientState(context, server_round, edge_round)
     broadcast = messaging.from_record(tier.MethodRequest.read(message.content).broadcast)
     task = Task(client_id, server_round, weights, broadcast, kept.arrays)
+    if trainer.experiment.settings.has_image_privacy:
+        deployed = context if run_spec.RECORD in message.content else None
+        return Message(image_privacy.reply(trainer, task, deployed), reply_to=message)
     began = time.monotonic()
     trained_weights, trained = trainer.train(task, edge_round, proximal_mu)
     metrics = trained.metrics

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     # Not public: the modules that fedflower itself uses.
     from strategies import base as base
+    from strategies import checks as checks
     from strategies import compression as compression
     from strategies import errors as errors
     from strategies import flat as flat

@@ -51,10 +51,17 @@ def inputs(server: Server) -> Iterator[str]:
         yield from experiment.start.statement()
 
 
+CHECKED_SUMS = (
+    "Each tier checks its children's sums against the model, and with 3 or more against each other."
+)
+
+
 def defences(server: Server) -> Iterator[str]:
     """Yield what the rules and the privacy mechanism guarantee, and any simulated attackers."""
     experiment, settings, driver = server.experiment, server.settings, server.driver
-    if experiment.clients_train and driver.bound.statement and not settings.is_private:
+    if experiment.clients_train and experiment.method.statistics_reducer == "checked":
+        yield CHECKED_SUMS
+    elif experiment.clients_train and driver.bound.statement and not settings.is_private:
         yield driver.bound.statement
         if experiment.deployment and experiment.deployment.real_edges:
             yield ACCOMPLICES
@@ -72,7 +79,8 @@ def topology(experiment: Experiment, kind: str) -> Tree:
     edge_of: dict[int, int | None] = dict(enumerate(partition.edge.tolist()))
     if experiment.deployment:
         edge_of = {client.id: client.edge for client in experiment.deployment.present}
-    rule = "clipped mean with noise" if settings.is_private else settings.edge_rule
+    adds_noise = settings.is_private and not settings.has_image_privacy
+    rule = "clipped mean with noise" if adds_noise else settings.edge_rule
     tree = Tree(Text(f"{cloud}, {settings.strategy if kind == 'flat' else settings.cloud_rule}"))
     if kind == "flat":
         tree.add(Text(_clients(experiment, list(edge_of))))

@@ -1,7 +1,5 @@
 """What the terminal says of a run's sampling risk, its privacy and a backdoor."""
 
-import math
-
 from fedflower.core.files import Record
 from fedflower.runs.figures import shown_epsilon
 from fedflower.runs.result import Run
@@ -19,14 +17,16 @@ def opening_lines(server: Server) -> list[str]:
         return lines
     if budget.claimed_epsilon is None:
         return [*lines, "Privacy: none is claimed, since repeatable noise follows the seed."]
-    most = budget.epsilon_after(server.settings.rounds - server.state.round)
-    most = min(most, budget.mechanism.max_epsilon or math.inf)
+    most = budget.most_after(server.settings.rounds - server.state.round)
+    unit = "image of a client" if server.settings.has_image_privacy else "client"
     lines.append(
-        f"Privacy: epsilon at most {shown_epsilon(most)} for each client, at delta "
+        f"Privacy: epsilon at most {shown_epsilon(most)} for each {unit}, at delta "
         f"{budget.mechanism.delta:g}. "
     )
     if deployment is None:
         lines[-1] += "It holds against the model's users; a simulation holds all the data."
+    elif server.settings.has_image_privacy:
+        lines[-1] += "Clients add the noise, so it holds against the edges and the cloud too."
     elif deployment.real_edges:
         lines[-1] += "It holds against the cloud and the model's users; edges see updates."
     else:
@@ -62,8 +62,9 @@ def closing_lines(server: Server, run: Run) -> list[str]:
     if budget and budget.claimed_epsilon is not None:
         spent = f"epsilon {shown_epsilon(budget.epsilon)} at delta {budget.mechanism.delta:g}"
         lines.append(f"Privacy spent: {spent}")
-    if budget and budget.is_spent and run.summary["stopped_early"]:
-        lines.append("The run has ended early, since one more round could pass max-epsilon")
+    if budget and budget.is_spent(server.state) and run.summary["stopped_early"]:
+        limit = "its epsilon" if server.settings.has_image_privacy else "max-epsilon"
+        lines.append(f"The run has ended early, since one more round could pass {limit}")
     for line in run.metrics:
         if line["round"] == kept and (success := line.get("backdoor_success")) is not None:
             lines.append(f"The backdoor succeeds on {success:.1%} of patched images")

@@ -33,6 +33,12 @@ if TYPE_CHECKING:
     metavar="N",
     help="Send nothing but inside secure sums of N or more clients.",
 )
+@click.option(
+    "--max-epsilon",
+    type=click.FloatRange(1e-3, 1e3),
+    metavar="E",
+    help="Take part only under image privacy, up to E over all runs.",
+)
 @click.option("--app", metavar="APP", help="A Flower app's folder, or a ClientApp as MODULE:NAME.")
 @click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="As a SuperNode takes it.")
 def client(
@@ -45,6 +51,7 @@ def client(
     data: str | None,
     out: str | None,
     min_group: int | None,
+    max_epsilon: float | None,
     app: str | None,
     node_config: tuple[str, ...],
     **flags: str | None,
@@ -63,6 +70,12 @@ def client(
         if not absolute(data).exists():
             raise setting_error("data", data, "there is no such folder or file.")
         config["data"] = str(absolute(data))
+    if max_epsilon:
+        if app:
+            raise setting_error(
+                "max-epsilon", max_epsilon, "an app adds no noise; leave out --app."
+            )
+        config["max-epsilon"] = max_epsilon
     if out:
         if app:
             raise setting_error("out", out, "an app keeps its own results; leave out one of them.")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedflower.client import site_log
+from fedflower.client.epsilon_ledger import EpsilonLedger
 from fedflower.client.run_spec import TrainingSpec
 from fedflower.client.site_log import log
 from fedflower.client.trainer import ClientTrainer
@@ -76,6 +77,8 @@ def deployed_client(
     and for as long as one of them, such as a half-copied image, cannot be used.
     """
     local = {key: node_config[key] for key in tagged(Tag.NODE) if key in node_config}
+    if ledger := EpsilonLedger.of(node_config):
+        ledger.require_private(spec.settings_for(Tag.CLIENT, local))
     data, labels = (str(node_config.get(key, "")) for key in ("data", "labels"))
     purpose, loader = _loaders.get(client_id, (None, None))
     if loader is None or purpose != (spec, data, local):
@@ -170,6 +173,8 @@ def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id
         raise setting_error("data", str(path), advice)
     notes = list(dataset.notes)
     if dataset.pixel_range and not spec.pixel_range:
+        if settings.has_image_privacy:  # one image could change the scale of all
+            raise InputError("with image privacy, the cloud must set pixel-range for such images.")
         scale = "{:g}/{:g}".format(*dataset.pixel_range)
         notes.append(f"black and white are taken as {scale}; pixel-range at the cloud sets them")
     for note in notes:

@@ -9,7 +9,6 @@ from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import stream
 from fedflower.experiment.components import Experiment
 from fedflower.experiment.learner import Learner
-from fedflower.faults.attacks import flips_labels
 from fedflower.learning import training
 from fedflower.learning.devices import Weights, out_of_memory_advice, to_device
 from fedflower.learning.objectives import Objective
@@ -43,11 +42,8 @@ class ClientTrainer:
         is_small = experiment.dataset.train.images.nbytes <= MOST_BYTES
         # A plug-in may write to the images that it is given.
         self._keeps_images = is_small and not is_plugin(experiment.settings.method)
-        flips = flips_labels(experiment.settings.attack)
-        self._label_flippers = frozenset(experiment.attackers if flips else ())
-        self._flipped = to_device(
-            np.arange(len(experiment.dataset.classes))[::-1], experiment.device
-        )
+        self._label_flippers = frozenset(experiment.attackers if experiment.relabel else ())
+        self._flipped = to_device(np.array(experiment.relabel or [0]), experiment.device)
 
     def local_data(self, client_id: int) -> LocalData:
         """Return a client's samples, with only the labels that it is meant to have.

@@ -35,7 +35,8 @@ def require_consistent(settings: Any) -> None:
             "hostile-edges", settings.hostile_edges, f"there are {settings.edges} edges."
         )
     attacks = list(map(name_of, steps_of(settings.attack)))
-    if settings.hostile_edges and (settings.attack == "label-flip" or "backdoor" in attacks):
+    is_on_labels = set(attacks) <= {"label-flip", "swap-labels"}
+    if settings.hostile_edges and (is_on_labels or "backdoor" in attacks):
         raise setting_error(
             "attack", settings.attack, "an edge has no labels; choose another attack."
         )

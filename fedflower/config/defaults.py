@@ -57,6 +57,8 @@ def for_settings(given: Layer) -> dict[str, object]:
         means_to_fine_tune = given.keys() & {"lr", "optimizer", "init"}
         if not (is_random or means_to_fine_tune):
             values["trainable"] = "head"
+    if name_of(str(given.get("method"))) == "gaussian-mixture":
+        values["edge-rounds"] = 1  # another would only send the same sums again
     if name_of(str(given.get("optimizer"))) == "adamw":
         values["lr"] = 0.001
     if given.get("attack", "none") != "none" and str(given.get("hostile-edges", 0)) == "0":

@@ -1,11 +1,15 @@
 """The setting ``privacy``, and the other settings that would void its guarantee."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from fedflower.core import registry
 from fedflower.core.specs import name_of
 from fedflower.errors import setting_error
+
+ROUNDING, LARGEST_IMAGE_DELTA = 1e-6, 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +33,58 @@ class Gaussian:
             raise ValueError("delta must be above 0, and far below 1 / clients, as 1e-5 often is.")
 
 
-MECHANISMS: registry.Registry[Gaussian | None] = {"none": lambda: None, "gaussian": Gaussian}
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    """Each client adds noise to its own sums, so that a whole run hides each of its images."""
+
+    epsilon: float
+    delta: float
+    repeatable: Literal["no", "yes"] = "no"
+
+    def __post_init__(self) -> None:
+        if not 1e-3 <= self.epsilon <= 1e3:
+            raise ValueError("epsilon must be from 0.001 to 1000.")
+        if not 1e-30 <= self.delta <= LARGEST_IMAGE_DELTA:
+            raise ValueError(
+                f"delta must be from 1e-30 to {LARGEST_IMAGE_DELTA:g}, and below 1 / the number "
+                "of a client's images, as 1e-5 often is."
+            )
+
+    @functools.cached_property
+    def deviation(self) -> float:
+        """The noise, in bounds, of one release that spends all but what rounding may add."""
+        exact: float = _accountant().get_sigma_gaussian(self.epsilon, self.delta)
+        return exact * (1 + ROUNDING)
+
+    @property
+    def budget(self) -> float:
+        """The cost of that release."""
+        return self.deviation**-2
+
+    def affords(self, cost: float) -> bool:
+        """Tell whether releases of this total cost stay within epsilon."""
+        return cost <= self.budget * (1 + ROUNDING)
+
+    def epsilon_of(self, cost: float) -> float:
+        """Return the exact epsilon of Gaussian releases of this total cost."""
+        deviation = cost**-0.5 if cost else math.inf
+        return float(_accountant().get_epsilon_gaussian(deviation, self.delta))
+
+
+def _accountant() -> Any:
+    try:
+        import dp_accounting  # an optional extra
+    except ImportError as error:
+        advice = f"its accounting needs dp-accounting ({error}): pip install 'fedflower[privacy]'."
+        raise setting_error("privacy", "image", advice) from None
+    return dp_accounting
+
+
+MECHANISMS: registry.Registry[Gaussian | Image | None] = {
+    "none": lambda: None,
+    "gaussian": Gaussian,
+    "image": Image,
+}
 
 # For each setting: the values that keep the guarantee, and why no other does.
 COMPATIBLE: dict[str, tuple[tuple[object, ...], str]] = {
@@ -42,18 +97,31 @@ COMPATIBLE: dict[str, tuple[tuple[object, ...], str]] = {
     "fraction-evaluate": ((0,), "clients' accuracies would reach the cloud without noise"),
     "diagnostics": (("none",), "diagnostics read clients' updates or data without noise"),
 }
+COMPATIBLE_WITH_IMAGE: dict[str, tuple[tuple[object, ...], str]] = {
+    "strategy": (("hierarchical",), "only it sends the clients' noisy sums up"),
+    "edge-rounds": ((1,), "another edge round would spend the budget on the same sums"),
+    **{key: COMPATIBLE[key] for key in ("fraction-evaluate", "diagnostics")},
+}
 
 
-def mechanism_of(settings: Any) -> Gaussian | None:
+def mechanism_of(settings: Any) -> Gaussian | Image | None:
     """Return the mechanism that the settings ask for, if any."""
     return registry.build("privacy", settings.privacy, MECHANISMS)
+
+
+def image_privacy_of(settings: Any) -> Image | None:
+    """Return the mechanism, if it is the one that clients apply."""
+    return mechanism if isinstance(mechanism := mechanism_of(settings), Image) else None
 
 
 def require_private(settings: Any) -> None:
     """Refuse the settings that would void the guarantee of ``privacy``."""
     if mechanism_of(settings) is None:
         return
-    values = settings.as_config()
-    for key, (kept, reason) in COMPATIBLE.items():
+    values, is_of_images = settings.as_config(), image_privacy_of(settings)
+    if is_of_images and settings.rounds < 2:
+        advice = "with image privacy, round 1 only finds the principal components; use 2 or more."
+        raise setting_error("rounds", settings.rounds, advice)
+    for key, (kept, reason) in (COMPATIBLE_WITH_IMAGE if is_of_images else COMPATIBLE).items():
         if (name_of(value) if isinstance(value := values[key], str) else value) not in kept:
             raise setting_error(key, value, f"with privacy, {reason}; use {kept[0]}.")

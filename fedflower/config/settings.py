@@ -28,7 +28,7 @@ from fedflower.config.paths import (
     SetOrPath,
     parse_range,
 )
-from fedflower.config.privacy import mechanism_of, require_private
+from fedflower.config.privacy import image_privacy_of, mechanism_of, require_private
 from fedflower.config.schedule import require_schedulable
 from fedflower.config.secure import require_summable, secure_sums_of
 from fedflower.core.import_paths import is_plugin
@@ -304,9 +304,9 @@ class AggregationSettings(FederationSettings):
     )
     privacy: Annotated[str, CLIENT | EDGE] = _setting(
         "none",
-        "Client-level differential privacy at each edge: none, or "
-        "gaussian,clip=C,noise=Z,delta=D[,max-epsilon=E]; repeatable=yes seeds the noise, and "
-        "claims no epsilon.",
+        "Differential privacy: none; image,epsilon=E,delta=D for each image, by noise at the "
+        "clients; or gaussian,clip=C,noise=Z,delta=D[,max-epsilon=E] for each client, by noise at "
+        "the edges. repeatable=yes seeds the noise, and claims no epsilon.",
     )
     secure_aggregation: Annotated[str, CLIENT | EDGE] = _setting(
         "no",
@@ -321,8 +321,13 @@ class AggregationSettings(FederationSettings):
 
     @property
     def is_private(self) -> bool:
-        """Whether the edges clip their clients' updates and add noise."""
+        """Whether the clients or the edges add noise, and withhold what it does not cover."""
         return mechanism_of(self) is not None
+
+    @property
+    def has_image_privacy(self) -> bool:
+        """Whether it is the clients that add it."""
+        return image_privacy_of(self) is not None
 
     @property
     def fraction_sampled(self) -> float:
@@ -336,9 +341,9 @@ class FaultSettings(FederationSettings):
 
     attack: Annotated[Pluggable, SIMULATION] = _setting(
         "none",
-        "Byzantine attack: none, sign-flip, gaussian, label-flip, nan, inflate-count, alie, "
-        "inner-product, optimal-alie, optimal-inner-product, min-max, mimic or backdoor; "
-        "join several by +.",
+        "Byzantine attack: none, sign-flip, gaussian, label-flip, swap-labels, nan, "
+        "inflate-count, alie, inner-product, optimal-alie, optimal-inner-product, "
+        "optimal-statistics, min-max, mimic or backdoor; join several by +.",
     )
     fraction_attackers: Annotated[float, SIMULATION] = _setting(
         0.0, f"Share of all clients that attack; with an attack, {USUAL_ATTACKERS}.", ge=0, le=1

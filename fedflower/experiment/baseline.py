@@ -41,6 +41,8 @@ def baseline_settings(experiment: Experiment, folder: Path, *, deployed: bool) -
     changes = {"method": method, "out": folder, "engine": "in-process", "ray-address": None}
     changes |= {"baseline": "no", "report": "no", "diagnostics": "none", "callbacks": "none"}
     changes["suggest"] = 0
+    if experiment.settings.has_image_privacy:  # no client takes part
+        changes["privacy"] = "none"
     if deployed:  # the clients' labels are out of reach
         changes["labels-at"] = "server"
     return experiment.settings.changed(changes)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fedflower.config import defaults
+from fedflower.config.privacy import image_privacy_of
 from fedflower.config.settings import Settings
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.memo import remembered
@@ -23,7 +24,7 @@ from fedflower.data.partition.indices import Partition
 from fedflower.errors import setting_error
 from fedflower.experiment.allocation import allocate
 from fedflower.experiment.warm_start import WarmStart
-from fedflower.faults.attacks import backdoor_in, flips_labels
+from fedflower.faults.attacks import backdoor_in, flips_labels, relabelling
 from fedflower.faults.placement import attackers
 from fedflower.learning.augment.plugins import build_views
 from fedflower.learning.devices import Weights, pick_device
@@ -34,7 +35,7 @@ from fedflower.learning.models.trainable import frozen_names, set_trainable
 from fedflower.learning.optimizers import build_optimizer
 from fedflower.learning.schedules import build_schedule
 from fedflower.learning.training import Recipe
-from fedflower.methods import build_method
+from fedflower.methods import build_method, with_image_privacy
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.graph import GRAPH, write_graph
 from fedflower.runs.weights import weights_to_resume
@@ -57,6 +58,8 @@ class Experiment:
         # What needs no data is checked first, since data may take a download or a decode.
         self.device = pick_device(given.device)
         self.method = build_method(given.method)
+        if private := image_privacy_of(given):
+            self.method = with_image_privacy(self.method, private.deviation, given.rounds)
         if is_plugin(given.method) and flips_labels(given.attack) and self.method.uses_unlabelled:
             advice = "the method makes its own pseudo-labels, which cannot be flipped from here."
             raise setting_error("attack", given.attack, advice)
@@ -83,6 +86,7 @@ class Experiment:
         self.sizes: Sequence[int | None] = [len(held) for held in self.partition.clients]
         self.deployment: Deployment | None = None
         self.attackers = attackers(settings, self.partition.edge)
+        self.relabel = relabelling(settings.attack, len(data.classes))
         self.backdoor = backdoor_in(settings.attack)
         if self.backdoor and self.backdoor.target >= len(data.classes):
             advice = f"target is the number of a class, from 0 to {len(data.classes) - 1}."

@@ -24,9 +24,10 @@ from fedflower.faults.adaptive import (
     Update,
 )
 from fedflower.faults.backdoor import Backdoor
+from fedflower.faults.optimal_statistics import OptimalStatistics
 
 Attack = Callable[[Update, Sequence[Update], Generator], Update | tuple[Update, float]]
-LABEL_FLIP, BACKDOOR = "label-flip", "backdoor"
+LABEL_FLIP, SWAP_LABELS, BACKDOOR = "label-flip", "swap-labels", "backdoor"
 
 
 def sign_flip(*, scale: float = 1.0) -> Attack:
@@ -71,24 +72,35 @@ def inner_product(*, scale: float = 2.0) -> Attack:
     return lambda update, honest, rng: -scale * np.asarray(honest, np.float64).mean(axis=0)
 
 
-ATTACKS: registry.Registry[Attack | AdaptiveAttack | None] = {
+@dataclass(frozen=True, kw_only=True)
+class SwapLabels:
+    """Mistake two classes for each other, as a site does that has swapped two folders."""
+
+    first: int = 0
+    second: int = 1
+
+
+AnyAttack = Attack | AdaptiveAttack | OptimalStatistics
+ATTACKS: registry.Registry[AnyAttack | SwapLabels | None] = {
     "none": lambda: None,
     "sign-flip": sign_flip,
     "gaussian": gaussian,
     LABEL_FLIP: lambda: None,  # the client does this, in training
+    SWAP_LABELS: SwapLabels,
     "nan": nan,
     "inflate-count": inflate_count,
     "alie": Alie,
     "inner-product": inner_product,
     "optimal-alie": OptimalAlie,
     "optimal-inner-product": OptimalInnerProduct,
+    "optimal-statistics": OptimalStatistics,
     "min-max": MinMax,
     "mimic": Mimic,
     BACKDOOR: Backdoor,
 }
 
 
-def build_attacks(spec: str) -> list[Attack | AdaptiveAttack]:
+def build_attacks(spec: str) -> list[AnyAttack]:
     """Return the attacks on updates that the setting joins with ``+``."""
     attacks = []
     for step in steps_of(spec):
@@ -99,7 +111,7 @@ def build_attacks(spec: str) -> list[Attack | AdaptiveAttack]:
         attacks.append(plugin.bound(("update", "honest", "rng")))
         if not callable(attacks[-1]):
             raise plugin.refusal("it must be a function (update, honest, rng) -> update.")
-    return [attack for attack in attacks if attack is not None]
+    return [attack for attack in attacks if not isinstance(attack, SwapLabels | None)]
 
 
 def backdoor_in(spec: str) -> Backdoor | None:
@@ -111,5 +123,22 @@ def backdoor_in(spec: str) -> Backdoor | None:
 
 
 def flips_labels(spec: str) -> bool:
-    """Tell whether attackers train towards class C - 1 - y in place of y."""
-    return LABEL_FLIP in map(name_of, steps_of(spec))
+    """Tell whether attackers train towards other classes than the true ones."""
+    return not {LABEL_FLIP, SWAP_LABELS}.isdisjoint(map(name_of, steps_of(spec)))
+
+
+def relabelling(spec: str, classes: int) -> list[int] | None:
+    """Return the class that attackers learn in place of each. A flip makes y into C - 1 - y."""
+    order = list(range(classes))
+    for step in steps_of(spec):
+        if name_of(step) == LABEL_FLIP:
+            order.reverse()
+        elif name_of(step) == SWAP_LABELS:
+            swap = registry.build("attack", step, {SWAP_LABELS: SwapLabels})
+            if len({swap.first, swap.second}.intersection(order)) < 2:
+                advice = (
+                    f"first and second are the numbers of two classes, from 0 to {classes - 1}."
+                )
+                raise setting_error("attack", spec, advice)
+            order[swap.first], order[swap.second] = order[swap.second], order[swap.first]
+    return order if flips_labels(spec) else None

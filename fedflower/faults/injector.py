@@ -10,7 +10,8 @@ from fedflower.core.plugins import described
 from fedflower.core.seeds import seeded_globals, stream
 from fedflower.errors import RunError
 from fedflower.faults.adaptive import AdaptiveAttack, Update
-from fedflower.faults.attacks import Attack, build_attacks
+from fedflower.faults.attacks import AnyAttack, Attack, build_attacks
+from fedflower.faults.optimal_statistics import OptimalStatistics
 from fedflower.strategies import rules, tier
 
 DROPPED_OUT = "it dropped out (simulated)"
@@ -18,10 +19,14 @@ STRAGGLED = "it missed the deadline (simulated straggler)"
 
 
 class SimulatedFaults(tier.FaultInjector):
-    """The fault injector of a simulation. The hostile edges are the last ones."""
+    """The fault injector of a simulation. The hostile edges are the last ones.
+
+    Attackers know the method's ``request`` of the round.
+    """
 
     def __init__(self, settings: FaultSettings, attackers: Iterable[int]) -> None:
         self._settings = settings
+        self.request = tier.MethodRequest()
         self.attacks = build_attacks(settings.attack)
         hostile = range(settings.edges - settings.hostile_edges, settings.edges)
         self.attackers = [*(f"client-{k}" for k in attackers), *(f"edge-{k}" for k in hostile)]
@@ -53,7 +58,8 @@ class SimulatedFaults(tier.FaultInjector):
         honest = [update for name, (update, _) in claims.items() if not self.is_attacker(name)]
         honest = honest or [update for update, _ in claims.values()]
         sent, bad = {}, list(filter(self.is_attacker, claims))
-        attacks = [_crafted(attack, honest, bad, trial) for attack in self.attacks if bad]
+        request = self.request if payload == tier.STATISTICS else None
+        attacks = [_crafted(attack, honest, bad, trial, request) for attack in self.attacks if bad]
         for name in bad:
             position = server_round, place.edge_round or 0, zlib.crc32(name.encode())
             rng = stream(self._settings.seed, f"attack on {payload}", *position)
@@ -66,9 +72,17 @@ class SimulatedFaults(tier.FaultInjector):
 
 
 def _crafted(
-    attack: Attack | AdaptiveAttack, honest: list[Update], bad: list[str], trial: tier.Trial
+    attack: AnyAttack,
+    honest: list[Update],
+    bad: list[str],
+    trial: tier.Trial,
+    request: tier.MethodRequest | None,
 ) -> Attack:
     """Return what each attacker applies. An adaptive attack is worked out here, once for all."""
+    if isinstance(attack, OptimalStatistics):
+        if request is None:
+            return lambda update, honest, rng: update
+        attack = attack.against(request)
     if not isinstance(attack, AdaptiveAttack):
         return attack
 

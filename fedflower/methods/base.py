@@ -1,8 +1,8 @@
 """The method seam: what a client minimises, and what a method keeps and sends beside the model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from numpy.random import Generator
 from torch import Tensor, nn
@@ -15,6 +15,18 @@ Tensors = dict[str, Tensor]
 Values = Mapping[str, Any]  # tensors, arrays or numbers, by name
 # For each statistic: its shape, and the least and the most that one client's values may be.
 Ranges = Mapping[str, tuple[Sequence[int], float, float]]
+
+
+class Release(NamedTuple):
+    """A sum that one image moves by at most ``bound``, in the L2 norm, and its deviation."""
+
+    bound: float
+    noise: float
+
+
+def cost_of(releases: Mapping[str, Release]) -> float:
+    """Return what these releases take of a budget of image privacy. Costs add up."""
+    return sum((each.bound / each.noise) ** 2 for each in releases.values())
 
 
 @dataclass(frozen=True)
@@ -53,12 +65,14 @@ class MethodContext:
     """What a method has at the server: the global model, which it may change, and the labels.
 
     ``labelled`` returns the server's samples and their labels. The first call may compute features.
+    ``state`` is the server's, for ``statistic_ranges``.
     """
 
     model: nn.Module
     classes: int
     labelled: Callable[[], tuple[Samples, Tensor]]
     earlier: EarlierModel | None = None
+    state: Tensors = field(default_factory=dict)
 
 
 class Method:
@@ -73,7 +87,7 @@ class Method:
     works_on_features = False  # its model is a linear head, and its samples a backbone's features
 
     statistics_norm: float | None = None  # the most that one client's measure, in the L2 norm
-    statistics_reducer: Literal["trimmed", "sum"] = "trimmed"  # at a tier with a robust rule
+    statistics_reducer: Literal["trimmed", "sum", "shares", "checked"] = "trimmed"  # at each tier
     compresses_statistics = False  # whether an uplink's compression applies to them
 
     spec = ""  # the setting that named the method
@@ -83,6 +97,10 @@ class Method:
     def baseline(self) -> str:
         """The spec of the same learner without unlabelled images."""
         return "labels-only"
+
+    def releases(self, broadcast: Tensors) -> dict[str, Release]:
+        """Under image privacy, return the statistics that may leave a client in a round."""
+        return {}
 
     # At a client, in the order of the calls.
 
@@ -126,7 +144,7 @@ class Method:
     # At the server.
 
     def statistic_ranges(self, model: nn.Module) -> Ranges:
-        """Declare the statistics that clients send up."""
+        """Declare the statistics that clients send up in the next round."""
         return {}
 
     def initial_server_state(self, model: nn.Module) -> Values:

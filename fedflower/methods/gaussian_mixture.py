@@ -5,30 +5,40 @@ for all. That makes the classifier linear, so it is the model's head:
 
     logit(c) = mean(c)' inverse(S) (x - mean(c) / 2)
 
-A cloud round is one step of EM, and nobody takes a gradient step. A client estimates its own
-class shares (Saerens et al. 2002), so non-IID data sharpens its pseudo-labels:
+Nobody takes a gradient step. Round 1 is a survey, which finds the features' principal components;
+the mixture lives in those. Each later round is a step of EM. A client estimates its own class
+shares (Saerens et al. 2002), so non-IID data sharpens its pseudo-labels:
 
     q = softmax(logits / temperature + log(shares)),    shares = mean(q)
 
-It sends the sums of q, of q x and of x x'. The server adds its labels' sums, each label counting
-as ``label_weight`` images, and fits the head. S gains ``shrinkage`` times the features' mean
-variance on its diagonal. The head assumes no class shares, so a rare class is not crowded out.
+It sends sums by class, which every tier checks (``strategies/checks``). The server adds its own,
+with each label counting as ``label_weight`` images, and refits. The head assumes no class shares,
+so a rare class is not crowded out.
 """
 
+import logging
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedflower.errors import RunError
 from fedflower.learning.augment.views import Views
-from fedflower.learning.objectives import Batch, Objective, PseudoLabels
-from fedflower.methods.base import EarlierModel, LocalData, Method, Ranges, Tensors, Values
+from fedflower.learning.objectives import Objective
+from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
+from fedflower.methods.mixture import calibration, em, survey
+from fedflower.methods.mixture.blurring import with_neighbours, without_lone_images
+from fedflower.methods.mixture.heads import NoSteps, head_in, write_head
+from fedflower.methods.mixture.model import Mixture
 from fedflower.methods.pseudo_labels import responsibilities
 
 MOST_IMAGES, LARGEST_SUM = 1e12, 1e20
-FITTED = "fitted"  # broadcast once the head has been fitted to any labels
+NEVER_NEGATIVE = ("images", "counts", "label-counts", "distances", "label-losses")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -38,136 +48,144 @@ class GaussianMixture(Method):
     uses_unlabelled = True
     works_on_features = True
 
-    temperature: float = 0.5
+    temperature: float = 1.0
     shrinkage: float = 0.5
-    label_weight: float = 16.0
+    label_weight: float = 8.0
+    min_images: int = 3
+    checks: Literal["yes", "no"] = "yes"
 
     def __post_init__(self) -> None:
-        if not all(
-            1e-12 <= x <= 1e6 for x in (self.temperature, self.shrinkage, self.label_weight)
-        ):
-            raise ValueError("each option must be from 1e-12 to 1e6.")
+        options = self.temperature, self.shrinkage, self.label_weight
+        if not (all(1e-12 <= x <= 1e6 for x in options) and self.min_images >= 1):
+            raise ValueError("each option must be from 1e-12 to 1e6, and min-images from 1.")
+        self.statistics_reducer = "checked" if self.checks == "yes" else "sum"
 
     @property
     def baseline(self) -> str:
-        """The same fit to the labels alone."""
-        return f"discriminant,shrinkage={self.shrinkage!r}"
+        """The fit to the labels alone, with all of them as they are."""
+        return f"discriminant,shrinkage={self.shrinkage!r},min-images=1,checks=no"
+
+    # At a client.
 
     def on_train_start(self, model: nn.Module, broadcast: Tensors) -> None:
-        """Learn whether the received head can pseudo-label yet."""
-        self._is_fitted = FITTED in broadcast
+        """Take the mixture, if the survey has been made."""
+        self._mixture = Mixture.of(broadcast)
 
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        """Weigh each sample in each class. Until the head is fitted, only labels count."""
-        classes, positions = _head(model).out_features, torch.arange(0)
-        features, weights = data.labelled[:], self._of_labels(data.targets, classes)
-        labels = data.labels[:0]
-        if self.uses_unlabelled and len(data.unlabelled) and self._is_fitted:
-            with torch.no_grad():
-                q = responsibilities(model(data.unlabelled[:]) / self.temperature)
-            if data.relabel is not None:
-                q = torch.zeros_like(q).index_add(1, data.relabel, q)
-            features, weights = torch.cat([features, data.unlabelled[:]]), torch.cat([weights, q])
-            positions, labels = torch.arange(len(q)), q.argmax(dim=1)
-        self._features, self._weights = features, weights
-        return _NoSteps(features, (positions, labels))
+        """Weigh each image in each class, and make the sums."""
+        features = torch.cat([data.unlabelled[:], data.labelled[:]]).cpu().double()
+        classes, unlabelled = head_in(model).out_features, len(data.unlabelled)
+        given = functional.one_hot(data.targets.cpu(), classes).double()
+        given = functional.pad(given, (0, 0, unlabelled, 0))
+        of_labels = with_neighbours(given, features, self.min_images)
+        if lost := int(given.sum() - of_labels.sum().round()):
+            log.warning(
+                f"{lost} label(s) are not used, since a class's sum needs {self.min_images} images"
+            )
+        if self._mixture is None:
+            return self._survey(features, of_labels)
+
+        mixture, novelty = self._mixture, self._mixture.novelty(features)
+        fitting = ((novelty <= 1) & (given + of_labels == 0).all(dim=1)).nonzero()[:, 0]
+        with torch.no_grad():
+            logits = model(data.unlabelled[:]).cpu().double()[fitting] * mixture.temperature
+        q = responsibilities(logits / self.temperature)
+        if data.relabel is not None:
+            q = torch.zeros_like(q).index_add(1, data.relabel.cpu(), q)
+        guessed = torch.zeros_like(given)
+        guessed[fitting] = without_lone_images(q, self.min_images)
+        points, is_label = mixture.points(features), given.any(dim=1)
+        labels = data.targets.cpu()
+        self._sums = em.sums(mixture, points, guessed, of_labels) | {
+            "distances": em.histogram(mixture, novelty),
+            "label-losses": calibration.losses(
+                mixture, points[is_label], labels, self.label_weight
+            ),
+        }
+        size = len(features) if len(features) >= self.min_images else 0
+        novel = {"novel": float((novelty > 1).sum())}
+        return NoSteps(size, (fitting, q.argmax(dim=1)), novel)
+
+    def _survey(self, features: Tensor, of_labels: Tensor) -> Objective:
+        is_used = of_labels.any(dim=1) | self.uses_unlabelled
+        self._sums = survey.sums(features[is_used], of_labels[is_used])
+        return NoSteps(size if (size := int(is_used.sum())) >= self.min_images else 0)
 
     def on_train_end(self, model: nn.Module) -> Values:
         """Return the client's sums."""
-        return sums_of(self._features, self._weights)
+        return {name: each.float() for name, each in self._sums.items()} | {"senders": [1.0]}
+
+    # At the server.
 
     def statistic_ranges(self, model: nn.Module) -> Ranges:
-        """Declare the three sums. The products are symmetric, so only their upper half is sent."""
-        classes, size = _head(model).weight.shape
-        return {
-            "counts": ((classes,), 0, MOST_IMAGES),
-            "features": ((classes, size), -LARGEST_SUM, LARGEST_SUM),
-            "products": ((size * (size + 1) // 2,), -LARGEST_SUM, LARGEST_SUM),
-        }
+        """Declare the sums of the survey, or of a step of EM."""
+        mixture = Mixture.of(self.context.state)
+        shapes = em.shapes(mixture) if mixture else survey.shapes(*head_in(model).weight.shape)
+        ranges: dict[str, tuple[tuple[int, ...], float, float]] = {"senders": ((1,), 1, 1)}
+        for name, shape in shapes.items():
+            low, high = (0, MOST_IMAGES) if name in NEVER_NEGATIVE else (-LARGEST_SUM, LARGEST_SUM)
+            ranges[name] = shape, low, high
+        return ranges
 
     def initial_server_state(self, model: nn.Module) -> Values:
         """Fit the head to the server's labels, if it has any."""
-        return self.update_server_state({}, {}, 0)
+        self._fit_labels(survey.moments(self._survey_of_server(), {}))
+        return {}
 
     def update_server_state(self, state: Tensors, sums: Tensors, clients: int) -> Values:
-        """Fit the head to the clients' sums and the server's."""
-        head, (features, labels) = _head(self.context.model), self.context.labelled()
-        of_server = sums_of(features[:], self._of_labels(labels, head.out_features))
-        total = {name: each + sums.get(name, 0) for name, each in of_server.items()}
-        if not total["counts"].sum():
-            return state
-        with torch.no_grad():
-            weight, bias = fit(**total, shrinkage=self.shrinkage)
-            if self.context.earlier:
-                _carry_over(self.context.earlier, total["counts"] > 1e-6, weight, bias)
-            head.weight.copy_(weight)
-            head.bias.copy_(bias)
-        return {FITTED: torch.ones(1)}
+        """Fit the mixture to the clients' sums and the server's, and write it into the head."""
+        sums = {name: each.double() for name, each in sums.items()}
+        if mixture := Mixture.of(state):
+            mixture = self._em_step(mixture, sums)
+        else:
+            pooled = survey.moments(self._survey_of_server(), sums)
+            if not pooled.labels.any() and sums["senders"] >= clients:
+                raise RunError(
+                    f"no label can be used, since no client has {self.min_images} images for a "
+                    "class's sum. With the method's option min-images=1, single images are sent."
+                )
+            if not (self.uses_unlabelled and pooled.labels.any()):
+                self._fit_labels(pooled)
+                return {}
+            mixture = survey.first_mixture(pooled, self.shrinkage, self.label_weight)
+        write_head(self.context, mixture.head(), mixture.is_known)
+        return mixture.arrays()
 
-    def _of_labels(self, labels: Tensor, classes: int) -> Tensor:
-        return self.label_weight * functional.one_hot(labels, classes).float()
+    def _em_step(self, mixture: Mixture, sums: Tensors) -> Mixture:
+        features, labels = self._labelled()
+        points, of_labels = mixture.points(features), self._one_hot(labels)
+        of_server = em.sums(mixture, points, torch.zeros_like(of_labels), of_labels) | {
+            "distances": em.histogram(mixture, mixture.novelty(features)),
+            "label-losses": torch.zeros(()),
+        }
+        total = {name: each + sums[name] for name, each in of_server.items()}
+        if not self.context.earlier:  # no honest client guesses a class that the head lacks
+            total["counts"] *= mixture.is_known
+            total["residuals"] *= mixture.is_known[:, None]
+        mixture = em.step(mixture, total, self.label_weight)
+        losses = calibration.losses(mixture, mixture.points(features), labels, self.label_weight)
+        return em.calibrated(mixture, losses + total["label-losses"])
+
+    def _fit_labels(self, pooled: survey.Moments) -> None:
+        if pooled.labels.any():
+            write_head(self.context, survey.discriminant(pooled, self.shrinkage), pooled.labels > 0)
+
+    def _survey_of_server(self) -> Tensors:
+        features, labels = self._labelled()
+        return survey.sums(features, self._one_hot(labels))
+
+    def _labelled(self) -> tuple[Tensor, Tensor]:
+        features, labels = self.context.labelled()
+        return features[:].cpu().double(), labels.cpu()
+
+    def _one_hot(self, labels: Tensor) -> Tensor:
+        return functional.one_hot(labels, head_in(self.context.model).out_features).double()
 
 
 @dataclass(kw_only=True)
 class Discriminant(GaussianMixture):
-    """Linear discriminant analysis: the same classifier, fitted to the labels alone."""
+    """Linear discriminant analysis of the labels alone, in all the features: only the survey."""
 
     uses_unlabelled = False
-
-
-def sums_of(features: Tensor, weights: Tensor) -> Tensors:
-    """Return the sufficient statistics of features that have a weight in each class."""
-    x, q = features.cpu().double(), weights.cpu().double()
-    products = (x * q.sum(dim=1, keepdim=True)).T @ x
-    upper = products[torch.ones_like(products, dtype=torch.bool).triu()]
-    return {"counts": q.sum(dim=0), "features": q.T @ x, "products": upper}
-
-
-def fit(
-    counts: Tensor, features: Tensor, products: Tensor, shrinkage: float
-) -> tuple[Tensor, Tensor]:
-    """Return the weight and the bias of linear discriminant analysis, from the three sums."""
-    size, total = features.shape[1], counts.sum()
-    second = products.new_zeros(size, size)
-    second[torch.ones_like(second, dtype=torch.bool).triu()] = products / total
-    second = second + second.triu(1).T
-    means, centre = features / counts.clamp(min=1e-6)[:, None], features.sum(dim=0) / total
-    variance = ((second.trace() - centre.square().sum()) / size).clamp(min=1e-12)
-    # Trimmed sums need not be those of any images, so a variance may come out below 0.
-    values, vectors = torch.linalg.eigh(second - means.T @ features / total)
-    weight = (means - centre) @ vectors / (values.clamp(min=0) + shrinkage * variance) @ vectors.T
-    bias = -(weight * (means + centre)).sum(dim=1) / 2
-    seen = counts > 1e-6  # a class that nobody has is never predicted
-    return weight * seen[:, None], bias.where(seen, -1e4)
-
-
-def _carry_over(earlier: EarlierModel, seen: Tensor, weight: Tensor, bias: Tensor) -> None:
-    """Give a class without images the margins that it had over the classes of both models."""
-    anchors = [k for k in earlier.shared if seen[k]]
-    lacking = [*earlier.kept, *(k for k in earlier.shared if not seen[k])]
-    if anchors and earlier.head:
-        for new, old in zip((weight, bias), earlier.head, strict=True):
-            new[lacking] = old[lacking] + (new[anchors] - old[anchors]).mean(dim=0)
-
-
-def _head(model: nn.Module) -> nn.Linear:
-    return next(layer for layer in model.modules() if isinstance(layer, nn.Linear))
-
-
-class _NoSteps(Objective):
-    """No sample to take a step on, though all count in the client's weight."""
-
-    def __init__(self, features: Tensor, pseudo_labels: PseudoLabels) -> None:
-        self.images, self._size, self._pseudo_labels = features[:0], len(features), pseudo_labels
-
-    @property
-    def size(self) -> int:
-        return self._size
-
-    def inputs(self, index: Tensor, rng: Generator) -> Batch:
-        return (self.images[index],)
-
-    def pseudo_labels(self) -> PseudoLabels:
-        return self._pseudo_labels

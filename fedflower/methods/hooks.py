@@ -24,7 +24,7 @@ from fedflower.learning.augment.views import Views
 from fedflower.learning.devices import Weights, to_device
 from fedflower.learning.objectives import Objective, PseudoLabels
 from fedflower.methods import build_method
-from fedflower.methods.base import LocalData, Method, MethodContext, Tensors, Values
+from fedflower.methods.base import LocalData, Method, MethodContext, Release, Tensors, Values
 
 CPU = torch.device("cpu")
 
@@ -100,9 +100,10 @@ class ServerHooks:
     def __init__(self, method: Method, context: MethodContext) -> None:
         self._method, self._context = method, context
 
-    def statistic_ranges(self) -> dict[str, tuple[tuple[int, ...], float, float]]:
+    def statistic_ranges(self, state: Weights) -> dict[str, tuple[tuple[int, ...], float, float]]:
         """Return the shape and the range of each statistic that a client sends."""
         with self._fresh() as method:
+            method.context = dataclasses.replace(self._context, state=_as_tensors(state, CPU))
             ranges = method.statistic_ranges(self._context.model) or {}
         try:
             return {
@@ -137,6 +138,11 @@ class ServerHooks:
         method.context = self._context
         with _named_errors(method):
             yield method
+
+
+def releases_of(method: Method, broadcast: Weights) -> dict[str, Release]:
+    """Return what a round with this broadcast releases under image privacy."""
+    return method.releases(_as_tensors(broadcast, CPU))
 
 
 def _fresh_copy(method: Method) -> Method:

@@ -37,6 +37,7 @@ class LabelShift(Method):
     """The method. ``align`` takes the classes to be about equally common over all clients."""
 
     uses_unlabelled = True
+    statistics_reducer = "shares"
     # No statistics_norm, so privacy needs align=0: aligning by noisy shares cost accuracy.
 
     align: float = 1.0

@@ -6,7 +6,7 @@ from typing import Any
 from flwr.serverapp import strategy as flower
 
 from fedflower import strategies
-from fedflower.config.privacy import mechanism_of
+from fedflower.config.privacy import Gaussian, mechanism_of
 from fedflower.config.secure import secure_sums_of
 from fedflower.config.settings import AggregationSettings
 from fedflower.core import registry
@@ -86,7 +86,7 @@ def edge_options(settings: AggregationSettings) -> dict[str, Any]:
 
 def privacy_of(settings: AggregationSettings) -> tier.Privacy | None:
     """Return what edges need to know of the setting ``privacy``."""
-    if not (mechanism := mechanism_of(settings)):
+    if not isinstance(mechanism := mechanism_of(settings), Gaussian):
         return None
     is_repeatable = mechanism.repeatable == "yes"
     return tier.Privacy(clip=mechanism.clip, noise=mechanism.noise, repeatable=is_repeatable)

@@ -13,6 +13,7 @@ from fedflower.core.plugins import Plugin
 from fedflower.errors import RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.faults.injector import SimulatedFaults
+from fedflower.faults.optimal_statistics import OptimalStatistics
 from fedflower.learning.devices import Weights
 from fedflower.server.aggregation import LIMITS, tier_options
 from fedflower.server.callback import Callback
@@ -47,7 +48,7 @@ class RoundDriver(ABC):
         self.warnings: list[str] = []
         self.server_metrics: dict[str, float] | None = None
         self.pseudo_label_accuracy: float | None = None
-        self._method = MethodState(experiment.method, trainer, self._settings.clients)
+        self._method = MethodState(experiment, trainer)
         if (wanted := self._settings.clients_per_round or 0) > (clients := self._settings.clients):
             raise setting_error(
                 "clients-per-round", wanted, f"there are {clients} clients; use no more."
@@ -64,12 +65,6 @@ class RoundDriver(ABC):
         if statistics and self.strategy.has_privacy_wrapper():
             advice = "its statistics would pass the privacy wrapper unclipped and without noise."
             raise setting_error("method", self._settings.method, f"{advice} Leave out one of them.")
-        rules_used = {self._settings.edge_rule, self._settings.cloud_rule}
-        if experiment.method.works_on_features and rules_used - {"weighted-mean", "mean"}:
-            self.warnings.append(
-                "a robust rule trims this method's class sums; on non-IID data it can then end "
-                "below the labels alone"
-            )
         if experiment.method.works_on_features and experiment.start:
             self.warnings.append(
                 "this method fits the head anew from this run's images, so init gives it only the "
@@ -77,6 +72,10 @@ class RoundDriver(ABC):
                 "data"
             )
         self.faults = SimulatedFaults(self._settings, experiment.attackers)
+        aims_at_sums = any(isinstance(each, OptimalStatistics) for each in self.faults.attacks)
+        if aims_at_sums and experiment.clients_train and not statistics:
+            advice = f"{self._settings.method} sends no statistics; try optimal-alie."
+            raise setting_error("attack", self._settings.attack, advice)
         self.connect(range(clients))  # the checks need the topology, not its nodes
 
     @abstractmethod
@@ -159,6 +158,7 @@ class RoundDriver(ABC):
             return dataclasses.replace(state, round=state.round + 1), tier.RoundReport()
         faults = self.faults if settings.simulates_faults else None
         simulated, request = self._simulated(grid, state), self._method.request(state)
+        self.faults.request = request
         state, report = self.strategy.train_round(
             simulated or grid,
             state,

@@ -14,10 +14,21 @@ def require_covered(
 ) -> None:
     """Refuse a run with ``privacy`` that needs more from clients than their noisy mean."""
     require_private(settings)  # again, now that the data has decided some defaults
+    if settings.has_image_privacy:
+        if not trainer.has_labels:
+            advice = (
+                "the server needs a few labels of its own for each class. They set the scale of "
+                "the noise, in which a few labels at a client would drown."
+            )
+            raise setting_error("privacy", settings.privacy, advice)
+        return
     if statistics and statistics.norm is None:
+        remedy = "Use another method, such as alternate or label-shift,align=0."
+        if statistics.reduce == "checked":
+            remedy = "gaussian-mixture offers privacy = 'image,epsilon=E,delta=D'."
         advice = (
-            "with privacy, no noise could hide its statistics, since it declares no "
-            "statistics_norm. Use another method, such as alternate or label-shift,align=0."
+            "with privacy for whole clients, no noise could hide its statistics, since it declares "
+            f"no statistics_norm. {remedy}"
         )
         raise setting_error("method", settings.method, advice)
     if _normalisation_statistics(trainer) and not norms.static_layers(trainer.learner.model):

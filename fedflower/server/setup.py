@@ -60,7 +60,7 @@ class Server:
     def is_finished(self) -> bool:
         """Whether the last round has been run, or early stopping or max-epsilon has ended it."""
         has_stopped = self.early_stop and self.early_stop.has_stopped
-        is_spent = self.driver.privacy and self.driver.privacy.is_spent
+        is_spent = self.driver.privacy and self.driver.privacy.is_spent(self.state)
         return bool(has_stopped or is_spent or self.state.round >= self.settings.rounds)
 
     @property

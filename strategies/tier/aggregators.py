@@ -9,10 +9,11 @@ import numpy as np
 
 from ..errors import BadReplyError, RoundError
 from ..messaging import Arrays
-from ..report import Aggregation, Failure, Place
+from ..report import Aggregation, Failure, Place, Suspect
 from ..rules import Vector, name_of
 from ..rules.means import Mean
 from ..rules.traits import is_mean, updates_needed
+from .checked import CheckedSum
 from .children import Children
 from .payloads import Reducer
 from .rule import TierRule
@@ -128,6 +129,7 @@ class RuleAggregator(Aggregator):
             self._note(f"{why}; took their plain mean instead")
             rule = TierRule(self._place.tier, Mean(), self._options.seed)
         reduced = {name: each.finish(rule, self._senders) for name, each in self._reducers.items()}
+        self._report.suspects += [Suspect(self._place, *each) for each in self._suspects()]
         change, left_out = reduced[MODEL]
         if change is None or not np.isfinite(change).all():
             fault = "is no model" if change is None else "has non-finite values"
@@ -141,6 +143,11 @@ class RuleAggregator(Aggregator):
         changes = {name: change for name, (change, _) in reduced.items() if change is not None}
         size = self._children.size()
         return Aggregate(self._place, changes, self._lower_medians(), self._senders, size)
+
+    def _suspects(self) -> list[tuple[str, str]]:
+        """Return who has failed a check, and why."""
+        checked = (each for each in self._reducers.values() if isinstance(each, CheckedSum))
+        return [suspect for each in checked for suspect in each.suspects.items()]
 
     def _accept(self, update: Update) -> None:
         self._require_plausible(update)

@@ -9,6 +9,7 @@ from ..rules import Vector
 from ..rules.traits import AnyRule
 from ..state import RoundState
 from ..topology import Client
+from .checked import payload_of
 from .options import Options
 from .payloads import ModelPayload, Payload
 from .rule import Rules, TierRule
@@ -88,6 +89,6 @@ class RoundContext:
     def payloads(self, replies: int = 1) -> dict[str, Payload]:
         """Return what an update may carry if it stands for so many replies of clients."""
         payloads: dict[str, Payload] = {MODEL: ModelPayload(self.spec)}
-        if self.request.statistics:
-            payloads[STATISTICS] = self.request.statistics.summed_over(replies)
+        if statistics := payload_of(self.request, replies):
+            payloads[STATISTICS] = statistics
         return payloads

@@ -161,6 +161,13 @@ class SecureAggregator(RuleAggregator):
         self._failures += 1
         self._report.failures += [Failure(self._place, client.name, why) for client in members]
 
+    def _suspects(self) -> list[tuple[str, str]]:
+        return [
+            (name, f"in the sum of {group.replace(JOIN, ', ')}, {reason}")
+            for group, reason in super()._suspects()
+            for name in group.split(JOIN)
+        ]
+
     def _name_members_in_report(self) -> None:
         """Say of each member what the rule and the checks have said of its group."""
         self._report.suspects[:] = [

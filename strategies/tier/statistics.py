@@ -43,20 +43,24 @@ class Statistics(Payload):
 
     With ``reduce="trimmed"``, a tier whose rule withstands bad updates takes the trimmed mean
     times the number of senders, in place of the ``"sum"``. With ``compress``, the bounds must
-    leave room for the noise of compression.
+    leave room for the noise of compression. ``"shares"`` is for class shares, of which trimming
+    would delete the rare ones. ``"checked"`` is for a Gaussian mixture's sums: their checks know
+    the deviation of any ``noise`` that a client adds to each, and name the ``classes``.
     """
 
     __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")  # a range may be unbounded
 
     ranges: Mapping[str, Range]
     norm: float | None = None
-    reduce: Literal["trimmed", "sum"] = "trimmed"
+    reduce: Literal["trimmed", "sum", "shares", "checked"] = "trimmed"
     compress: bool = False
+    noise: Mapping[str, float] = field(default_factory=dict)
+    classes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.norm is not None and not 0 < self.norm < math.inf:
             raise ValueError(f"the norm of statistics must be above 0, not {self.norm}.")
-        if self.reduce not in ("trimmed", "sum"):
+        if self.reduce not in ("trimmed", "sum", "shares", "checked"):
             raise ValueError(f"statistics are reduced by 'trimmed' or 'sum', not {self.reduce!r}.")
 
     @functools.cached_property
@@ -77,7 +81,7 @@ class Statistics(Payload):
         return {name: np.broadcast_to(np.float32(0), r.shape) for name, r in self.ranges.items()}
 
     def reducer(self, rule: TierRule, model: Arrays) -> Reducer:
-        is_trimmed = self.reduce == "trimmed" and rule.is_robust
+        is_trimmed = self.reduce in ("trimmed", "shares") and rule.is_robust
         return _TrimmedSum(self) if is_trimmed else _RunningSum(self)
 
     def from_sum(self, total: Vector, children: int) -> Vector:
@@ -133,9 +137,21 @@ class _TrimmedSum:
         if not (count := len(self._held)):
             return None, None
         median, allowed = (count - 1) // 2, rule.allowed(len(senders))
-        trim = TrimmedMean(count=median if allowed is None else min(allowed, median))
-        total = count * trim(self._held, [1] * count).astype(np.float64)
+        liars = median if allowed is None else min(allowed, median)
+        if self._payload.reduce == "shares":
+            total = _evenest(np.array(self._held, np.float64), liars)
+        else:
+            total = count * TrimmedMean(count=liars)(self._held, [1] * count).astype(np.float64)
         return self._payload.from_sum(total, count), None
+
+
+def _evenest(shares: Vector, liars: int) -> Vector:
+    """Return the total of class shares, where no excess over an even share rests on so few."""
+    sizes = shares.sum(axis=1, keepdims=True)
+    shares = shares * np.minimum(1, np.median(sizes) / sizes.clip(1e-12))
+    total, proven = shares.sum(axis=0), np.sort(shares, axis=0)[: len(shares) - liars].sum(axis=0)
+    evenest: Vector = np.clip(total.mean(), proven, total)
+    return evenest
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ style="background: {{ colour }}; width: {{ share | percent }}"></i>{% endfor %}<
 {{ branch.size | number }} client{{ "s" if branch.size != 1 else "" }}
 {%- if branch.images %}, {{ branch.images | number }} images{% endif %}
 {% if topology != "flat" %}<br>
-{{ "clipped mean with noise" if settings.privacy != "none" else settings["edge-rule"] }}
+{{ "clipped mean with noise" if "gaussian" in settings.privacy else settings["edge-rule"] }}
 {%- endif %}</div><div class="stem"></div>
 <div class="clients">{% for client in branch.clients %}<span
 class="{{ 'suspect' if client.suspect else 'away' if client.away else '' }}"

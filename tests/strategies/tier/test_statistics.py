@@ -40,6 +40,22 @@ def one_round(strategy, statistics, models=None, faults=None, **declared):
     return strategy.train_round(grid, start, None, 9, faults=faults, request=request)
 
 
+@pytest.mark.parametrize("liar", [[1, 0, 0], [0, 0, 1], [1, 1, 1]])
+def test_a_robust_rule_keeps_the_share_of_a_class_that_one_client_holds(liar):
+    honest = [[1 / 2, 1 / 2, 0]] * 4 + [[0, 0, 1]]
+    declared = tier.Statistics({"s": tier.Range((3,), 0, 1)}, reduce="shares")
+
+    def train(k, arrays, config):
+        metrics, shares = MetricRecord({"num-examples": 1}), record(s=f32(*[*honest, liar][k]))
+        return RecordDict({"arrays": record(w=f32(1)), "metrics": metrics, "statistics": shares})
+
+    strategy = HierarchicalStrategy(1, 1, edge_rule=TrimmedMean(count=1), min_available_nodes=6)
+    start, request = tier.RoundState(0, {"w": f32(0)}), tier.MethodRequest(statistics=declared)
+    total = strategy.train_round(grid_of(6, train), start, None, 9, request=request)[1].statistics
+    assert 1 <= total["s"][2] <= 2
+    assert total["s"][0] <= 2.01
+
+
 def each(*values):
     return [{"s": f32(value)} for value in values]
 

@@ -1,0 +1,88 @@
+"""Each later round is a step of EM: clients sum their points by class, and the server refits.
+
+A *residual* is a point less its class's mean, so sums of 0 leave the mixture as it is.
+"""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from fedflower.methods.base import Tensors
+from fedflower.methods.mixture import calibration
+from fedflower.methods.mixture.model import Mixture, shortened, symmetric, upper_half
+
+# The histogram of images' distances has these edges, as multiples of the typical distance.
+DISTANCES = 2 ** torch.linspace(-2, 2, 129, dtype=torch.float64)
+# The fence has this share of the images inside it. If many are of another kind, it is at most so
+# many times the median distance.
+INSIDE, MOST_MEDIANS = 0.975, 2.2
+LONGEST_STEP = 1e3  # of a mean, so that no sums can make the head overflow
+
+
+def shapes(mixture: Mixture) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the sums."""
+    classes, size = mixture.means.shape
+    return {
+        "counts": (classes,),
+        "residuals": (classes, size),
+        "scatter": (size * (size + 1) // 2,),
+        "distances": (len(DISTANCES),),
+        "label-counts": (classes,),
+        "label-residuals": (classes, size),
+        "label-losses": (len(calibration.TEMPERATURES),),
+    }
+
+
+def sums(mixture: Mixture, points: Tensor, guessed: Tensor, of_labels: Tensor) -> Tensors:
+    """Return the sums over points that have a weight in each class, as guesses or as labels."""
+    result, means, weights = {}, mixture.means, guessed + of_labels
+    for prefix, each in (("", guessed), ("label-", of_labels)):
+        counts = result[prefix + "counts"] = each.sum(dim=0)
+        result[prefix + "residuals"] = each.T @ points - counts[:, None] * means
+    cross = means.T @ (weights.T @ points)
+    scatter = (points.T * weights.sum(dim=1)) @ points + (means.T * weights.sum(dim=0)) @ means
+    return result | {"scatter": upper_half(scatter - cross - cross.T)}
+
+
+def histogram(mixture: Mixture, novelty: Tensor) -> Tensor:
+    """Count the images by their distance to the nearest class."""
+    bins = torch.bucketize(novelty * mixture.fence, DISTANCES[:-1])
+    return bins.bincount(minlength=len(DISTANCES)).double()
+
+
+def step(mixture: Mixture, total: Tensors, label_weight: float) -> Mixture:
+    """Return the mixture that fits the sums. A class without images keeps its mean."""
+    labels, counts = total["label-counts"], total["counts"]
+    weights = counts + label_weight * labels
+    moves = _mean(total["residuals"] + label_weight * total["label-residuals"], weights)
+    images, residuals = counts + labels, total["residuals"] + total["label-residuals"]
+    scatter = symmetric(total["scatter"], moves.shape[1]) - residuals.T @ _mean(residuals, images)
+    if images.sum() < 1:
+        return mixture
+    return mixture.refitted(
+        mixture.means + moves,
+        scatter / images.sum(),
+        counts=weights.where(weights >= 1, mixture.counts),
+        labels=labels.where(labels > 0, mixture.labels),
+        fence=_fence(mixture, total["distances"]),
+    )
+
+
+def calibrated(mixture: Mixture, total_losses: Tensor) -> Mixture:
+    """Return the mixture with the temperature that these losses call for."""
+    return dataclasses.replace(mixture, temperature=calibration.temperature(total_losses))
+
+
+def _mean(total: Tensor, counts: Tensor) -> Tensor:
+    return shortened(total / counts.clamp(min=1)[:, None], LONGEST_STEP)
+
+
+def _fence(mixture: Mixture, counts: Tensor) -> Tensor:
+    if (images := counts.sum()) < 1:
+        return mixture.fence
+    shares = counts.cumsum(dim=0) / images
+    median, far = (DISTANCES[(shares < share).sum()] for share in (0.5, INSIDE))
+    # The basis was fitted to these very images, so new ones lie further from it.
+    optimism = 1 + mixture.basis.shape[1] / images
+    return torch.minimum(far, MOST_MEDIANS * median) * optimism

@@ -1,0 +1,138 @@
+"""The first round: the features' covariance and the labels' means, which give the first mixture.
+
+The covariance depends on no model, so its ``products`` are sent once.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedflower.methods.base import Tensors
+from fedflower.methods.mixture.calibration import USUAL_TEMPERATURE
+from fedflower.methods.mixture.model import NEVER, Head, Mixture, shortened, symmetric, upper_half
+
+# Few components keep EM from following a few labels' noise. More labels can afford more.
+COMPONENTS, MOST_COMPONENTS, COMPONENTS_FOR_A_CLASS = 64, 384, 2
+LABELS_FOR_A_COMPONENT, IMAGES_FOR_A_COMPONENT = 2, 4
+FIRST_FENCE = 2.0
+
+
+class Moments(NamedTuple):
+    """What the survey's sums say. ``means`` are measured from ``centre``."""
+
+    images: Tensor
+    centre: Tensor
+    covariance: Tensor
+    labels: Tensor
+    means: Tensor
+
+    @property
+    def variance(self) -> Tensor:
+        """The mean variance of a feature."""
+        return self.covariance.diagonal().mean().clamp(min=1e-12)
+
+    @property
+    def within(self) -> Tensor:
+        """The covariance within the classes, which is exact if every image has a label."""
+        return self.covariance - (self.means.T * self.labels / self.labels.sum()) @ self.means
+
+
+def shapes(classes: int, features: int) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the sums."""
+    return {
+        "images": (1,),
+        "features": (features,),
+        "products": (features * (features + 1) // 2,),
+        "label-counts": (classes,),
+        "label-features": (classes, features),
+    }
+
+
+def sums(features: Tensor, of_labels: Tensor) -> Tensors:
+    """Return the sums over images. ``of_labels`` has each one's weight in each class's labels."""
+    return {
+        "images": features.new_tensor([len(features)]),
+        "features": features.sum(dim=0),
+        "products": upper_half(features.T @ features),
+        "label-counts": of_labels.sum(dim=0),
+        "label-features": of_labels.T @ features,
+    }
+
+
+def moments(of_server: Tensors, of_clients: Tensors) -> Moments:
+    """Pool the server's sums and the clients'.
+
+    No model has checked the clients' labels yet. Beside the server's, they therefore count only
+    as far as there are no unlabelled images, from which the next rounds would learn.
+    """
+    total = {name: each + of_clients.get(name, 0) for name, each in of_server.items()}
+    images, labels = total["images"][0].clamp(min=1), total["label-counts"]
+    centre = total["features"] / images
+    covariance = symmetric(total["products"], len(centre)) / images - centre.outer(centre)
+    trust = (labels.sum() / images).clamp(max=1)
+    counts, features = (
+        of_server[name].lerp(total[name], trust) for name in ("label-counts", "label-features")
+    )
+    means = features / counts.clamp(min=1e-12)[:, None] - centre
+    longest = float(covariance.trace().clamp(min=1e-12).sqrt()) * 1e3
+    return Moments(images, centre, covariance, labels, shortened(means, longest) * _any(labels))
+
+
+def discriminant(pooled: Moments, shrinkage: float) -> Head:
+    """Return the head of linear discriminant analysis, in all the features."""
+    values, vectors = torch.linalg.eigh(pooled.within)
+    variances = values.clamp(min=0) + shrinkage * pooled.variance
+    weight = pooled.means @ vectors / variances @ vectors.T
+    bias = -(weight * (pooled.means / 2 + pooled.centre)).sum(dim=1)
+    return weight, bias.where(pooled.labels > 0, NEVER)
+
+
+def first_mixture(pooled: Moments, shrinkage: float, label_weight: float) -> Mixture:
+    """Return the labels' means in the principal components.
+
+    A few labels say little of the covariance, so it starts out the same in every direction.
+    """
+    classes, images = int(pooled.labels.count_nonzero()), int(pooled.images)
+    size = max(COMPONENTS, min(int(pooled.labels.sum() / LABELS_FOR_A_COMPONENT), MOST_COMPONENTS))
+    size = max(COMPONENTS_FOR_A_CLASS * classes, min(size, images // IMAGES_FOR_A_COMPONENT))
+    basis = torch.linalg.eigh(pooled.covariance)[1][:, -size:]
+    labelled_share = (pooled.labels.sum() / images).clamp(max=1)
+    if labelled_share > 0.5:  # the labels' own fit is then near the best, so the basis must hold it
+        basis = widened(basis, discriminant(pooled, shrinkage)[0])
+    mixture = in_basis(pooled, basis, shrinkage, label_weight)
+    spread = (basis.T @ pooled.covariance @ basis).diagonal().mean()
+    within = (spread * mixture.whitening).lerp(basis.T @ pooled.within @ basis, labelled_share)
+    return mixture.refitted(mixture.means, within)
+
+
+def widened(basis: Tensor, directions: Tensor) -> Tensor:
+    """Return an orthonormal basis that also spans the rows of ``directions``."""
+    directions = torch.nn.functional.normalize(directions, dim=1)
+    vectors, lengths, _ = torch.linalg.svd(torch.hstack([basis, directions.T]), full_matrices=False)
+    spanning: Tensor = vectors[:, lengths > 1e-6]
+    return spanning
+
+
+def in_basis(pooled: Moments, basis: Tensor, shrinkage: float, label_weight: float) -> Mixture:
+    """Return a mixture that has its means, and still lacks its covariance."""
+    features, size = basis.shape
+    ridge = shrinkage * pooled.variance
+    outside = pooled.covariance.trace() - (pooled.covariance @ basis * basis).sum()
+    return Mixture(
+        centre=pooled.centre,
+        basis=basis,
+        whitening=torch.eye(size, dtype=torch.float64),
+        means=pooled.means @ basis,
+        counts=label_weight * pooled.labels,
+        labels=pooled.labels,
+        ridge=ridge,
+        rest=ridge + outside.clamp(min=0) / max(features - size, 1),
+        typical=ridge.new_tensor(1),
+        fence=ridge.new_tensor(FIRST_FENCE),
+        temperature=ridge.new_tensor(USUAL_TEMPERATURE),
+    )
+
+
+def _any(counts: Tensor) -> Tensor:
+    return (counts > 0)[:, None]

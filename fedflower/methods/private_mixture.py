@@ -1,0 +1,190 @@
+"""``gaussian-mixture`` under image privacy: sums that one image can move only by a known bound.
+
+Each sum is of one term for each image, which depends on that image and on the message alone, and
+which is shortened to the bound. So a pseudo-label is the likeliest class, without the client's
+class shares. ``client/image_privacy.py`` adds the noise.
+
+The server starts from the fit to its own labels, and moves from there as a Kalman filter does: the
+noisier the sums, the less. Where the noise drowns them, it keeps that fit.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+
+from fedflower.learning.augment.views import Views
+from fedflower.learning.objectives import Objective
+from fedflower.methods.base import LocalData, Ranges, Release, Tensors, Values
+from fedflower.methods.gaussian_mixture import LARGEST_SUM, GaussianMixture
+from fedflower.methods.mixture import survey
+from fedflower.methods.mixture.heads import NoSteps, head_in, write_head
+from fedflower.methods.mixture.model import Mixture, shortened, symmetric, upper_half
+
+SURVEY_SHARE = 0.55  # of the budget; the steps of EM have equal parts of the rest
+SURVEY_PARTS = {"images": 0.01, "products": 0.99}
+STEP_PARTS = {"counts": 0.05, "residuals": 0.65, "scatter": 0.3}
+RESIDUAL_BOUND = 1.1  # times the root of the number of components
+# The variance of a mean's error and of the covariance's: for one label, and added by each step.
+MEAN_DOUBT, MEAN_DRIFT, COVARIANCE_DOUBT, COVARIANCE_DRIFT = 2.0, 0.08, 0.5, 0.1
+FENCE = 1.6
+# The labels chose the basis, so they cannot calibrate. The temperature follows the means' doubt.
+LEAST_TEMPERATURE, TEMPERATURE_PER_DOUBT = 2.0, 22.0
+SURELY_PRESENT = 5  # deviations of the noise, for a class of which the server has no label
+
+
+@dataclass(kw_only=True)
+class PrivateMixture(GaussianMixture):
+    """The method, for a budget of one Gaussian release with noise of ``deviation`` bounds."""
+
+    deviation: float
+    rounds: int
+
+    def releases(self, broadcast: Tensors) -> dict[str, Release]:
+        """Return the bound and the noise of each sum in a round."""
+        if (mixture := Mixture.of(broadcast)) is None:
+            share, parts, bounds = SURVEY_SHARE, SURVEY_PARTS, [1, 1 / math.sqrt(2)]
+        else:
+            share, parts = (1 - SURVEY_SHARE) / max(self.rounds - 1, 1), STEP_PARTS
+            bounds = [1, _longest(mixture), _longest(mixture) ** 2 / math.sqrt(2)]
+        return {
+            name: Release(bound, bound * self.deviation / math.sqrt(share * part))
+            for (name, part), bound in zip(parts.items(), bounds, strict=True)
+        }
+
+    # At a client.
+
+    def on_train_start(self, model: nn.Module, broadcast: Tensors) -> None:
+        """Check the shapes, since broadcasting a wrong one could test the number of images."""
+        super().on_train_start(model, broadcast)
+        classes, features = head_in(model).weight.shape
+        if self._mixture:
+            self._mixture.require_shapes(classes, features)
+        else:
+            self._centre = broadcast["centre"].cpu().double().reshape(features)
+            self._scale = broadcast["scale"].cpu().double().reshape(())
+
+    def objective(
+        self, model: nn.Module, data: LocalData, views: Views, rng: Generator
+    ) -> Objective:
+        """Make the sums. A label takes the place of its image's pseudo-label."""
+        features = torch.cat([data.unlabelled[:], data.labelled[:]]).cpu().double()
+        if (mixture := self._mixture) is None:
+            rows = _bounded((features - self._centre) / self._scale, 1)
+            self._sums = {"images": rows.new_tensor([len(rows)]), "products": _products(rows)}
+            return NoSteps(1)
+        weight, bias = (each.detach().cpu().double() for each in head_in(model).parameters())
+        guesses = (features[: len(data.unlabelled)] @ weight.T + bias).argmax(dim=1)
+        classes = torch.cat([guesses, data.labels.cpu()])
+        classes = classes if data.relabel is None else data.relabel.cpu()[classes]
+        is_used = mixture.novelty(features) <= 1
+        is_used[len(guesses) :] = True
+        features, classes = features[is_used], classes[is_used]
+        rows = _bounded(mixture.points(features) - mixture.means[classes], _longest(mixture))
+        self._sums = {
+            "counts": classes.bincount(minlength=len(weight)).double(),
+            "residuals": torch.zeros_like(mixture.means).index_add(0, classes, rows),
+            "scatter": _products(rows),
+        }
+        return NoSteps(1)
+
+    def on_train_end(self, model: nn.Module) -> Values:
+        """Return the sums, which still lack their noise."""
+        return self._sums
+
+    # At the server.
+
+    def statistic_ranges(self, model: nn.Module) -> Ranges:
+        """Declare the sums. With noise, even a count may be negative."""
+        ranges, released = super().statistic_ranges(model), self.releases(self.context.state)
+        noisy = {name: (ranges[name][0], -LARGEST_SUM, LARGEST_SUM) for name in released}
+        return {"senders": ranges["senders"], **noisy}
+
+    def initial_server_state(self, model: nn.Module) -> Values:
+        """Fit the head to the server's labels, which also say where features lie."""
+        self._fit_labels(own := survey.moments(self._survey_of_server(), {}))
+        return {"centre": own.centre, "scale": (own.variance * len(own.centre)).sqrt()}
+
+    def update_server_state(self, state: Tensors, sums: Tensors, clients: int) -> Values:
+        """Move the mixture as far as the noise allows."""
+        sums = {name: each.double() for name, each in sums.items()}
+        senders = float(sums["senders"].clamp(min=1))
+        noise = {
+            name: each.noise * math.sqrt(senders) for name, each in self.releases(state).items()
+        }
+        if mixture := Mixture.of(state):
+            mixture, doubts = _filtered(mixture, state["doubts"], sums, noise)
+        else:
+            own = survey.moments(self._survey_of_server(), {})
+            mixture = self._first_mixture(own, state["scale"], sums, noise)
+            of_means = MEAN_DOUBT / own.labels[own.labels > 0].median()
+            doubts = torch.stack([of_means, COVARIANCE_DOUBT / own.images])
+        # The labels lie far too near their own means to say how far other images lie. Their
+        # distance from the centre errs the other way, which costs no image its place in EM.
+        spread = mixture.points(self._labelled()[0]).square().sum(dim=1).mean()
+        mixture = dataclasses.replace(
+            mixture,
+            typical=mixture.outside + spread,
+            fence=spread.new_tensor(FENCE),
+            temperature=LEAST_TEMPERATURE + TEMPERATURE_PER_DOUBT * doubts[0],
+        )
+        write_head(self.context, mixture.head(), mixture.is_known)
+        return mixture.arrays() | {"doubts": doubts}
+
+    def _first_mixture(
+        self, own: survey.Moments, scale: Tensor, sums: Tensors, noise: dict[str, float]
+    ) -> Mixture:
+        """Return the labels' fit, in their directions and in those that stand above the noise."""
+        size = len(own.centre)
+        values, vectors = torch.linalg.eigh(symmetric(sums["products"], size))
+        edge = 2 * noise["products"] * math.sqrt(size)  # of the noise's eigenvalues, by Wigner
+        count = min(survey.COMPONENTS, int((values > 1.02 * edge).sum()))
+        values, vectors = values[size - count :], vectors[:, size - count :]
+        images = sums["images"].clamp(min=noise["images"]).maximum(values.sum())
+        variances = (values + (values.square() - edge**2).sqrt()) / 2 / images
+        rest = (1 - variances.sum()) / max(size - count, 1)
+        shares = vectors * (variances - rest) @ vectors.T + rest * torch.eye(size)
+        basis = survey.widened(vectors, survey.discriminant(own, self.shrinkage)[0])
+        pooled = own._replace(covariance=scale**2 * shares)
+        mixture = survey.in_basis(pooled, basis, self.shrinkage, label_weight=1)
+        return mixture.refitted(mixture.means, basis.T @ own.within @ basis)
+
+
+def _filtered(
+    mixture: Mixture, doubts: Tensor, sums: Tensors, noise: dict[str, float]
+) -> tuple[Mixture, Tensor]:
+    """Return the mixture after one step, and the variances of its errors."""
+    seen = sums["counts"].clamp(min=0)
+    is_known = mixture.is_known | (seen > SURELY_PRESENT * noise["counts"])
+    counts, images = seen + noise["counts"], sums["counts"].sum().clamp(min=noise["counts"])
+    surely = (sums["counts"].sum() - 2 * noise["counts"] * math.sqrt(len(seen))).clamp(min=1e-6)
+    sizes = torch.stack([surely / is_known.sum(), surely])
+    errors = 1 / sizes + (sizes.new_tensor([noise["residuals"], noise["scatter"]]) / sizes) ** 2
+    gains = doubts / (doubts + errors)
+    # All known classes have one gain: a mean that is corrected alone would lose its images.
+    moves = shortened(sums["residuals"] / counts[:, None], _longest(mixture))
+    moves *= torch.where(mixture.is_known, gains[0], is_known.double())[:, None]
+    scatter = symmetric(sums["scatter"], moves.shape[1]) - moves.T * counts @ moves
+    within = mixture.within.lerp(scatter / images, gains[1])
+    drifts = [MEAN_DRIFT, COVARIANCE_DRIFT * COVARIANCE_DOUBT / float(mixture.labels.sum())]
+    refitted = mixture.refitted(mixture.means + moves, within)
+    refitted = dataclasses.replace(refitted, counts=counts * is_known)
+    return refitted, doubts.lerp(doubts.new_tensor(drifts), gains)
+
+
+def _longest(mixture: Mixture) -> float:
+    return RESIDUAL_BOUND * math.sqrt(mixture.means.shape[1])
+
+
+def _bounded(rows: Tensor, length: float) -> Tensor:
+    """Shorten rows to ``length``, and the upper half of each one's products to its square / √2."""
+    rows = shortened(rows, length)
+    twice_squared = rows.square().sum(dim=1).square() + rows.pow(4).sum(dim=1)
+    return rows * (length / (twice_squared**0.25).clamp(min=length))[:, None]
+
+
+def _products(rows: Tensor) -> Tensor:
+    return upper_half(rows.T @ rows)

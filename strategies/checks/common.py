@@ -1,0 +1,54 @@
+"""What the checks share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Sums = dict[str, Array]  # by the statistic's name; before a check, with a row for each sender
+
+PEERS_NEEDED = 3  # for a median to be an honest sender's
+MOST_SIZE, SUSPECT_SIZE = 2, 20  # times the median
+TINY = 1e-9
+
+
+class Checked(NamedTuple):
+    """The total of what has passed, and the reason to suspect each sender, by its row."""
+
+    total: Sums
+    suspects: dict[int, str]
+
+
+def size_weights(sizes: Array, suspects: dict[int, str], noise: Array | float = 0) -> Array:
+    """Return the weights that leave no sender more than twice the median size."""
+    if np.count_nonzero(sizes > 0) < PEERS_NEEDED:
+        return np.ones(len(sizes))
+    ratios = sizes / (np.median(sizes[sizes > 0]) + noise)
+    for k in np.flatnonzero(ratios > SUSPECT_SIZE):
+        suspects.setdefault(int(k), f"it claims {ratios[k]:,.0f} times the median number of images")
+    weights: Array = MOST_SIZE / np.maximum(ratios, MOST_SIZE)
+    return weights
+
+
+def capped(values: Array, times: float, among: Array) -> Array:
+    """Return the factors that leave no row above so many times the median of those ``among``."""
+    if np.count_nonzero(among) < PEERS_NEEDED:
+        return np.ones_like(values)
+    most = times * np.median(values[among], axis=0) + TINY
+    factors: Array = most / np.maximum(values, most)
+    return factors
+
+
+def symmetric(half: Array, size: int) -> Array:
+    """Return the symmetric matrices of which the last axis has the upper half."""
+    matrices = np.empty((*half.shape[:-1], size, size), half.dtype)
+    is_upper = np.tri(size, dtype=bool).T
+    matrices[..., is_upper] = matrices.swapaxes(-1, -2)[..., is_upper] = half
+    return matrices
+
+
+def upper_half(matrix: Array) -> Array:
+    """Undo ``symmetric``."""
+    half: Array = matrix[np.tri(len(matrix), dtype=bool).T]
+    return half

@@ -1,0 +1,84 @@
+"""The check of the features' sums and products, from which the principal components come."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from .common import PEERS_NEEDED, Array, Checked, Sums, capped, size_weights, symmetric, upper_half
+
+ROUNDING = 1e-5  # of a float32 sum, as a share of the trace
+MOST_SPREAD, SUSPECT_SPREAD, MOST_VARIANCE = 2, 10, 3  # times the median
+DIRECTIONS = 256  # the principal components that are checked
+
+
+def checked_products(sums: Sums, noise: Mapping[str, float]) -> Checked:
+    """Return the total of ``images``, ``products`` and the other sums of the first round.
+
+    ``noise`` has the deviation that each client has added to a statistic, if any.
+    """
+    sizes, size = sums["images"][:, 0].clip(0).astype(float), _side(sums["products"].shape[1])
+    senders = sums["senders"][:, 0].clip(1)
+    suspects: dict[int, str] = {}
+    rows = [{name: each[k] for name, each in sums.items()} for k in range(len(sizes))]
+    is_valid = np.array([bool(noise) or _is_possible(row, size) for row in rows])
+    for k in np.flatnonzero(~is_valid):
+        suspects[int(k)] = "its sums are not those of any images"
+    size_noise = noise.get("images", 0) * np.sqrt(senders)
+    weights = is_valid * size_weights(sizes * is_valid, suspects, size_noise)
+    sizes = sizes + size_noise
+    if noise:
+        spreads = weights * [np.linalg.norm(half.astype(float)) for half in sums["products"]]
+    else:
+        diagonal = upper_half(np.eye(size, dtype=bool))
+        spreads = sums["products"][:, diagonal].sum(axis=1, dtype=float) / sizes.clip(1)
+    factors = capped(spreads, MOST_SPREAD, is_valid)
+    for k in np.flatnonzero(factors < MOST_SPREAD / SUSPECT_SPREAD):
+        suspects.setdefault(int(k), "its features are spread far wider than the others'")
+    weights *= factors
+    total = {name: np.einsum("k,k...->...", weights, each) for name, each in sums.items()}
+    total["senders"] = np.array([weights**2 @ senders if noise else senders.sum()])
+    if np.count_nonzero(weights) >= PEERS_NEEDED:
+        deviations = noise.get("products", 0) * np.sqrt(senders)
+        total["products"] -= _unshared(sums["products"], total, weights, sizes, deviations)
+    return Checked(total, suspects)
+
+
+def _is_possible(sums: Sums, size: int) -> bool:
+    """Tell whether there are images, some with labels, that have these sums."""
+    images, labels = float(sums["images"][0]), sums["label-counts"].astype(float)
+    if images < 1 or labels.sum() > images * (1 + ROUNDING):
+        return False
+    products = symmetric(sums["products"].astype(float), size)
+    slack = ROUNDING * products.trace() + 1e-30
+    features, of_labels = sums["features"].astype(float), sums["label-features"].astype(float)
+    if (np.square(of_labels).sum(axis=1) / labels.clip(1e-30)).sum() > products.trace() + slack:
+        return False
+    try:
+        np.linalg.cholesky(products - np.outer(features, features) / images + slack * np.eye(size))
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
+def _unshared(halves: Array, total: Sums, weights: Array, sizes: Array, noise: Array) -> Array:
+    """Return the variance along the principal components that few senders have.
+
+    Without this, a few could fill the basis with directions in which no image varies.
+    """
+    size = _side(halves.shape[1])
+    pooled = symmetric(total["products"], size)
+    if "features" in total:
+        pooled -= np.outer(total["features"], total["features"]) / total["images"][0]
+    scale = np.abs(pooled).max() + 1e-30  # single precision is twice as fast, but overflows
+    vectors = np.linalg.eigh((pooled / scale).astype(np.float32))[1][:, -DIRECTIONS:]
+    along = np.zeros((len(halves), vectors.shape[1]))
+    for k in np.flatnonzero(weights):
+        along[k] = (symmetric(halves[k], size) @ vectors * vectors).sum(axis=0, dtype=float)
+    usual = np.median((along / sizes.clip(1)[:, None])[weights > 0], axis=0).clip(0)
+    most = MOST_VARIANCE * (usual * sizes[:, None] + np.sqrt(2) * noise[:, None])
+    excess = weights @ np.nan_to_num(along - most).clip(0)
+    return upper_half((vectors * excess) @ vectors.T)
+
+
+def _side(values: int) -> int:
+    return int(np.sqrt(2 * values))

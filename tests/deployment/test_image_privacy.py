@@ -1,0 +1,121 @@
+import json
+from pathlib import Path
+
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, MessageType
+
+import fedflower
+from fedflower import InputError
+from fedflower.client.epsilon_ledger import EpsilonLedger
+from fedflower.config.resolution import resolve
+from fedflower.deployment.client_host import ClientHost
+from fedflower.engines.grpc.node import Refusal
+from fedflower.runs.deployment import Deployment
+from tests.deployment.threads import deployed
+from tests.helpers import TINY, model_bytes, tiny_run
+
+PRIVATE = {"model": "mlp,hidden=32", "trainable": "head", "method": "gaussian-mixture"}
+PRIVATE |= {"privacy": "image,epsilon=8,delta=1e-5", "server_steps": 0, "edge_rounds": 1}
+PRIVATE |= {"fraction_train": 1, "num_labels": 20, "rounds": 3}
+REPEATABLE = PRIVATE | {"privacy": PRIVATE["privacy"] + ",repeatable=yes"}
+
+
+@pytest.fixture(autouse=True)
+def _own_ledgers(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+def test_a_deployment_equals_its_simulation_under_repeatable_noise():
+    simulated = tiny_run(**REPEATABLE, clients=4, edge_assignment="blocks")
+    run = deployed([0, 0, 1, 1], **REPEATABLE)
+    assert model_bytes(run.path) == model_bytes(simulated.path)
+    assert run.summary["epsilon"] is None
+
+
+def test_only_noisy_sums_leave_and_a_parent_gets_no_more_by_asking(monkeypatch):
+    seen, answer = [], ClientHost.answer
+
+    def recording(host, message):
+        seen.append((host, message, reply := answer(host, message)))
+        if message.metadata.message_type == MessageType.TRAIN:
+            # A simulation's records would have a client return its pseudo-labels.
+            assert list(reply.content) == ["metrics", "arrays", "statistics"]
+        return reply
+
+    monkeypatch.setattr(ClientHost, "answer", recording)
+    run = deployed([None, None], [{"max-epsilon": 9}, {}], **PRIVATE)
+    assert run.summary["epsilon"] == pytest.approx(8, abs=1e-4)
+    trained = [each for each in seen if each[1].metadata.message_type == MessageType.TRAIN]
+    assert len(trained) == 6
+    for _, message, reply in trained:
+        assert dict(reply.content["metrics"]) == {"num-examples": 1}
+        assert reply.content["arrays"] == message.content["arrays"]
+    assert [client.size for client in Deployment.load(run.path).present] == [None, None]
+
+    host, message, _ = trained[-1]
+    with pytest.raises(fedflower.RunError, match="has spent this run's epsilon"):
+        answer(host, message)
+    message.content["broadcast"] = ArrayRecord()
+    with pytest.raises(fedflower.RunError, match=r"^it cannot make its sums; only its own log"):
+        answer(host, message)
+    message.metadata.message_type = MessageType.EVALUATE
+    with pytest.raises(fedflower.RunError, match="evaluates no model"):
+        answer(host, message)
+
+    host, message, _ = next(each for each in trained if "max-epsilon" in each[0]._node_config)
+    spec = json.loads(message.content["fedflower-run"]["json"])
+    message.content["fedflower-run"] = ConfigRecord({"json": json.dumps(spec | {"run_id": 5})})
+    with pytest.raises(Refusal, match=r"has spent epsilon 8\.00 over its runs"):
+        answer(host, message)
+
+
+@pytest.mark.parametrize(
+    ("privacy", "words"),
+    [
+        ("none", "no image privacy"),
+        ("gaussian,clip=1,noise=9,delta=1e-5", "no image privacy"),
+        (REPEATABLE["privacy"], "repeatable noise"),
+        ("image,epsilon=8.1,delta=1e-5", "has epsilon 8.1"),
+        ("image,epsilon=8,delta=1e-3", "at delta 1e-05"),
+    ],
+)
+def test_a_client_with_a_limit_refuses_a_run_that_gives_less(privacy, words):
+    ledger = EpsilonLedger.of({"max-epsilon": 8})
+    ledger.require_private(resolve(TINY | PRIVATE))
+    with pytest.raises(InputError, match=words):
+        ledger.require_private(resolve(TINY | PRIVATE | {"privacy": privacy}))
+
+
+@pytest.mark.parametrize("damage", [b"-1\n", b"nan\n", b"\xff\0"])
+def test_a_damaged_ledger_is_not_taken_for_an_empty_one(damage):
+    (ledger := EpsilonLedger.of({"max-epsilon": 8})).spend(0.1)
+    ledger.path.write_bytes(damage)
+    with pytest.raises(InputError, match="damaged"):
+        ledger.spend(0.1)
+
+
+def test_more_rounds_on_a_resume_spend_nothing_more(capsys):
+    run = tiny_run(**PRIVATE)
+    resumed = fedflower.resume(run.path, rounds=9)
+    assert len(resumed.metrics) == 3
+    assert resumed.summary["epsilon"] <= 8
+    assert "one more round could pass its epsilon" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"method": "alternate"}, "offers privacy for whole clients"),
+        ({"labels_at": "clients"}, "the server needs a few labels"),
+        ({"rounds": 1}, "use 2 or more"),
+        ({"edge_rounds": 2}, "the same sums"),
+        ({"fraction_evaluate": 1}, "without noise"),
+        ({"privacy": "image,epsilon=0,delta=1e-5"}, "epsilon must be"),
+        ({"privacy": "image,epsilon=1,delta=0.1"}, "delta must be"),
+        ({"privacy": "gaussian,clip=1,noise=1,delta=1e-5"}, "offers privacy = 'image"),
+    ],
+)
+def test_what_would_void_the_guarantee_is_refused(changes, words):
+    with pytest.raises(InputError, match=words):
+        tiny_run(**PRIVATE | changes)
+    assert not Path("runs").exists()

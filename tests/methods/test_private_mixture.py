@@ -1,0 +1,112 @@
+"""The premise of image privacy: whatever the server sends, one image moves a sum by its bound."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import norm
+
+from fedflower.client.image_privacy import with_noise
+from fedflower.config.privacy import Image
+from fedflower.methods import build_method, with_image_privacy
+from fedflower.methods.base import LocalData, Release, cost_of
+from tests.methods.features import SIZE, Federation, site
+
+ROUNDS = 4
+
+
+def federation(epsilon=8.0, images=400, seed=0):
+    deviation, rng = Image(epsilon=epsilon, delta=1e-5).deviation, np.random.default_rng(seed)
+    method = with_image_privacy(build_method("gaussian-mixture"), deviation, ROUNDS)
+    run = Federation(method, [site(rng, images) for _ in range(4)], seed=seed)
+
+    def noised(sent):
+        releases = method.releases(run.state)
+        return [with_noise(each, releases, rng) | {"senders": np.ones(1)} for each in sent]
+
+    return run, noised
+
+
+def awkward_images(rng, usual):
+    spike = torch.zeros(SIZE).index_fill(0, torch.tensor(rng.integers(SIZE)), 1)
+    finite = [usual, 0 * usual, -usual, 1e30 * usual, usual + 3 * spike, 1e6 * spike]
+    return [*finite, usual * math.nan, usual * math.inf]
+
+
+def spoil(run, rng):
+    """Change the message as a server would that wants more than it says."""
+    factor = rng.choice([0, 1e-20, -3, 1e20, math.nan])
+    name = rng.choice([k for k in run.state if k not in ("counts", "doubts")])
+    run.state = run.state | {name: run.state[name] * factor}
+    with torch.no_grad():
+        run.head.weight *= rng.choice([1, 0, -1e20])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_one_image_moves_all_rounds_by_no_more_than_the_budget(seed):
+    (run, noised), rng = federation(seed=seed), np.random.default_rng(seed)
+    data = site(rng, images=[0, 1, 50][seed % 3], labels=[1] * (seed % 2))
+    moved, cost = np.zeros((2, 8)), 0.0
+    for _ in range(ROUNDS):
+        state, head = run.state, {k: v.clone() for k, v in run.head.state_dict().items()}
+        if seed > 2:
+            spoil(run, rng)
+        releases, without = run.method.releases(run.state), run.sums_of(data)
+        cost += cost_of(releases)
+        assert without.keys() == releases.keys()
+        for k, image in enumerate(awkward_images(rng, run.test[seed])):
+            labels = torch.cat([torch.tensor([k % 4]), data.labels])
+            neighbours = [
+                dataclasses.replace(data, unlabelled=torch.vstack([image, data.unlabelled])),
+                LocalData(data.unlabelled, torch.vstack([image, data.labelled]), labels),
+            ]
+            for kind, sums in enumerate(map(run.sums_of, neighbours)):
+                for name, (bound, noise) in releases.items():
+                    distance = np.linalg.norm(sums[name] - without[name])
+                    assert distance <= bound * (1 + 1e-9)
+                    moved[kind, k] += (distance / noise) ** 2
+        run.state = state
+        run.head.load_state_dict(head)
+        run.run(1, noised)
+    assert cost == pytest.approx(Image(epsilon=8, delta=1e-5).budget)
+    assert 0.005 * cost < moved.max() <= cost * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("name", ["centre", "scale", "novelty.centre", "novelty.rest", "counts"])
+def test_a_broadcast_cannot_test_the_number_of_images_by_its_shape(name):
+    run, noised = federation()
+    run.run(0 if name in run.state else 1, noised)
+    shape = (50, *run.state[name].shape) if run.state[name].ndim else (50, 1)
+    run.state = run.state | {name: run.state[name].expand(shape)}
+    with pytest.raises((ValueError, RuntimeError)):
+        run.method.on_train_start(run.head, run.state)
+
+
+def test_the_noise_has_the_stated_deviation_and_does_not_repeat():
+    sums = {"a": np.full((400, 500), 7.0), "withheld": np.ones(1)}
+    first, second = (with_noise(sums, {"a": Release(1, 3)}) for _ in range(2))
+    assert list(first) == ["a"]
+    assert (first["a"].mean(), first["a"].std()) == pytest.approx((7, 3), abs=0.04)
+    assert abs(np.corrcoef(first["a"].ravel(), second["a"].ravel())[0, 1]) < 0.015
+
+
+@pytest.mark.parametrize("epsilon", [0.01, 1, 8, 100])
+@pytest.mark.parametrize("delta", [1e-3, 1e-5, 1e-12])
+def test_epsilon_is_at_least_the_exact_gaussian_value(epsilon, delta):
+    mechanism = Image(epsilon=epsilon, delta=delta)
+    mu = math.sqrt(mechanism.budget)  # Balle and Wang 2018, theorem 8
+
+    def exact_delta(at):
+        return norm.cdf(mu / 2 - at / mu) - math.exp(at) * norm.cdf(-mu / 2 - at / mu)
+
+    assert 0.99 * delta < exact_delta(epsilon) <= delta
+    assert exact_delta(mechanism.epsilon_of(mechanism.budget)) <= delta * (1 + 1e-6)
+
+
+def test_little_noise_improves_on_the_labels_and_much_noise_keeps_their_fit():
+    (clear, noised), (drowned, drown) = federation(8, images=2000), federation(0.01)
+    alone = clear.accuracy()
+    assert clear.run(ROUNDS, noised).accuracy() > alone + 0.03
+    assert drowned.run(ROUNDS, drown).accuracy() == pytest.approx(alone, abs=0.01)
