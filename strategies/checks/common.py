@@ -1,5 +1,6 @@
 """What the checks share."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,10 +43,15 @@ def capped(values: Array, times: float, among: Array) -> Array:
 
 def symmetric(half: Array, size: int) -> Array:
     """Return the symmetric matrices of which the last axis has the upper half."""
-    matrices = np.empty((*half.shape[:-1], size, size), half.dtype)
-    is_upper = np.tri(size, dtype=bool).T
-    matrices[..., is_upper] = matrices.swapaxes(-1, -2)[..., is_upper] = half
-    return matrices
+    return half.take(_places(size), axis=-1)
+
+
+@functools.lru_cache(maxsize=1)
+def _places(size: int) -> Array:
+    places = np.zeros((size, size), np.intp)
+    places[np.tri(size, dtype=bool).T] = np.arange(size * (size + 1) // 2)
+    both: Array = np.maximum(places, places.T)
+    return both
 
 
 def upper_half(matrix: Array) -> Array:

@@ -48,13 +48,15 @@ def _is_possible(sums: Sums, size: int) -> bool:
     images, labels = float(sums["images"][0]), sums["label-counts"].astype(float)
     if images < 1 or labels.sum() > images * (1 + ROUNDING):
         return False
-    products = symmetric(sums["products"].astype(float), size)
-    slack = ROUNDING * products.trace() + 1e-30
-    features, of_labels = sums["features"].astype(float), sums["label-features"].astype(float)
-    if (np.square(of_labels).sum(axis=1) / labels.clip(1e-30)).sum() > products.trace() + slack:
+    matrix = symmetric(sums["products"].astype(float), size)
+    trace, features = matrix.trace(), sums["features"].astype(float)
+    of_labels = np.square(sums["label-features"], dtype=float).sum(axis=1) / labels.clip(1e-30)
+    if of_labels.sum() > trace * (1 + ROUNDING):
         return False
+    matrix -= np.outer(features / images, features)
+    matrix.flat[:: size + 1] += ROUNDING * trace + 1e-30
     try:
-        np.linalg.cholesky(products - np.outer(features, features) / images + slack * np.eye(size))
+        np.linalg.cholesky(matrix.T)  # which succeeds only for a covariance
     except np.linalg.LinAlgError:
         return False
     return True
