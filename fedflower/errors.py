@@ -19,6 +19,10 @@ class RunError(FedflowerError, RuntimeError):
     """A run that had started could not go on. The command exits with 1."""
 
 
+class NoLabelsError(RunError):
+    """The first round has shown that nobody has a label to learn from."""
+
+
 def setting_error(key: str, value: object, advice: str) -> InputError:
     """Return the error for one setting: its key, its value and what would do."""
     return InputError(f"{shortened(key)} = {shortened(repr(value))}: {advice}")

@@ -128,6 +128,7 @@ def test_two_months_of_a_spreadsheet_and_an_application_that_agrees_with_predict
     shutil.copytree("may/north/2026-05-03", "today")
     exec(commands_in("docs/walkthrough.md", "python")[0], found := {})
     [wanted] = Run.load("runs/may").predict("today/IMG_0001.JPG")
+    assert found["novelty"] == pytest.approx(wanted.novelty, rel=1e-2)
     assert found["probabilities"].tolist() == pytest.approx(
         [*wanted.probabilities.values()], abs=1e-4
     )

@@ -64,6 +64,8 @@ class Suggestions(Callback):
         server, settings, experiment = self._server, self._server.settings, self._server.experiment
         ids = [client.id for client in (server.state.topology or tier.Topology(())).clients]
         config: dict[str, Any] = {suggestions.HAS_LEARNT: self._has_learnt}
+        if not (self._has_learnt or experiment.only_proposes):
+            self._terminal.warn("no site has a label to learn from, so the run has no usable model")
         if not experiment.deployment:
             config[suggestions.RUN_FOLDER] = str(self._folder)
         is_protected = settings.is_private or settings.has_secure_sums

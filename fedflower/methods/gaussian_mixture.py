@@ -25,7 +25,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedflower.errors import RunError
+from fedflower.errors import NoLabelsError
 from fedflower.learning.augment.views import Views
 from fedflower.learning.objectives import Objective
 from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
@@ -142,9 +142,9 @@ class GaussianMixture(Method):
         else:
             pooled = survey.moments(self._survey_of_server(), sums)
             if not pooled.labels.any() and sums["senders"] >= clients:
-                raise RunError(
-                    f"no label can be used, since no client has {self.min_images} images for a "
-                    "class's sum. With the method's option min-images=1, single images are sent."
+                raise NoLabelsError(
+                    f"no label can be used: no client has one, and {self.min_images} images for "
+                    "its sum. With the method's option min-images=1, single images are sent."
                 )
             if not (self.uses_unlabelled and pooled.labels.any()):
                 self._fit_labels(pooled)

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from fedflower.client import closing
 from fedflower.core.files import Record, finite
 from fedflower.core.plugins import place_of
-from fedflower.errors import FedflowerError, RunError
+from fedflower.errors import FedflowerError, NoLabelsError, RunError
 from fedflower.runs.result import Run
 from fedflower.server import records
 from fedflower.server.callback import Callback
@@ -48,7 +48,10 @@ class RoundLoop:
                     if not server.state.arrays:  # the workers start meanwhile
                         server.state = server.driver.first_state(server.state)
                     watched = grid and self.callback.watching(messaging.managed(grid))
-                    self._rounds(watched if server.needs_clients else None)
+                    # A deployment may name its classes, and yet be asking for its first labels.
+                    expected = [NoLabelsError] if server.settings.suggest else []
+                    with contextlib.suppress(*expected):
+                        self._rounds(watched if server.needs_clients else None)
                     if watched:
                         self._close(watched)
                     results = self._results()

@@ -2,6 +2,7 @@
 
 import csv
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,3 +192,13 @@ def test_deployed_sites_get_their_batches_behind_edges_and_no_name_reaches_the_c
         assert rows_in(out / "batches", "1.csv") == before
     for file in (x for run in (first, second) for x in run.path.rglob("*") if x.is_file()):
         assert b".png" not in file.read_bytes()
+
+
+def test_a_cloud_that_names_its_classes_asks_for_the_first_labels_too(tmp_path, capsys):
+    configs = [{"data": str(write_pile(tmp_path / f"site-{k}")), "out": f"out-{k}"} for k in "ab"]
+    settings = FROZEN | {"dataset": "none", "image_size": 8, "classes": "rust,moss", "edges": 1}
+    deployed([None, None], configs, **settings, suggest=6)
+    assert "no site has a label to learn from" in capsys.readouterr().err
+    assert [row["guess"] for k in "ab" for row in rows_in(Path(f"out-{k}"))] == [""] * 6
+    assert '"classes": ["rust", "moss"]' in Path("out-a/to-label.html").read_text()
+    assert not Path("out-a/model.safetensors").exists()
