@@ -36,6 +36,7 @@ def launch(
         advice = "the in-process engine uses no Ray; use engine = 'simulation', or 'local' here."
         raise setting_error("ray-address", address, advice)
     if settings.engine == "in-process" and (settings.workers or 1) > 1:
+        # Threads would share torch's one random generator, so the model would depend on timing.
         warn(
             f"workers = {settings.workers} has no effect, as the in-process engine trains one "
             "client after another. engine = 'simulation' gives the same model on several cores"
