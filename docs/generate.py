@@ -14,11 +14,12 @@ OFFERED = {key: field for key, field in FIELDS.items() if key not in RECORDED}
 
 def table() -> str:
     """Return a row for each setting."""
-    rows = ["", "| Key | Value | Default | Meaning |", "|---|---|---|---|"]
+    rows = ["", "| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in OFFERED.items():
         default = "" if field.default is None else f"`{field.default}`"
-        kind = metavar(field.annotation).replace("|", ", ")
-        rows.append(f"| `{key}` | {kind} | {default} | {field.description} |")
+        choices = metavar(field.annotation).split("|")
+        listed = f" Values: {', '.join(choices)}." if len(choices) > 1 else ""
+        rows.append(f"| `{key}` | {default} | {field.description}{listed} |")
     return "\n".join(rows)
 
 
