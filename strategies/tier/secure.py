@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord, Message
 
 from ..errors import BadReplyError
 from ..messaging import Arrays, Exchange, reason_of
-from ..report import ClientResult, Failure, Suspect
+from ..report import ClientResult, Failure
 from ..secure import ProtocolError, fixed_point, groups, messages
 from ..secure.fixed_point import Values, Words
 from ..secure.messages import Advertised, Begin, SignedKeys
@@ -169,10 +169,7 @@ class SecureAggregator(RuleAggregator):
         ]
 
     def _name_members_in_report(self) -> None:
-        """Say of each member what the rule and the checks have said of its group."""
-        self._report.suspects[:] = [
-            member for each in self._report.suspects for member in _members_of(each)
-        ]
+        """Say of each member what the rule has said of its group."""
         aggregations = self._report.aggregations
         if aggregations and aggregations[-1].place == self._place:
             shares = (aggregations[-1].trimmed_share or {}).items()
@@ -275,14 +272,6 @@ class SimulatedAggregator(SecureAggregator):
 def _is_another_client(signer: str, sender: str) -> bool:
     """Tell whether two names differ that both come from certificates. Others have node ids."""
     return signer != sender and signer.startswith("client-") and sender.startswith("client-")
-
-
-def _members_of(suspect: Suspect) -> list[Suspect]:
-    names = suspect.party.split(JOIN)
-    if len(names) == 1:
-        return [suspect]
-    reason = f"in a secure sum of {len(names)} clients, any of whom may be at fault: "
-    return [Suspect(suspect.place, name, reason + suspect.reason) for name in names]
 
 
 def _shares_of(group: Update) -> list[Update]:
