@@ -89,7 +89,7 @@ def main(sizes: tuple[int, ...], parameters: int, rounds: int) -> None:
     print("| Clients | Secure | A client's seconds | Bytes up | Bytes down | The edge's seconds |")
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder
+        os.environ["XDG_STATE_HOME"] = folder
         authority = Authority(Path(folder) / "certs")
         for k in range(max(sizes)):
             authority.add(Identity("client", k), [], 1)

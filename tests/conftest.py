@@ -28,6 +28,7 @@ def _own_folders(tmp_path, monkeypatch):
     """Keep each test out of the checkout and the user's cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
 
 
 @pytest.fixture(autouse=True)

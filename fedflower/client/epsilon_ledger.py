@@ -1,7 +1,6 @@
 """``client --max-epsilon``: what a client has spent over all its runs, whatever its parent says."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,16 +23,15 @@ class EpsilonLedger:
 
     @classmethod
     def of(cls, node_config: Mapping[str, object]) -> "EpsilonLedger | None":
-        """Return the ledger of a client that has a limit. No cache holds it, as that is deleted."""
+        """Return the ledger of a client that has a limit."""
         if KEY not in node_config:
             return None
         try:
             limit = Image(epsilon=float(str(node_config[KEY])), delta=DELTA)
         except ValueError as error:
             raise setting_error(KEY, node_config[KEY], str(error)) from None
-        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         name = f"client-{node_config.get('partition-id', 0)}.txt"
-        return cls(limit, home / "fedflower" / "epsilon" / name)
+        return cls(limit, files.state_dir() / "epsilon" / name)
 
     def require_private(self, settings: Settings) -> None:
         """Refuse a run without image privacy, or with more epsilon than the limit."""

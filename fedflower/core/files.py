@@ -30,6 +30,11 @@ def absolute(path: str | Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
+def state_dir() -> Path:
+    """Return where a client keeps its ledgers. No cache may hold them, since that gets deleted."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "fedflower"
+
+
 def make_folder(path: Path, *, exist_ok: bool = True) -> None:
     """Make a private folder, and any that are missing above it. An existing one keeps its mode."""
     for above in reversed(path.parents):

@@ -14,7 +14,7 @@ from flwr.app import Context, Error, Message, RecordDict
 
 from fedflower.client.run_spec import NodeSpec
 from fedflower.config.secure import KEY, secure_sums_of
-from fedflower.data.files.cache import cache_dir
+from fedflower.core import files
 from fedflower.deployment import discovery, relay
 from fedflower.engines.grpc import certificates
 from fedflower.engines.grpc.certificates import Credentials
@@ -89,8 +89,8 @@ class FileLedger:
     def _read(self) -> dict[str, str]:
         if self._entries is None:
             with self._explained():
-                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._path.touch(0o600)
+                files.make_folder(self._path.parent)
+                self._path.touch(files.PRIVATE_FILE)
                 lines = self._path.read_text(errors="replace").splitlines()
             # A line without its end was cut off by a crash, before the reply that it stands for.
             whole = (line[:-1].partition(" ") for line in lines if line.endswith(";"))
@@ -104,7 +104,7 @@ class FileLedger:
         except OSError as error:
             raise RunError(
                 f"cannot keep the ledger of secure sums in {self._path}: {error.strerror}. "
-                "Set XDG_CACHE_HOME to a folder that lasts."
+                "Set XDG_STATE_HOME to a folder that lasts."
             ) from None
 
 
@@ -125,7 +125,7 @@ class SecureSite:
         signer = ledger = None
         if credentials:
             authority = hashlib.sha256(credentials.authority).hexdigest()[:16]
-            ledger = FileLedger(cache_dir() / "secure-sums" / f"{authority}-{identity}.txt")
+            ledger = FileLedger(files.state_dir() / "secure-sums" / f"{authority}-{identity}.txt")
             signer = CertifiedSigner(credentials, say)
         self._mod = tier.SecureMod(
             signer=signer,

@@ -24,6 +24,7 @@ from fedflower.errors import InputError
 from strategies.secure import RECORD, ProtocolError, messages
 from tests.deployment import threads
 from tests.deployment.fleet import Fleet
+from tests.deployment.test_image_privacy import REPEATABLE
 from tests.helpers import flags, model_bytes, tiny_run
 from tests.strategies.secure.cheat import Parent
 from tests.strategies.secure.parties import STEPS
@@ -46,6 +47,13 @@ def test_a_deployment_with_masks_gives_the_simulations_model(behind, settings):
     assert not any(each["metrics"] for each in clients)
     members = json.loads((real.path / "deployment.json").read_text())["members"]
     assert "null" in json.dumps(members)  # no size
+
+
+def test_noised_sums_go_through_masks_unchanged():
+    settings = REPEATABLE | {"secure_aggregation": "yes,group=2", "rounds": 2}
+    real = threads.deployed([0, 0, 1, 1], min_group=2, **settings)
+    simulated = tiny_run(**settings, clients=4, edge_assignment="blocks")
+    assert model_bytes(real.path) == model_bytes(simulated.path)
 
 
 @pytest.mark.parametrize(

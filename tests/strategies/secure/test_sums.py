@@ -197,6 +197,21 @@ def test_the_rule_acts_on_the_groups_sums_and_the_tolerance_follows():
     assert bounds == [4, 2, 1, 0]
 
 
+def test_a_methods_checks_judge_each_groups_sum_and_name_all_its_members():
+    honest = {"senders": f32(1), "images": f32(10), "features": f32(0, 0)}
+    honest |= {"products": f32(10, 0, 10), "label-counts": f32(0), "label-features": f32([0, 0])}
+    ranges = {name: Range(each.shape, -1e9, 1e9) for name, each in honest.items()}
+    sums = dict.fromkeys(range(6), honest) | {
+        0: honest | {"products": f32(-5, 0, 10)},  # no images give it, but its partner's hide that
+        3: honest | {"products": f32(-50, 0, 10)},
+    }
+    grid, checked = Clients(whole_numbers(6), statistics=sums), Statistics(ranges, reduce="checked")
+    _, report = one_round(grid, SecureAggregation(group=2), checked)
+    reason = "in the sum of node 4, node 5, its sums are not those of any images"
+    assert [each[1:] for each in report.suspects] == [("node 4", reason), ("node 5", reason)]
+    assert report.statistics["images"] == 40
+
+
 def test_a_plain_mean_ignores_the_weights_and_a_quorum_counts_clients():
     changes = whole_numbers(4)
     change, _ = one_round(Clients(changes, [1, 9, 9, 9]), edge_rule=Mean(), edge_quorum=4)
