@@ -64,9 +64,11 @@ class ModelSpec:
             raise BadReplyError(f"array {name!r} has shape {array.shape}, not {self.shapes[name]}")
         if array.dtype.kind not in ("f" if name in self.spans else "iub"):
             raise BadReplyError(f"array {name!r} has dtype {array.dtype}, not {dtype}")
-        with np.errstate(over="ignore"):
-            converted = array.astype(dtype, copy=False)
-        if finite and not np.isfinite(converted).all():
+        converted = array
+        if array.dtype != dtype:
+            with np.errstate(over="ignore"):
+                converted = array.astype(dtype)
+        if finite and not (is_within(converted, math.inf) or np.isfinite(converted).all()):
             raise BadReplyError(f"array {name!r} has non-finite values (NaN or infinity)")
         if name not in self.spans and not np.array_equal(converted, array):
             raise BadReplyError(f"array {name!r} has values that do not fit {dtype}")
@@ -97,6 +99,14 @@ class ModelSpec:
         """Return ``end`` less ``start`` as a float64 vector, which may overflow to infinity."""
         with np.errstate(over="ignore"):
             return np.subtract(self.flatten(end), self.flatten(start), dtype=np.float64)
+
+
+def is_within(array: NDArray[Any], norm: float) -> bool:
+    """Tell whether a float array's L2 norm is surely below a bound, and so each of its values.
+
+    One quick pass spares an ordinary reply the exact checks. It says no if the squares overflow.
+    """
+    return array.dtype.kind == "f" and math.sqrt(np.vdot(array, array)) < norm
 
 
 def blocks(length: int) -> Iterator[slice]:
