@@ -5,7 +5,15 @@ import re
 import time
 from pathlib import Path
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.clientapp import ClientApp
 
 from fedflower.client import closing, image_privacy, run_spec, site_log, state, suggestions
@@ -15,6 +23,7 @@ from fedflower.client.trainer import ClientTrainer, Task
 from fedflower.config.resolution import resolve
 from fedflower.config.settings import Value
 from fedflower.core.files import absolute
+from fedflower.core.stages import Stages, completed
 from fedflower.deployment import discovery
 from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError, RunError, setting_error
@@ -115,7 +124,20 @@ def prepare(context: Context) -> ClientTrainer:
     return _trainer(context.run_id, tuple(context.run_config.items()))
 
 
+def answer_in_stages(message: Message, context: Context) -> Stages[Message]:
+    """Answer as ``app`` does, for an engine that takes many clients through each stage together."""
+    if message.metadata.message_type != MessageType.TRAIN or secure.RECORD in message.content:
+        return app(message, context)
+    reply = yield from _train_in_stages(message, context)
+    return compression_mod(message, context, lambda *_: reply)
+
+
 def _train(message: Message, context: Context) -> Message:
+    return completed(_train_in_stages(message, context))
+
+
+def _train_in_stages(message: Message, context: Context) -> Stages[Message]:
+    """Other clients use the same model at each ``yield``, so no stage relies on its weights."""
     trainer, weights, client_id = _unpack(message, context)
     configs = messaging.records_of(message.content, ConfigRecord)
     config = configs["config"]
@@ -138,8 +160,12 @@ def _train(message: Message, context: Context) -> Message:
     if trainer.experiment.settings.has_image_privacy:
         deployed = context if run_spec.RECORD in message.content else None
         return Message(image_privacy.reply(trainer, task, deployed), reply_to=message)
-    began = time.monotonic()
-    trained_weights, trained = trainer.train(task, edge_round, proximal_mu)
+    yield
+    began, training = time.monotonic(), trainer.prepare(task, edge_round, proximal_mu)
+    yield
+    trained_weights, trained = training()
+    arrays = messaging.to_record(trained_weights if trained.metrics["num-examples"] else {})
+    yield
     metrics = trained.metrics
     if run_spec.RECORD in message.content:
         site_log.trained(trainer.experiment, server_round, edge_round, metrics, began)
@@ -148,7 +174,7 @@ def _train(message: Message, context: Context) -> Message:
     content = RecordDict({"metrics": MetricRecord({**metrics})})
     kept.keep(trained, content)
     if metrics["num-examples"]:
-        content["arrays"] = messaging.to_record(trained_weights)
+        content["arrays"] = arrays
         if trained.statistics:
             content[tier.STATISTICS] = messaging.to_record(trained.statistics)
         if config.get("gradient-in-edge-round") == edge_round:

@@ -74,6 +74,7 @@ class Launcher:
             client_app.app,
             self.server.experiment.device,
             prepare=client_app.prepare,
+            in_stages=client_app.answer_in_stages,
             warn=self._terminal.warn,
             verbose=verbose,
             more_config=saved,

@@ -1,10 +1,14 @@
 """What a client does with a model. Nothing that this keeps between messages affects a result."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from fedflower.client.dense import DenseTrainer, Training
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import stream
 from fedflower.experiment.components import Experiment
@@ -37,11 +41,14 @@ class ClientTrainer:
         self.experiment = experiment
         self.learner = Learner(experiment, is_client=True, processes=processes)
         self._pipeline = self.learner.training
+        settings = experiment.settings
+        self._recipe = experiment.recipe(steps=settings.local_steps, epochs=settings.local_epochs)
+        self._dense = DenseTrainer.of(experiment, self.learner, self._recipe)
         self._resident: dict[int, LocalData] = {}
         self._room = RESIDENT_BYTES
         is_small = experiment.dataset.train.images.nbytes <= MOST_BYTES
         # A plug-in may write to the images that it is given.
-        self._keeps_images = is_small and not is_plugin(experiment.settings.method)
+        self._keeps_images = is_small and not is_plugin(settings.method)
         self._label_flippers = frozenset(experiment.attackers if experiment.relabel else ())
         self._flipped = to_device(np.array(experiment.relabel or [0]), experiment.device)
 
@@ -75,18 +82,25 @@ class ClientTrainer:
             relabel=self._flipped if client_id in self._label_flippers else None,
         )
 
+    def prepare(self, task: Task, edge_round: int, proximal_mu: float = 0.0) -> Training:
+        """Do any work that needs no model, and return the rest of ``train``.
+
+        Other clients may train in between.
+        """
+        prepared = None
+        if self._dense and not proximal_mu:
+            rng, rate = self._rng_and_rate(task, edge_round)
+            prepared = self._dense.prepare(task.weights, self.local_data(task.client_id), rng, rate)
+        return prepared or functools.partial(self.train, task, edge_round, proximal_mu)
+
     @out_of_memory_advice()
     def train(
         self, task: Task, edge_round: int, proximal_mu: float = 0.0
     ) -> tuple[Weights, LocalResult]:
         """Train in one edge round. The weights are views, which last until the next call."""
-        experiment, settings = self.experiment, self.experiment.settings
-        rng = stream(settings.seed, "client", task.server_round, edge_round, task.client_id)
+        rng, rate = self._rng_and_rate(task, edge_round)
         hooks, objective = self._receive(task, rng)
-        recipe = experiment.recipe(
-            steps=settings.local_steps, epochs=settings.local_epochs, proximal_mu=proximal_mu
-        )
-        rate = experiment.rate(task.server_round, edge_round, settings.edge_rounds)
+        recipe = dataclasses.replace(self._recipe, proximal_mu=proximal_mu)
         result = hooks.train(objective, recipe, rng, rate)
         return self.learner.weights(copy=False), result
 
@@ -106,6 +120,14 @@ class ClientTrainer:
             return {"num-examples": 0}
         result = self.learner.evaluate(weights, share)
         return {"num-examples": len(share), "accuracy": result.accuracy, "loss": result.loss}
+
+    def _rng_and_rate(
+        self, task: Task, edge_round: int
+    ) -> tuple[np.random.Generator, Callable[[float], float]]:
+        """Return the client's random stream in an edge round, and its learning rate's schedule."""
+        settings = self.experiment.settings
+        rng = stream(settings.seed, "client", task.server_round, edge_round, task.client_id)
+        return rng, self.experiment.rate(task.server_round, edge_round, settings.edge_rounds)
 
     def _receive(self, task: Task, rng: np.random.Generator) -> tuple[ClientHooks, Objective]:
         broadcast = self.learner.take_teacher(task.broadcast)

@@ -1,13 +1,15 @@
-"""A Grid that runs one client after another in this process."""
+"""Grids that run one client after another in this process."""
 
 import itertools
 import logging
 import secrets
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 
 from flwr.app import Context, Error, Message, RecordDict, UserConfigValue
 from flwr.clientapp import ClientApp
 
+from fedflower.core.stages import Stages
 from fedflower.engines.base_grid import BaseGrid, misaddressed
 from fedflower.engines.internals.flower_messages import (
     CLIENT_APP_RAISED,
@@ -52,12 +54,15 @@ class InProcessGrid(BaseGrid):
             if message.metadata.dst_node_id in self._contexts:
                 ids.append(str(next(self._ids)))
                 set_message_id(message, ids[-1])
-                self._replies[ids[-1]] = self._answer(message)
+                self._accept(message)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Hand over the replies to these messages, once."""
         return [self._replies.pop(each) for each in message_ids if each in self._replies]
+
+    def _accept(self, message: Message) -> None:
+        self._replies[message.metadata.message_id] = self._answer(message)
 
     def _answer(self, message: Message) -> Message:
         try:
@@ -68,6 +73,60 @@ class InProcessGrid(BaseGrid):
             answers = reply.metadata.reply_to_message_id == message.metadata.message_id
             return reply if answers else misaddressed(reply, message)
         except Exception as error:
-            logging.getLogger("flwr").exception("The ClientApp raised an exception")
-            reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
-            return Message(Error(CLIENT_APP_RAISED, reason), reply_to=message)
+            return _error_reply(error, message)
+
+
+class StagedGrid(InProcessGrid):
+    """Answers all open messages once a reply is wanted, and takes them through each stage together.
+
+    A small client's time goes mostly to fetching code into the processor's caches, where the next
+    client then finds it. No arithmetic is shared, so no reply depends on the other messages.
+    """
+
+    def __init__(
+        self,
+        app: ClientApp,
+        in_stages: Callable[[Message, Context], Stages[Message]],
+        nodes: int,
+        run_config: Mapping[str, UserConfigValue],
+    ) -> None:
+        super().__init__(app, nodes, run_config)
+        self._in_stages = in_stages
+        self._open: dict[str, Message] = {}
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Hand over the replies to these messages, once."""
+        message_ids = list(message_ids)
+        if not self._open.keys().isdisjoint(message_ids):
+            self._answer_all()
+        return super().pull_messages(message_ids)
+
+    def abandon(self, message_id: str) -> None:
+        """Withdraw a message, or drop its reply."""
+        self._open.pop(message_id, None)
+        self._replies.pop(message_id, None)
+
+    def _accept(self, message: Message) -> None:
+        self._open[message.metadata.message_id] = message
+
+    def _answer_all(self) -> None:
+        jobs = deque(
+            (each, self._in_stages(copy_of(each), self._contexts[each.metadata.dst_node_id]))
+            for each in self._open.values()
+        )
+        self._open = {}
+        while jobs:
+            message, stages = job = jobs.popleft()
+            try:
+                next(stages)
+                jobs.append(job)
+            except StopIteration as stop:
+                self._replies[message.metadata.message_id] = stop.value
+            except Exception as error:
+                self._replies[message.metadata.message_id] = _error_reply(error, message)
+
+
+def _error_reply(error: Exception, message: Message) -> Message:
+    logging.getLogger("flwr").exception("The ClientApp raised an exception")
+    reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return Message(Error(CLIENT_APP_RAISED, reason), reply_to=message)

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
-from flwr.app import Context
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from fedflower.config.settings import Settings
-from fedflower.engines.in_process import InProcessGrid
+from fedflower.core.stages import Stages
+from fedflower.engines.in_process import StagedGrid
 from fedflower.engines.internals.telemetry import import_ray
 from fedflower.engines.ray.resources import Request
 from fedflower.engines.ray.simulation import simulation
@@ -23,13 +24,15 @@ def launch(
     device: torch.device,
     *,
     prepare: Callable[[Context], object],
+    in_stages: Callable[[Message, Context], Stages[Message]],
     warn: Callable[[str], None],
     verbose: bool = False,
     more_config: Mapping[str, str] | None = None,
 ) -> contextlib.AbstractContextManager[Grid]:
     """Check the engine's settings, and return what yields a Grid with all the clients' nodes.
 
-    Entering it is quick: workers start, and call ``prepare``, in the background.
+    Entering it is quick: workers start, and call ``prepare``, in the background. The
+    in-process engine calls ``in_stages`` in place of the app.
     """
     address, run_config = settings.cluster_address, {**settings.as_config(), **(more_config or {})}
     if address and settings.engine == "in-process":
@@ -51,7 +54,7 @@ def launch(
     def engine() -> Iterator[Grid]:
         with contextlib.nullcontext() if verbose else _flower_silenced():
             if settings.engine == "in-process":
-                yield InProcessGrid(app, settings.clients, run_config)
+                yield StagedGrid(app, in_stages, settings.clients, run_config)
                 return
             with simulation(
                 app,

@@ -83,4 +83,5 @@ class DenseNetwork:
 
 def _is_ordinary(parameter: Tensor) -> bool:
     has_hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-    return parameter.requires_grad and parameter.dtype is torch.float32 and not has_hooks
+    is_plain = parameter.dtype is torch.float32 and parameter.is_contiguous()
+    return parameter.requires_grad and is_plain and not has_hooks

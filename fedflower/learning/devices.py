@@ -49,10 +49,15 @@ def autocast(precision: Precision, device: torch.device) -> AbstractContextManag
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
+def seed_of(rng: Generator) -> int:
+    """Draw a seed for torch's generator."""
+    return int(rng.integers(2**63))
+
+
 @contextmanager
 def repeatable(device: torch.device, rng: Generator) -> Iterator[None]:
     """Seed the generator that dropout draws from, and keep cuDNN to a fixed order of sums."""
-    seed = int(rng.integers(2**63))
+    seed = seed_of(rng)
     if device.type == "cpu":
         # torch.manual_seed formats a stack trace for each kind of GPU that has not started.
         torch.default_generator.manual_seed(seed)

@@ -13,6 +13,7 @@ def is_unaltered(layer: nn.Module) -> bool:
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
+        or layer._state_dict_hooks
     )
 
 

@@ -79,16 +79,27 @@ def train(
     steps = recipe.steps_for(len(objective.images))
     if not steps:
         return {"steps": 0} | objective.metrics()
-    device = objective.images.device
     step = _stepper(model, objective, recipe)
-    total = torch.zeros((), device=device)
-    with repeatable(device, rng):
-        for number, batch in enumerate(batches(objective, steps, recipe.batch_size, rng)):
-            lr = recipe.lr * rate(number / steps)
-            total += step(batch, lr)
-            with torch.no_grad():
-                on_step_end(model, lr)
-    return {"steps": steps, "loss": total.item() / steps} | objective.metrics()
+
+    def observed(batch: Batch, lr: float) -> Tensor:
+        loss = step(batch, lr)
+        with torch.no_grad():
+            on_step_end(model, lr)
+        return loss
+
+    with repeatable(objective.images.device, rng):
+        inputs = batches(objective, steps, recipe.batch_size, rng)
+        return take_steps(observed, inputs, steps, recipe.lr, rate) | objective.metrics()
+
+
+def take_steps(
+    step: Step, inputs: Iterator[Batch], steps: int, lr: float, rate: Callable[[float], float]
+) -> dict[str, float]:
+    """Take a step on each of so many batches, and return their number and their mean loss."""
+    total: Tensor | float = 0.0
+    for number, batch in enumerate(inputs):
+        total = step(batch, lr * rate(number / steps)) + total
+    return {"steps": steps, "loss": float(total) / steps}
 
 
 def gradient(model: nn.Module, objective: Objective, size: int, rng: Generator) -> Weights:
@@ -120,6 +131,20 @@ def batches(objective: Objective, steps: int, size: int, rng: Generator) -> Iter
             yield tuple(tensor[first : first + size] for tensor in inputs)
 
 
+def dense_steps(
+    model: nn.Module, recipe: Recipe, input_dims: int, device: torch.device
+) -> Callable[[], Step] | None:
+    """Return what makes steps on the cross-entropy, with a fresh optimiser and no autograd."""
+    has_more_terms = recipe.proximal_mu or getattr(model, KEPT_CLASSES, 0)
+    if has_more_terms or not isinstance(autocast(recipe.precision, device), nullcontext):
+        return None
+    if not (network := DenseNetwork.of(model, input_dims)):
+        return None
+    if recipe.optimizer is LocalSGD and not (recipe.momentum or recipe.clip_norm):
+        return lambda: functools.partial(network.plain_step, recipe.weight_decay)
+    return lambda: functools.partial(network.step, recipe.optimizer(model, recipe.options))
+
+
 def _stepper(model: nn.Module, objective: Objective, recipe: Recipe) -> Step:
     """Return the quickest kind of step that fits the model and the loss."""
     if recipe.needs_autograd or not objective.is_replayable or getattr(model, TEACHER, None):
@@ -147,16 +172,10 @@ def _replayed_step(model: nn.Module, objective: Objective, recipe: Recipe) -> St
 
 
 def _dense_step(model: nn.Module, objective: Objective, recipe: Recipe) -> Step | None:
-    has_more_terms = recipe.proximal_mu or getattr(model, KEPT_CLASSES, 0)
-    if objective.loss_function() is not cross_entropy or has_more_terms:
+    if objective.loss_function() is not cross_entropy:
         return None
-    if not isinstance(autocast(recipe.precision, objective.images.device), nullcontext):
-        return None
-    if not (network := DenseNetwork.of(model, len(objective.images.shape))):
-        return None
-    if recipe.optimizer is LocalSGD and not (recipe.momentum or recipe.clip_norm):
-        return functools.partial(network.plain_step, recipe.weight_decay)
-    return functools.partial(network.step, recipe.optimizer(model, recipe.options))
+    new_step = dense_steps(model, recipe, len(objective.images.shape), objective.images.device)
+    return new_step() if new_step else None
 
 
 def _autograd_step(model: nn.Module, objective: Objective, recipe: Recipe) -> Step:

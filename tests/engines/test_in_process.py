@@ -5,10 +5,11 @@ import pytest
 from flwr.app import Array, ConfigRecord, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedflower.engines.in_process import InProcessGrid
+from fedflower.engines import launch
+from fedflower.engines.in_process import InProcessGrid, StagedGrid
 from fedflower.engines.internals.flower_messages import copy_of
 from strategies.messaging import Exchange, to_record
-from tests.helpers import tiny_run
+from tests.helpers import model_bytes, tiny_run
 
 
 @pytest.mark.parametrize(
@@ -52,3 +53,39 @@ def test_a_copied_message_shares_nothing_that_can_change():
     changed.metadata.ttl = 1
     assert message.content == before
     assert message.metadata.ttl != 1
+
+
+def test_open_messages_take_each_stage_together_and_fail_alone():
+    seen = []
+
+    def in_stages(message, context):
+        for stage in "ab":
+            seen.append(f"{stage}{context.node_config['partition-id']}")
+            if seen[-1] == "a1":
+                raise ValueError("no data")
+            yield
+        return Message(RecordDict(), reply_to=message)
+
+    grid = StagedGrid(ClientApp(), in_stages, 4, {})
+    ids = grid.push_messages(Message(RecordDict(), node, "train") for node in grid.get_node_ids())
+    grid.abandon(ids[3])
+    first, second, third = grid.pull_messages(iter(ids))
+    assert seen == ["a0", "a1", "a2", "b0", "b2"]
+    assert (first.has_error(), third.has_error()) == (False, False)
+    assert second.error.reason == "ValueError: no data"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"method": "supervised", "model": "mlp,hidden=9"},
+        {"method": "supervised", "model": "logistic", "client_compression": "sparsify"},
+    ],
+)
+def test_stages_give_the_model_that_the_app_gives_one_message_at_a_time(changes, monkeypatch):
+    staged = tiny_run(rounds=1, pretrain_steps=2, **changes)
+    assert staged.metrics[0]["aggregations"]
+    monkeypatch.setattr(launch, "StagedGrid", lambda app, _, *rest: InProcessGrid(app, *rest))
+    alone = tiny_run(rounds=1, pretrain_steps=2, **changes)
+    assert model_bytes(alone.path) == model_bytes(staged.path)

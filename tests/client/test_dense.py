@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from fedflower.client.trainer import ClientTrainer, Task
+from tests.helpers import tiny_experiment
+
+
+def trainer_and_task(**changes):
+    trainer = ClientTrainer(tiny_experiment(method="supervised", model="mlp,hidden=9", **changes))
+    return trainer, Task(0, 2, trainer.learner.weights(), {}, {})
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"momentum": 0, "clip_norm": 0, "local_steps": 3}, {"optimizer": "adamw", "lr": 0.01}],
+)
+def test_a_prepared_client_trains_as_any_other_whoever_comes_between(changes, monkeypatch):
+    trainer, task = trainer_and_task(**changes)
+    _, expected = trainer.train(task, 2)
+    usual = trainer.learner.weights()
+    monkeypatch.setattr(ClientTrainer, "train", None)
+    prepared = trainer.prepare(task, 2)
+    trainer.prepare(task._replace(client_id=1), 2)()
+    weights, result = prepared()
+    assert result == expected
+    np.testing.assert_equal(weights, usual)
+    assert not np.array_equal(weights["output.bias"], task.weights["output.bias"])
+
+
+def test_a_proximal_term_is_not_left_out():
+    trainer, task = trainer_and_task()
+    assert trainer.prepare(task, 1, 5.0)()[1] == trainer.train(task, 1, 5.0)[1]
+
+
+def test_weights_of_another_shape_are_refused_and_not_broadcast():
+    trainer, task = trainer_and_task()
+    task.weights["output.bias"] = np.zeros(1, np.float32)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        trainer.prepare(task, 1)()
