@@ -37,12 +37,14 @@ SIMULATED: dict[str, Any] = COMMON | {
     "client_speeds": "lognormal,sigma=1",
     "engine": "in-process",
 }
-MANY = {"clients": 60, "clients_per_round": 20}
-# Each schedule has its edge rounds, so that a cloud round takes about as many updates.
-WORKLOADS: dict[str, tuple[dict[str, Any], dict[str, int]]] = {
-    "60 clients": (MANY, {"over-select": 2, "buffered,size=3": 7}),
-    "60, fast cloud link": (MANY | {"cloud_delay": 33}, {"over-select": 2, "buffered,size=3": 7}),
-    "6 clients": ({"clients": 6}, {"over-select": 2, "buffered,size=2": 2}),
+Cases = list[tuple[str, int]]  # schedules, each with its edge rounds
+BASELINE = "synchronous", 2
+WORKLOADS: dict[str, tuple[dict[str, Any], Cases]] = {
+    "60 clients": (
+        {"clients": 60, "clients_per_round": 20},
+        [("synchronous", 4), ("over-select", 2), ("over-select", 6), ("buffered,size=5", 8)],
+    ),
+    "6 clients": ({"clients": 6}, [("over-select", 2), ("buffered,size=2", 2)]),
 }
 SLEEPER = """
 import os, time
@@ -83,31 +85,30 @@ def curve_of(settings: dict[str, Any]) -> Curve:
 
 
 def reaching(curve: Curve, target: float) -> list[float]:
-    """Return the time, the round and both accuracies when a run first reaches ``target``."""
+    """Return the time and both accuracies when a run first reaches ``target``."""
     if not len(reached := np.flatnonzero(curve.accuracy >= target - 1e-9)):
-        return [np.inf, np.inf, curve.accuracy[-1], curve.slowest_tenth[-1]]
+        return [np.inf, curve.accuracy[-1], curve.slowest_tenth[-1]]
     first = reached[0]
-    return [curve.time[first], first + WINDOW, curve.accuracy[first], curve.slowest_tenth[first]]
+    return [curve.time[first], curve.accuracy[first], curve.slowest_tenth[first]]
 
 
-def simulated(name: str, workload: dict[str, Any], schedules: dict[str, int], seeds: range) -> None:
-    """Print a row for each schedule."""
-    found: dict[str, list[list[float]]] = {each: [] for each in ("synchronous", *schedules)}
+def simulated(name: str, workload: dict[str, Any], cases: Cases, seeds: range) -> None:
+    """Print a row for each case."""
+    found: dict[tuple[str, int], list[list[float]]] = {each: [] for each in (BASELINE, *cases)}
     for seed in seeds:
         settings = SIMULATED | workload | {"seed": seed}
         curve = curve_of(settings | {"rounds": ROUNDS})
-        found["synchronous"].append(reaching(curve, target := curve.accuracy[-1]))
-        for schedule, edge_rounds in schedules.items():
-            changes = {"rounds": 2 * ROUNDS, "schedule": schedule, "edge_rounds": edge_rounds}
-            curve = curve_of(settings | changes)
-            found[schedule].append(reaching(curve, target))
-    for schedule, rows in found.items():
-        time, rounds, accuracy, slowest = np.transpose(rows)
-        shares = 100 * time / np.array(found["synchronous"])[:, 0]
+        found[BASELINE].append(reaching(curve, target := curve.accuracy[-1]))
+        for schedule, edge_rounds in cases:
+            rounds = max(ROUNDS, 4 * ROUNDS // edge_rounds)
+            changes = {"rounds": rounds, "schedule": schedule, "edge_rounds": edge_rounds}
+            found[schedule, edge_rounds].append(reaching(curve_of(settings | changes), target))
+    for (schedule, edge_rounds), rows in found.items():
+        time, accuracy, slowest = np.transpose(rows)
+        shares = 100 * time / np.array(found[BASELINE])[:, 0]
         print(
-            f"{name:20} {schedule:18} time {np.median(shares):4.0f}% {shares.round()}, round "
-            f"{np.median(rounds):.0f}, accuracy {accuracy.mean():.1f}, slowest tenth "
-            f"{slowest.mean():.1f} {slowest.round(1)}",
+            f"{name}, {schedule}, {edge_rounds} edge rounds: time {np.median(shares):.0f}% "
+            f"{shares.round()}, accuracy {accuracy.mean():.1f}, slowest tenth {slowest.mean():.1f}",
             flush=True,
         )
 
@@ -149,8 +150,8 @@ if __name__ == "__main__":
             deployed(each, 20)
     elif sys.argv[1:2] == ["simulated"]:
         is_tuning = "--validation" in sys.argv
-        for name, (workload, schedules) in WORKLOADS.items():
+        for name, (workload, cases) in WORKLOADS.items():
             split = {"fraction_validation": 0.2} if is_tuning else {}
-            simulated(name, workload | split, schedules, range(10, 17) if is_tuning else range(7))
+            simulated(name, workload | split, cases, range(10, 17) if is_tuning else range(7))
     else:
         raise SystemExit(__doc__)

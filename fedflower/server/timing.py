@@ -23,6 +23,7 @@ class Timing:
         self._settings, self._has_edges = experiment.settings, kind == "hierarchical"
         self.schedule = registry.build("schedule", self._settings.schedule, SCHEDULES)
         self.times, self.of_round = ClientTimes(self._settings), 0.0
+        self._refits = experiment.method.works_on_features
         self._clock: SimulatedClock | None = None
         if self.schedule and not deployed:
             self._clock = SimulatedClock(self.times, [f"client-{k}" for k in experiment.attackers])
@@ -30,17 +31,21 @@ class Timing:
     def configure(self, strategy: HierarchicalStrategy, *, has_statistics: bool) -> None:
         """Give the strategy the schedule, or refuse one that does not suit the run."""
         strategy.schedule, strategy.clock = self.schedule, self._clock or strategy.clock
-        if self.schedule and strategy.has_privacy_wrapper():
+        if not self.schedule:
+            return
+        method = f"method = {self._settings.method!r}"
+        if strategy.has_privacy_wrapper():
+            advice = "a privacy wrapper's epsilon does not cover who answers first."
+        elif has_statistics and self._refits:
             advice = (
-                "a privacy wrapper's epsilon does not cover who answers first. Use synchronous."
+                f"{method} fits its head to each round's sums alone, so it would lack the slow "
+                "clients' labels and classes, and its checks would favour whoever answers first."
             )
-            raise setting_error("schedule", self._settings.schedule, advice)
-        if self.schedule and self.schedule.uses_late_updates and has_statistics:
-            advice = (
-                f"the statistics of method = {self._settings.method!r} answer one round's "
-                "broadcast, and cannot be added to a later round's. Use over-select."
-            )
-            raise setting_error("schedule", self._settings.schedule, advice)
+        elif has_statistics and self.schedule.uses_late_updates:
+            advice = f"the statistics of {method} answer one round's broadcast, and no later one."
+        else:
+            return
+        raise setting_error("schedule", self._settings.schedule, f"{advice} Use synchronous.")
 
     def restore(self, state: tier.RoundState) -> None:
         """Give the clock the clients that were at work after a checkpoint's round."""

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,17 @@ from fedflower.faults.speeds import lognormal
 from tests.helpers import model_bytes, tiny_run
 
 UNEQUAL = {"model": "logistic", "fraction_train": 1, "client_speeds": "lognormal,sigma=1"}
+MIXTURE = {
+    "model": "timm,name=test_vit,weights=none",
+    "image_size": 32,
+    "trainable": "head",
+    "method": "gaussian-mixture",
+}
+WRAPPER = "wrapper.py:rule"
+CODE = """
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
+rule = DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1, 1, 3)
+"""
 
 
 def test_speeds_change_a_synchronous_runs_time_and_not_its_model():
@@ -55,6 +68,9 @@ def test_the_last_round_names_the_clients_that_were_always_too_slow():
         ({"secure_aggregation": "yes"}, "could choose their group"),
         ({"strategy": "grouped"}, "only the edges of hierarchical"),
         ({"method": "label-shift"}, "answer one round's broadcast"),
+        (MIXTURE | {"schedule": "over-select"}, "would lack the slow clients' labels"),
+        ({"edge_rule": WRAPPER}, "wrapper's epsilon does not cover"),
+        ({"privacy": "image,epsilon=8,delta=1e-5"} | MIXTURE, "who answers first depends on"),
         ({"edge_rule": "trimmed-mean"}, "Use size=3 or more"),
         ({"schedule": "buffered,size=4"}, "Use size=3 or less"),
         ({"schedule": "buffered"}, "needs the option size"),
@@ -64,5 +80,6 @@ def test_the_last_round_names_the_clients_that_were_always_too_slow():
     ],
 )
 def test_refusals(settings, reason):
+    Path("wrapper.py").write_text(CODE)
     with pytest.raises(InputError, match=reason):
         tiny_run(**UNEQUAL | {"schedule": "buffered,size=2"} | settings)
