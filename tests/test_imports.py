@@ -60,6 +60,10 @@ def test_the_command_starts_without_torch_or_flower():
     assert python(code) == "set()\n"
 
 
+def test_a_worker_starts_without_scipy():
+    assert python("import sys, fedflower.launch; print('scipy' in sys.modules)") == "False\n"
+
+
 def test_reporting_is_switched_off_after_flower_and_ray_were_imported_unless_the_user_chose():
     # Nothing is started here, so nothing could call out.
     code = """

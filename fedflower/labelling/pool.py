@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 from fedflower.data.dataset import Indices, Mask
 
@@ -154,6 +153,8 @@ class Pool:
             is_open &= ~self._in_any_copy(was_proposed)
         if doubt is None:
             return np.ones(len(self._rows)), is_open
+        from scipy.stats import rankdata  # slow to import, and most runs propose nothing
+
         return rankdata(np.nan_to_num(doubt[self._rows]), "max") / len(self._rows), is_open
 
 

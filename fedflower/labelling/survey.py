@@ -15,7 +15,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from fedflower.data.dataset import Indices, Mask
 from fedflower.labelling.pool import SETTLED, Floats, Offer, Order, Pool, Standing, cover, unit
@@ -48,6 +47,8 @@ def orders_for(
     centres = _clusters(sites, mean, rng)
     if not (len(centres) and (offers := sites.offers(mean, centres))):
         return None
+    from scipy.optimize import linear_sum_assignment  # slow to import, like scipy.stats
+
     ids = sorted(offers)
     need, has_label, closeness, available = _bounded([offers[k] for k in ids])
     has_label[(unit(unit(labelled) - mean) @ centres.T).argmax(axis=1)] = True
