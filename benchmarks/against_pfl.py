@@ -59,9 +59,10 @@ def in_pfl(python: str, name: str, data: Path, threads: int) -> list[float]:
 
 
 def bare(work: Workload) -> list[float]:
-    """Return the seconds of a round's steps in a plain loop, on one thread."""
+    """Return the seconds of a round's steps in a plain loop, on one thread and channels-last."""
     torch.set_num_threads(1)
     model, images = work.network(), torch.randn(work.batch_size, *work.shape)
+    images = images.contiguous(memory_format=torch.channels_last)
     optimizer, labels = torch.optim.SGD(model.parameters(), 1e-3), torch.arange(len(images)) % 10
     began = time.perf_counter()
     for _ in range(work.sampled * work.steps):
