@@ -44,6 +44,10 @@ WORKLOADS: dict[str, tuple[dict[str, Any], Cases]] = {
         {"clients": 60, "clients_per_round": 20},
         [("synchronous", 4), ("over-select", 2), ("over-select", 6), ("buffered,size=5", 8)],
     ),
+    "60 clients, cloud-delay 33": (
+        {"clients": 60, "clients_per_round": 20, "cloud_delay": 33},
+        [("over-select", 2), ("buffered,size=5", 8)],
+    ),
     "6 clients": ({"clients": 6}, [("over-select", 2), ("buffered,size=2", 2)]),
 }
 SLEEPER = """
