@@ -9,6 +9,7 @@ trained without one class, a different one for each seed, and scores that class'
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -23,14 +24,18 @@ from fedflower.learning.novelty import Novelty
 from fedflower.runs.novelty_file import NOVELTY
 
 SEEDS, LABELS_A_CLASS = range(5), 5
-SETTINGS = {"preset": "photos", "clients": 6, "partition": "dirichlet,alpha=0.3"}
-CHEAP = {"engine": "in-process", "report": "no", "baseline": "no"}
+SETTINGS: dict[str, Any] = {"preset": "photos", "clients": 6, "partition": "dirichlet,alpha=0.3"}
+CHEAP: dict[str, Any] = {"engine": "in-process", "report": "no", "baseline": "no"}
 
 
 def novelty_of(folder: Path, classes: int, seed: int) -> Novelty:
     """Train on a folder, and return the model's score."""
     with tempfile.TemporaryDirectory() as scratch:
-        settings = {"dataset": folder, "num_labels": LABELS_A_CLASS * classes, "seed": seed}
+        settings: dict[str, Any] = {
+            "dataset": folder,
+            "num_labels": LABELS_A_CLASS * classes,
+            "seed": seed,
+        }
         run = fedflower.run(**SETTINGS | CHEAP | settings, out=Path(scratch, "run"), quiet=True)
         novelty = Novelty.of(safetensors.numpy.load_file(run.path / NOVELTY))
     assert novelty is not None

@@ -149,7 +149,7 @@ def _train_in_stages(message: Message, context: Context) -> Stages[Message]:
         int(str(config.get(key, 1))) for key in ("server-round", "edge-round")
     )
     proximal_mu = float(str(config.get("proximal-mu", 0)))  # as Flower's FedProx sends it
-    kept: state.SimulatedClientState | state.DeployedClientState
+    kept: state.ClientState
     if simulation := configs.get(state.SIMULATION):
         trainer.learner.require_digest(str(simulation["frozen"]))
         kept = state.SimulatedClientState(message)
@@ -159,7 +159,7 @@ def _train_in_stages(message: Message, context: Context) -> Stages[Message]:
     task = Task(client_id, server_round, weights, broadcast, kept.arrays)
     if trainer.experiment.settings.has_image_privacy:
         deployed = context if run_spec.RECORD in message.content else None
-        return Message(image_privacy.reply(trainer, task, deployed), reply_to=message)
+        return Message(image_privacy.reply(trainer, task, kept, deployed), reply_to=message)
     yield
     began, training = time.monotonic(), trainer.prepare(task, edge_round, proximal_mu)
     yield

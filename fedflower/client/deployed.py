@@ -18,6 +18,7 @@ from fedflower.config.settings import Settings, Tag, Value, tagged
 from fedflower.core.files import absolute
 from fedflower.core.version import READER
 from fedflower.data.dataset import UNLABELLED, Dataset
+from fedflower.data.files.each_alone import MAX_SIDE, load_each_alone
 from fedflower.data.files.user_data import load_share
 from fedflower.data.files.walk import state_of
 from fedflower.data.partition.indices import Partition
@@ -112,17 +113,21 @@ def _build(
         )
         raise setting_error("client-id", client_id, advice)
     if data:
+        if settings.has_image_privacy and (spec.shape[0] > 3 or max(spec.shape) > MAX_SIDE):
+            advice = f"with image privacy, the limit is {MAX_SIDE}, in 3 channels."
+            raise setting_error("image-size", max(spec.shape), advice)
         try:
             dataset = _local_dataset(absolute(data), settings, spec, client_id)
-        except InputError as error:
+        except Exception as error:
             if not _is_confidential(settings):
                 raise
             log.warning(str(error))  # it can name files and classes
             raise InputError("it cannot use its files; only its own log says why.") from None
         labelled = np.flatnonzero(dataset.train.labels != UNLABELLED)
         everything, nothing = np.arange(len(dataset.train)), np.empty(0, np.int64)
-        if len(labelled) and _labels_stay_unused(spec, settings):
-            log.warning("the cloud has labels-at = 'server', so no label here is trained on")
+        if len(labelled) and (settings.has_image_privacy or _labels_stay_unused(spec, settings)):
+            why = "image privacy" if settings.has_image_privacy else "labels-at = 'server'"
+            log.warning(f"the cloud has {why}, so no label here is trained on")
             labelled = nothing
         edges = np.zeros(client_id + 1, np.int64)
         partition = Partition(
@@ -166,15 +171,14 @@ def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id
         pixel_range=spec.pixel_range,
         fraction_test=settings.fraction_test if settings.fraction_evaluate else 0,
     )
-    dataset = load_share(path, reading, client_id)
+    load = load_each_alone if settings.has_image_privacy else load_share
+    dataset = load(path, reading, client_id)
     has_labels = dataset.other_classes or (dataset.train.labels != UNLABELLED).any()
     if all_labelled(settings) and not has_labels:
         advice = f"the cloud's method is {settings.method}, and none of its images has a label."
         raise setting_error("data", str(path), advice)
     notes = list(dataset.notes)
     if dataset.pixel_range and not spec.pixel_range:
-        if settings.has_image_privacy:  # one image could change the scale of all
-            raise InputError("with image privacy, the cloud must set pixel-range for such images.")
         scale = "{:g}/{:g}".format(*dataset.pixel_range)
         notes.append(f"black and white are taken as {scale}; pixel-range at the cloud sets them")
     for note in notes:

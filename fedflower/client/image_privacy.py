@@ -14,20 +14,23 @@ from flwr.app import ConfigRecord, Context, MetricRecord, RecordDict
 
 from fedflower.client.epsilon_ledger import EpsilonLedger
 from fedflower.client.site_log import log
+from fedflower.client.state import ClientState
 from fedflower.client.trainer import ClientTrainer, Task
 from fedflower.config.privacy import Image, image_privacy_of
 from fedflower.core.seeds import stream
 from fedflower.errors import RunError
 from fedflower.learning.devices import Weights
 from fedflower.methods.base import Release, cost_of
-from fedflower.methods.hooks import releases_of
+from fedflower.methods.hooks import LocalResult, releases_of
 from fedflower.runs.figures import shown_epsilon
 from fedflower.strategies import messaging, tier
 
 SPENT = "image privacy"  # in a deployed client's state, which lasts for a run
 
 
-def reply(trainer: ClientTrainer, task: Task, deployed: Context | None) -> RecordDict:
+def reply(
+    trainer: ClientTrainer, task: Task, kept: ClientState, deployed: Context | None
+) -> RecordDict:
     """Return the content of the reply: the model as it came, a weight of 1, and the noisy sums."""
     settings = trainer.experiment.settings
     mechanism = image_privacy_of(settings)
@@ -44,13 +47,16 @@ def reply(trainer: ClientTrainer, task: Task, deployed: Context | None) -> Recor
         _pay(mechanism, cost_of(releases), deployed)
     rng = stream(settings.seed, "image noise", task.server_round, task.client_id)
     noisy = with_noise(sums, releases, rng if mechanism.repeatable == "yes" else None)
-    return RecordDict(
+    content = RecordDict(
         {
             "metrics": MetricRecord({"num-examples": 1}),
             "arrays": messaging.to_record(task.weights),
             tier.STATISTICS: messaging.to_record({"senders": np.ones(1, np.float32), **noisy}),
         }
     )
+    remembered = {"counts": noisy["counts"]} if "counts" in noisy else {}
+    kept.keep(LocalResult({}, {}, remembered, None), content)
+    return content
 
 
 def with_noise(
@@ -72,6 +78,8 @@ def _pay(mechanism: Image, cost: float, context: Context) -> None:
         raise RunError(f"it has spent this run's epsilon of {mechanism.epsilon:g}")
     if ledger := EpsilonLedger.of(context.node_config):
         ledger.spend(cost)
+    elif not before:
+        log.warning("without --max-epsilon, nothing stops the cloud from asking for more next time")
     context.state[SPENT] = ConfigRecord({"cost": before + cost})
     if mechanism.repeatable == "yes":
         log.warning("the cloud asks for repeatable noise, which it can subtract")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from fedflower.config.paths import NAMED_SETS, split_weights
 from fedflower.config.resolution import resolve
@@ -38,7 +38,7 @@ class TrainingSpec(BaseModel):
 
     settings: dict[str, Value]
     classes: tuple[str, ...]
-    shape: tuple[int, int, int]
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]
     mean: tuple[float, ...]
     std: tuple[float, ...]
     mirror: bool

@@ -54,3 +54,6 @@ class DeployedClientState:
         for name in set(self._earlier) - set(before[-ROUNDS_REMEMBERED:]):
             del self._records[name]
         self._records[self._name] = messaging.to_record(trained.state)
+
+
+ClientState = SimulatedClientState | DeployedClientState

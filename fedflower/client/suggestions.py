@@ -102,6 +102,8 @@ class Chooser:
             features = self._trainer.learner.features(self._data.train.take(self._rows).images)
             _, labelled = self._trainer.experiment.samples_of(self._id)
             labelled = np.concatenate([labelled, *self._data.other_classes.values()])
+            if self._node and "data" in self._node:  # also the labels that the run does not use
+                labelled = np.union1d(labelled, np.flatnonzero(self._data.train.labels >= 0))
             pool = Pool(features.cpu().numpy(), np.isin(self._rows, labelled))
             kept[self._id] = features, pool
         return kept[self._id]

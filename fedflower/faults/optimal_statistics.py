@@ -65,7 +65,8 @@ def forge(honest: Sums, model: ClassModel | None, outcome: Outcome) -> Sums:
         return _worst_products(usual, outcome)
     harm = _harm_to(total, model)
     worst = max(_false_means(usual, model), key=lambda sums: harm(outcome(sums)))
-    return max(_false_covariances(worst, model), key=lambda sums: harm(outcome(sums)))
+    worst = max(_false_covariances(worst, model), key=lambda sums: harm(outcome(sums)))
+    return max(_false_labels(worst), key=lambda sums: harm(outcome(sums)))
 
 
 def _worst_products(usual: Sums, outcome: Outcome) -> Sums:
@@ -129,6 +130,14 @@ def _false_covariances(sums: Sums, model: ClassModel) -> Iterator[Sums]:
         yield sums | {"scatter": upper_half(within + of_means)}
 
 
+def _false_labels(sums: Sums) -> Iterator[Sums]:
+    """Yield the sums with some of their images passed off as labelled, which weigh more."""
+    for share in (0, 1 / 4, 1) if "label-counts" in sums else (0,):
+        moved = {name: share * sums[name] for name in ("counts", "residuals") if share}
+        rest = {name: sums[name] - each for name, each in moved.items()}
+        yield sums | rest | {f"label-{name}": each for name, each in moved.items()}
+
+
 def _with_means(usual: Sums, counts: Array, steps: Array) -> Sums:
     sums = usual | {"counts": counts, "residuals": counts[:, None] * steps}
     before = (usual["residuals"].T / usual["counts"].clip(1)) @ usual["residuals"]
@@ -152,8 +161,15 @@ def _harm_to(honest: Sums, model: ClassModel) -> Callable[[Sums], float]:
 
 
 def _fitted(total: Sums, model: ClassModel) -> tuple[Array, Array]:
-    counts, size = total["counts"].clip(1), model.means.shape[1]
-    steps = total["residuals"] / counts[:, None]
-    within = (symmetric(total["scatter"], size) - total["residuals"].T @ steps) / counts.sum()
+    def weighted(label_weight: float) -> tuple[Array, Array]:
+        counts, residuals = (
+            total[name] + label_weight * total.get(f"label-{name}", 0)
+            for name in ("counts", "residuals")
+        )
+        return counts.clip(1), residuals / counts.clip(1)[:, None]
+
+    (counts, plain), steps = weighted(1), weighted(model.label_weight)[1]
+    scatter = symmetric(total["scatter"], model.means.shape[1])
+    within = (scatter - plain.T * counts @ plain) / counts.sum()
     values, vectors = np.linalg.eigh(within)
     return model.means + steps, (vectors * (values.clip(0) + RIDGE)) @ vectors.T

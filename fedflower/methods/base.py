@@ -72,6 +72,7 @@ class MethodContext:
     classes: int
     labelled: Callable[[], tuple[Samples, Tensor]]
     earlier: EarlierModel | None = None
+    clients_have_labels: bool = True
     state: Tensors = field(default_factory=dict)
 
 

@@ -100,9 +100,7 @@ class GaussianMixture(Method):
         labels = data.targets.cpu()
         self._sums = em.sums(mixture, points, guessed, of_labels) | {
             "distances": em.histogram(mixture, novelty),
-            "label-losses": calibration.losses(
-                mixture, points[is_label], labels, self.label_weight
-            ),
+            "label-losses": calibration.losses(mixture, points[is_label], labels),
         }
         size = len(features) if len(features) >= self.min_images else 0
         novel = {"novel": float((novelty > 1).sum())}
@@ -126,7 +124,8 @@ class GaussianMixture(Method):
         ranges: dict[str, tuple[tuple[int, ...], float, float]] = {"senders": ((1,), 1, 1)}
         for name, shape in shapes.items():
             low, high = (0, MOST_IMAGES) if name in NEVER_NEGATIVE else (-LARGEST_SUM, LARGEST_SUM)
-            ranges[name] = shape, low, high
+            is_allowed = self.context.clients_have_labels or not name.startswith("label-")
+            ranges[name] = (shape, low, high) if is_allowed else (shape, 0, 0)
         return ranges
 
     def initial_server_state(self, model: nn.Module) -> Values:
@@ -164,8 +163,8 @@ class GaussianMixture(Method):
         if not self.context.earlier:  # no honest client guesses a class that the head lacks
             total["counts"] *= mixture.is_known
             total["residuals"] *= mixture.is_known[:, None]
-        mixture = em.step(mixture, total, self.label_weight)
-        losses = calibration.losses(mixture, mixture.points(features), labels, self.label_weight)
+        mixture = em.step(mixture, total)
+        losses = calibration.losses(mixture, mixture.points(features), labels)
         return em.calibrated(mixture, losses + total["label-losses"])
 
     def _fit_labels(self, pooled: survey.Moments) -> None:

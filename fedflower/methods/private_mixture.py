@@ -1,8 +1,9 @@
 """``gaussian-mixture`` under image privacy: sums that one image can move only by a known bound.
 
 Each sum is of one term for each image, which depends on that image and on the message alone, and
-which is shortened to the bound. So a pseudo-label is the likeliest class, without the client's
-class shares. ``client/image_privacy.py`` adds the noise.
+which is shortened to the bound. So a pseudo-label is the likeliest class, and the client takes its
+class shares from the noisy counts that it has already sent. ``client/image_privacy.py`` adds the
+noise.
 
 The server starts from the fit to its own labels, and moves from there as a Kalman filter does: the
 noisier the sums, the less. Where the noise drowns them, it keeps that fit.
@@ -31,9 +32,9 @@ RESIDUAL_BOUND = 1.1  # times the root of the number of components
 # The variance of a mean's error and of the covariance's: for one label, and added by each step.
 MEAN_DOUBT, MEAN_DRIFT, COVARIANCE_DOUBT, COVARIANCE_DRIFT = 2.0, 0.08, 0.5, 0.1
 FENCE = 1.6
+SOFTENING = 4.0  # of the logits, beside the class shares
 # The labels chose the basis, so they cannot calibrate. The temperature follows the means' doubt.
 LEAST_TEMPERATURE, TEMPERATURE_PER_DOUBT = 2.0, 22.0
-SURELY_PRESENT = 5  # deviations of the noise, for a class of which the server has no label
 
 
 @dataclass(kw_only=True)
@@ -57,6 +58,12 @@ class PrivateMixture(GaussianMixture):
 
     # At a client.
 
+    _counts = None  # as the client has sent them in the round before, with their noise
+
+    def load_state_dict(self, state: Tensors) -> None:
+        """Take the sums that the client has last sent."""
+        self._counts = state["counts"].cpu().double() if "counts" in state else None
+
     def on_train_start(self, model: nn.Module, broadcast: Tensors) -> None:
         """Check the shapes, since broadcasting a wrong one could test the number of images."""
         super().on_train_start(model, broadcast)
@@ -70,19 +77,21 @@ class PrivateMixture(GaussianMixture):
     def objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
-        """Make the sums. A label takes the place of its image's pseudo-label."""
+        """Make the sums. No label enters them, as a few would drown in the noise."""
         features = torch.cat([data.unlabelled[:], data.labelled[:]]).cpu().double()
         if (mixture := self._mixture) is None:
             rows = _bounded((features - self._centre) / self._scale, 1)
             self._sums = {"images": rows.new_tensor([len(rows)]), "products": _products(rows)}
             return NoSteps(1)
         weight, bias = (each.detach().cpu().double() for each in head_in(model).parameters())
-        guesses = (features[: len(data.unlabelled)] @ weight.T + bias).argmax(dim=1)
-        classes = torch.cat([guesses, data.labels.cpu()])
+        features = features[mixture.novelty(features) <= 1]
+        logits = (features @ weight.T + bias) * mixture.temperature
+        logits /= SOFTENING * self.temperature
+        if self._counts is not None:
+            floor = 1 + self.releases(mixture.arrays())["counts"].noise / 2
+            logits += (self._counts.reshape(len(weight)).clamp(min=0) + floor).log()
+        classes = logits.argmax(dim=1)
         classes = classes if data.relabel is None else data.relabel.cpu()[classes]
-        is_used = mixture.novelty(features) <= 1
-        is_used[len(guesses) :] = True
-        features, classes = features[is_used], classes[is_used]
         rows = _bounded(mixture.points(features) - mixture.means[classes], _longest(mixture))
         self._sums = {
             "counts": classes.bincount(minlength=len(weight)).double(),
@@ -115,8 +124,9 @@ class PrivateMixture(GaussianMixture):
         noise = {
             name: each.noise * math.sqrt(senders) for name, each in self.releases(state).items()
         }
+        features = self._labelled()[0]
         if mixture := Mixture.of(state):
-            mixture, doubts = _filtered(mixture, state["doubts"], sums, noise)
+            mixture, doubts = _filtered(mixture, state["doubts"], sums, noise, len(features))
         else:
             own = survey.moments(self._survey_of_server(), {})
             mixture = self._first_mixture(own, state["scale"], sums, noise)
@@ -124,7 +134,7 @@ class PrivateMixture(GaussianMixture):
             doubts = torch.stack([of_means, COVARIANCE_DOUBT / own.images])
         # The labels lie far too near their own means to say how far other images lie. Their
         # distance from the centre errs the other way, which costs no image its place in EM.
-        spread = mixture.points(self._labelled()[0]).square().sum(dim=1).mean()
+        spread = mixture.points(features).square().sum(dim=1).mean()
         mixture = dataclasses.replace(
             mixture,
             typical=mixture.outside + spread,
@@ -154,22 +164,21 @@ class PrivateMixture(GaussianMixture):
 
 
 def _filtered(
-    mixture: Mixture, doubts: Tensor, sums: Tensors, noise: dict[str, float]
+    mixture: Mixture, doubts: Tensor, sums: Tensors, noise: dict[str, float], labels: int
 ) -> tuple[Mixture, Tensor]:
     """Return the mixture after one step, and the variances of its errors."""
-    seen = sums["counts"].clamp(min=0)
-    is_known = mixture.is_known | (seen > SURELY_PRESENT * noise["counts"])
+    seen, is_known = sums["counts"].clamp(min=0), mixture.is_known
     counts, images = seen + noise["counts"], sums["counts"].sum().clamp(min=noise["counts"])
     surely = (sums["counts"].sum() - 2 * noise["counts"] * math.sqrt(len(seen))).clamp(min=1e-6)
     sizes = torch.stack([surely / is_known.sum(), surely])
     errors = 1 / sizes + (sizes.new_tensor([noise["residuals"], noise["scatter"]]) / sizes) ** 2
     gains = doubts / (doubts + errors)
-    # All known classes have one gain: a mean that is corrected alone would lose its images.
+    # All classes have one gain: a mean that is corrected alone would lose its images.
     moves = shortened(sums["residuals"] / counts[:, None], _longest(mixture))
-    moves *= torch.where(mixture.is_known, gains[0], is_known.double())[:, None]
+    moves *= gains[0] * is_known[:, None]
     scatter = symmetric(sums["scatter"], moves.shape[1]) - moves.T * counts @ moves
     within = mixture.within.lerp(scatter / images, gains[1])
-    drifts = [MEAN_DRIFT, COVARIANCE_DRIFT * COVARIANCE_DOUBT / float(mixture.labels.sum())]
+    drifts = [MEAN_DRIFT, COVARIANCE_DRIFT * COVARIANCE_DOUBT / labels]
     refitted = mixture.refitted(mixture.means + moves, within)
     refitted = dataclasses.replace(refitted, counts=counts * is_known)
     return refitted, doubts.lerp(doubts.new_tensor(drifts), gains)

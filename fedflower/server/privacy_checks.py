@@ -15,10 +15,10 @@ def require_covered(
     """Refuse a run with ``privacy`` that needs more from clients than their noisy mean."""
     require_private(settings)  # again, now that the data has decided some defaults
     if settings.has_image_privacy:
-        if not trainer.has_labels:
+        if not trainer.has_labels or trainer.classes_only_at_clients.any():
             advice = (
-                "the server needs a few labels of its own for each class. They set the scale of "
-                "the noise, in which a few labels at a client would drown."
+                "the server needs a few labels of its own for each class. A client's labels would "
+                "drown in the noise, and are not used."
             )
             raise setting_error("privacy", settings.privacy, advice)
         return

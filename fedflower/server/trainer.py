@@ -11,6 +11,7 @@ import torch
 from fedflower.core.import_paths import is_plugin
 from fedflower.core.seeds import stream
 from fedflower.core.specs import name_of
+from fedflower.core.version import READER
 from fedflower.data.dataset import Indices
 from fedflower.errors import InputError, RunError, setting_error
 from fedflower.experiment.components import Experiment
@@ -112,11 +113,14 @@ class ServerTrainer:
     @property
     def method_context(self) -> MethodContext:
         """What a method's hooks work with. Its model is the learner's."""
+        settings, has_backdoor = self._experiment.settings, bool(self._experiment.backdoor)
         return MethodContext(
             self._pipeline.model,
             len(self._experiment.dataset.classes),
             out_of_memory_advice()(lambda: (self._objective.images, self._objective.labels)),
             self._earlier,
+            # An earlier release's deployment trains on clients' labels under labels-at = server.
+            settings.labels_at != "server" or settings.data_reader != READER or has_backdoor,
         )
 
     def _earlier_model(self) -> EarlierModel | None:
@@ -163,6 +167,14 @@ class ServerTrainer:
             result["members_examples"] = len(rows)
         return result
 
+    @property
+    def classes_only_at_clients(self) -> np.typing.NDArray[np.bool_]:
+        """Whether the server lacks labels of each class. One kept from ``init`` needs none."""
+        experiment = self._experiment
+        numbers = np.arange(len(experiment.dataset.classes))
+        labels = experiment.dataset.train.labels[experiment.partition.server]
+        return ~np.isin(numbers, labels) & (numbers < len(numbers) - experiment.kept_classes)
+
     @functools.cached_property
     def _objective(self) -> CrossEntropy:
         experiment = self._experiment
@@ -170,9 +182,7 @@ class ServerTrainer:
         images = self._pipeline.samples(labelled.images)
         labels = to_device(labelled.labels, experiment.device)
         view = getattr(self._pipeline.views, experiment.settings.server_views)
-        numbers = np.arange(len(experiment.dataset.classes))
-        is_kept = numbers >= len(numbers) - experiment.kept_classes  # which has its own rule
-        only_at_clients = ~np.isin(numbers, labelled.labels) & ~is_kept
+        only_at_clients = self.classes_only_at_clients
         if experiment.settings.labels_at == "both" and only_at_clients.any():
             spared = torch.tensor(only_at_clients, device=experiment.device)
             return PartialCrossEntropy(images, labels, view, spared)

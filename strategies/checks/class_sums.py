@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .common import (
+    MOST_DEVIATIONS,
+    MOST_SIZE,
     PEERS_NEEDED,
     TINY,
     Array,
@@ -25,16 +27,19 @@ DEVIATIONS = 2  # by which a mean must lie on another class's side
 FEW_LABELS = 2.5  # so few may be merely hard images, and are left out without suspicion
 FARTHEST = 4  # times the squared distance of a typical image from its class
 PRIOR_IMAGES = 4  # that the model's mean counts as, beside the peers' images
+SITE_VARIANCE = 0.01  # of a class's mean between honest senders, however many images they have
 MOST_MISFIT, STEEPNESS, SUSPECT_WEIGHT = 1.5, 4, 0.1
+# In the choice of the temperature, a sender counts as at most so many labels, with such a loss.
+MOST_JUDGES, MOST_LOSS = 30, 2.0
 MOST_PULL, MOST_HEAD_VARIANCE = 1.5, 1.25  # times the median
 
 
 class ClassModel(NamedTuple):
-    """What the senders were sent: each class's mean, the images behind it, and their labels."""
+    """What the senders were sent: each class's mean and count, and what a label counts as."""
 
     means: Array
     counts: Array
-    labels: Array
+    label_weight: float
     names: Sequence[str]
 
     @property
@@ -57,12 +62,17 @@ def checked_class_sums(sums: Sums, model: ClassModel, noise: Mapping[str, float]
     suspects: dict[int, str] = {}
 
     passes = _fits_model(claimed.clip(0), residuals, variance, model, size_noise, suspects)
+    passes &= claimed >= -MOST_DEVIATIONS * size_noise[:, None, None] / np.sqrt(claimed.shape[2])
     weights = passes.any(axis=(1, 2)) * size_weights(
         (claimed.clip(0) * passes).sum(axis=(1, 2)), suspects, size_noise
     )
     counts, pulls = claimed * passes, residuals * passes[..., None]
     sizes = weights * counts.clip(0).sum(axis=(1, 2))
     weights *= (sizes > 0) | bool(noise)
+    if len(kinds) > 1:  # by its labels' weight, too, no sender may outweigh the others
+        loads = weights * (counts.sum(axis=2) @ [1, model.label_weight])
+        weights *= capped(loads, MOST_SIZE, weights > 0)
+        sizes = weights * counts.sum(axis=(1, 2))
     if np.count_nonzero(weights) >= PEERS_NEEDED:
         trust = _trust(counts.clip(0), pulls, variance, weights, model, suspects)
         weights *= trust
@@ -83,7 +93,10 @@ def checked_class_sums(sums: Sums, model: ClassModel, noise: Mapping[str, float]
         total["scatter"] = upper_half(within * images.sum() + (pull.T / images.clip(1)) @ pull)
         total["distances"] = kept / (sums["distances"].sum(axis=1) + TINY) @ sums["distances"]
         is_whole = (passes[:, -1] | (claimed[:, -1] == 0)).all(axis=1)
-        total["label-losses"] = weights * is_whole @ sums["label-losses"]
+        losses = (weights * is_whole)[:, None] * sums["label-losses"]
+        losses -= losses.min(axis=1, keepdims=True)  # only their differences count
+        most = MOST_LOSS * np.minimum(weights * counts[:, -1].sum(axis=1), MOST_JUDGES)
+        total["label-losses"] = np.minimum(1, most / (losses.max(axis=1) + TINY)) @ losses
     return Checked(total, suspects)
 
 
@@ -105,27 +118,40 @@ def _fits_model(
     along = residuals @ means.T
     along -= np.einsum("...cc->...c", along)[..., None].copy()
     beyond = along / gaps - counts[..., None] * gaps / 2  # the boundary to each other class
-    beyond[..., ~is_known] = 0
     of_counts = np.square(size_noise[:, None, None, None] * gaps / 2) / len(means)
-    allowed = DEVIATIONS * np.sqrt((counts + noise + TINY)[..., None] + of_counts)
-    # Labels may know better than a model from few of them, unless they lie right in another class.
-    doubt = np.minimum(gaps / 4, DEVIATIONS / np.sqrt(model.labels.clip(1))[:, None])
-    allowed[:, 1:] = allowed[:, 1:] / DEVIATIONS + counts[:, 1:, :, None] * doubt
-    is_other = (beyond > allowed).any(axis=3) & is_known
+    is_other = beyond > DEVIATIONS * np.sqrt((counts + noise + TINY)[..., None] + of_counts)
+    if counts.shape[1] > 1:
+        is_other[:, 1] = _mislabelled(counts[:, 1], beyond[:, 1], gaps)
+    is_other &= is_known[:, None] & is_known
     farthest = FARTHEST * (size + np.where(is_known, squares.max(), 100 * squares.max() + size))
     lengths = np.square(residuals).sum(axis=3)
     is_far = lengths > farthest * counts**2 + FARTHEST * size * noise + TINY
-    passes: Array = ~(is_other | is_far)
+    passes: Array = ~(is_other.any(axis=3) | is_far)
 
-    for k, c in np.argwhere((is_other & (counts > FEW_LABELS))[:, 1:].any(axis=1)):
-        name, other = model.names[c], model.names[beyond[k, 1, c].argmax()]
-        suspects.setdefault(int(k), f"its images with the label {name} look like {other}")
+    for k, _, c, other in np.argwhere((is_other & (counts > FEW_LABELS)[..., None])[:, 1:]):
+        passes[k, 1] = False  # nobody can tell which of its other labels are wrong too
+        reason = f"its images with the label {model.names[c]} look like {model.names[other]}"
+        suspects.setdefault(int(k), reason)
     guessed = counts[:, 0].sum(axis=1)
     is_mostly_false = (counts * ~passes)[:, 0].sum(axis=1) > guessed / 2 + size_noise
     for k in np.flatnonzero(is_mostly_false):
         suspects[int(k)] = "most of its class means lie in other classes, or far from all"
     passes[is_mostly_false] = False
     return passes
+
+
+def _mislabelled(counts: Array, beyond: Array, gaps: Array) -> Array:
+    """Tell, for each sender and two classes, whether its labels of the first are the second's.
+
+    Labels may well know better than the model. So their mean must lie past the other class's, or
+    the two classes' labels must lie the wrong way round, which even a poor model shows.
+    """
+    counts = counts.clip(TINY)[..., None]
+    past_boundary, variance = beyond / counts, 1 / counts
+    is_past_mean = past_boundary > gaps / 2 + np.sqrt(variance)
+    crossing = past_boundary + past_boundary.swapaxes(1, 2)
+    is_wrong: Array = is_past_mean | (crossing > np.sqrt(variance + variance.swapaxes(1, 2)))
+    return is_wrong
 
 
 def _trust(
@@ -138,8 +164,9 @@ def _trust(
 ) -> Array:
     """Return a weight up to 1: less for who pulls harder than its peers, or disagrees with them."""
     is_active = weights > 0
-    inside = np.square(residuals @ model.head.T).sum(axis=(1, 2, 3))
-    outside = (np.square(residuals).sum(axis=(1, 2, 3)) - inside).clip(0)
+    effects = residuals[:, 0] + model.label_weight * residuals[:, 1:].sum(axis=1)
+    inside = np.square(effects @ model.head.T).sum(axis=(1, 2))
+    outside = (np.square(effects).sum(axis=(1, 2)) - inside).clip(0)
     pulls = weights[:, None] * np.sqrt(np.stack([inside, outside], axis=1))
     bounded: Array = capped(pulls, MOST_PULL, is_active).min(axis=1)
     trust = bounded
@@ -150,7 +177,7 @@ def _trust(
         peers = (own.sum(axis=0) - own + PRIOR_IMAGES)[:, None]
         peers_means = (own_sums.sum(axis=0) - own_sums)[:, None] / peers[..., None]
         errors = np.square(residuals - counts[..., None] * peers_means).sum(axis=3)
-        of_peers = 1 / peers + (shares**2 * noise).sum() / peers**2
+        of_peers = SITE_VARIANCE + 1 / peers + (shares**2 * noise).sum() / peers**2
         # A sender counts as no larger than its weight allows, or its size would make it misfit.
         expected = counts / weights.clip(TINY)[:, None, None] + noise + counts**2 * of_peers + TINY
         misfits = (errors / expected * heed).sum(axis=(1, 2)) / heed.sum(axis=(1, 2))

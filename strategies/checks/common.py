@@ -11,6 +11,7 @@ Sums = dict[str, Array]  # by the statistic's name; before a check, with a row f
 
 PEERS_NEEDED = 3  # for a median to be an honest sender's
 MOST_SIZE, SUSPECT_SIZE = 2, 20  # times the median
+MOST_DEVIATIONS = 6  # by which noise may take a count below 0
 TINY = 1e-9
 
 

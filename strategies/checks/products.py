@@ -4,7 +4,18 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .common import PEERS_NEEDED, Array, Checked, Sums, capped, size_weights, symmetric, upper_half
+from .common import (
+    MOST_DEVIATIONS,
+    MOST_SIZE,
+    PEERS_NEEDED,
+    Array,
+    Checked,
+    Sums,
+    capped,
+    size_weights,
+    symmetric,
+    upper_half,
+)
 
 ROUNDING = 1e-5  # of a float32 sum, as a share of the trace
 MOST_SPREAD, SUSPECT_SPREAD, MOST_VARIANCE = 2, 10, 3  # times the median
@@ -20,10 +31,11 @@ def checked_products(sums: Sums, noise: Mapping[str, float]) -> Checked:
     senders = sums["senders"][:, 0].clip(1)
     suspects: dict[int, str] = {}
     rows = [{name: each[k] for name, each in sums.items()} for k in range(len(sizes))]
-    is_valid = np.array([bool(noise) or _is_possible(row, size) for row in rows])
+    size_noise = noise.get("images", 0) * np.sqrt(senders)
+    is_valid = sums["images"][:, 0] >= -MOST_DEVIATIONS * size_noise
+    is_valid &= [bool(noise) or _is_possible(row, size) for row in rows]
     for k in np.flatnonzero(~is_valid):
         suspects[int(k)] = "its sums are not those of any images"
-    size_noise = noise.get("images", 0) * np.sqrt(senders)
     weights = is_valid * size_weights(sizes * is_valid, suspects, size_noise)
     sizes = sizes + size_noise
     if noise:
@@ -36,6 +48,11 @@ def checked_products(sums: Sums, noise: Mapping[str, float]) -> Checked:
         suspects.setdefault(int(k), "its features are spread far wider than the others'")
     weights *= factors
     total = {name: np.einsum("k,k...->...", weights, each) for name, each in sums.items()}
+    if not noise:  # no model can check these labels, so no sender's may outvote the others'
+        labels = weights * sums["label-counts"].sum(axis=1)
+        shares = weights * capped(labels, MOST_SIZE, labels > 0)
+        for name in ("label-counts", "label-features"):
+            total[name] = np.einsum("k,k...->...", shares, sums[name])
     total["senders"] = np.array([weights**2 @ senders if noise else senders.sum()])
     if np.count_nonzero(weights) >= PEERS_NEEDED:
         deviations = noise.get("products", 0) * np.sqrt(senders)

@@ -13,7 +13,7 @@ from .rule import TierRule
 from .statistics import STATISTICS, MethodRequest, Statistics
 from .update import Update
 
-MODEL_ARRAYS = ("means", "counts", "labels")  # in the broadcast, once there is a mixture
+MODEL_ARRAYS = "means", "counts", "label_weight"  # in the broadcast, once there is a mixture
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def class_model(broadcast: ArrayRecord, classes: Sequence[str]) -> ClassModel | 
     if not all(name in broadcast for name in MODEL_ARRAYS):
         return None
     arrays = from_record(broadcast)
-    means, counts, labels = (arrays[name].astype(np.float64) for name in MODEL_ARRAYS)
-    return ClassModel(means, counts, labels, classes)
+    means, counts, weight = (arrays[name].astype(np.float64) for name in MODEL_ARRAYS)
+    return ClassModel(means, counts, float(weight), classes)
 
 
 def payload_of(request: MethodRequest, replies: int) -> Statistics | None:

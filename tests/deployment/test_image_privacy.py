@@ -1,16 +1,21 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, MessageType
+from PIL import Image
 
 import fedflower
 from fedflower import InputError
 from fedflower.client.epsilon_ledger import EpsilonLedger
 from fedflower.config.resolution import resolve
+from fedflower.data.files.each_alone import load_each_alone
+from fedflower.data.files.reading import Reading
 from fedflower.deployment.client_host import ClientHost
 from fedflower.engines.grpc.node import Refusal
 from fedflower.runs.deployment import Deployment
+from tests.deployment.test_runs import photos
 from tests.deployment.threads import deployed
 from tests.helpers import TINY, model_bytes, tiny_run
 
@@ -84,6 +89,35 @@ def test_a_client_with_a_limit_refuses_a_run_that_gives_less(privacy, words):
     ledger.require_private(resolve(TINY | PRIVATE))
     with pytest.raises(InputError, match=words):
         ledger.require_private(resolve(TINY | PRIVATE | {"privacy": privacy}))
+
+
+@pytest.mark.parametrize(
+    "added", ["train/dark/x.png", "site/Dark/x.png", "test/red/x.png", "x.png"]
+)
+@pytest.mark.parametrize("kind", ["copy", "deep", "damaged"])
+def test_one_file_changes_how_no_other_is_read_and_causes_no_refusal(added, kind):
+    root, reading = (
+        Path(photos("a", 3, dark=0, red=220)),
+        Reading(classes=("dark",), shape=(3, 8, 8)),
+    )
+    before = load_each_alone(root, reading, 0).train
+    (file := root / added).parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(before.paths[0].read_bytes()[: 20 if kind == "damaged" else None])
+    if kind == "deep":
+        Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(file)
+    after = load_each_alone(root, reading, 0).train
+    assert len(after) - len(before) == (kind != "damaged" and "test" not in added)
+    assert np.array_equal(after.images[:][after.paths != file], before.images[:])
+
+
+def test_a_site_with_its_own_files_is_judged_on_labels_that_stay_unused(capsys):
+    configs = [{"data": photos(name, 10, dark=0, red=220), "out": f"out-{name}"} for name in "ab"]
+    settings = {key: value for key, value in PRIVATE.items() if key != "num_labels"}
+    deployed([None, None], configs, dataset=photos("cloud", dark=3, red=210), **settings)
+    shown = capsys.readouterr()
+    assert "the cloud has image privacy, so no label here is trained on" in shown.err
+    assert "n=20) on held-out labels" in shown.out
+    assert Path("out-a/predictions.csv").read_text().count(".png") == 20
 
 
 @pytest.mark.parametrize("damage", [b"-1\n", b"nan\n", b"\xff\0"])

@@ -43,8 +43,12 @@ class Federation:
         rows = {name: np.stack([each[name] for each in sent]) for name in sent[0]}
         if "means" not in self.state:
             return checked_products(rows, noise or {})
-        arrays = (self.state[name].double().numpy() for name in ("means", "counts", "labels"))
-        return checked_class_sums(rows, ClassModel(*arrays, "abcd"), noise or {})
+        return checked_class_sums(rows, self.model, noise or {})
+
+    @property
+    def model(self):
+        names = "means", "counts", "label_weight"
+        return ClassModel(*(self.state[name].double().numpy() for name in names), "abcd")
 
     def run(self, rounds=5, forge=lambda sent: sent):
         for _ in range(rounds):

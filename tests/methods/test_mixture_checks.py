@@ -6,7 +6,6 @@ import torch
 
 from fedflower.faults.optimal_statistics import forge
 from fedflower.methods.gaussian_mixture import GaussianMixture
-from strategies.checks import ClassModel
 from tests.methods.features import Federation, site
 
 
@@ -50,6 +49,27 @@ def test_swapped_label_folders_are_named_and_cost_nothing_with_or_without_peers(
     assert run.accuracy() > right.accuracy() - 0.02
 
 
+@pytest.mark.parametrize("wrong", [[1, 0, 2, 3], [1, 2, 3, 0]])
+@pytest.mark.parametrize("at_server", [4, 0])
+def test_a_site_with_many_wrong_labels_does_not_outvote_the_few_right_ones(wrong, at_server):
+    data = site(np.random.default_rng(1), images=0, labels=np.arange(120) % 4)
+    bad = dataclasses.replace(data, labels=torch.tensor(wrong)[data.labels])
+    others = sites(5, labels=[] if at_server else [0, 1, 2, 3] * 3)
+    run = federation([bad, *others], labels=[0, 1, 2, 3] * at_server).run()
+    assert list(run.suspects) == [0]
+    assert run.accuracy() > 0.95
+
+
+def test_a_site_without_labels_has_no_say_in_the_temperature():
+    def attack(sent):
+        if "label-losses" in sent[0]:
+            sent[0]["label-losses"][1:] = 1e6
+        return sent
+
+    attacked, honest = federation(sites()).run(3, attack), federation(sites()).run(3)
+    assert attacked.state["temperature"] == honest.state["temperature"]
+
+
 def test_flipped_pseudo_labels_leave_a_site_out():
     bad, *others = sites()
     run = federation([dataclasses.replace(bad, relabel=torch.arange(4).flip(0)), *others]).run()
@@ -79,11 +99,10 @@ def test_the_search_passes_the_checks_and_costs_only_part_of_the_gain():
 
     def attack(sent):
         honest = {name: np.stack([each[name] for each in sent[1:]]) for name in sent[0]}
-        arrays = (run.state.get(name) for name in ("means", "counts", "labels"))
-        model = ClassModel(*(each.numpy() for each in arrays), "abcd") if run.state else None
+        model = run.model if run.state else None
         forged = forge(honest, model, lambda sums: run.checked([sums, *sent[1:]]).total)
-        size = "counts" if model else "images"
-        passed.append(run.checked([forged, *sent[1:]]).total[size].sum() > honest[size].sum())
+        total, sizes = run.checked([forged, *sent[1:]]).total, ["label-counts", "counts", "images"]
+        passed.append(sum(total[k].sum() - honest[k].sum() for k in sizes if k in total) > 0)
         return [forged, *sent[1:]]
 
     alone = run.accuracy()

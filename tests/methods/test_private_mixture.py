@@ -53,6 +53,7 @@ def test_one_image_moves_all_rounds_by_no_more_than_the_budget(seed):
         state, head = run.state, {k: v.clone() for k, v in run.head.state_dict().items()}
         if seed > 2:
             spoil(run, rng)
+        run.method.load_state_dict({"counts": torch.tensor(rng.normal(0, 10.0**seed, 4))})
         releases, without = run.method.releases(run.state), run.sums_of(data)
         cost += cost_of(releases)
         assert without.keys() == releases.keys()
@@ -103,6 +104,15 @@ def test_epsilon_is_at_least_the_exact_gaussian_value(epsilon, delta):
 
     assert 0.99 * delta < exact_delta(epsilon) <= delta
     assert exact_delta(mechanism.epsilon_of(mechanism.budget)) <= delta * (1 + 1e-6)
+
+
+@pytest.mark.parametrize(("rounds", "name"), [(0, "images"), (1, "counts")])
+def test_a_count_far_below_0_is_left_out(rounds, name):
+    run, noised = federation()
+    sent = noised(list(map(run.run(rounds, noised).sums_of, run.sites)))
+    sent[0][name][0] = -1500
+    noise = {k: each.noise for k, each in run.method.releases(run.state).items()}
+    assert run.checked(sent, noise).total[name][0] > 100
 
 
 def test_little_noise_improves_on_the_labels_and_much_noise_keeps_their_fit():

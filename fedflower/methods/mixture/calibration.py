@@ -8,17 +8,18 @@ from torch.nn import functional
 
 from fedflower.methods.mixture.model import Mixture
 
-TEMPERATURES = 2 ** torch.linspace(-1, 4, 21, dtype=torch.float64)
-# A few labels say little, so the temperature has a log-normal prior.
-USUAL_TEMPERATURE, PRIOR_DEVIATION = 5.0, 0.3
+TEMPERATURES = 2 ** torch.linspace(-1, 5, 25, dtype=torch.float64)
+# A few labels say little, so the temperature has a log-normal prior. It is high, since a label has
+# also drawn unlabelled images to its class, which leaving it out does not undo.
+USUAL_TEMPERATURE, PRIOR_DEVIATION = 12.0, 0.5
 LARGEST_LOSS = 8.0  # of one label, which may be wrong
 
 
-def losses(mixture: Mixture, points: Tensor, labels: Tensor, label_weight: float) -> Tensor:
+def losses(mixture: Mixture, points: Tensor, labels: Tensor) -> Tensor:
     """Return the labels' total loss at each temperature, each left out of its class's mean."""
-    others = mixture.counts[labels] - label_weight
+    others = mixture.counts[labels] - mixture.label_weight
     points, labels, others = (each[others >= 1] for each in (points, labels, others))
-    residuals = (points - mixture.means[labels]) * (1 + label_weight / others[:, None])
+    residuals = (points - mixture.means[labels]) * (1 + mixture.label_weight / others[:, None])
     logits = mixture.logits(points)
     logits[range(len(labels)), labels] = (points.square() - residuals.square()).sum(dim=1) / 2
     each = [functional.cross_entropy(logits / t, labels, reduction="none") for t in TEMPERATURES]

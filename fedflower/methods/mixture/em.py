@@ -51,9 +51,9 @@ def histogram(mixture: Mixture, novelty: Tensor) -> Tensor:
     return bins.bincount(minlength=len(DISTANCES)).double()
 
 
-def step(mixture: Mixture, total: Tensors, label_weight: float) -> Mixture:
+def step(mixture: Mixture, total: Tensors) -> Mixture:
     """Return the mixture that fits the sums. A class without images keeps its mean."""
-    labels, counts = total["label-counts"], total["counts"]
+    labels, counts, label_weight = total["label-counts"], total["counts"], mixture.label_weight
     weights = counts + label_weight * labels
     moves = _mean(total["residuals"] + label_weight * total["label-residuals"], weights)
     images, residuals = counts + labels, total["residuals"] + total["label-residuals"]
@@ -64,7 +64,6 @@ def step(mixture: Mixture, total: Tensors, label_weight: float) -> Mixture:
         mixture.means + moves,
         scatter / images.sum(),
         counts=weights.where(weights >= 1, mixture.counts),
-        labels=labels.where(labels > 0, mixture.labels),
         fence=_fence(mixture, total["distances"]),
     )
 
@@ -83,6 +82,7 @@ def _fence(mixture: Mixture, counts: Tensor) -> Tensor:
         return mixture.fence
     shares = counts.cumsum(dim=0) / images
     median, far = (DISTANCES[(shares < share).sum()] for share in (0.5, INSIDE))
-    # The basis was fitted to these very images, so new ones lie further from it.
-    optimism = 1 + mixture.basis.shape[1] / images
-    return torch.minimum(far, MOST_MEDIANS * median) * optimism
+    # The basis was fitted to these very images, so new ones lie further from it. The factor was
+    # fitted to held-out photographs.
+    crowding = (mixture.basis.shape[1] / images).clamp(max=1 / 2)
+    return torch.minimum(far, MOST_MEDIANS * median) * (1 + crowding + 15 * crowding**2)

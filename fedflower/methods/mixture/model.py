@@ -25,9 +25,10 @@ class Mixture:
     ----------
     means
         Each class's mean point.
-    counts, labels
-        The weight of all the images behind each mean, and how many of them have a label. A class
-        with a count of 0 is not known yet.
+    counts
+        The weight of the images behind each mean. A class with a count of 0 is not known yet.
+    label_weight
+        How many images a label counts as.
     ridge
         What shrinkage adds to the features' variance in every direction.
     rest
@@ -44,7 +45,7 @@ class Mixture:
     whitening: Tensor
     means: Tensor
     counts: Tensor
-    labels: Tensor
+    label_weight: Tensor
     ridge: Tensor
     rest: Tensor
     typical: Tensor
@@ -86,7 +87,7 @@ class Mixture:
         """Raise ``ValueError`` unless the arrays make a mixture of such classes and features."""
         size = len(self.whitening)
         shapes = {"centre": (features,), "basis": (features, size), "whitening": (size, size)}
-        shapes |= {"means": (classes, size), "counts": (classes,), "labels": (classes,)}
+        shapes |= {"means": (classes, size), "counts": (classes,)}
         is_whole = all(array.shape == shapes.get(name, ()) for name, array in vars(self).items())
         if not (is_whole and 0 < size <= features and self.is_known.any()):
             raise ValueError("the broadcast is no mixture of this model's classes and features")

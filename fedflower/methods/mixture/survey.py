@@ -12,9 +12,9 @@ from fedflower.methods.base import Tensors
 from fedflower.methods.mixture.calibration import USUAL_TEMPERATURE
 from fedflower.methods.mixture.model import NEVER, Head, Mixture, shortened, symmetric, upper_half
 
-# Few components keep EM from following a few labels' noise. More labels can afford more.
+# Few components keep EM from following a few labels' noise. More labels or images afford more.
 COMPONENTS, MOST_COMPONENTS, COMPONENTS_FOR_A_CLASS = 64, 384, 2
-LABELS_FOR_A_COMPONENT, IMAGES_FOR_A_COMPONENT = 2, 4
+LABELS_FOR_A_COMPONENT, IMAGES_FOR_A_COMPONENT, LEAST_IMAGES_FOR_A_COMPONENT = 2, 64, 4
 FIRST_FENCE = 2.0
 
 
@@ -63,18 +63,17 @@ def sums(features: Tensor, of_labels: Tensor) -> Tensors:
 def moments(of_server: Tensors, of_clients: Tensors) -> Moments:
     """Pool the server's sums and the clients'.
 
-    No model has checked the clients' labels yet. Beside the server's, they therefore count only
-    as far as there are no unlabelled images, from which the next rounds would learn.
+    No model has checked the clients' labels yet. So unless most images have a label, a class starts
+    from the server's labels if there are any, and the next round checks the clients' against that.
     """
     total = {name: each + of_clients.get(name, 0) for name, each in of_server.items()}
     images, labels = total["images"][0].clamp(min=1), total["label-counts"]
     centre = total["features"] / images
     covariance = symmetric(total["products"], len(centre)) / images - centre.outer(centre)
-    trust = (labels.sum() / images).clamp(max=1)
-    counts, features = (
-        of_server[name].lerp(total[name], trust) for name in ("label-counts", "label-features")
-    )
-    means = features / counts.clamp(min=1e-12)[:, None] - centre
+    takes_clients = (of_server["label-counts"] == 0) | (labels.sum() > images / 2)
+    labels = labels.where(takes_clients, of_server["label-counts"])
+    features = total["label-features"].where(takes_clients[:, None], of_server["label-features"])
+    means = features / labels.clamp(min=1e-12)[:, None] - centre
     longest = float(covariance.trace().clamp(min=1e-12).sqrt()) * 1e3
     return Moments(images, centre, covariance, labels, shortened(means, longest) * _any(labels))
 
@@ -94,15 +93,17 @@ def first_mixture(pooled: Moments, shrinkage: float, label_weight: float) -> Mix
     A few labels say little of the covariance, so it starts out the same in every direction.
     """
     classes, images = int(pooled.labels.count_nonzero()), int(pooled.images)
-    size = max(COMPONENTS, min(int(pooled.labels.sum() / LABELS_FOR_A_COMPONENT), MOST_COMPONENTS))
-    size = max(COMPONENTS_FOR_A_CLASS * classes, min(size, images // IMAGES_FOR_A_COMPONENT))
+    labels = int(pooled.labels.sum())
+    size = max(COMPONENTS, labels // LABELS_FOR_A_COMPONENT, images // IMAGES_FOR_A_COMPONENT)
+    size = min(size, MOST_COMPONENTS, images // LEAST_IMAGES_FOR_A_COMPONENT)
+    size = max(size, COMPONENTS_FOR_A_CLASS * classes)
     basis = torch.linalg.eigh(pooled.covariance)[1][:, -size:]
-    labelled_share = (pooled.labels.sum() / images).clamp(max=1)
-    if labelled_share > 0.5:  # the labels' own fit is then near the best, so the basis must hold it
+    is_mostly_labelled = labels > images / 2
+    if is_mostly_labelled:  # the labels' own fit is then near the best, so the basis must hold it
         basis = widened(basis, discriminant(pooled, shrinkage)[0])
     mixture = in_basis(pooled, basis, shrinkage, label_weight)
     spread = (basis.T @ pooled.covariance @ basis).diagonal().mean()
-    within = (spread * mixture.whitening).lerp(basis.T @ pooled.within @ basis, labelled_share)
+    within = basis.T @ pooled.within @ basis if is_mostly_labelled else spread * mixture.whitening
     return mixture.refitted(mixture.means, within)
 
 
@@ -125,7 +126,7 @@ def in_basis(pooled: Moments, basis: Tensor, shrinkage: float, label_weight: flo
         whitening=torch.eye(size, dtype=torch.float64),
         means=pooled.means @ basis,
         counts=label_weight * pooled.labels,
-        labels=pooled.labels,
+        label_weight=ridge.new_tensor(label_weight),
         ridge=ridge,
         rest=ridge + outside.clamp(min=0) / max(features - size, 1),
         typical=ridge.new_tensor(1),
