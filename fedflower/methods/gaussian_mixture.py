@@ -88,7 +88,7 @@ class GaussianMixture(Method):
             return self._survey(features, of_labels)
 
         mixture, novelty = self._mixture, self._mixture.novelty(features)
-        fitting = ((novelty <= 1) & (given + of_labels == 0).all(dim=1)).nonzero()[:, 0]
+        fitting = (mixture.admits(novelty) & (given + of_labels == 0).all(dim=1)).nonzero()[:, 0]
         with torch.no_grad():
             logits = model(data.unlabelled[:]).cpu().double()[fitting] * mixture.temperature
         q = responsibilities(logits / self.temperature)
@@ -148,7 +148,8 @@ class GaussianMixture(Method):
             if not (self.uses_unlabelled and pooled.labels.any()):
                 self._fit_labels(pooled)
                 return {}
-            mixture = survey.first_mixture(pooled, self.shrinkage, self.label_weight)
+            own = survey.moments(self._survey_of_server(), {})
+            mixture = survey.first_mixture(pooled, own, self.shrinkage, self.label_weight)
         write_head(self.context, mixture.head(), mixture.is_known)
         return mixture.arrays()
 

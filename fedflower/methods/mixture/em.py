@@ -17,6 +17,7 @@ DISTANCES = 2 ** torch.linspace(-2, 2, 129, dtype=torch.float64)
 # The fence has this share of the images inside it. If many are of another kind, it is at most so
 # many times the median distance.
 INSIDE, MOST_MEDIANS = 0.975, 2.2
+GATE_MEDIANS = 1.6
 LONGEST_STEP = 1e3  # of a mean, so that no sums can make the head overflow
 
 
@@ -64,7 +65,7 @@ def step(mixture: Mixture, total: Tensors) -> Mixture:
         mixture.means + moves,
         scatter / images.sum(),
         counts=weights.where(weights >= 1, mixture.counts),
-        fence=_fence(mixture, total["distances"]),
+        **_limits(mixture, total["distances"]),
     )
 
 
@@ -77,12 +78,13 @@ def _mean(total: Tensor, counts: Tensor) -> Tensor:
     return shortened(total / counts.clamp(min=1)[:, None], LONGEST_STEP)
 
 
-def _fence(mixture: Mixture, counts: Tensor) -> Tensor:
+def _limits(mixture: Mixture, counts: Tensor) -> Tensors:
     if (images := counts.sum()) < 1:
-        return mixture.fence
+        return {}
     shares = counts.cumsum(dim=0) / images
     median, far = (DISTANCES[(shares < share).sum()] for share in (0.5, INSIDE))
     # The basis was fitted to these very images, so new ones lie further from it. The factor was
     # fitted to held-out photographs.
     crowding = (mixture.basis.shape[1] / images).clamp(max=1 / 2)
-    return torch.minimum(far, MOST_MEDIANS * median) * (1 + crowding + 15 * crowding**2)
+    fence = torch.minimum(far, MOST_MEDIANS * median) * (1 + crowding + 15 * crowding**2)
+    return {"fence": fence, "gate": GATE_MEDIANS * median}

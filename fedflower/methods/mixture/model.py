@@ -36,6 +36,9 @@ class Mixture:
     typical, fence
         The mean of the squared distance that ``Novelty`` measures, and the multiple of that from
         which an image fits no class.
+    gate
+        The multiple from which an image stays out of EM. It is nearer, since a few images of
+        another kind would widen their class, and so let the rest in.
     temperature
         What the head's logits are divided by, so that its confidence is calibrated.
     """
@@ -50,6 +53,7 @@ class Mixture:
     rest: Tensor
     typical: Tensor
     fence: Tensor
+    gate: Tensor
     temperature: Tensor
 
     @classmethod
@@ -102,6 +106,10 @@ class Mixture:
         assert score is not None
         scores: Tensor = score(features)
         return scores.double()
+
+    def admits(self, novelty: Tensor) -> Tensor:
+        """Tell which of the images with these scores enter EM."""
+        return novelty <= (self.gate / self.fence).clamp(max=1)
 
     def logits(self, points: Tensor) -> Tensor:
         """Return the logits, before calibration."""

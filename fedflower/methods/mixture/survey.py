@@ -3,6 +3,7 @@
 The covariance depends on no model, so its ``products`` are sent once.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from fedflower.methods.mixture.model import NEVER, Head, Mixture, shortened, sym
 # Few components keep EM from following a few labels' noise. More labels or images afford more.
 COMPONENTS, MOST_COMPONENTS, COMPONENTS_FOR_A_CLASS = 64, 384, 2
 LABELS_FOR_A_COMPONENT, IMAGES_FOR_A_COMPONENT, LEAST_IMAGES_FOR_A_COMPONENT = 2, 64, 4
-FIRST_FENCE = 2.0
+FIRST_FENCE, FIRST_GATE = 2.0, 1.3
 
 
 class Moments(NamedTuple):
@@ -87,10 +88,11 @@ def discriminant(pooled: Moments, shrinkage: float) -> Head:
     return weight, bias.where(pooled.labels > 0, NEVER)
 
 
-def first_mixture(pooled: Moments, shrinkage: float, label_weight: float) -> Mixture:
+def first_mixture(pooled: Moments, own: Moments, shrinkage: float, label_weight: float) -> Mixture:
     """Return the labels' means in the principal components.
 
-    A few labels say little of the covariance, so it starts out the same in every direction.
+    The covariance starts as that of the server's ``own`` labels, so that images of another kind
+    lie far away. Without enough of them, it starts out the same in every direction.
     """
     classes, images = int(pooled.labels.count_nonzero()), int(pooled.images)
     labels = int(pooled.labels.sum())
@@ -102,9 +104,14 @@ def first_mixture(pooled: Moments, shrinkage: float, label_weight: float) -> Mix
     if is_mostly_labelled:  # the labels' own fit is then near the best, so the basis must hold it
         basis = widened(basis, discriminant(pooled, shrinkage)[0])
     mixture = in_basis(pooled, basis, shrinkage, label_weight)
-    spread = (basis.T @ pooled.covariance @ basis).diagonal().mean()
-    within = basis.T @ pooled.within @ basis if is_mostly_labelled else spread * mixture.whitening
-    return mixture.refitted(mixture.means, within)
+    covariance = basis.T @ pooled.covariance @ basis
+    if is_mostly_labelled or own.labels.sum() >= 2 * classes:
+        within = basis.T @ (pooled if is_mostly_labelled else own).within @ basis
+    else:
+        within = covariance.diagonal().mean() * mixture.whitening
+    mixture = mixture.refitted(mixture.means, within)
+    spread = (mixture.whitening.T @ covariance @ mixture.whitening).trace()
+    return dataclasses.replace(mixture, typical=(mixture.outside + spread).clamp(min=1))
 
 
 def widened(basis: Tensor, directions: Tensor) -> Tensor:
@@ -131,6 +138,7 @@ def in_basis(pooled: Moments, basis: Tensor, shrinkage: float, label_weight: flo
         rest=ridge + outside.clamp(min=0) / max(features - size, 1),
         typical=ridge.new_tensor(1),
         fence=ridge.new_tensor(FIRST_FENCE),
+        gate=ridge.new_tensor(FIRST_GATE),
         temperature=ridge.new_tensor(USUAL_TEMPERATURE),
     )
 
