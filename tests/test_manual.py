@@ -39,6 +39,8 @@ def _shortened(monkeypatch):
     def resolve(given, config=None):
         if given.get("preset") == "photos":  # a model that needs no download
             given = given | {"model": "timm,name=test_vit,weights=none", "image_size": 32}
+        if str(given.get("privacy")).startswith("image"):  # round 1 is only its survey
+            given = given | {"rounds": 2}
         return resolution.resolve(brief | resolution.normalise(given), config)
 
     monkeypatch.setattr("fedflower.api.resolve", resolve)
@@ -71,6 +73,9 @@ def test_the_readmes_examples_run(capsys):
 def test_other_pages_commands_run(page):
     if "privacy" in page:
         pytest.importorskip("dp_accounting", reason="it needs the privacy extra")
+        Path("photos/unlabeled").mkdir()
+        for k in range(30, 60):
+            Image.new("L", (8, 8), k).save(f"photos/unlabeled/{k}.png")
     assert run_commands(page) == len(list(Path("runs").iterdir())) > 0
 
 

@@ -26,7 +26,7 @@ def opening_lines(server: Server) -> list[str]:
     if deployment is None:
         lines[-1] += "It holds against the model's users; a simulation holds all the data."
     elif server.settings.has_image_privacy:
-        lines[-1] += "Clients add the noise, so it holds against the edges and the cloud too."
+        lines[-1] += "Clients add the noise; with --max-epsilon, they trust no server."
     elif deployment.real_edges:
         lines[-1] += "It holds against the cloud and the model's users; edges see updates."
     else:

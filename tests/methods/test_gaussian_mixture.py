@@ -103,6 +103,16 @@ def test_images_of_another_kind_are_novel_counted_and_left_out():
     assert np.allclose(before["residuals"], after["residuals"], atol=1e-3)
 
 
+def test_images_of_another_kind_stay_out_though_the_survey_has_seen_them():
+    rng = np.random.default_rng(0)
+    data = site(rng, 300)
+    foreign = torch.tensor(rng.normal(size=(30, SIZE)) + 5 + 2 * rng.normal(size=SIZE)).float()
+    mixed = LocalData(torch.cat([data.unlabelled, foreign]), data.labelled, data.labels)
+    run = Federation(GaussianMixture(), [mixed, site(rng, 300)]).run(8)
+    run.sums_of(mixed)
+    assert run.objective.pseudo_labels()[0].max() < 300
+
+
 def test_with_many_labels_confidence_matches_accuracy():
     rng = np.random.default_rng(0)
     members = [site(rng, labels=np.arange(100) % 4) for _ in range(3)]
