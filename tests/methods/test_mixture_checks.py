@@ -100,10 +100,14 @@ def test_the_search_passes_the_checks_and_costs_only_part_of_the_gain():
     def attack(sent):
         honest = {name: np.stack([each[name] for each in sent[1:]]) for name in sent[0]}
         model = run.model if run.state else None
-        forged = forge(honest, model, lambda sums: run.checked([sums, *sent[1:]]).total)
-        total, sizes = run.checked([forged, *sent[1:]]).total, ["label-counts", "counts", "images"]
-        passed.append(sum(total[k].sum() - honest[k].sum() for k in sizes if k in total) > 0)
-        return [forged, *sent[1:]]
+
+        def with_peers(sums):  # only the server has labels, so the declared range of these is 0
+            return [{k: v * ("label-" not in k) for k, v in sums.items()}, *sent[1:]]
+
+        sent = with_peers(forge(honest, model, lambda sums: run.checked(with_peers(sums)).total))
+        size = "counts" if model else "images"
+        passed.append(run.checked(sent).total[size].sum() > honest[size].sum())
+        return sent
 
     alone = run.accuracy()
     assert alone < run.run(4, attack).accuracy() < federation(run.sites[1:]).run(4).accuracy()
