@@ -78,7 +78,7 @@ def _worst_products(usual: Sums, outcome: Outcome) -> Sums:
     covariance = symmetric(usual["products"], size) - of_mean
     vectors, count = np.linalg.eigh(covariance)[1], min(COMPONENTS, size // 3)
     useful, useless = vectors[:, -count:], vectors[:, :count]
-    variance = (of_mean.trace() + 2 * covariance.trace()) / count  # doubles the spread
+    variance = 2 * covariance.trace() / count  # doubles the spread
 
     def harm(sums: Sums) -> float:
         basis = np.linalg.eigh(symmetric(outcome(sums)["products"], size))[1][:, -count:]

@@ -1,6 +1,6 @@
 """The check of the features' sums and products, from which the principal components come."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -38,11 +38,22 @@ def checked_products(sums: Sums, noise: Mapping[str, float]) -> Checked:
         suspects[int(k)] = "its sums are not those of any images"
     weights = is_valid * size_weights(sizes * is_valid, suspects, size_noise)
     sizes = sizes + size_noise
+    # Variance is measured from the senders' median mean. With noise, they have centred it.
+    features = sums["features"].astype(float) if not noise else np.zeros((len(sizes), size))
+    means = (features / sizes.clip(1)[:, None])[is_valid]
+    centre = np.median(means, axis=0) if len(means) else np.zeros(size)
+
+    def of_centre(directions: Array) -> Array:
+        along = centre @ directions
+        parts: Array = 2 * (features @ directions) * along - sizes[:, None] * along**2
+        return parts
+
     if noise:
         spreads = weights * [np.linalg.norm(half.astype(float)) for half in sums["products"]]
     else:
         diagonal = upper_half(np.eye(size, dtype=bool))
-        spreads = sums["products"][:, diagonal].sum(axis=1, dtype=float) / sizes.clip(1)
+        traces = sums["products"][:, diagonal].sum(axis=1, dtype=float)
+        spreads = (traces - of_centre(np.eye(size)).sum(axis=1)) / sizes.clip(1)
     factors = capped(spreads, MOST_SPREAD, is_valid)
     for k in np.flatnonzero(factors < MOST_SPREAD / SUSPECT_SPREAD):
         suspects.setdefault(int(k), "its features are spread far wider than the others'")
@@ -56,7 +67,9 @@ def checked_products(sums: Sums, noise: Mapping[str, float]) -> Checked:
     total["senders"] = np.array([weights**2 @ senders if noise else senders.sum()])
     if np.count_nonzero(weights) >= PEERS_NEEDED:
         deviations = noise.get("products", 0) * np.sqrt(senders)
-        total["products"] -= _unshared(sums["products"], total, weights, sizes, deviations)
+        total["products"] -= _unshared(
+            sums["products"], total, weights, sizes, deviations, of_centre
+        )
     return Checked(total, suspects)
 
 
@@ -79,7 +92,14 @@ def _is_possible(sums: Sums, size: int) -> bool:
     return True
 
 
-def _unshared(halves: Array, total: Sums, weights: Array, sizes: Array, noise: Array) -> Array:
+def _unshared(
+    halves: Array,
+    total: Sums,
+    weights: Array,
+    sizes: Array,
+    noise: Array,
+    of_centre: Callable[[Array], Array],
+) -> Array:
     """Return the variance along the principal components that few senders have.
 
     Without this, a few could fill the basis with directions in which no image varies.
@@ -93,6 +113,7 @@ def _unshared(halves: Array, total: Sums, weights: Array, sizes: Array, noise: A
     along = np.zeros((len(halves), vectors.shape[1]))
     for k in np.flatnonzero(weights):
         along[k] = (symmetric(halves[k], size) @ vectors * vectors).sum(axis=0, dtype=float)
+    along -= of_centre(vectors)
     usual = np.median((along / sizes.clip(1)[:, None])[weights > 0], axis=0).clip(0)
     most = MOST_VARIANCE * (usual * sizes[:, None] + np.sqrt(2) * noise[:, None])
     excess = weights @ np.nan_to_num(along - most).clip(0)

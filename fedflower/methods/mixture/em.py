@@ -17,6 +17,8 @@ DISTANCES = 2 ** torch.linspace(-2, 2, 129, dtype=torch.float64)
 # The fence has this share of the images inside it. If many are of another kind, it is at most so
 # many times the median distance.
 INSIDE, MOST_MEDIANS = 0.975, 2.2
+# The gate is at so many medians. Where distances spread widely, it is where a log-normal with
+# their median and upper quartile has 5% beyond it, which images of another kind hardly move.
 GATE_MEDIANS = 1.6
 LONGEST_STEP = 1e3  # of a mean, so that no sums can make the head overflow
 
@@ -82,9 +84,10 @@ def _limits(mixture: Mixture, counts: Tensor) -> Tensors:
     if (images := counts.sum()) < 1:
         return {}
     shares = counts.cumsum(dim=0) / images
-    median, far = (DISTANCES[(shares < share).sum()] for share in (0.5, INSIDE))
+    median, upper, far = (DISTANCES[(shares < share).sum()] for share in (0.5, 0.75, INSIDE))
     # The basis was fitted to these very images, so new ones lie further from it. The factor was
     # fitted to held-out photographs.
     crowding = (mixture.basis.shape[1] / images).clamp(max=1 / 2)
     fence = torch.minimum(far, MOST_MEDIANS * median) * (1 + crowding + 15 * crowding**2)
-    return {"fence": fence, "gate": GATE_MEDIANS * median}
+    gate = torch.maximum(GATE_MEDIANS * median.clamp(min=1), median * (upper / median) ** 2.5)
+    return {"fence": fence, "gate": gate}
