@@ -195,7 +195,7 @@ class FederationSettings(_Part):
         3600.0, "Seconds to wait for a reply.", gt=0, le=10**9
     )
     seed: Annotated[int, PARTITION | CLIENT | EDGE] = _setting(
-        0, "Fixes every random draw.", ge=0, lt=2**63
+        0, "Fixes every random draw but the noise of privacy.", ge=0, lt=2**63
     )
 
     @property

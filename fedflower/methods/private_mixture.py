@@ -33,8 +33,9 @@ RESIDUAL_BOUND = 1.1  # times the root of the number of components
 MEAN_DOUBT, MEAN_DRIFT, COVARIANCE_DOUBT, COVARIANCE_DRIFT = 2.0, 0.08, 0.5, 0.1
 FENCE = 1.6
 SOFTENING = 4.0  # of the logits, beside the class shares
-# The labels chose the basis, so they cannot calibrate. The temperature follows the means' doubt.
-LEAST_TEMPERATURE, TEMPERATURE_PER_DOUBT = 2.0, 22.0
+# The labels chose the basis, so they cannot calibrate. The more the fit rests on them, the wider
+# it takes the gaps between classes to be, so the temperature grows with the gaps' square.
+LEAST_TEMPERATURE, TEMPERATURE_PER_GAP = 2.0, 0.1
 
 
 @dataclass(kw_only=True)
@@ -139,7 +140,7 @@ class PrivateMixture(GaussianMixture):
             mixture,
             typical=mixture.outside + spread,
             fence=spread.new_tensor(FENCE),
-            temperature=LEAST_TEMPERATURE + TEMPERATURE_PER_DOUBT * doubts[0],
+            temperature=LEAST_TEMPERATURE + TEMPERATURE_PER_GAP * _squared_gap(mixture),
         )
         write_head(self.context, mixture.head(), mixture.is_known)
         return mixture.arrays() | {"doubts": doubts}
@@ -182,6 +183,13 @@ def _filtered(
     refitted = mixture.refitted(mixture.means + moves, within)
     refitted = dataclasses.replace(refitted, counts=counts * is_known)
     return refitted, doubts.lerp(doubts.new_tensor(drifts), gains)
+
+
+def _squared_gap(mixture: Mixture) -> Tensor:
+    """Return the mean squared distance from a class to the nearest other."""
+    means = mixture.means[mixture.is_known]
+    nearest_two = torch.cdist(means, means).sort(dim=1).values[:, :2]  # of which one is itself
+    return nearest_two[:, -1].square().mean()
 
 
 def _longest(mixture: Mixture) -> float:
