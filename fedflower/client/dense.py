@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from fedflower.core.import_paths import is_plugin
 from fedflower.experiment.components import Experiment
 from fedflower.experiment.learner import Learner
 from fedflower.learning import training
@@ -38,7 +37,7 @@ class DenseTrainer:
         """Return the trainer, if the run's clients are of this kind. A GPU has its graphs."""
         if type(experiment.method) not in (Supervised, LabelsOnly):
             return None
-        if experiment.device.type != "cpu" or is_plugin(experiment.settings.optimizer):
+        if experiment.device.type != "cpu" or recipe.needs_autograd:
             return None
         model = learner.training.model
         input_dims = 1 + len(experiment.dataset.shape) if model is learner.model else 2

@@ -107,6 +107,7 @@ class Experiment:
             precision=settings.precision,
             optimizer=build_optimizer(settings.optimizer),
             classes=self.outputs,
+            needs_autograd=is_plugin(settings.optimizer),  # it may put hooks on the gradients
         )
 
     @functools.cached_property

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,19 @@ def test_a_prepared_client_trains_as_any_other_whoever_comes_between(changes, mo
 def test_a_proximal_term_is_not_left_out():
     trainer, task = trainer_and_task()
     assert trainer.prepare(task, 1, 5.0)()[1] == trainer.train(task, 1, 5.0)[1]
+
+
+def test_a_plugin_optimizers_hooks_act_on_a_workers_first_client_too():
+    Path("hooked.py").write_text(
+        "import torch\n"
+        "def signs(parameters, lr):\n"
+        "    for each in parameters:\n"
+        "        each.register_hook(torch.sign)\n"
+        "    return torch.optim.SGD(parameters, lr)\n"
+    )
+    trainer, task = trainer_and_task(optimizer="hooked.py:signs")
+    first, second = (trainer.prepare(task, 1)()[1] for _ in range(2))
+    assert first == second
 
 
 def test_weights_of_another_shape_are_refused_and_not_broadcast():
