@@ -80,7 +80,6 @@ class RoundLoop:
             evaluated = driver.evaluate_on_clients(grid, server.state)
             evaluation = server.trainer.evaluate(server.state.arrays)
             trained.notes += records.collapse_notes(evaluation, server.experiment)
-            trained.notes += driver.timing.left_out(server.state, self.lines, trained)
             # Clients need not have test images, and the run's result says so if none has.
             has_news = evaluated.failures or any(each.examples for each in evaluated.results)
             server.warnings = trained.warnings() + (evaluated.warnings() if has_news else [])
@@ -88,6 +87,10 @@ class RoundLoop:
             self.lines.append(finite(line | {"seconds": round(time.monotonic() - began, 3)}))
             if server.early_stop:
                 server.early_stop.observe(self.lines, server.state.arrays, server.state.method)
+            if server.is_finished:
+                notes = driver.timing.left_out(server.state, self.lines)
+                self.lines[-1]["notes"] += notes
+                server.warnings += notes
             stop = self.callback.on_round_end(self._snapshot("running"), self.lines[-1])
             tier.stop_if_lost(server.state, trained, min(tier.MAX_LOST_ROUNDS, settings.rounds))
 

@@ -64,16 +64,11 @@ class Timing:
         is_last = self.schedule and server_round == self._settings.rounds
         return ConfigRecord({tier.WAIT_FOR_ALL: True} if is_last else {})
 
-    def left_out(
-        self, state: tier.RoundState, lines: Sequence[Record], report: tier.RoundReport
-    ) -> list[str]:
-        """In the last round, return a note that names the clients of which no reply was used."""
-        if not (self.schedule and state.topology and report.results):
-            return []
-        if state.round < self._settings.rounds:
+    def left_out(self, state: tier.RoundState, lines: Sequence[Record]) -> list[str]:
+        """Return a note that names the clients of which no round has used a reply."""
+        if not (self.schedule and state.topology and lines[-1]["participants"]):
             return []
         heard = {each["party"] for x in lines for each in x["participants"] + x["abstained"]}
-        heard |= {each.party for each in report.results}
         if not (names := [each.name for each in state.topology.clients if each.name not in heard]):
             return []
         more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""

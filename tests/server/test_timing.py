@@ -61,6 +61,14 @@ def test_the_last_round_names_the_clients_that_were_always_too_slow():
     assert f"nothing from client-{first}, client-{3 + second}," in run.metrics[1]["notes"][0]
 
 
+def test_a_run_that_stops_early_names_them_too(capsys):
+    settings = {"method": "supervised", "rounds": 30, "early_stop": 1, "fraction_validation": 0.2}
+    run = tiny_run(**UNEQUAL, **settings, schedule="over-select")
+    assert run.summary["stopped_early"]
+    assert "learnt nothing from client-" in run.metrics[-1]["notes"][0]
+    assert capsys.readouterr().err.count("learnt nothing from client-") == 1
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
