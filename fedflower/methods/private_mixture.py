@@ -152,6 +152,8 @@ class PrivateMixture(GaussianMixture):
         size = len(own.centre)
         values, vectors = torch.linalg.eigh(symmetric(sums["products"], size))
         edge = 2 * noise["products"] * math.sqrt(size)  # of the noise's eigenvalues, by Wigner
+        # Senders that copy or magnify noise add more than they state, which the quartiles show.
+        edge = min(max(edge, float(values.quantile(0.75) - values.quantile(0.25)) / 0.82), 2 * edge)
         count = min(survey.COMPONENTS, int((values > 1.02 * edge).sum()))
         values, vectors = values[size - count :], vectors[:, size - count :]
         images = sums["images"].clamp(min=noise["images"]).maximum(values.sum())
@@ -175,7 +177,9 @@ def _filtered(
     errors = 1 / sizes + (sizes.new_tensor([noise["residuals"], noise["scatter"]]) / sizes) ** 2
     gains = doubts / (doubts + errors)
     # All classes have one gain: a mean that is corrected alone would lose its images.
-    moves = shortened(sums["residuals"] / counts[:, None], _longest(mixture))
+    # A small count would magnify the noise, which can throw its class out of reach of any image.
+    moves = sums["residuals"] / counts.clamp(min=counts[is_known].mean())[:, None]
+    moves = shortened(moves, _longest(mixture))
     moves *= gains[0] * is_known[:, None]
     scatter = symmetric(sums["scatter"], moves.shape[1]) - moves.T * counts @ moves
     within = mixture.within.lerp(scatter / images, gains[1])

@@ -28,7 +28,7 @@ FEW_LABELS = 2.5  # so few may be merely hard images, and are left out without s
 FARTHEST = 4  # times the squared distance of a typical image from its class
 PRIOR_IMAGES = 4  # that the model's mean counts as, beside the peers' images
 SITE_VARIANCE = 0.01  # of a class's mean between honest senders, however many images they have
-MOST_MISFIT, STEEPNESS, SUSPECT_WEIGHT = 1.5, 4, 0.1
+MOST_MISFIT, STEEPNESS, SUSPECT_WEIGHT = 1.5, 4, 0.01
 # In the choice of the temperature, a sender counts as at most so many labels, with such a loss.
 MOST_JUDGES, MOST_LOSS = 30, 2.0
 MOST_PULL, MOST_HEAD_VARIANCE = 1.5, 1.25  # times the median
@@ -74,10 +74,14 @@ def checked_class_sums(sums: Sums, model: ClassModel, noise: Mapping[str, float]
         weights *= capped(loads, MOST_SIZE, weights > 0)
         sizes = weights * counts.sum(axis=(1, 2))
     if np.count_nonzero(weights) >= PEERS_NEEDED:
-        trust = _trust(counts.clip(0), pulls, variance, weights, model, suspects)
+        trust = _pull_weights(pulls, weights, model)
+        if not noise:  # which hides the peers' mean of a class that few of them hold
+            agreement = _agreement(counts, pulls, weights, trust, model)
+            for row in np.flatnonzero((weights > 0) & (agreement < SUSPECT_WEIGHT)):
+                suspects.setdefault(int(row), "its class means lie far from those of the others")
+            trust *= agreement
+            trust *= sizes.sum() / (sizes @ trust + TINY)  # so that labels weigh as much as before
         weights *= trust
-        if not noise:  # the total keeps its size, so that labels weigh as much as before
-            weights *= sizes.sum() / (sizes @ trust + TINY)
 
     total = {"senders": np.array([weights**2 @ senders])}  # as far as their noise goes
     for k, kind in enumerate(kinds):
@@ -154,40 +158,35 @@ def _mislabelled(counts: Array, beyond: Array, gaps: Array) -> Array:
     return is_wrong
 
 
-def _trust(
-    counts: Array,
-    residuals: Array,
-    noise: Array,
-    weights: Array,
-    model: ClassModel,
-    suspects: dict[int, str],
-) -> Array:
-    """Return a weight up to 1: less for who pulls harder than its peers, or disagrees with them."""
-    is_active = weights > 0
+def _pull_weights(residuals: Array, weights: Array, model: ClassModel) -> Array:
+    """Return the factors that let no sender pull the means much harder than the median one."""
     effects = residuals[:, 0] + model.label_weight * residuals[:, 1:].sum(axis=1)
     inside = np.square(effects @ model.head.T).sum(axis=(1, 2))
     outside = (np.square(effects).sum(axis=(1, 2)) - inside).clip(0)
     pulls = weights[:, None] * np.sqrt(np.stack([inside, outside], axis=1))
-    bounded: Array = capped(pulls, MOST_PULL, is_active).min(axis=1)
-    trust = bounded
-    heed = counts.clip(0, 3) * (model.counts > 0) + TINY
+    factors: Array = capped(pulls, MOST_PULL, weights > 0).min(axis=1)
+    return factors
+
+
+def _agreement(
+    counts: Array, residuals: Array, weights: Array, bounded: Array, model: ClassModel
+) -> Array:
+    """Return a factor up to 1, which falls as a sender's means lie far from its peers'."""
+    heed, agreement = counts.clip(0, 3) * (model.counts > 0) + TINY, np.ones(len(weights))
     for _ in range(2):  # in the second pass, those who misfit are no longer peers
-        shares = (weights * trust)[:, None, None]
+        shares = (weights * (bounded * agreement))[:, None, None]
         own, own_sums = (shares * counts).sum(axis=1), (shares[..., None] * residuals).sum(axis=1)
         peers = (own.sum(axis=0) - own + PRIOR_IMAGES)[:, None]
         peers_means = (own_sums.sum(axis=0) - own_sums)[:, None] / peers[..., None]
         errors = np.square(residuals - counts[..., None] * peers_means).sum(axis=3)
-        of_peers = SITE_VARIANCE + 1 / peers + (shares**2 * noise).sum() / peers**2
         # A sender counts as no larger than its weight allows, or its size would make it misfit.
-        expected = counts / weights.clip(TINY)[:, None, None] + noise + counts**2 * of_peers + TINY
+        of_sampling = counts / weights.clip(TINY)[:, None, None]
+        expected = of_sampling + counts**2 * (SITE_VARIANCE + 1 / peers) + TINY
         misfits = (errors / expected * heed).sum(axis=(1, 2)) / heed.sum(axis=(1, 2))
         # Honest senders differ by chance at least, or copies could make all others misfit.
         misfits = misfits.clip(residuals.shape[3])
-        agreement = capped(misfits, MOST_MISFIT, is_active) ** STEEPNESS
-        trust = bounded * agreement
-    for k in np.flatnonzero(is_active & (agreement < SUSPECT_WEIGHT**2)):
-        suspects.setdefault(int(k), "its class means lie far from those of the others")
-    return trust
+        agreement = capped(misfits, MOST_MISFIT, weights > 0) ** STEEPNESS
+    return agreement
 
 
 def _pooled_within(

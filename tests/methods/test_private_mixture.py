@@ -115,6 +115,15 @@ def test_a_count_far_below_0_is_left_out(rounds, name):
     assert run.checked(sent, noise).total[name][0] > 100
 
 
+def test_copied_noise_is_not_taken_for_principal_components():
+    def components(copies):
+        run, noised = federation(epsilon=0.1)
+        run.run(1, lambda sent: noised(sent[:1]) * copies + noised(sent[copies:]))
+        return run.state["means"].shape[1]
+
+    assert components(3) <= components(1) + 1
+
+
 def test_little_noise_improves_on_the_labels_and_much_noise_keeps_their_fit():
     (clear, noised), (drowned, drown) = federation(8, images=2000), federation(0.01)
     alone = clear.accuracy()
