@@ -116,8 +116,7 @@ def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
 
 
 def _partitioned(settings: Settings, dataset: Dataset) -> tuple[Settings, Dataset, Partition]:
-    if settings.classes:
-        _require_labels_of_added_classes(settings, dataset)
+    _require_labels_of_added_classes(settings, dataset)
     if path := settings.saved_partition:
         partition = Partition.load(path / PARTITION if path.is_dir() else path, dataset)
         settings = _as_saved(settings, partition, dataset)
@@ -135,6 +134,8 @@ def _partitioned(settings: Settings, dataset: Dataset) -> tuple[Settings, Datase
 
 def _require_labels_of_added_classes(settings: Settings, dataset: Dataset) -> None:
     """Refuse a listed class that no simulated client could have labels of."""
+    if not settings.classes:
+        return
     labelled = {dataset.classes[k] for k in set(dataset.train.labels) - {UNLABELLED}}
     for name in set(settings.class_names) - labelled - set(_earlier_classes(settings)):
         advice = f"no image has the class {name!r}; only a deployment's clients can bring more."

@@ -77,9 +77,10 @@ class Experiment:
             self.dataset = self.start.continued(self.dataset, self.settings)
             self.kept_classes = len(self.start.kept_classes)
         settings, data = self.settings, self.dataset
-        has_labels = len(data.classes) > 1 and (settings.num_labels or self.method.supervised)
-        self.only_proposes = bool(settings.suggest and not has_labels)
-        self.outputs = len(data.classes) if has_labels else max(len(data.classes), 2)  # of the head
+        self.only_proposes = bool(settings.suggest) and not (
+            len(data.classes) > 1 and (settings.num_labels or self.method.supervised)
+        )
+        self.outputs = max(len(data.classes), 2)  # of the head
         if "lr" not in given.given and self._fine_tunes():
             self.settings = settings.with_defaults(defaults.for_fine_tuning(given.given))
         settings = self.settings

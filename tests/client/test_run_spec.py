@@ -20,6 +20,7 @@ from tests.deployment.threads import LIGHT
 
 # These check settings that the cloud has checked already. No result depends on what they read.
 CHECKS = {"require_consistent", "_require_labels", "require_few_epochs"}
+CHECKS |= {"require_schedulable", "_require_labels_of_added_classes"}
 
 
 @pytest.fixture

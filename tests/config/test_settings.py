@@ -102,11 +102,11 @@ def test_several_presets_all_hold(preset):
 
 
 def test_of_several_presets_the_later_wins_and_a_files_come_first():
-    assert resolve({"preset": "mnist+photos"}).rounds == 6
+    assert resolve({"preset": "mnist+photos"}).rounds == 8
     assert resolve({"preset": "photos+mnist"}).rounds == 60
     assert resolve({"preset": "mnist+digits"}).dataset == "digits"
     both = resolve({"preset": "photos"}, saved("preset = 'mnist'\nedge-rounds = 5"))
-    assert (both.dataset, both.rounds, both.edge_rounds) == ("mnist", 6, 5)
+    assert (both.dataset, both.rounds, both.edge_rounds) == ("mnist", 8, 5)
     assert resolve({"preset": "semifl-cifar10+mnist"}).local_epochs is None
 
 

@@ -139,10 +139,9 @@ def test_a_deployed_baseline_has_the_clouds_labels_and_no_clients():
 def test_the_baseline_of_em_is_the_same_fit_on_the_labels():
     given = FROZEN | {"rounds": 1}
     run = tiny_run(**given | {"method": "gaussian-mixture,shrinkage=0.3", "baseline": "auto"})
-    assert run.summary["baseline_method"] == "discriminant,shrinkage=0.3"
-    # Beside so heavy a weight on each label, no unlabelled image counts.
-    heavy = tiny_run(**given | {"method": "gaussian-mixture,shrinkage=0.3,label-weight=1e6"})
-    assert run.summary["baseline_accuracy"] == pytest.approx(heavy.accuracy, abs=0.005)
+    assert run.summary["baseline_method"] == "discriminant,shrinkage=0.3,min-images=1,checks=no"
+    alone = tiny_run(**given | {"method": "discriminant,shrinkage=0.3"})
+    assert run.summary["baseline_accuracy"] == alone.accuracy
 
 
 def test_without_a_test_split_there_is_no_accuracy_and_no_baseline(capsys):

@@ -77,7 +77,7 @@ RUN = """{% extends "frame" %}{% block content %}
 </div>{% endmacro %}
 {% if run.accuracy is not none %}{% call figure(run.accuracy, run.examples) -%}
 {{ run.split or "" }} accuracy{% if run.best_round %}, round {{ run.best_round }}{% endif %}
-{%- endcall %}{% endif %}
+{%- endcall %}{% else %}<div class="figure"><b>unknown</b>accuracy at the cloud</div>{% endif %}
 {% if run.test %}{% call figure(run.test.accuracy, run.test.get("examples")) %}test accuracy
 {% endcall %}{% endif %}{% if run.macro_f1 is not none %}
 <div class="figure"><b>{{ run.macro_f1 | share(run.examples) }}</b>macro F1</div>
