@@ -47,6 +47,7 @@ def dataset_of(settings: Settings, **changes: Any) -> Dataset:
             "dataset", NO_DATA, "only a deployed cloud can do without data; name some."
         )
     earlier = _earlier_classes(settings)
+    listed = settings.class_names if settings.has_user_data else ()
     reading = dataclasses.replace(
         reading_of(settings),
         layout=settings.layout,
@@ -56,7 +57,7 @@ def dataset_of(settings: Settings, **changes: Any) -> Dataset:
         ancestors=ancestors(settings),
         needs_classes=bool(settings.init or not settings.suggest),
         earlier_classes=earlier,
-        added_classes=tuple(name for name in settings.class_names if name not in earlier),
+        added_classes=tuple(name for name in listed if name not in earlier),
     )
     source = settings.dataset, settings.data_dir, dataclasses.replace(reading, **changes)
     # A repr does not tell ancestors or functions apart, and a plug-in is called by each node.
