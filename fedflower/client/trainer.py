@@ -16,11 +16,10 @@ from fedflower.experiment.learner import Learner
 from fedflower.learning import training
 from fedflower.learning.devices import Weights, out_of_memory_advice, to_device
 from fedflower.learning.objectives import Objective
-from fedflower.learning.samples import MOST_BYTES
 from fedflower.methods.base import LocalData
 from fedflower.methods.hooks import ClientHooks, LocalResult
 
-RESIDENT_BYTES = 2**30
+RESIDENT_BYTES, SMALL_SET_BYTES = 2**30, 2**20
 
 
 class Task(NamedTuple):
@@ -46,7 +45,7 @@ class ClientTrainer:
         self._dense = DenseTrainer.of(experiment, self.learner, self._recipe)
         self._resident: dict[int, LocalData] = {}
         self._room = RESIDENT_BYTES
-        is_small = experiment.dataset.train.images.nbytes <= MOST_BYTES
+        is_small = experiment.dataset.train.images.nbytes <= SMALL_SET_BYTES
         # A plug-in may write to the images that it is given.
         self._keeps_images = is_small and not is_plugin(settings.method)
         self._label_flippers = frozenset(experiment.attackers if experiment.relabel else ())

@@ -111,6 +111,7 @@ class GrpcNodes:
         self._options: tier.EdgeOptions | None = None
         self._rule_setting: str | None = None
         self._sampling_more: set[str] = set()
+        self._unanswering: set[str] = set()  # edges that have once failed to list their clients
 
     def aggregate_at_edges(
         self, options: tier.EdgeOptions | None, rule_setting: str | None = None
@@ -194,6 +195,7 @@ class GrpcNodes:
         for edge, listed in zip(edges, map(ClientList.of, replies), strict=True):
             if isinstance(listed, str):
                 unavailable[str(edge)] = Unavailable(state="unfit", reason=listed)
+                self._unanswering.add(str(edge))
                 continue
             node = self._status.node(str(edge))
             node.state, node.refused = IDLE, None
@@ -203,8 +205,11 @@ class GrpcNodes:
             ]
             unavailable |= {f"client-{k}": each for k, each in listed.unavailable.items()}
         for name, node in self._status.nodes.items():
-            if name.startswith("edge") and name not in map(str, edges) and not node.refused:
-                node.state = AWAY
+            if name.startswith("edge") and name not in map(str, edges):
+                if name in self._unanswering:  # it was dying as it was asked, and not refused
+                    self._unanswering.discard(name)
+                    node.refused = None if node.state != "revoked" else node.refused
+                node.state = node.state if node.refused else AWAY
         return ready, unavailable
 
     def _too_small_edges(self, clients: list[Registration]) -> dict[int, Unavailable]:
