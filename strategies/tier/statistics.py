@@ -138,20 +138,19 @@ class _TrimmedSum:
             return None, None
         median, allowed = (count - 1) // 2, rule.allowed(len(senders))
         liars = median if allowed is None else min(allowed, median)
+        total = count * TrimmedMean(count=liars)(self._held, [1] * count).astype(np.float64)
         if self._payload.reduce == "shares":
-            total = _evenest(np.array(self._held, np.float64), liars)
-        else:
-            total = count * TrimmedMean(count=liars)(self._held, [1] * count).astype(np.float64)
+            total = _agreed_shares(np.array(self._held, np.float64), total)
         return self._payload.from_sum(total, count), None
 
 
-def _evenest(shares: Vector, liars: int) -> Vector:
-    """Return the total of class shares, where no excess over an even share rests on so few."""
+def _agreed_shares(shares: Vector, trimmed: Vector) -> Vector:
+    """Return class shares that are uneven only as far as their plain and trimmed totals agree."""
     sizes = shares.sum(axis=1, keepdims=True)
-    shares = shares * np.minimum(1, np.median(sizes) / sizes.clip(1e-12))
-    total, proven = shares.sum(axis=0), np.sort(shares, axis=0)[: len(shares) - liars].sum(axis=0)
-    evenest: Vector = np.clip(total.mean(), proven, total)
-    return evenest
+    plain = (shares * np.minimum(1, np.median(sizes) / sizes.clip(1e-12))).sum(axis=0)
+    trimmed = trimmed * plain.sum() / max(trimmed.sum(), 1e-12)
+    agreed: Vector = np.median([plain, trimmed, np.full_like(plain, plain.mean())], axis=0)
+    return agreed
 
 
 @dataclass(frozen=True)

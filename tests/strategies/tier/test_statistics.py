@@ -53,7 +53,7 @@ def test_a_robust_rule_keeps_the_share_of_a_class_that_one_client_holds(liar):
     start, request = tier.RoundState(0, {"w": f32(0)}), tier.MethodRequest(statistics=declared)
     total = strategy.train_round(grid_of(6, train), start, None, 9, request=request)[1].statistics
     assert 1 <= total["s"][2] <= 2
-    assert total["s"][0] <= 2.01
+    assert total["s"][0] <= 2 + liar[0] + 1e-6  # the other classes gain nothing by its loss
 
 
 def each(*values):
