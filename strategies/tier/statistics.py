@@ -138,7 +138,7 @@ class _TrimmedSum:
             return None, None
         median, allowed = (count - 1) // 2, rule.allowed(len(senders))
         liars = median if allowed is None else min(allowed, median)
-        total = count * TrimmedMean(count=liars)(self._held, [1] * count).astype(np.float64)
+        total: Vector = count * TrimmedMean(count=liars)(self._held, [1] * count).astype(np.float64)
         if self._payload.reduce == "shares":
             total = _agreed_shares(np.array(self._held, np.float64), total)
         return self._payload.from_sum(total, count), None
