@@ -18,7 +18,7 @@ from fedflower.engines.grpc.grid import GrpcGrid, listen
 from fedflower.engines.grpc.identity import Identity
 from fedflower.engines.grpc.listener import REVOKED
 from fedflower.engines.grpc.revocation import Revocations
-from fedflower.engines.internals.flower_messages import assume_identity
+from fedflower.engines.internals.flower_messages import CLIENT_APP_RAISED, assume_identity
 from fedflower.runs.deployment import Registration
 from fedflower.runs.status import AWAY, IDLE, Status
 from fedflower.strategies import messaging, tier
@@ -111,7 +111,6 @@ class GrpcNodes:
         self._options: tier.EdgeOptions | None = None
         self._rule_setting: str | None = None
         self._sampling_more: set[str] = set()
-        self._unanswering: set[str] = set()  # edges that have once failed to list their clients
 
     def aggregate_at_edges(
         self, options: tier.EdgeOptions | None, rule_setting: str | None = None
@@ -192,24 +191,26 @@ class GrpcNodes:
         replies = messaging.Exchange(self.grid, queries, window=len(edges), timeout=EDGE_SECONDS)
         ready: list[Registration] = []
         unavailable, self.min_groups = {}, {}
-        for edge, listed in zip(edges, map(ClientList.of, replies), strict=True):
+        for edge, reply in zip(edges, replies, strict=True):
+            node, listed = self._status.node(str(edge)), ClientList.of(reply)
             if isinstance(listed, str):
-                unavailable[str(edge)] = Unavailable(state="unfit", reason=listed)
-                self._unanswering.add(str(edge))
+                # Only its own answer makes an edge unfit, which lasts. A lost one gave none.
+                if reply.has_content() or reply.error.code == CLIENT_APP_RAISED:
+                    unavailable[str(edge)] = Unavailable(state="unfit", reason=listed)
+                else:
+                    node.state = node.state if node.refused else "busy"
+                    self._status.failed(str(edge), self._status.round, listed)
                 continue
-            node = self._status.node(str(edge))
             node.state, node.refused = IDLE, None
             self.min_groups[str(edge)] = listed.min_group
             ready += [
                 c._replace(edge=edge.number) for c in listed.registrations if c.id is not None
             ]
             unavailable |= {f"client-{k}": each for k, each in listed.unavailable.items()}
+        connected = {str(Identity.of_node(node_id)) for node_id in self.links.get_node_ids()}
         for name, node in self._status.nodes.items():
-            if name.startswith("edge") and name not in map(str, edges):
-                if name in self._unanswering:  # it was dying as it was asked, and not refused
-                    self._unanswering.discard(name)
-                    node.refused = None if node.state != "revoked" else node.refused
-                node.state = node.state if node.refused else AWAY
+            if name.startswith("edge") and name not in connected and not node.refused:
+                node.state = AWAY
         return ready, unavailable
 
     def _too_small_edges(self, clients: list[Registration]) -> dict[int, Unavailable]:
