@@ -9,6 +9,8 @@ weights and 1 for biases. With p(w) the probabilities for the same strong view,
     loss += mean((max(q) >= threshold) * KL(p(w) || p(w + e)))    with p(w) held constant
 
 The second is status-aware aggregation: a client counts in proportion to 1 - tau.
+
+A batch without an image at the threshold takes the plain loss, where the paper's is undefined.
 """
 
 from dataclasses import dataclass

@@ -14,6 +14,8 @@ The server aligns the distribution of all clients' pseudo-labels (Berthelot et a
 1911.09785), so that no class swallows another. With C classes, after each cloud round
 
     offsets -= align * log(C * the clients' mean shares)
+
+Privacy needs ``align=0``: with noise on the shares, aligning did worse than not aligning.
 """
 
 from dataclasses import dataclass

@@ -2,7 +2,8 @@
 
 No range is fixed beforehand, so nothing is clipped. Each member of a group finds a power of two
 above each of its arrays, and all scale that array by the largest. The powers are coarse, since the
-members tell them to one another.
+members tell them to one another. A float32 model has 32-bit words: with up to 15 members, rounding
+moves a value by at most 2⁻²⁴ of the group's largest in that array.
 """
 
 import math

@@ -2,6 +2,7 @@
 
 Parameters are NumPy arrays with one entry for each image. They are sampled on the host, so no
 operation waits for the device, and a GPU sees the same values as a CPU.
+Rotation, shear and translation interpolate bilinearly, and fill with black.
 """
 
 from typing import Any
