@@ -3,6 +3,8 @@
 A step on small images is hundreds of kernels that each take longer to launch than to run.
 A graph launches them all at once. It runs no Python, and works on fixed addresses: the
 model's tensors, the optimiser's, and a static copy of the batch and the learning rate.
+
+``torch.compile`` is not used, since every worker would compile before its first message.
 """
 
 import gc
