@@ -9,7 +9,9 @@ from fedflower.core import registry
 from fedflower.core.specs import name_of
 from fedflower.errors import setting_error
 
-ROUNDING, LARGEST_IMAGE_DELTA = 1e-6, 1e-3
+ROUNDING = 1e-6
+# The noise is made from 53 random bits, so its tails end at a probability of about 1e-17.
+MIN_IMAGE_DELTA, MAX_IMAGE_DELTA = 1e-12, 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +46,10 @@ class Image:
     def __post_init__(self) -> None:
         if not 1e-3 <= self.epsilon <= 1e3:
             raise ValueError("epsilon must be from 0.001 to 1000.")
-        if not 1e-30 <= self.delta <= LARGEST_IMAGE_DELTA:
+        if not MIN_IMAGE_DELTA <= self.delta <= MAX_IMAGE_DELTA:
             raise ValueError(
-                f"delta must be from 1e-30 to {LARGEST_IMAGE_DELTA:g}, and below 1 / the number "
-                "of a client's images, as 1e-5 often is."
+                f"delta must be from {MIN_IMAGE_DELTA:g} to {MAX_IMAGE_DELTA:g}, and below 1 / "
+                "the number of a client's images, as 1e-5 often is."
             )
 
     @functools.cached_property

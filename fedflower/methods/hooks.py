@@ -149,6 +149,8 @@ def _fresh_copy(method: Method) -> Method:
     try:
         return copy.deepcopy(method)
     except Exception:  # a plug-in that holds a file, a lock or a tensor with a history
+        if not is_plugin(method.spec):  # a private method would come back without its bounds
+            raise
         return build_method(method.spec)
 
 

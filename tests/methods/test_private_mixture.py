@@ -1,5 +1,6 @@
 """The premise of image privacy: whatever the server sends, one image moves a sum by its bound."""
 
+import copy
 import dataclasses
 import math
 
@@ -12,6 +13,7 @@ from fedflower.client.image_privacy import with_noise
 from fedflower.config.privacy import Image
 from fedflower.methods import build_method, with_image_privacy
 from fedflower.methods.base import LocalData, Release, cost_of
+from fedflower.methods.hooks import ClientHooks
 from tests.methods.features import SIZE, Federation, site
 
 ROUNDS = 4
@@ -83,6 +85,26 @@ def test_a_broadcast_cannot_test_the_number_of_images_by_its_shape(name):
     run.state = run.state | {name: run.state[name].expand(shape)}
     with pytest.raises((ValueError, RuntimeError)):
         run.method.on_train_start(run.head, run.state)
+
+
+def test_a_method_that_cannot_be_copied_does_not_lose_its_bounds(monkeypatch):
+    run, _ = federation()
+    monkeypatch.setattr(copy, "deepcopy", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ClientHooks(run.method, run.head, {}, {})
+
+
+def test_the_class_shares_come_only_from_the_counts_that_were_sent():
+    run, noised = federation()
+    run.run(1, noised)
+    data = site(np.random.default_rng(0), 60, classes=[0, 0, 0, 1])
+    alone = [dataclasses.replace(data, unlabelled=image[None]) for image in data.unlabelled]
+    counts = []
+    for sent in ([0, 0, 0, 0], [-50, 1e4, 0, 0]):
+        run.method.load_state_dict({"counts": torch.tensor(sent)})
+        counts.append(run.sums_of(data)["counts"])
+        assert np.array_equal(counts[-1], sum(run.sums_of(each)["counts"] for each in alone))
+    assert counts[1][1] > counts[0][1]
 
 
 def test_the_noise_has_the_stated_deviation_and_does_not_repeat():
