@@ -171,12 +171,14 @@ def _local_dataset(path: Path, settings: Settings, spec: TrainingSpec, client_id
         pixel_range=spec.pixel_range,
         fraction_test=settings.fraction_test if settings.fraction_evaluate else 0,
     )
-    load = load_each_alone if settings.has_image_privacy else load_share
-    dataset = load(path, reading, client_id)
-    has_labels = dataset.other_classes or (dataset.train.labels != UNLABELLED).any()
-    if all_labelled(settings) and not has_labels:
-        advice = f"the cloud's method is {settings.method}, and none of its images has a label."
-        raise setting_error("data", str(path), advice)
+    if settings.has_image_privacy:  # any refusal that depends on its labels would reveal them
+        dataset = load_each_alone(path, reading, client_id)
+    else:
+        dataset = load_share(path, reading, client_id)
+        has_labels = dataset.other_classes or (dataset.train.labels != UNLABELLED).any()
+        if all_labelled(settings) and not has_labels:
+            advice = f"the cloud's method is {settings.method}, and none of its images has a label."
+            raise setting_error("data", str(path), advice)
     notes = list(dataset.notes)
     if dataset.pixel_range and not spec.pixel_range:
         scale = "{:g}/{:g}".format(*dataset.pixel_range)

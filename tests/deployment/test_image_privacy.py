@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,14 +9,19 @@ from PIL import Image
 
 import fedflower
 from fedflower import InputError
+from fedflower.client.deployed import deployed_client
 from fedflower.client.epsilon_ledger import EpsilonLedger
+from fedflower.client.run_spec import training_spec_of
+from fedflower.client.state import DeployedClientState
+from fedflower.client.trainer import Task
 from fedflower.config.resolution import resolve
 from fedflower.data.files.each_alone import load_each_alone
+from fedflower.data.files.reader import Reader
 from fedflower.data.files.reading import Reading
 from fedflower.deployment.client_host import ClientHost
 from fedflower.engines.grpc.node import Refusal
 from fedflower.runs.deployment import Deployment
-from tests.deployment.test_runs import photos
+from tests.deployment.test_runs import answer, photos, told
 from tests.deployment.threads import deployed
 from tests.helpers import TINY, model_bytes, tiny_run
 
@@ -57,7 +63,10 @@ def test_only_noisy_sums_leave_and_a_parent_gets_no_more_by_asking(monkeypatch):
         assert reply.content["arrays"] == message.content["arrays"]
     assert [client.size for client in Deployment.load(run.path).present] == [None, None]
 
-    host, message, _ = trained[-1]
+    host, message, reply = trained[-1]
+    kept = DeployedClientState(SimpleNamespace(state=host._state), 4, 1).arrays
+    assert list(kept) == ["counts"]  # for its class shares, which must not rest on exact counts
+    assert np.array_equal(kept["counts"], reply.content["statistics"]["counts"].numpy())
     with pytest.raises(fedflower.RunError, match="has spent this run's epsilon"):
         answer(host, message)
     message.content["broadcast"] = ArrayRecord()
@@ -106,8 +115,75 @@ def test_one_file_changes_how_no_other_is_read_and_causes_no_refusal(added, kind
     if kind == "deep":
         Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(file)
     after = load_each_alone(root, reading, 0).train
-    assert len(after) - len(before) == (kind != "damaged" and "test" not in added)
-    assert np.array_equal(after.images[:][after.paths != file], before.images[:])
+    assert len(after) - len(before) == (kind == "deep" and "test" not in added)
+    others = after.images[:][(after.paths != file) | (kind == "copy")]
+    assert sorted(map(bytes, others)) == sorted(map(bytes, before.images[:]))
+
+
+def sites_that_differ_by_one_image():
+    """Return folders: three images without labels, and those with each kind of image added."""
+
+    def site(name, write=None, file="dark/x.png"):
+        root = Path(photos(name, 3, unlabeled=100))
+        if write:
+            (root / file).parent.mkdir(exist_ok=True)
+            write(root / file)
+        return root
+
+    usual = Image.new("RGB", (9, 9), "white").save
+    sites = [
+        site("without"),
+        site("labelled", usual),
+        site("of another class", usual, "secret/x.png"),
+        site("damaged", lambda file: file.write_bytes(b"\x89PNG")),
+        site("deep", Image.fromarray(np.full((9, 9), 1e30, "f4")).save, "dark/x.tif"),
+        site("large", Image.new("1", (9000, 9000)).save),
+        site("thin", Image.new("RGB", (60_000, 1), "white").save),
+        site("copied", usual),
+        site("linked", usual),
+    ]
+    for k in range(3):
+        usual(sites[-2] / "unlabeled" / f"copy-{k}.bmp")
+        (sites[-1] / f"link-{k}").symlink_to("dark")
+    return sites
+
+
+def private_cloud(**changes):
+    settings = {key: value for key, value in PRIVATE.items() if key != "num_labels"}
+    dataset = photos("cloud", dark=3, red=210)
+    return told(change=lambda stated: stated | changes, dataset=dataset, **settings)
+
+
+@pytest.mark.parametrize("changes", [{"resize": "pad"}, {"method": "supervised"}])
+def test_no_image_shows_in_a_sites_answer_or_refusal(changes):
+    message, answers = private_cloud(**changes), set()
+    for site in sites_that_differ_by_one_image():
+        try:
+            answers.add(repr(answer(message, data=str(site)).content))
+        except Refusal as refusal:
+            answers.add(str(refusal))
+    assert len(answers) == 1
+
+
+def test_an_image_with_all_its_copies_moves_a_sites_sums_by_one_bound():
+    spec, sums = training_spec_of(private_cloud()), []
+    broadcast = {"centre": np.zeros(32), "scale": np.array(1e-3)}
+    for site in sites_that_differ_by_one_image():
+        trainer = deployed_client(spec, 0, {"data": str(site)}).trainer
+        task = Task(0, 1, trainer.learner.weights(), broadcast, {})
+        sums.append(trainer.train(task, edge_round=1)[1].statistics)
+    assert [each["images"][0] for each in sums] == [3, 4, 4, 3, 4, 3, 4, 4, 4]
+    moves = [np.linalg.norm(each["products"] - sums[0]["products"]) for each in sums]
+    assert max(moves) == pytest.approx(0.5**0.5)
+
+
+def test_copies_keep_their_label_and_no_fault_in_labels_stops_a_site(monkeypatch):
+    root = Path(photos("a", 1, **{"0 unlabeled": 9, "dark": 9}))
+    reading = Reading(classes=("dark",), shape=(3, 8, 8))
+    dataset = load_each_alone(root, reading, 0)
+    assert (list(dataset.train.labels), len(dataset.unused)) == ([0], 1)
+    monkeypatch.setattr(Reader, "list_folder", lambda *_: {}["a fault that no message foresees"])
+    assert list(load_each_alone(root, reading, 0).train.labels) == [-1]
 
 
 def test_a_site_with_its_own_files_is_judged_on_labels_that_stay_unused(capsys):
@@ -146,6 +222,7 @@ def test_more_rounds_on_a_resume_spend_nothing_more(capsys):
         ({"fraction_evaluate": 1}, "without noise"),
         ({"privacy": "image,epsilon=0,delta=1e-5"}, "epsilon must be"),
         ({"privacy": "image,epsilon=1,delta=0.1"}, "delta must be"),
+        ({"privacy": "image,epsilon=1,delta=1e-20"}, "delta must be"),
         ({"privacy": "gaussian,clip=1,noise=1,delta=1e-5"}, "offers privacy = 'image"),
     ],
 )
