@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Sums = dict[str, Array]  # by the statistic's name; before a check, with a row for each sender
+Sums = dict[str, Array]  # by the statistic's name; a check's input has a row for each sender
 
 PEERS_NEEDED = 3  # for a median to be an honest sender's
-MOST_SIZE, SUSPECT_SIZE = 2, 20  # times the median
-MOST_DEVIATIONS = 6  # by which noise may take a count below 0
+MAX_SIZE, SUSPECT_SIZE = 2, 20  # times the median
+MAX_DEVIATIONS = 6  # by which noise may take a count below 0
 TINY = 1e-9
 
 
@@ -29,16 +29,16 @@ def size_weights(sizes: Array, suspects: dict[int, str], noise: Array | float = 
     ratios = sizes / (np.median(sizes[sizes > 0]) + noise)
     for k in np.flatnonzero(ratios > SUSPECT_SIZE):
         suspects.setdefault(int(k), f"it claims {ratios[k]:,.0f} times the median number of images")
-    weights: Array = MOST_SIZE / np.maximum(ratios, MOST_SIZE)
+    weights: Array = MAX_SIZE / np.maximum(ratios, MAX_SIZE)
     return weights
 
 
-def capped(values: Array, times: float, among: Array) -> Array:
-    """Return the factors that leave no row above so many times the median of those ``among``."""
+def cap_factors(values: Array, times: float, among: Array) -> Array:
+    """Return the factors that cap each row at ``times`` the median of the rows ``among``."""
     if np.count_nonzero(among) < PEERS_NEEDED:
         return np.ones_like(values)
-    most = times * np.median(values[among], axis=0) + TINY
-    factors: Array = most / np.maximum(values, most)
+    limit = times * np.median(values[among], axis=0) + TINY
+    factors: Array = limit / np.maximum(values, limit)
     return factors
 
 

@@ -1,25 +1,27 @@
 """The check of the features' sums and products, from which the principal components come."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from .common import (
-    MOST_DEVIATIONS,
-    MOST_SIZE,
+    MAX_DEVIATIONS,
+    MAX_SIZE,
     PEERS_NEEDED,
     Array,
     Checked,
     Sums,
-    capped,
+    cap_factors,
     size_weights,
     symmetric,
     upper_half,
 )
 
 ROUNDING = 1e-5  # of a float32 sum, as a share of the trace
-MOST_SPREAD, SUSPECT_SPREAD, MOST_VARIANCE = 2, 10, 3  # times the median
+MAX_SPREAD, SUSPECT_SPREAD, MAX_VARIANCE = 2, 10, 3  # times the median
 DIRECTIONS = 256  # the principal components that are checked
+IMPOSSIBLE = "its sums are not those of any images"
 
 
 def checked_products(sums: Sums, noise: Mapping[str, float]) -> Checked:
@@ -27,64 +29,74 @@ def checked_products(sums: Sums, noise: Mapping[str, float]) -> Checked:
 
     ``noise`` has the deviation that each client has added to a statistic, if any.
     """
-    sizes, size = sums["images"][:, 0].clip(0).astype(float), _side(sums["products"].shape[1])
-    senders = sums["senders"][:, 0].clip(1)
-    suspects: dict[int, str] = {}
-    rows = [{name: each[k] for name, each in sums.items()} for k in range(len(sizes))]
-    size_noise = noise.get("images", 0) * np.sqrt(senders)
-    is_valid = sums["images"][:, 0] >= -MOST_DEVIATIONS * size_noise
-    is_valid &= [bool(noise) or _is_possible(row, size) for row in rows]
-    for k in np.flatnonzero(~is_valid):
-        suspects[int(k)] = "its sums are not those of any images"
-    weights = is_valid * size_weights(sizes * is_valid, suspects, size_noise)
-    sizes = sizes + size_noise
-    # Variance is measured from the senders' median mean. With noise, they have centred it.
-    features = sums["features"].astype(float) if not noise else np.zeros((len(sizes), size))
+    return _checked_noisy(sums, noise) if noise else _checked_plain(sums)
+
+
+def _checked_plain(sums: Sums) -> Checked:
+    """Check exact sums. Variances are measured about the median of the senders' means."""
+    sizes, features = sums["images"][:, 0].clip(0).astype(float), sums["features"].astype(float)
+    products, dimensions = sums["products"], features.shape[1]
+    is_valid = np.array([_is_possible(sums, row) for row in range(len(sizes))])
+    suspects = dict.fromkeys(np.flatnonzero(~is_valid).tolist(), IMPOSSIBLE)
+    weights = is_valid * size_weights(sizes * is_valid, suspects)
     means = (features / sizes.clip(1)[:, None])[is_valid]
-    centre = np.median(means, axis=0) if len(means) else np.zeros(size)
+    centre = np.median(means, axis=0) if len(means) else np.zeros(dimensions)
+    traces = products[:, upper_half(np.eye(dimensions, dtype=bool))].sum(axis=1, dtype=float)
+    spreads = (traces - _centring(features, centre, sizes).sum(axis=1)) / sizes.clip(1)
+    weights *= _spread_weights(spreads, is_valid, suspects)
 
-    def of_centre(directions: Array) -> Array:
-        along = centre @ directions
-        parts: Array = 2 * (features @ directions) * along - sizes[:, None] * along**2
-        return parts
-
-    if noise:
-        spreads = weights * [np.linalg.norm(half.astype(float)) for half in sums["products"]]
-    else:
-        diagonal = upper_half(np.eye(size, dtype=bool))
-        traces = sums["products"][:, diagonal].sum(axis=1, dtype=float)
-        spreads = (traces - of_centre(np.eye(size)).sum(axis=1)) / sizes.clip(1)
-    factors = capped(spreads, MOST_SPREAD, is_valid)
-    for k in np.flatnonzero(factors < MOST_SPREAD / SUSPECT_SPREAD):
-        suspects.setdefault(int(k), "its features are spread far wider than the others'")
-    weights *= factors
-    total = {name: np.einsum("k,k...->...", weights, each) for name, each in sums.items()}
-    if not noise:  # no model can check these labels, so no sender's may outvote the others'
-        labels = weights * sums["label-counts"].sum(axis=1)
-        shares = weights * capped(labels, MOST_SIZE, labels > 0)
-        for name in ("label-counts", "label-features"):
-            total[name] = np.einsum("k,k...->...", shares, sums[name])
-    total["senders"] = np.array([weights**2 @ senders if noise else senders.sum()])
+    total = {name: _weighted_sum(weights, each) for name, each in sums.items()}
+    total["senders"] = np.array([sums["senders"][:, 0].clip(1).sum()])
+    # No model can check these labels yet, so no sender's labels may outvote the others'.
+    labels = weights * sums["label-counts"].sum(axis=1)
+    label_weights = weights * cap_factors(labels, MAX_SIZE, labels > 0)
+    for name in ("label-counts", "label-features"):
+        total[name] = _weighted_sum(label_weights, sums[name])
     if np.count_nonzero(weights) >= PEERS_NEEDED:
-        deviations = noise.get("products", 0) * np.sqrt(senders)
-        total["products"] -= _unshared(
-            sums["products"], total, weights, sizes, deviations, of_centre
-        )
+        scatter = symmetric(total["products"], dimensions)
+        scatter -= np.outer(total["features"], total["features"]) / total["images"][0]
+        axes, squares = _along_principal_axes(scatter, products, weights)
+        squares -= _centring(features @ axes, centre @ axes, sizes)
+        total["products"] -= _excess_variance(axes, squares, weights, sizes)
     return Checked(total, suspects)
 
 
-def _is_possible(sums: Sums, size: int) -> bool:
-    """Tell whether there are images, some with labels, that have these sums."""
-    images, labels = float(sums["images"][0]), sums["label-counts"].astype(float)
+def _checked_noisy(sums: Sums, noise: Mapping[str, float]) -> Checked:
+    """Check noisy sums, which are of centred features and have no labels."""
+    images, products, senders = (
+        sums["images"][:, 0],
+        sums["products"],
+        sums["senders"][:, 0].clip(1),
+    )
+    sizes, size_noise = images.clip(0).astype(float), noise["images"] * np.sqrt(senders)
+    is_valid = images >= -MAX_DEVIATIONS * size_noise
+    suspects = dict.fromkeys(np.flatnonzero(~is_valid).tolist(), IMPOSSIBLE)
+    weights = is_valid * size_weights(sizes * is_valid, suspects, size_noise)
+    spreads = weights * [np.linalg.norm(half.astype(float)) for half in products]
+    weights *= _spread_weights(spreads, is_valid, suspects)
+
+    total = {name: _weighted_sum(weights, each) for name, each in sums.items()}
+    total["senders"] = np.array([weights**2 @ senders])  # which scales the noise's variance
+    if np.count_nonzero(weights) >= PEERS_NEEDED:
+        scatter = symmetric(total["products"], math.isqrt(2 * products.shape[1]))
+        axes, squares = _along_principal_axes(scatter, products, weights)
+        allowance = np.sqrt(2) * (noise["products"] * np.sqrt(senders))[:, None]
+        total["products"] -= _excess_variance(axes, squares, weights, sizes + size_noise, allowance)
+    return Checked(total, suspects)
+
+
+def _is_possible(sums: Sums, row: int) -> bool:
+    """Tell whether there are images, some with labels, that have this sender's sums."""
+    images, labels = float(sums["images"][row, 0]), sums["label-counts"][row].astype(float)
     if images < 1 or labels.sum() > images * (1 + ROUNDING):
         return False
-    matrix = symmetric(sums["products"].astype(float), size)
-    trace, features = matrix.trace(), sums["features"].astype(float)
-    of_labels = np.square(sums["label-features"], dtype=float).sum(axis=1) / labels.clip(1e-30)
-    if of_labels.sum() > trace * (1 + ROUNDING):
+    features = sums["features"][row].astype(float)
+    matrix = symmetric(sums["products"][row].astype(float), len(features))
+    trace, label_squares = matrix.trace(), np.square(sums["label-features"][row], dtype=float)
+    if (label_squares.sum(axis=1) / labels.clip(1e-30)).sum() > trace * (1 + ROUNDING):
         return False
     matrix -= np.outer(features / images, features)
-    matrix.flat[:: size + 1] += ROUNDING * trace + 1e-30
+    matrix.flat[:: len(features) + 1] += ROUNDING * trace + 1e-30
     try:
         np.linalg.cholesky(matrix.T)  # which succeeds only for a covariance
     except np.linalg.LinAlgError:
@@ -92,33 +104,42 @@ def _is_possible(sums: Sums, size: int) -> bool:
     return True
 
 
-def _unshared(
-    halves: Array,
-    total: Sums,
-    weights: Array,
-    sizes: Array,
-    noise: Array,
-    of_centre: Callable[[Array], Array],
+def _centring(features: Array, centre: Array, sizes: Array) -> Array:
+    """Return the sum of x² less that of (x - centre)², by sender, from the sums of x."""
+    difference: Array = 2 * features * centre - sizes[:, None] * centre**2
+    return difference
+
+
+def _spread_weights(spreads: Array, is_valid: Array, suspects: dict[int, str]) -> Array:
+    factors = cap_factors(spreads, MAX_SPREAD, is_valid)
+    for row in np.flatnonzero(factors < MAX_SPREAD / SUSPECT_SPREAD):
+        suspects.setdefault(int(row), "its features are spread far wider than the others'")
+    return factors
+
+
+def _along_principal_axes(scatter: Array, products: Array, weights: Array) -> tuple[Array, Array]:
+    """Return the pooled scatter's first principal axes, and each sender's squares along them."""
+    scale = np.abs(scatter).max() + 1e-30  # single precision is twice as fast, but overflows
+    axes = np.linalg.eigh((scatter / scale).astype(np.float32))[1][:, -DIRECTIONS:]
+    squares = np.zeros((len(products), axes.shape[1]))
+    for row in np.flatnonzero(weights):
+        squares[row] = (symmetric(products[row], len(axes)) @ axes * axes).sum(axis=0, dtype=float)
+    return axes, squares
+
+
+def _excess_variance(
+    axes: Array, squares: Array, weights: Array, sizes: Array, noise: Array | float = 0
 ) -> Array:
-    """Return the variance along the principal components that few senders have.
+    """Return the products of the variance that senders have far above the median, on each axis.
 
-    Without this, a few could fill the basis with directions in which no image varies.
+    If that stayed in, a few senders could fill the basis with directions in which no image varies.
     """
-    size = _side(halves.shape[1])
-    pooled = symmetric(total["products"], size)
-    if "features" in total:
-        pooled -= np.outer(total["features"], total["features"]) / total["images"][0]
-    scale = np.abs(pooled).max() + 1e-30  # single precision is twice as fast, but overflows
-    vectors = np.linalg.eigh((pooled / scale).astype(np.float32))[1][:, -DIRECTIONS:]
-    along = np.zeros((len(halves), vectors.shape[1]))
-    for k in np.flatnonzero(weights):
-        along[k] = (symmetric(halves[k], size) @ vectors * vectors).sum(axis=0, dtype=float)
-    along -= of_centre(vectors)
-    usual = np.median((along / sizes.clip(1)[:, None])[weights > 0], axis=0).clip(0)
-    most = MOST_VARIANCE * (usual * sizes[:, None] + np.sqrt(2) * noise[:, None])
-    excess = weights @ np.nan_to_num(along - most).clip(0)
-    return upper_half((vectors * excess) @ vectors.T)
+    median = np.median((squares / sizes.clip(1)[:, None])[weights > 0], axis=0).clip(0)
+    limits = MAX_VARIANCE * (median * sizes[:, None] + noise)
+    excess = weights @ np.nan_to_num(squares - limits).clip(0)
+    return upper_half((axes * excess) @ axes.T)
 
 
-def _side(values: int) -> int:
-    return int(np.sqrt(2 * values))
+def _weighted_sum(weights: Array, rows: Array) -> Array:
+    total: Array = np.einsum("k,k...->...", weights, rows)
+    return total
