@@ -44,7 +44,7 @@ def build_method(spec: str) -> Method:
 
 
 def with_image_privacy(method: Method, deviation: float, rounds: int) -> Method:
-    """Return the method's private form, whose rounds together have noise of so many bounds."""
+    """Return the method's private form, whose rounds together have this noise multiplier."""
     if type(method) is not GaussianMixture:
         advice = (
             "image privacy needs sums that bound each image's part, which only gaussian-mixture "

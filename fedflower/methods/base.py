@@ -18,7 +18,7 @@ Ranges = Mapping[str, tuple[Sequence[int], float, float]]
 
 
 class Release(NamedTuple):
-    """A sum that one image moves by at most ``bound``, in the L2 norm, and its deviation."""
+    """The most that one image moves a sum, in the L2 norm, and the deviation of its noise."""
 
     bound: float
     noise: float
@@ -45,7 +45,11 @@ class LocalData:
     @property
     def targets(self) -> Tensor:
         """What the client learns for its labelled images."""
-        return self.labels if self.relabel is None else self.relabel[self.labels]
+        return self.relabelled(self.labels)
+
+    def relabelled(self, classes: Tensor) -> Tensor:
+        """Return what the client learns in place of these labels or pseudo-labels."""
+        return classes if self.relabel is None else self.relabel.to(classes.device)[classes]
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class Method:
     uses_unlabelled = False
     works_on_features = False  # its model is a linear head, and its samples a backbone's features
 
-    statistics_norm: float | None = None  # the most that one client's measure, in the L2 norm
+    statistics_norm: float | None = None  # a bound on the L2 norm of one client's statistics
     statistics_reducer: Literal["trimmed", "sum", "shares", "checked"] = "trimmed"  # at each tier
     compresses_statistics = False  # whether an uplink's compression applies to them
 

@@ -27,7 +27,7 @@ from fedflower.methods.adaptive import Adaptive, AdaptivePseudoLabels
 from fedflower.methods.base import LocalData
 from fedflower.methods.pseudo_labels import weak_probabilities
 
-LEAST_WEIGHT = 1e-6  # a client that is sure of every image does not abstain
+MIN_WEIGHT = 1e-6  # a client that is sure of every image does not abstain
 
 
 @dataclass(kw_only=True)
@@ -45,7 +45,7 @@ class FL2(Adaptive):
     def aggregation_weight(self, objective: Objective) -> float:
         """Return 1 - tau. A client with only labelled images has no tau, and counts 1."""
         tau = objective.metrics().get("threshold", 0.0)
-        return max(1 - tau, LEAST_WEIGHT) if objective.size else 0
+        return max(1 - tau, MIN_WEIGHT) if objective.size else 0
 
     def unlabelled_objective(
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator

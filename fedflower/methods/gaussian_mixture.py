@@ -17,7 +17,7 @@ so a rare class is not crowded out.
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -31,11 +31,11 @@ from fedflower.learning.objectives import Objective
 from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
 from fedflower.methods.mixture import calibration, em, survey
 from fedflower.methods.mixture.blurring import with_neighbours, without_lone_images
-from fedflower.methods.mixture.heads import NoSteps, head_in, write_head
+from fedflower.methods.mixture.heads import NoSteps, features_of, head_in, write_head
 from fedflower.methods.mixture.model import Mixture
 from fedflower.methods.pseudo_labels import responsibilities
 
-MOST_IMAGES, LARGEST_SUM = 1e12, 1e20
+MAX_IMAGES, MAX_SUM = 1e12, 1e20
 NEVER_NEGATIVE = ("images", "counts", "label-counts", "distances", "label-losses")
 
 log = logging.getLogger(__name__)
@@ -75,41 +75,42 @@ class GaussianMixture(Method):
         self, model: nn.Module, data: LocalData, views: Views, rng: Generator
     ) -> Objective:
         """Weigh each image in each class, and make the sums."""
-        features = torch.cat([data.unlabelled[:], data.labelled[:]]).cpu().double()
-        classes, unlabelled = head_in(model).out_features, len(data.unlabelled)
-        given = functional.one_hot(data.targets.cpu(), classes).double()
-        given = functional.pad(given, (0, 0, unlabelled, 0))
-        of_labels = with_neighbours(given, features, self.min_images)
-        if lost := int(given.sum() - of_labels.sum().round()):
+        features = features_of(data)
+        given = functional.one_hot(data.targets.cpu(), head_in(model).out_features).double()
+        given = functional.pad(given, (0, 0, len(data.unlabelled), 0))
+        by_label = with_neighbours(given, features, self.min_images)
+        if lost := int(given.sum() - by_label.sum().round()):
             log.warning(
                 f"{lost} label(s) are not used, since a class's sum needs {self.min_images} images"
             )
-        if self._mixture is None:
-            return self._survey(features, of_labels)
+        if (mixture := self._mixture) is None:
+            is_used = by_label.any(dim=1) | self.uses_unlabelled
+            self._sums = survey.sums(features[is_used], by_label[is_used])
+            return NoSteps(self._size_or_abstention(int(is_used.sum())))
 
-        mixture, novelty = self._mixture, self._mixture.novelty(features)
-        fitting = (mixture.admits(novelty) & (given + of_labels == 0).all(dim=1)).nonzero()[:, 0]
-        with torch.no_grad():
-            logits = model(data.unlabelled[:]).cpu().double()[fitting] * mixture.temperature
-        q = responsibilities(logits / self.temperature)
-        if data.relabel is not None:
-            q = torch.zeros_like(q).index_add(1, data.relabel.cpu(), q)
-        guessed = torch.zeros_like(given)
-        guessed[fitting] = without_lone_images(q, self.min_images)
-        points, is_label = mixture.points(features), given.any(dim=1)
-        labels = data.targets.cpu()
-        self._sums = em.sums(mixture, points, guessed, of_labels) | {
+        novelty, is_free = mixture.novelty(features), (given + by_label == 0).all(dim=1)
+        rows = (mixture.admits(novelty) & is_free).nonzero()[:, 0]
+        q, by_guess = self._guesses(model, mixture, data, rows), torch.zeros_like(given)
+        by_guess[rows] = without_lone_images(q, self.min_images)
+        points = mixture.points(features)
+        self._sums = em.sums(mixture, points, by_guess, by_label) | {
             "distances": em.histogram(mixture, novelty),
-            "label-losses": calibration.losses(mixture, points[is_label], labels),
+            "label-losses": calibration.losses(mixture, points[given.any(1)], data.targets.cpu()),
         }
-        size = len(features) if len(features) >= self.min_images else 0
-        novel = {"novel": float((novelty > 1).sum())}
-        return NoSteps(size, (fitting, q.argmax(dim=1)), novel)
+        metrics = {"novel": float((novelty > 1).sum())}
+        return NoSteps(self._size_or_abstention(len(features)), (rows, q.argmax(dim=1)), metrics)
 
-    def _survey(self, features: Tensor, of_labels: Tensor) -> Objective:
-        is_used = of_labels.any(dim=1) | self.uses_unlabelled
-        self._sums = survey.sums(features[is_used], of_labels[is_used])
-        return NoSteps(size if (size := int(is_used.sum())) >= self.min_images else 0)
+    @torch.no_grad()
+    def _guesses(self, model: nn.Module, mixture: Mixture, data: LocalData, rows: Tensor) -> Tensor:
+        """Return the class probabilities of these unlabelled images."""
+        logits = model(data.unlabelled[:]).cpu().double()[rows] * mixture.temperature
+        q = responsibilities(logits / self.temperature)
+        if data.relabel is None:
+            return q
+        return torch.zeros_like(q).index_add(1, data.relabel.cpu(), q)
+
+    def _size_or_abstention(self, images: int) -> int:
+        return images if images >= self.min_images else 0
 
     def on_train_end(self, model: nn.Module) -> Values:
         """Return the client's sums."""
@@ -123,7 +124,7 @@ class GaussianMixture(Method):
         shapes = em.shapes(mixture) if mixture else survey.shapes(*head_in(model).weight.shape)
         ranges: dict[str, tuple[tuple[int, ...], float, float]] = {"senders": ((1,), 1, 1)}
         for name, shape in shapes.items():
-            low, high = (0, MOST_IMAGES) if name in NEVER_NEGATIVE else (-LARGEST_SUM, LARGEST_SUM)
+            low, high = (0, MAX_IMAGES) if name in NEVER_NEGATIVE else (-MAX_SUM, MAX_SUM)
             is_allowed = self.context.clients_have_labels or not name.startswith("label-")
             ranges[name] = (shape, low, high) if is_allowed else (shape, 0, 0)
         return ranges
@@ -139,7 +140,8 @@ class GaussianMixture(Method):
         if mixture := Mixture.of(state):
             mixture = self._em_step(mixture, sums)
         else:
-            pooled = survey.moments(self._survey_of_server(), sums)
+            server_sums = self._survey_of_server()
+            pooled = survey.moments(server_sums, sums)
             if not pooled.labels.any() and sums["senders"] >= clients:
                 raise NoLabelsError(
                     f"no label can be used: no client has one, and {self.min_images} images for "
@@ -148,15 +150,15 @@ class GaussianMixture(Method):
             if not (self.uses_unlabelled and pooled.labels.any()):
                 self._fit_labels(pooled)
                 return {}
-            own = survey.moments(self._survey_of_server(), {})
-            mixture = survey.first_mixture(pooled, own, self.shrinkage, self.label_weight)
+            server = survey.moments(server_sums, {})
+            mixture = survey.first_mixture(pooled, server, self.shrinkage, self.label_weight)
         write_head(self.context, mixture.head(), mixture.is_known)
         return mixture.arrays()
 
     def _em_step(self, mixture: Mixture, sums: Tensors) -> Mixture:
         features, labels = self._labelled()
-        points, of_labels = mixture.points(features), self._one_hot(labels)
-        of_server = em.sums(mixture, points, torch.zeros_like(of_labels), of_labels) | {
+        points, by_label = mixture.points(features), self._one_hot(labels)
+        of_server = em.sums(mixture, points, torch.zeros_like(by_label), by_label) | {
             "distances": em.histogram(mixture, mixture.novelty(features)),
             "label-losses": torch.zeros(()),
         }
@@ -166,7 +168,7 @@ class GaussianMixture(Method):
             total["residuals"] *= mixture.is_known[:, None]
         mixture = em.step(mixture, total)
         losses = calibration.losses(mixture, mixture.points(features), labels)
-        return em.calibrated(mixture, losses + total["label-losses"])
+        return replace(mixture, temperature=calibration.temperature(losses + total["label-losses"]))
 
     def _fit_labels(self, pooled: survey.Moments) -> None:
         if pooled.labels.any():

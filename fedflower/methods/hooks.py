@@ -174,7 +174,7 @@ def _as_tensors(arrays: Weights, device: torch.device) -> Tensors:
 
 
 def _as_arrays(values: Values, hook: str, method: Method) -> Weights:
-    """Copy what a hook has returned, but for any ``None``."""
+    """Copy what a hook has returned, and leave out values that are ``None``."""
     if not isinstance(values, Mapping):
         raise RunError(f"{hook} of {_title(method)} returned {type(values).__name__}, not a dict")
     arrays = {}

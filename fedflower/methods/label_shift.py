@@ -31,7 +31,7 @@ from fedflower.learning.objectives import Batch, LossFunction, Objective, Outcom
 from fedflower.methods.base import LocalData, Method, Ranges, Tensors, Values
 from fedflower.methods.pseudo_labels import FixedPseudoLabels, responsibilities, weak_logits
 
-LARGEST_RATIO = 3.0  # to an even share: no round, whoever it sampled, moves an offset further
+MAX_RATIO = 3.0  # of a share to an even one, which bounds an offset's move in a round
 
 
 @dataclass(kw_only=True)
@@ -81,7 +81,7 @@ class LabelShift(Method):
             expected[self.context.earlier.kept] = False
         if not shares[expected].any():
             return state
-        ratios = (shares / shares[expected].mean()).clamp(1 / LARGEST_RATIO, LARGEST_RATIO)
+        ratios = (shares / shares[expected].mean()).clamp(1 / MAX_RATIO, MAX_RATIO)
         ratios[~expected] = 1
         offsets = state.get("offsets", 0) - self.align * ratios.log()
         return {"offsets": offsets - offsets.mean()}

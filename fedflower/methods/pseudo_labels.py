@@ -44,8 +44,7 @@ class FixedPseudoLabels(CrossEntropy):
     def __init__(
         self, probabilities: Tensor, accepted: Tensor, data: LocalData, views: Views, balance: float
     ) -> None:
-        labels = probabilities.max(dim=1).indices
-        self._all_labels = labels if data.relabel is None else data.relabel[labels]
+        self._all_labels = data.relabelled(probabilities.max(dim=1).indices)
         self._accepted = kept = accepted.nonzero().flatten()
         super().__init__(subset(data.unlabelled, kept), self._all_labels[kept], views.strong)
         self._data, self._views, self._balance = data, views, balance

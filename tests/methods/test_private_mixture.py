@@ -40,7 +40,7 @@ def awkward_images(rng, usual):
 def spoil(run, rng):
     """Change the message as a server would that wants more than it says."""
     factor = rng.choice([0, 1e-20, -3, 1e20, math.nan])
-    name = rng.choice([k for k in run.state if k not in ("counts", "doubts")])
+    name = rng.choice([k for k in run.state if k not in ("counts", "errors")])
     run.state = run.state | {name: run.state[name] * factor}
     with torch.no_grad():
         run.head.weight *= rng.choice([1, 0, -1e20])

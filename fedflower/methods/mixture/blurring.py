@@ -1,28 +1,28 @@
-"""No class's sum may leave a client if it would show one image's features."""
+"""Weights under which no class's sum shows the features of a single image."""
 
 import torch
 from torch import Tensor
 
 
-def without_lone_images(weights: Tensor, least: int) -> Tensor:
-    """Return images' weights in the classes, less each class where one has over 1 / ``least``."""
+def without_lone_images(weights: Tensor, min_images: int) -> Tensor:
+    """Zero the weights of each class where one image has a share above 1 / ``min_images``."""
     if not len(weights):
         return weights
-    return weights * (least * weights.amax(dim=0) <= weights.sum(dim=0) * (1 + 1e-9))
+    return weights * (min_images * weights.amax(dim=0) <= weights.sum(dim=0) * (1 + 1e-9))
 
 
-def with_neighbours(of_labels: Tensor, features: Tensor, least: int) -> Tensor:
-    """Spread a class's few labels evenly over ``least`` images: them, and their nearest others.
+def with_neighbours(by_label: Tensor, features: Tensor, min_images: int) -> Tensor:
+    """Spread a class's few labels evenly over ``min_images`` images: the labelled and the nearest.
 
-    The others have no label, and each serves one class. Without enough, the class is left out.
+    Each neighbour is unlabelled, and serves one class. A class with too few is left out.
     """
-    spread, is_free = of_labels.clone(), of_labels.sum(dim=1) == 0
-    for k, count in enumerate(of_labels.sum(dim=0).round().long().tolist()):
-        if not 0 < count < least <= count + int(is_free.sum()):
+    spread, is_free = by_label.clone(), by_label.sum(dim=1) == 0
+    for k, count in enumerate(by_label.sum(dim=0).round().long().tolist()):
+        if not 0 < count < min_images <= count + int(is_free.sum()):
             continue
-        is_labelled = of_labels[:, k] > 0
+        is_labelled = by_label[:, k] > 0
         distances = (features - features[is_labelled].mean(dim=0)).norm(dim=1)
-        nearest = distances.where(is_free, torch.inf).topk(least - count, largest=False).indices
-        spread[is_labelled, k] = spread[nearest, k] = count / least
+        _, nearest = distances.where(is_free, torch.inf).topk(min_images - count, largest=False)
+        spread[is_labelled, k] = spread[nearest, k] = count / min_images
         is_free[nearest] = False
-    return without_lone_images(spread, least)
+    return without_lone_images(spread, min_images)

@@ -12,7 +12,7 @@ TEMPERATURES = 2 ** torch.linspace(-1, 5, 25, dtype=torch.float64)
 # A few labels say little, so the temperature has a log-normal prior. It is high, since a label has
 # also drawn unlabelled images to its class, which leaving it out does not undo.
 USUAL_TEMPERATURE, PRIOR_DEVIATION = 12.0, 0.5
-LARGEST_LOSS = 8.0  # of one label, which may be wrong
+MAX_LOSS = 8.0  # of one label, which may be wrong
 
 
 def losses(mixture: Mixture, points: Tensor, labels: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def losses(mixture: Mixture, points: Tensor, labels: Tensor) -> Tensor:
     logits = mixture.logits(points)
     logits[range(len(labels)), labels] = (points.square() - residuals.square()).sum(dim=1) / 2
     each = [functional.cross_entropy(logits / t, labels, reduction="none") for t in TEMPERATURES]
-    return torch.stack(each).clamp(max=LARGEST_LOSS).sum(dim=1)
+    return torch.stack(each).clamp(max=MAX_LOSS).sum(dim=1)
 
 
 def temperature(total_losses: Tensor) -> Tensor:

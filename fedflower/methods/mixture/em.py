@@ -3,8 +3,6 @@
 A *residual* is a point less its class's mean, so sums of 0 leave the mixture as it is.
 """
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -14,13 +12,14 @@ from fedflower.methods.mixture.model import Mixture, shortened, symmetric, upper
 
 # The histogram of images' distances has these edges, as multiples of the typical distance.
 DISTANCES = 2 ** torch.linspace(-2, 2, 129, dtype=torch.float64)
-# The fence has this share of the images inside it. If many are of another kind, it is at most so
-# many times the median distance.
-INSIDE, MOST_MEDIANS = 0.975, 2.2
-# The gate is at so many medians. Where distances spread widely, it is where a log-normal with
-# their median and upper quartile has 5% beyond it, which images of another kind hardly move.
+# The fence, beyond which an image is novel, has this share of the images inside it. In case many
+# are of another kind, it is at most this multiple of the median distance.
+FENCE_QUANTILE, MAX_FENCE_MEDIANS = 0.975, 2.2
+# The gate, beyond which an image stays out of EM, is at least this multiple of the median. Widely
+# spread distances move it to the 95% quantile of a log-normal with their median and upper
+# quartile, which images of another kind hardly change.
 GATE_MEDIANS = 1.6
-LONGEST_STEP = 1e3  # of a mean, so that no sums can make the head overflow
+MAX_STEP = 1e3  # of a mean, so that no sums can make the head overflow
 
 
 def shapes(mixture: Mixture) -> dict[str, tuple[int, ...]]:
@@ -37,10 +36,10 @@ def shapes(mixture: Mixture) -> dict[str, tuple[int, ...]]:
     }
 
 
-def sums(mixture: Mixture, points: Tensor, guessed: Tensor, of_labels: Tensor) -> Tensors:
+def sums(mixture: Mixture, points: Tensor, by_guess: Tensor, by_label: Tensor) -> Tensors:
     """Return the sums over points that have a weight in each class, as guesses or as labels."""
-    result, means, weights = {}, mixture.means, guessed + of_labels
-    for prefix, each in (("", guessed), ("label-", of_labels)):
+    result, means, weights = {}, mixture.means, by_guess + by_label
+    for prefix, each in (("", by_guess), ("label-", by_label)):
         counts = result[prefix + "counts"] = each.sum(dim=0)
         result[prefix + "residuals"] = each.T @ points - counts[:, None] * means
     cross = means.T @ (weights.T @ points)
@@ -67,27 +66,24 @@ def step(mixture: Mixture, total: Tensors) -> Mixture:
         mixture.means + moves,
         scatter / images.sum(),
         counts=weights.where(weights >= 1, mixture.counts),
-        **_limits(mixture, total["distances"]),
+        **_fence_and_gate(mixture, total["distances"]),
     )
 
 
-def calibrated(mixture: Mixture, total_losses: Tensor) -> Mixture:
-    """Return the mixture with the temperature that these losses call for."""
-    return dataclasses.replace(mixture, temperature=calibration.temperature(total_losses))
-
-
 def _mean(total: Tensor, counts: Tensor) -> Tensor:
-    return shortened(total / counts.clamp(min=1)[:, None], LONGEST_STEP)
+    return shortened(total / counts.clamp(min=1)[:, None], MAX_STEP)
 
 
-def _limits(mixture: Mixture, counts: Tensor) -> Tensors:
+def _fence_and_gate(mixture: Mixture, counts: Tensor) -> Tensors:
     if (images := counts.sum()) < 1:
         return {}
     shares = counts.cumsum(dim=0) / images
-    median, upper, far = (DISTANCES[(shares < share).sum()] for share in (0.5, 0.75, INSIDE))
+    median, upper, far = (
+        DISTANCES[(shares < share).sum()] for share in (0.5, 0.75, FENCE_QUANTILE)
+    )
     # The basis was fitted to these very images, so new ones lie further from it. The factor was
     # fitted to held-out photographs.
     crowding = (mixture.basis.shape[1] / images).clamp(max=1 / 2)
-    fence = torch.minimum(far, MOST_MEDIANS * median) * (1 + crowding + 15 * crowding**2)
+    fence = torch.minimum(far, MAX_FENCE_MEDIANS * median) * (1 + crowding + 15 * crowding**2)
     gate = torch.maximum(GATE_MEDIANS * median.clamp(min=1), median * (upper / median) ** 2.5)
     return {"fence": fence, "gate": gate}

@@ -5,13 +5,18 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.learning.objectives import Batch, Objective, PseudoLabels
-from fedflower.methods.base import EarlierModel, MethodContext
+from fedflower.methods.base import EarlierModel, LocalData, MethodContext
 from fedflower.methods.mixture.model import Head
 
 
 def head_in(model: nn.Module) -> nn.Linear:
     """Return the head of a model that works on features."""
     return next(layer for layer in model.modules() if isinstance(layer, nn.Linear))
+
+
+def features_of(data: LocalData) -> Tensor:
+    """Return a client's features, with the unlabelled images first."""
+    return torch.cat([data.unlabelled[:], data.labelled[:]]).cpu().double()
 
 
 @torch.no_grad()
@@ -25,17 +30,17 @@ def write_head(context: MethodContext, fitted: Head, is_known: Tensor) -> None:
     head.bias.copy_(bias)
 
 
-def _carry_over(earlier: EarlierModel, seen: Tensor, weight: Tensor, bias: Tensor) -> None:
+def _carry_over(earlier: EarlierModel, is_known: Tensor, weight: Tensor, bias: Tensor) -> None:
     """Give a class without images the margins that it had over the classes of both models."""
-    anchors = [k for k in earlier.shared if seen[k]]
-    lacking = [*earlier.kept, *(k for k in earlier.shared if not seen[k])]
+    anchors = [k for k in earlier.shared if is_known[k]]
+    lacking = [*earlier.kept, *(k for k in earlier.shared if not is_known[k])]
     if anchors and earlier.head:
         for new, old in zip((weight, bias), earlier.head, strict=True):
             new[lacking] = old[lacking] + (new[anchors] - old[anchors]).mean(dim=0)
 
 
 class NoSteps(Objective):
-    """No sample to take a step on, though ``size`` of them count in the client's weight."""
+    """The objective of a client that takes no step, and reports ``size`` as its weight."""
 
     def __init__(
         self,

@@ -34,11 +34,11 @@ class Mixture:
     rest
         The variance in each direction outside the basis, with the ridge.
     typical, fence
-        The mean of the squared distance that ``Novelty`` measures, and the multiple of that from
+        The mean of the squared distance that ``Novelty`` measures, and the multiple of that beyond
         which an image fits no class.
     gate
-        The multiple from which an image stays out of EM. It is nearer, since a few images of
-        another kind would widen their class, and so let the rest in.
+        The multiple beyond which an image stays out of EM. It lies inside the fence, since a few
+        images of another kind would widen their class, and so let the rest in.
     temperature
         What the head's logits are divided by, so that its confidence is calibrated.
     """
@@ -65,7 +65,7 @@ class Mixture:
         return cls(**{name: arrays[_key(name)].cpu().double() for name in names})
 
     def arrays(self) -> Tensors:
-        """Return the fields, among which ``Novelty.of`` finds its own."""
+        """Return the fields, under names by which ``Novelty.of`` finds those that it needs."""
         arrays = {_key(name): value for name, value in vars(self).items()}
         arrays[PREFIX + "means"] = self.means[self.is_known]
         arrays[PREFIX + "threshold"] = self.typical * self.fence
@@ -123,7 +123,7 @@ class Mixture:
         return weight * self.is_known[:, None], bias.where(self.is_known, NEVER)
 
     def refitted(self, means: Tensor, within: Tensor, **changes: Tensor) -> "Mixture":
-        """Return the mixture with these means and this covariance, both of the present points."""
+        """Return the mixture with these means and this covariance, given in the present points."""
         within = positive_part(within)
         ridge = self.ridge * self.whitening.T @ self.whitening
         values, vectors = torch.linalg.eigh(within + ridge)

@@ -14,8 +14,8 @@ from fedflower.methods.mixture.calibration import USUAL_TEMPERATURE
 from fedflower.methods.mixture.model import NEVER, Head, Mixture, shortened, symmetric, upper_half
 
 # Few components keep EM from following a few labels' noise. More labels or images afford more.
-COMPONENTS, MOST_COMPONENTS, COMPONENTS_FOR_A_CLASS = 64, 384, 2
-LABELS_FOR_A_COMPONENT, IMAGES_FOR_A_COMPONENT, LEAST_IMAGES_FOR_A_COMPONENT = 2, 64, 4
+COMPONENTS, MAX_COMPONENTS, COMPONENTS_PER_CLASS = 64, 384, 2
+LABELS_PER_COMPONENT, IMAGES_PER_COMPONENT, MIN_IMAGES_PER_COMPONENT = 2, 64, 4
 FIRST_FENCE, FIRST_GATE = 2.0, 1.3
 
 
@@ -50,14 +50,14 @@ def shapes(classes: int, features: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def sums(features: Tensor, of_labels: Tensor) -> Tensors:
-    """Return the sums over images. ``of_labels`` has each one's weight in each class's labels."""
+def sums(features: Tensor, by_label: Tensor) -> Tensors:
+    """Return the sums over images. ``by_label`` has each one's weight in each class's labels."""
     return {
         "images": features.new_tensor([len(features)]),
         "features": features.sum(dim=0),
         "products": upper_half(features.T @ features),
-        "label-counts": of_labels.sum(dim=0),
-        "label-features": of_labels.T @ features,
+        "label-counts": by_label.sum(dim=0),
+        "label-features": by_label.T @ features,
     }
 
 
@@ -76,7 +76,8 @@ def moments(of_server: Tensors, of_clients: Tensors) -> Moments:
     features = total["label-features"].where(takes_clients[:, None], of_server["label-features"])
     means = features / labels.clamp(min=1e-12)[:, None] - centre
     longest = float(covariance.trace().clamp(min=1e-12).sqrt()) * 1e3
-    return Moments(images, centre, covariance, labels, shortened(means, longest) * _any(labels))
+    means = shortened(means, longest) * (labels > 0)[:, None]
+    return Moments(images, centre, covariance, labels, means)
 
 
 def discriminant(pooled: Moments, shrinkage: float) -> Head:
@@ -88,25 +89,27 @@ def discriminant(pooled: Moments, shrinkage: float) -> Head:
     return weight, bias.where(pooled.labels > 0, NEVER)
 
 
-def first_mixture(pooled: Moments, own: Moments, shrinkage: float, label_weight: float) -> Mixture:
+def first_mixture(
+    pooled: Moments, server: Moments, shrinkage: float, label_weight: float
+) -> Mixture:
     """Return the labels' means in the principal components.
 
-    The covariance starts as that of the server's ``own`` labels, so that images of another kind
+    The covariance starts as that of the ``server``'s labels, so that images of another kind
     lie far away. Without enough of them, it starts out the same in every direction.
     """
     classes, images = int(pooled.labels.count_nonzero()), int(pooled.images)
     labels = int(pooled.labels.sum())
-    size = max(COMPONENTS, labels // LABELS_FOR_A_COMPONENT, images // IMAGES_FOR_A_COMPONENT)
-    size = min(size, MOST_COMPONENTS, images // LEAST_IMAGES_FOR_A_COMPONENT)
-    size = max(size, COMPONENTS_FOR_A_CLASS * classes)
+    size = max(COMPONENTS, labels // LABELS_PER_COMPONENT, images // IMAGES_PER_COMPONENT)
+    size = min(size, MAX_COMPONENTS, images // MIN_IMAGES_PER_COMPONENT)
+    size = max(size, COMPONENTS_PER_CLASS * classes)
     basis = torch.linalg.eigh(pooled.covariance)[1][:, -size:]
     is_mostly_labelled = labels > images / 2
-    if is_mostly_labelled:  # the labels' own fit is then near the best, so the basis must hold it
+    if is_mostly_labelled:  # the labels' fit is then near the best, so the basis must hold it
         basis = widened(basis, discriminant(pooled, shrinkage)[0])
     mixture = in_basis(pooled, basis, shrinkage, label_weight)
     covariance = basis.T @ pooled.covariance @ basis
-    if is_mostly_labelled or own.labels.sum() >= 2 * classes:
-        within = basis.T @ (pooled if is_mostly_labelled else own).within @ basis
+    if is_mostly_labelled or server.labels.sum() >= 2 * classes:
+        within = basis.T @ (pooled if is_mostly_labelled else server).within @ basis
     else:
         within = covariance.diagonal().mean() * mixture.whitening
     mixture = mixture.refitted(mixture.means, within)
@@ -141,7 +144,3 @@ def in_basis(pooled: Moments, basis: Tensor, shrinkage: float, label_weight: flo
         gate=ridge.new_tensor(FIRST_GATE),
         temperature=ridge.new_tensor(USUAL_TEMPERATURE),
     )
-
-
-def _any(counts: Tensor) -> Tensor:
-    return (counts > 0)[:, None]
