@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import click
 
+from fedflower.config.paths import LabelFiles, Location, Range
 from fedflower.config.resolution import key_of, preset_names, refuse_recorded
 from fedflower.config.settings import FIELDS, RECORDED
 from fedflower.errors import InputError, setting_error
@@ -14,6 +15,13 @@ F = TypeVar("F", bound=Callable[..., object])
 
 # Unknown flags reach the settings, whose message offers the nearest key.
 PASS_UNKNOWN = {"ignore_unknown_options": True, "allow_extra_args": True}
+METAVARS: dict[object, str] = {
+    int: "N",
+    float: "X",
+    Location: "PATH",
+    LabelFiles: "FILE",
+    Range: "LOW/HIGH",
+}
 
 
 def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F], F]:
@@ -25,9 +33,8 @@ def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F]
             text = field.description or ""
             if defaults and field.default is not None:
                 text += f"  [default: {field.default}]"
-            command = click.option(f"--{key}", metavar=metavar(field.annotation), help=text)(
-                command
-            )
+            option = click.option(f"--{key}", metavar=metavar(field.annotation), help=text)
+            command = option(command)
         return command
 
     return decorate
@@ -48,7 +55,11 @@ def source_flags(command: F) -> F:
 
 
 round_flag = click.option(
-    "--round", "server_round", type=int, help="Use this round's checkpoint; unset: the run's model."
+    "--round",
+    "server_round",
+    type=int,
+    metavar="N",
+    help="Use this round's checkpoint; unset: the run's model.",
 )
 
 
@@ -117,5 +128,4 @@ def metavar(annotation: object) -> str:
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is typing.Literal:
         return "|".join(arguments)
-    kind = arguments[0] if arguments else annotation
-    return "N" if kind is int else "X" if kind is float else "TEXT" if kind is str else "PATH"
+    return METAVARS.get(arguments[0] if arguments else annotation, "TEXT")

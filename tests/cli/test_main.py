@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,8 @@ def test_help_lists_every_setting(capsys):
     main(["run", "--help"])
     shown = capsys.readouterr().out
     assert [key for key in FIELDS if f"--{key} " not in shown] == ["data-reader"]
+    assert re.findall(r"--(\S+) PATH", shown) == ["data-dir", "init", "out"]
+    assert "--pixel-range LOW/HIGH" in shown
 
 
 @pytest.mark.parametrize(
