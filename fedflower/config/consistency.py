@@ -8,6 +8,9 @@ from fedflower.errors import setting_error
 # Each bounds an array: the order of a training's samples, one batch, and a partition's shares.
 MAX_SAMPLES_AT_A_TIME, MAX_VALUES_IN_A_BATCH, MAX_CLIENTS_BY_CLASSES = 10**8, 2**30, 2 * 10**7
 
+# For each setting: the values that go with a feature, and why no other does.
+Compatible = dict[str, tuple[tuple[object, ...], str]]
+
 
 def require_consistent(settings: Any) -> None:
     """Refuse settings that are each valid, but contradict one another."""
@@ -43,6 +46,16 @@ def require_consistent(settings: Any) -> None:
     if settings.fraction_dropouts + settings.fraction_stragglers > 1:
         advice = f"with fraction-dropouts = {settings.fraction_dropouts}, that is more than all."
         raise setting_error("fraction-stragglers", settings.fraction_stragglers, advice)
+
+
+def require_compatible(settings: Any, feature: str, compatible: Compatible) -> None:
+    """Refuse the first setting that cannot go with a feature."""
+    values = settings.as_config()
+    for key, (allowed, reason) in compatible.items():
+        value = values[key]
+        if (name_of(value) if isinstance(value, str) else value) not in allowed:
+            choices = " or ".join(map(str, allowed))
+            raise setting_error(key, value, f"with {feature}, {reason}; use {choices}.")
 
 
 def require_fit_for_data(settings: Any, classes: int, values_in_an_image: int) -> None:

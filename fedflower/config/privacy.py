@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from fedflower.config.consistency import Compatible, require_compatible
 from fedflower.core import registry
-from fedflower.core.specs import name_of
 from fedflower.errors import setting_error
 
 ROUNDING = 1e-6
@@ -54,13 +54,13 @@ class Image:
 
     @functools.cached_property
     def deviation(self) -> float:
-        """The noise, in bounds, of one release that spends all but what rounding may add."""
+        """The noise multiplier of one release that spends epsilon, with a margin for rounding."""
         exact: float = _accountant().get_sigma_gaussian(self.epsilon, self.delta)
         return exact * (1 + ROUNDING)
 
     @property
     def budget(self) -> float:
-        """The cost of that release."""
+        """The cost of that release. A release costs its noise multiplier to the power of -2."""
         return self.deviation**-2
 
     def affords(self, cost: float) -> bool:
@@ -88,8 +88,7 @@ MECHANISMS: registry.Registry[Gaussian | Image | None] = {
     "image": Image,
 }
 
-# For each setting: the values that keep the guarantee, and why no other does.
-COMPATIBLE: dict[str, tuple[tuple[object, ...], str]] = {
+COMPATIBLE: Compatible = {
     "strategy": (("hierarchical",), "only its edges clip the updates and add the noise"),
     "edge-rule": (
         ("weighted-mean", "mean"),
@@ -99,7 +98,7 @@ COMPATIBLE: dict[str, tuple[tuple[object, ...], str]] = {
     "fraction-evaluate": ((0,), "clients' accuracies would reach the cloud without noise"),
     "diagnostics": (("none",), "diagnostics read clients' updates or data without noise"),
 }
-COMPATIBLE_WITH_IMAGE: dict[str, tuple[tuple[object, ...], str]] = {
+COMPATIBLE_WITH_IMAGE: Compatible = {
     "strategy": (("hierarchical",), "only it sends the clients' noisy sums up"),
     "edge-rounds": ((1,), "another edge round would spend the budget on the same sums"),
     **{key: COMPATIBLE[key] for key in ("fraction-evaluate", "diagnostics")},
@@ -118,12 +117,11 @@ def image_privacy_of(settings: Any) -> Image | None:
 
 def require_private(settings: Any) -> None:
     """Refuse the settings that would void the guarantee of ``privacy``."""
-    if mechanism_of(settings) is None:
-        return
-    values, is_of_images = settings.as_config(), image_privacy_of(settings)
-    if is_of_images and settings.rounds < 2:
-        advice = "with image privacy, round 1 only finds the principal components; use 2 or more."
-        raise setting_error("rounds", settings.rounds, advice)
-    for key, (kept, reason) in (COMPATIBLE_WITH_IMAGE if is_of_images else COMPATIBLE).items():
-        if (name_of(value) if isinstance(value := values[key], str) else value) not in kept:
-            raise setting_error(key, value, f"with privacy, {reason}; use {kept[0]}.")
+    mechanism = mechanism_of(settings)
+    if isinstance(mechanism, Gaussian):
+        require_compatible(settings, "privacy", COMPATIBLE)
+    elif isinstance(mechanism, Image):
+        if settings.rounds < 2:
+            advice = "with image privacy, round 1 only finds the principal components"
+            raise setting_error("rounds", settings.rounds, f"{advice}; use 2 or more.")
+        require_compatible(settings, "privacy", COMPATIBLE_WITH_IMAGE)

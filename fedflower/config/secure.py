@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fedflower.config.consistency import Compatible, require_compatible
 from fedflower.core import registry
-from fedflower.core.specs import name_of
-from fedflower.errors import setting_error
 
 KEY = "secure-aggregation"
 MAX_GROUP = 50  # as in strategies.secure, which this package may not import
@@ -24,8 +23,7 @@ class SecureSums:
 
 CHOICES: registry.Registry[SecureSums | None] = {"no": lambda: None, "yes": SecureSums}
 
-# For each setting: the values that go with secure sums, and why no other does.
-COMPATIBLE: dict[str, tuple[tuple[object, ...], str]] = {
+COMPATIBLE: Compatible = {
     "strategy": (("hierarchical",), "only its edges run the protocol"),
     "privacy": (
         ("image", "none"),
@@ -44,10 +42,5 @@ def secure_sums_of(spec: str) -> SecureSums | None:
 
 def require_summable(settings: Any) -> None:
     """Refuse the settings that need what secure sums hide."""
-    if secure_sums_of(settings.secure_aggregation) is None:
-        return
-    values = settings.as_config()
-    for key, (kept, reason) in COMPATIBLE.items():
-        if (name_of(value) if isinstance(value := values[key], str) else value) not in kept:
-            choices = " or ".join(map(str, kept))
-            raise setting_error(key, value, f"with {KEY}, {reason}; use {choices}.")
+    if secure_sums_of(settings.secure_aggregation):
+        require_compatible(settings, KEY, COMPATIBLE)
