@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -80,10 +79,8 @@ class FileLedger:
 
     def __setitem__(self, fingerprint: str, names: str) -> None:
         entries = self._read()
-        with self._explained(), self._path.open("a") as file:
-            file.write(f"\n{fingerprint} {names};")
-            file.flush()
-            os.fsync(file.fileno())
+        with self._explained():
+            files.append(self._path, f"\n{fingerprint} {names};".encode())
         entries[fingerprint] = names
 
     def _read(self) -> dict[str, str]:

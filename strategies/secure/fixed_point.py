@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-LEAST_EXPONENT, MOST_EXPONENT = -1072, 1024  # those of a float64, in whole steps
+MIN_EXPONENT, MAX_EXPONENT = -1072, 1024  # those of a float64, in whole steps
 STEPS = {32: 4, 64: 16}  # between exponents, by the bits of a word
 
 Values = Sequence[NDArray[np.float64] | None]  # flat and finite, or None if a member has none
@@ -61,7 +61,7 @@ def exponents_of(layout: Layout, values: Values) -> list[int | None]:
             exponents.append(None)
             continue
         largest, step = max(array.max(initial=0), -array.min(initial=0)), STEPS[part.bits]
-        exponent = math.frexp(largest)[1] if largest else LEAST_EXPONENT
+        exponent = math.frexp(largest)[1] if largest else MIN_EXPONENT
         exponents.append(step * math.ceil(exponent / step))
     return exponents
 

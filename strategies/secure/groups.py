@@ -1,4 +1,4 @@
-"""Who is summed with whom."""
+"""Dividing clients into the groups whose inputs are summed."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -16,7 +16,7 @@ def count_of(clients: int, size: int) -> int:
 def cut(clients: Sequence[T], size: int) -> list[list[T]]:
     """Cut the clients, in this order, into groups whose sizes differ by at most one.
 
-    Nothing is drawn at random: sums of ever new groups would solve for inputs that change little.
+    Groups are not random: from the sums of changing groups, a server could solve for the inputs.
     """
     count = count_of(len(clients), size)
     groups: list[list[T]] = [[] for _ in range(count)]
@@ -27,27 +27,36 @@ def cut(clients: Sequence[T], size: int) -> list[list[T]]:
 
 def agreed(offers: Mapping[T, Keys], least: int) -> tuple[dict[T, str], int]:
     """Return why each client whose conditions cannot be met is left out, and the sum's minimum."""
-    left_out: dict[T, str] = {}
+    left_out = _outside_a_repeated_sum(offers)
+    while True:  # each client that is left out may break the conditions of another
+        members = {client: keys for client, keys in offers.items() if client not in left_out}
+        names = sorted(keys.name for keys in members.values())
+        reasons = {client: _why_unmet(keys, names, least) for client, keys in members.items()}
+        if not any(reasons.values()):
+            needs = (max(keys.min_group, len(keys.only_with or ())) for keys in members.values())
+            return left_out, max([least, *needs])
+        left_out |= {client: reason for client, reason in reasons.items() if reason}
+
+
+def _outside_a_repeated_sum(offers: Mapping[T, Keys]) -> dict[T, str]:
+    """If all the members of an earlier sum repeat their inputs, return the other clients."""
+    reason = (
+        "the others repeat a sum that it was not in, so the difference would show it. It "
+        "can join once they have new data, or delete their ledgers of secure sums"
+    )
     for wanted in (keys.only_with for keys in offers.values() if keys.only_with):
         if wanted == sorted(keys.name for keys in offers.values() if keys.only_with == wanted):
-            reason = (
-                "the others repeat a sum that it was not in, so the difference would show it. It "
-                "can join once they have new data, or delete their ledgers of secure sums"
-            )
-            left_out = {c: reason for c, keys in offers.items() if keys.only_with != wanted}
-            break
-    while True:
-        members = {client: keys for client, keys in offers.items() if client not in left_out}
-        names, before = sorted(keys.name for keys in members.values()), len(left_out)
-        for client, keys in members.items():
-            if keys.only_with and keys.only_with != names:
-                left_out[client] = (
-                    f"it has sent this same update in a sum of {', '.join(keys.only_with)}, and "
-                    "the difference would show a client. It needs just those, new data, or its "
-                    "ledger of secure sums deleted"
-                )
-            elif keys.min_group > max(len(names), least):
-                left_out[client] = f"it needs a sum of {keys.min_group}, and there are {len(names)}"
-        if len(left_out) == before:
-            needs = (len(keys.only_with or ()) for keys in members.values())
-            return left_out, max(least, *needs, *(k.min_group for k in members.values()), 0)
+            return {client: reason for client, keys in offers.items() if keys.only_with != wanted}
+    return {}
+
+
+def _why_unmet(keys: Keys, names: list[str], least: int) -> str | None:
+    if keys.only_with and keys.only_with != names:
+        return (
+            f"it has sent this same update in a sum of {', '.join(keys.only_with)}, and the "
+            "difference would show a client. It needs just those, new data, or its ledger of "
+            "secure sums deleted"
+        )
+    if keys.min_group > max(len(names), least):
+        return f"it needs a sum of {keys.min_group}, and there are {len(names)}"
+    return None

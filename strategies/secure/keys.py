@@ -25,8 +25,8 @@ BLOCK = 2**14  # words that stay in the cache
 class Signer:
     """Signs with a client's certificate, and checks its peers' signatures.
 
-    This base class has none, and believes everybody. That protects against a parent that follows
-    the protocol, but not against one that poses as other clients.
+    This base class has no certificate, and accepts any peer. That protects against a parent that
+    follows the protocol, but not against one that poses as other clients.
     """
 
     certificate = b""

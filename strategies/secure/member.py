@@ -34,9 +34,9 @@ SESSION, INPUT = "secure-aggregation session", "secure-aggregation input"
 
 
 class Ledger(Protocol):
-    """By an input's fingerprint, the names of the members of the sum that it has been in.
+    """Maps an input's fingerprint to the members of the sum that the input has been in.
 
-    Two sums that share their inputs but for one member's would show that member's.
+    The difference of two sums that differ in only one member's input would show that input.
     """
 
     def get(self, fingerprint: str, /) -> object:
@@ -49,12 +49,12 @@ class _Session(Body):
     """What a member keeps between the steps of one sum. Each step adds to it."""
 
     layout: list[Part]
-    exponents: list[int | None]  # its own, and from step 3 the group's
+    exponents: list[int | None]  # the member's, and from step 3 the group's
     fingerprints: list[str]
     message_secret: Bytes
     mask_secret: Bytes
     seed: Bytes
-    own: SignedKeys
+    advertised: SignedKeys
     roster: Roster | None = None
     held: dict[int, Shares] = {}  # noqa: RUF012  # pydantic copies it
     next_step: str = "share keys"
@@ -97,7 +97,7 @@ class Member:
             only_with=earlier.pop().split(",") if earlier else None,
         )
         signature = self.signer.sign(_signed_keys(keys))
-        own = SignedKeys(keys=keys, certificate=self.signer.certificate, signature=signature)
+        advertised = SignedKeys(keys=keys, certificate=self.signer.certificate, signature=signature)
         session = _Session(
             layout=list(layout),
             exponents=fixed_point.exponents_of(layout, values),
@@ -105,11 +105,11 @@ class Member:
             message_secret=message_secret,
             mask_secret=mask_secret,
             seed=seed,
-            own=own,
+            advertised=advertised,
         )
         self.state[INPUT] = to_record({str(k): a for k, a in enumerate(values) if a is not None})
-        self._keep(session)
-        return Advertised(signed=own)
+        self._save(session)
+        return Advertised(signed=advertised)
 
     def answer(self, request: Roster | Delivery | Survivors | Signatures) -> RecordDict:
         """Return the reply to one of the later steps, or raise ``ProtocolError``."""
@@ -127,8 +127,9 @@ class Member:
         return self._unmask(session, session.roster, request).content()
 
     def _share_keys(self, session: _Session, roster: Roster) -> Sealed:
-        self._require_sound(session.own, roster)
-        place, size, group = roster.members.index(session.own), len(roster.members), roster.digest()
+        self._check_roster(session.advertised, roster)
+        place = roster.members.index(session.advertised)
+        size, group = len(roster.members), roster.digest()
         seeds = split(session.seed, roster.threshold, size)
         mask_secrets = split(session.mask_secret, roster.threshold, size)
         shares = [
@@ -142,14 +143,14 @@ class Member:
                 text = shares[peer].as_bytes().ljust(128 + 6 * len(session.layout))
                 secret = pair.agree(member.keys.message_key)
                 sealed[peer] = seal(secret, digest(group, [place, peer]), text)
-        self._keep(session, roster=roster, held={place: shares[place]}, next_step="masked input")
+        self._save(session, roster=roster, held={place: shares[place]}, next_step="masked input")
         return Sealed(shares=sealed)
 
-    def _require_sound(self, own: SignedKeys, roster: Roster) -> None:
+    def _check_roster(self, advertised: SignedKeys, roster: Roster) -> None:
         everyone = [member.keys for member in roster.members]
         names = sorted(keys.name for keys in everyone)
         public = {key for keys in everyone for key in (keys.message_key, keys.mask_key)}
-        if own not in roster.members:
+        if advertised not in roster.members:
             raise ProtocolError("the group lacks the keys that it has just made")
         if len(set(names)) < len(names) or len(public) < 2 * len(names):
             raise ProtocolError("a client or a key is in the group twice")
@@ -159,9 +160,10 @@ class Member:
         for member in roster.members:
             keys = member.keys
             self.signer.verify(keys.name, member.certificate, _signed_keys(keys), member.signature)
-            if keys.request != own.keys.request:
+            if keys.request != advertised.keys.request:
                 raise ProtocolError(f"{keys.name} was sent another model, round or setting")
-        if own.keys.only_with and (own.keys.only_with != names or roster.threshold < len(names)):
+        only_with = advertised.keys.only_with
+        if only_with and (only_with != names or roster.threshold < len(names)):
             raise ProtocolError("it has sent this same update in a sum of other clients")
 
     def _masked_input(
@@ -188,21 +190,21 @@ class Member:
         for peer in held.keys() - {place}:
             secret = pair.agree(roster.members[peer].keys.mask_key)
             apply_mask(words, secret, view, adds=place < peer)
-        # All in the roster hold its shares, so the others may not need this member again.
+        # Above the threshold, the others can unmask the sum without asking this member again.
         if len(roster.members) > roster.threshold:
-            self._note_sum(session, roster, held)
-        self._keep(session, held=held, exponents=exponents, next_step="consistency")
+            self._add_to_ledger(session, roster, held)
+        self._save(session, held=held, exponents=exponents, next_step="consistency")
         return words
 
     def _sign_survivors(self, session: _Session, roster: Roster, places: list[int]) -> Signature:
         survivors = sorted(set(places))
         if not session.held.keys() >= set(survivors):
             raise ProtocolError("a survivor has not shared its keys")
-        if roster.members.index(session.own) not in survivors:
+        if roster.members.index(session.advertised) not in survivors:
             raise ProtocolError("it is said to have dropped out")
         _require_threshold(survivors, roster, "sent their input")
         signature = self.signer.sign(_signed_survivors(roster, session.held, survivors))
-        self._keep(session, survivors=survivors, next_step="unmasking")
+        self._save(session, survivors=survivors, next_step="unmasking")
         return Signature(signature=signature)
 
     def _unmask(self, session: _Session, roster: Roster, request: Signatures) -> Revealed:
@@ -213,9 +215,9 @@ class Member:
         for peer, signature in request.signatures.items():
             member = roster.members[peer]
             self.signer.verify(member.keys.name, member.certificate, signed, signature)
-        self._note_sum(session, roster, session.survivors)
+        self._add_to_ledger(session, roster, session.survivors)
         self.say(f"The update is in a secure sum of {', '.join(roster.names(session.survivors))}")
-        shares = {  # never both of one member
+        shares = {  # never both secrets of one member, which would unmask its input
             peer: held.seed if peer in session.survivors else held.mask_secret
             for peer, held in session.held.items()
         }
@@ -227,13 +229,13 @@ class Member:
         arrays = from_record(record)
         return [arrays.get(str(k)) for k in range(len(session.layout))]
 
-    def _note_sum(self, session: _Session, roster: Roster, places: Collection[int]) -> None:
+    def _add_to_ledger(self, session: _Session, roster: Roster, places: Collection[int]) -> None:
         names = ",".join(roster.names(places))
         for fingerprint in session.fingerprints:
             if self.ledger.get(fingerprint) != names:
                 self.ledger[fingerprint] = names
 
-    def _keep(self, session: _Session, **changes: object) -> None:
+    def _save(self, session: _Session, **changes: object) -> None:
         self.state[SESSION] = ConfigRecord({"json": session.model_copy(update=changes).as_bytes()})
 
 

@@ -20,7 +20,7 @@ from pydantic import (
 
 from ..errors import BadReplyError
 from ..messaging import ModelSpec, from_record, to_record
-from .fixed_point import LEAST_EXPONENT, MOST_EXPONENT, Words
+from .fixed_point import MAX_EXPONENT, MIN_EXPONENT, Words
 
 RECORD, WORDS, ROOM = "secure-aggregation", "masked-input", "reply-bytes"
 MIN_GROUP, MAX_GROUP = 2, 50  # sharing a secret among n takes time in n², and a group's in n³
@@ -38,7 +38,7 @@ Secret = Annotated[Bytes, Field(min_length=SECRET_BYTES, max_length=SECRET_BYTES
 Name = Annotated[str, Field(pattern=r"^[a-z0-9 -]{1,40}$")]
 Place = Annotated[int, Field(ge=0, lt=MAX_MEMBERS)]
 GroupSize = Annotated[int, Field(ge=MIN_GROUP, le=MAX_MEMBERS)]
-Exponent = Annotated[int, Field(ge=LEAST_EXPONENT, le=MOST_EXPONENT)] | None
+Exponent = Annotated[int, Field(ge=MIN_EXPONENT, le=MAX_EXPONENT)] | None
 
 
 class ProtocolError(Exception):
@@ -181,12 +181,12 @@ Kind = TypeVar("Kind", bound=BaseModel)
 
 
 def threshold_of(members: int, least: int) -> int:
-    """Return the paper's threshold against a server that under a third of the members help."""
+    """Return the paper's threshold, for a server that colludes with under a third of a group."""
     return max(2 * members // 3 + 1, least)
 
 
 def holders_needed(members: int, threshold: int, least: int) -> int:
-    """Return how many must have an array, so that ``least`` of any survivors have it."""
+    """Return how many members must have an array, so that any survivors include ``least``."""
     return members - threshold + least
 
 
@@ -227,7 +227,7 @@ def reply_bytes(content: RecordDict) -> int:
 
 
 def group_of(content: RecordDict) -> int | None:
-    """Return the size of a group that a message sets, if it begins a sum and sets one."""
+    """Return the group size in a ``Begin`` message, or None."""
     try:
         return read(Begin, content).group
     except ProtocolError:
@@ -235,7 +235,7 @@ def group_of(content: RecordDict) -> int | None:
 
 
 def digest(*parts: bytes | str | Iterable[int | None]) -> bytes:
-    """Return a hash of some parts, which no other parts have."""
+    """Return a hash of the parts and their lengths, so that no other division gives it."""
     hashed = hashlib.sha256()
     for part in parts:
         text = part if isinstance(part, bytes | str) else repr(list(part))
