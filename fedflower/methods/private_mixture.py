@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedflower.learning.augment.views import Views
 from fedflower.learning.objectives import Objective
@@ -31,6 +32,9 @@ STEP_PARTS = {"counts": 0.05, "residuals": 0.65, "scatter": 0.3}
 RESIDUAL_BOUND = 1.1  # times the root of the number of components
 # The filter's error variances: of a fit to one label, and those that each step of EM adds.
 MEAN_ERROR, MEAN_DRIFT, COVARIANCE_ERROR, COVARIANCE_DRIFT = 2.0, 0.08, 0.5, 0.1
+# Images go through the mixture in full blocks of this size. A matrix product's rounding follows its
+# shape, so one more image could otherwise change the classes of others, where a parent makes ties.
+BLOCK = 192
 FENCE = 1.6
 SOFTENING = 4.0  # divides the logits, so that the class shares count for more
 # The labels chose the basis, so they cannot calibrate. A fit that rests on them overrates the gaps
@@ -84,21 +88,30 @@ class PrivateMixture(GaussianMixture):
             rows = _clipped((features - self._centre) / self._scale, 1)
             self._sums = {"images": rows.new_tensor([len(rows)]), "products": _products(rows)}
             return NoSteps(1)
+        blocks = functional.pad(features, (0, 0, 0, -len(features) % BLOCK)).split(BLOCK)
+        terms = zip(*(self._terms(model, mixture, data, block) for block in blocks), strict=True)
+        fits, classes, residuals = (torch.cat(each)[: len(features)] for each in terms)
+        classes, rows = classes[fits], _clipped(residuals[fits], _residual_bound(mixture))
+        self._sums = {
+            "counts": classes.bincount(minlength=len(mixture.means)).double(),
+            "residuals": torch.zeros_like(mixture.means).index_add(0, classes, rows),
+            "scatter": _products(rows),
+        }
+        return NoSteps(1)
+
+    def _terms(
+        self, model: nn.Module, mixture: Mixture, data: LocalData, features: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return for each image whether it fits any class, its pseudo-label and its residual."""
         weight, bias = (each.detach().cpu().double() for each in head_in(model).parameters())
-        features = features[mixture.novelty(features) <= 1]
         logits = (features @ weight.T + bias) * mixture.temperature
         logits /= SOFTENING * self.temperature
         if self._counts is not None:
             floor = 1 + self.releases(mixture.arrays())["counts"].noise / 2
             logits += (self._counts.reshape(len(weight)).clamp(min=0) + floor).log()
         classes = data.relabelled(logits.argmax(dim=1))
-        rows = _clipped(mixture.points(features) - mixture.means[classes], _residual_bound(mixture))
-        self._sums = {
-            "counts": classes.bincount(minlength=len(weight)).double(),
-            "residuals": torch.zeros_like(mixture.means).index_add(0, classes, rows),
-            "scatter": _products(rows),
-        }
-        return NoSteps(1)
+        residuals = mixture.points(features) - mixture.means[classes]
+        return mixture.novelty(features) <= 1, classes, residuals
 
     def on_train_end(self, model: nn.Module) -> Values:
         """Return the sums, which still lack their noise."""

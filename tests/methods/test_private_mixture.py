@@ -14,6 +14,7 @@ from fedflower.config.privacy import Image
 from fedflower.methods import build_method, with_image_privacy
 from fedflower.methods.base import LocalData, Release, cost_of
 from fedflower.methods.hooks import ClientHooks
+from fedflower.methods.mixture import survey
 from tests.methods.features import SIZE, Federation, site
 
 ROUNDS = 4
@@ -75,6 +76,26 @@ def test_one_image_moves_all_rounds_by_no_more_than_the_budget(seed):
         run.run(1, noised)
     assert cost == pytest.approx(Image(epsilon=8, delta=1e-5).budget)
     assert 0.005 * cost < moved.max() <= cost * (1 + 1e-9)
+
+
+def test_one_image_changes_no_other_class_even_where_rounding_decides_them():
+    rng, head = np.random.default_rng(0), torch.nn.Linear(768, 10)
+    features = torch.tensor(rng.normal(size=(200, 384))).float().repeat(1, 2)
+    pooled = survey.moments(
+        survey.sums(features.double(), torch.eye(10).repeat(20, 1).double()), {}
+    )
+    mixture = survey.in_basis(pooled, torch.eye(768, 8).double(), 0.5, label_weight=1)
+    half = torch.tensor(1e20 * rng.normal(size=(10, 384))).float()
+    head.weight.data = torch.hstack([half, -half])  # so that each logit is a rounding error
+    method = with_image_privacy(build_method("gaussian-mixture"), 1, ROUNDS)
+    method.on_train_start(head, dataclasses.replace(mixture, fence=torch.tensor(1e9)).arrays())
+
+    def counts(rows):
+        method.objective(head, LocalData(rows, rows[:0], torch.zeros(0)), None, None)
+        return method.on_train_end(head)["counts"]
+
+    for size in [*range(1, 20), 192, 193]:
+        assert (counts(features[:size]) - counts(features[1:size])).abs().sum() == 1
 
 
 @pytest.mark.parametrize("name", ["centre", "scale", "novelty.centre", "novelty.rest", "counts"])
