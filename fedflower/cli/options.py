@@ -15,13 +15,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 # Unknown flags reach the settings, whose message offers the nearest key.
 PASS_UNKNOWN = {"ignore_unknown_options": True, "allow_extra_args": True}
-METAVARS: dict[object, str] = {
-    int: "N",
-    float: "X",
-    Location: "PATH",
-    LabelFiles: "FILE",
-    Range: "LOW/HIGH",
-}
+METAVARS = {int: "N", float: "X", Location: "PATH", LabelFiles: "PATH", Range: "LOW/HIGH"}
 
 
 def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F], F]:

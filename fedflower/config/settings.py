@@ -111,14 +111,14 @@ class DataSettings(_Part):
         None, "Where named data sets lie or are downloaded to; unset: ~/.cache/fedflower."
     )
     labels: Annotated[LabelFiles | None, NODE | RESUMABLE] = _setting(
-        None, "A CSV or .xlsx of labels for the images, as FILE[,label=COLUMN,group=COLUMN]."
+        None, "A CSV, .xlsx or folder of tables with labels, as FILE[,label=COLUMN,group=COLUMN]."
     )
     layout: Annotated[Literal["auto", "classes", "clients"], PARTITION] = _setting(
         "auto", "Whether the top folders of your own data are classes or clients."
     )
     image_size: Annotated[int | None, PARTITION | CLIENT] = _setting(
         None,
-        "Side that images are resized to; unset: a timm model's own, or theirs if small, or 32.",
+        "Side that images are resized to; unset: a timm model's, else theirs up to 64, else 32.",
         ge=4,
         le=1024,
     )
@@ -222,7 +222,7 @@ class PartitionSettings(FederationSettings):
     )
     label_choice: Annotated[Literal["balanced", "random", "suggested"], PARTITION | SIMULATION] = (
         _setting(
-            "balanced", "Which labels an experiment keeps: equal classes, any, or a first suggest."
+            "balanced", "Which labels an experiment keeps; suggested: those that suggest proposes."
         )
     )
     suggest: Annotated[int, PARTITION | CLIENT | RESUMABLE] = _setting(
@@ -479,7 +479,7 @@ class OutputSettings(FederationSettings):
         3, "Number of latest checkpoints to keep; 0 keeps all.", ge=0, le=10**6
     )
     whole_model: Annotated[Literal["yes", "no"], SERVER | RESUMABLE] = _setting(
-        "yes", "Write model.safetensors even if it repeats a frozen part; in a sweep, no."
+        "yes", "Write model.safetensors even if most of it is a frozen backbone; in a sweep, no."
     )
     out: Annotated[Location | None, SERVER] = _setting(
         None, "The run folder; unset: a new one under runs/."

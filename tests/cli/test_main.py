@@ -97,7 +97,7 @@ def test_help_lists_every_setting(capsys):
     main(["run", "--help"])
     shown = capsys.readouterr().out
     assert [key for key in FIELDS if f"--{key} " not in shown] == ["data-reader"]
-    assert re.findall(r"--(\S+) PATH", shown) == ["data-dir", "init", "out"]
+    assert re.findall(r"--(\S+) PATH", shown) == ["data-dir", "labels", "init", "out"]
     assert "--pixel-range LOW/HIGH" in shown
 
 
