@@ -15,7 +15,8 @@ F = TypeVar("F", bound=Callable[..., object])
 
 # Unknown flags reach the settings, whose message offers the nearest key.
 PASS_UNKNOWN = {"ignore_unknown_options": True, "allow_extra_args": True}
-METAVARS = {int: "N", float: "X", Location: "PATH", LabelFiles: "PATH", Range: "LOW/HIGH"}
+METAVARS: dict[object, str] = {int: "N", float: "X", Range: "LOW/HIGH"}
+METAVARS |= {Location: "PATH", LabelFiles: "PATH"}
 
 
 def setting_flags(keys: Iterable[str], *, defaults: bool = True) -> Callable[[F], F]:

@@ -88,7 +88,7 @@ class PrivateMixture(GaussianMixture):
             rows = _clipped((features - self._centre) / self._scale, 1)
             self._sums = {"images": rows.new_tensor([len(rows)]), "products": _products(rows)}
             return NoSteps(1)
-        blocks = functional.pad(features, (0, 0, 0, -len(features) % BLOCK)).split(BLOCK)
+        blocks = torch.split(functional.pad(features, (0, 0, 0, -len(features) % BLOCK)), BLOCK)
         terms = zip(*(self._terms(model, mixture, data, block) for block in blocks), strict=True)
         fits, classes, residuals = (torch.cat(each)[: len(features)] for each in terms)
         classes, rows = classes[fits], _clipped(residuals[fits], _residual_bound(mixture))
