@@ -29,6 +29,7 @@ from fedflower.learning.devices import (
 from fedflower.learning.evaluation import Evaluation, evaluate, logits_of
 from fedflower.learning.features import FrozenFeatures
 from fedflower.learning.kept_classes import KEPT_CLASSES, TEACHER, Teacher
+from fedflower.learning.models.pretrained import timm_model
 from fedflower.learning.models.trainable import frozen_names
 from fedflower.learning.samples import Samples, samples_on
 from fedflower.runs.checkpoints import Checkpoint, model_checksum
@@ -77,6 +78,9 @@ class Learner:
         self._shared = features.head if features else self.model
         if experiment.method.works_on_features:
             self._require_linear_head(features)
+        self.shared_features: FrozenFeatures | None = (
+            None  # if threads can compute all it trains on
+        )
         if features:
             is_threadsafe = experiment.device.type == "cpu" and not is_plugin(settings.model)
             threads = math.ceil(cores() / settings.threads / processes) if is_threadsafe else 1
@@ -85,6 +89,7 @@ class Learner:
             is_same = name_of(settings.augment) == "none" and features.is_exact_in_training
             if experiment.method.works_on_features or (is_same and not is_plugin(settings.method)):
                 self.training = self.evaluation
+                self.shared_features = features if is_threadsafe else None
         setattr(self.training.model, KEPT_CLASSES, experiment.kept_classes)
         self.teacher: Weights = {}  # what the server broadcasts, so that clients keep those classes
         can_distil = not (is_plugin(settings.method) or experiment.method.works_on_features)
@@ -209,10 +214,14 @@ class Learner:
         trained = {name for name, p in self.model.named_parameters() if p.requires_grad}
         if not self.frozen or self.model.state_dict().keys() - self.frozen - trained:
             return None
+        timm = timm_model(settings.model)
+        fold = timm.fold if timm and experiment.device.type == "cpu" else None
         features = remembered(
             "features",
             backbone and (backbone, settings.augment, settings.threads, data.mean, data.std),
-            lambda: FrozenFeatures.of(self.model, experiment.outputs, views.plain, data.shape),
+            lambda: FrozenFeatures.of(
+                self.model, experiment.outputs, views.plain, data.shape, fold
+            ),
         )
         return features and features.with_head_of(self.model)
 

@@ -26,43 +26,48 @@ from fedflower.learning.heads import as_logits, head_of
 BATCH = 16
 BATCHES_AT_ONCE = 16  # between two writes, so that an interrupted run keeps its work
 LOCK_SECONDS = 600
+ROUNDING = 1e-4  # of the largest feature
 
 View = Callable[[Tensor], Tensor]
+Fold = Callable[[nn.Module], None]
 
 
 class FrozenFeatures:
     """A model in two parts: a backbone that never changes, and a linear ``head`` on its output.
 
     ``head`` shares the model's parameters, under the same names. The split
-    ``is_exact_in_training`` unless the backbone has dropout or the like.
+    ``is_exact_in_training`` unless the backbone has dropout or the like. ``fold`` may replace
+    the layers of a copy of the backbone by quicker ones.
     """
 
-    def __init__(self, model: nn.Module, path: str, view: View, shape: Shape) -> None:
+    def __init__(
+        self, model: nn.Module, path: str, view: View, shape: Shape, fold: Fold | None
+    ) -> None:
         self._path, self.head = path, _head_alone(model, path)
         linear = model.get_submodule(path)
         self.has_bias = linear.bias is not None
-        shared = {id(each): each for each in itertools.chain(model.parameters(), model.buffers())}
-        self._backbone = copy.deepcopy(model, {**shared, id(linear): nn.Identity()}).eval()
+        backbone = _copied(model, {id(linear): nn.Identity()}).eval()
         self._view, self._device = view, next(model.parameters()).device
         self._threads = torch.get_num_threads()
         probe = stream(0, "probe").integers(256, size=(BATCH, *shape), dtype=np.uint8)
-        self._probe = self._computed(probe)
-        self.size = self._probe[0].size
         with torch.no_grad():
             images = view(to_device(probe[:2], self._device))
-            logits = self.head(as_logits(self._backbone(images)))
-            if self._probe.ndim != 2 or not torch.equal(as_logits(model.eval()(images)), logits):
+            features = as_logits(backbone(images))
+            logits, self.size = self.head(features), features.shape[-1]
+            if features.ndim != 2 or not torch.equal(as_logits(model.eval()(images)), logits):
                 raise ValueError("the model does more than apply its head to features")
             self.is_exact_in_training = torch.equal(as_logits(model.train()(images)), logits)
+            self._backbone = _folded(backbone, fold, images, features) if fold else backbone
         # The probe's features tell apart code, preprocessing, devices and numbers of threads.
+        self._probe = self._computed(probe)
         digest = hashlib.sha256(self._probe.tobytes())
-        for tensor in self._backbone.state_dict().values():
+        for tensor in backbone.state_dict().values():
             digest.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
         self._file = cache_dir() / "features" / f"{digest.hexdigest()[:24]}.sqlite"
 
     @classmethod
     def of(
-        cls, model: nn.Module, classes: int, view: View, shape: Shape
+        cls, model: nn.Module, classes: int, view: View, shape: Shape, fold: Fold | None
     ) -> "FrozenFeatures | None":
         """Split a model of which only a final linear layer is trained."""
         path, head = head_of(model, classes) or ("", None)
@@ -71,7 +76,7 @@ class FrozenFeatures:
         if {p for p in model.parameters() if p.requires_grad} != set(head.parameters()):
             return None
         try:
-            return cls(model, path, view, shape)
+            return cls(model, path, view, shape, fold)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # the model cannot be copied or taken apart, and so it runs whole
@@ -82,6 +87,12 @@ class FrozenFeatures:
         other = copy.copy(self)
         other.head = _head_alone(model, self._path)
         return other
+
+    def is_cache_usable(self) -> bool:
+        """Tell whether features that are computed now can be found later."""
+        with contextlib.suppress(OSError, sqlite3.Error), _opened(self._file):
+            return True
+        return False
 
     def __call__(self, images: AnyImages, threads: int = 1) -> Tensor:
         """Return the features of 8-bit images, on the device. ``threads`` change no bit."""
@@ -110,6 +121,21 @@ class FrozenFeatures:
     def _computed(self, images: Images) -> np.typing.NDArray[np.floating]:
         full = to_device(np.resize(images, (BATCH, *images.shape[1:])), self._device)
         return as_logits(self._backbone(self._view(full)))[: len(images)].cpu().numpy()
+
+
+def _copied(model: nn.Module, replaced: dict[int, nn.Module]) -> nn.Module:
+    """Return a copy that shares the model's tensors, with some layers replaced, by their id."""
+    shared = {id(each): each for each in itertools.chain(model.parameters(), model.buffers())}
+    return copy.deepcopy(model, {**shared, **replaced})
+
+
+def _folded(backbone: nn.Module, fold: Fold, images: Tensor, features: Tensor) -> nn.Module:
+    """Return a folded copy if it gives these features. A variant with other layers does not."""
+    with contextlib.suppress(AttributeError, TypeError, RuntimeError):
+        fold(folded := _copied(backbone, {}))
+        if (as_logits(folded(images)) - features).abs().max() <= ROUNDING * features.abs().max():
+            return folded
+    return backbone
 
 
 def _head_alone(model: nn.Module, path: str) -> nn.Module:

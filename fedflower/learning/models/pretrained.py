@@ -19,6 +19,7 @@ from fedflower.core.specs import name_of
 from fedflower.data.dataset import Shape
 from fedflower.errors import nearest
 from fedflower.learning.evaluation import SEEN_PIXELS
+from fedflower.learning.models.folded_vit import fold_blocks
 from fedflower.learning.models.weight_files import prefixes_of, read_tensors, without_prefix
 
 TIMM, NO_WEIGHTS = "timm", "none"
@@ -91,6 +92,10 @@ class Timm:
         model.register_forward_pre_hook(fit)
         setattr(model, SEEN_PIXELS, side * side)
         return model.train()
+
+    def fold(self, model: nn.Module) -> None:
+        """Speed up a frozen copy of a model that ``build`` has made."""
+        fold_blocks(model.backbone if self.blocks else model, self.blocks)
 
     def _blank(self, options: dict[str, Any]) -> nn.Module:
         import timm
