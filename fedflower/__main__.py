@@ -1,6 +1,6 @@
 """``python -m fedflower`` is the ``fedflower`` command."""
 
-from fedflower.cli.main import main
+from fedflower.cli.main import program
 
 if __name__ == "__main__":
-    main()
+    program()

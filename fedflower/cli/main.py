@@ -1,6 +1,8 @@
 """The command's entry point, and its exit codes."""
 
+import atexit
 import errno
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -51,6 +53,15 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def command() -> None:
     """Hierarchical semi-supervised federated learning on Flower."""
+
+
+def program() -> None:
+    """Be the ``fedflower`` command, which has its process to itself."""
+    # Python would spend most of a second on collecting torch's modules as it exits. The collection
+    # runs first, and closes any file that a plug-in has left open.
+    atexit.register(gc.freeze)
+    atexit.register(gc.collect)
+    main()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
