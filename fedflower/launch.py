@@ -21,6 +21,7 @@ from fedflower.engines.launch import launch
 from fedflower.errors import FedflowerError
 from fedflower.experiment.allocation import allocate
 from fedflower.experiment.baseline import baseline_settings
+from fedflower.experiment.features_first import FeaturesFirst
 from fedflower.runs.contents import BASELINE, CONFIG
 from fedflower.runs.folder import RunFolder
 from fedflower.runs.result import Run
@@ -69,8 +70,9 @@ class Launcher:
     def engine(self, *, verbose: bool = False) -> Engine:
         """Return the simulation that the settings name, with fedflower's ClientApp."""
         saved = {client_app.SAVED_MODEL: str(self._resumed)} if self._resumed else None
-        return launch(
-            self.server.settings,
+        work = FeaturesFirst(self.server.experiment, self.server.trainer.learner)
+        engine = launch(
+            work.engine_settings(),
             client_app.app,
             self.server.experiment.device,
             prepare=client_app.prepare,
@@ -79,6 +81,7 @@ class Launcher:
             verbose=verbose,
             more_config=saved,
         )
+        return work.while_starting(engine)
 
     def run(self, engine: Engine, *first: Callback) -> Run:
         """Train, and return the result. A deployment has a callback to go ``first``."""

@@ -494,7 +494,8 @@ class EngineSettings(FederationSettings):
     )
     workers: Annotated[int | None, SIMULATION | RESUMABLE] = _setting(
         None,
-        "Clients that train at once on Flower's engine; unset: cores / threads, at most 8.",
+        "Clients that train at once on Flower's engine; unset: cores / threads, at most 8, and 1 "
+        "for a small gaussian-mixture.",
         ge=1,
         le=1024,
     )
