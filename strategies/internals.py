@@ -1,12 +1,14 @@
 """All that this package knows of Flower's insides: what its strategies do not declare."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
-from flwr.app import Array
+from flwr.app import Array, ArrayRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Bulyan, FedAvgM, FedMedian, FedTrimmedAvg, MultiKrum, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
+from numpy.typing import NDArray
 
 SUPERLINK_NODE_ID = 1
 UNKNOWN_ERROR = 0  # Flower's code for an error that no ClientApp raised
@@ -20,6 +22,39 @@ def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Arr
     array = object.__new__(Array)
     vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
     return array
+
+
+def record_of(arrays: dict[str, Array]) -> ArrayRecord:
+    """Return a record of these very arrays. ``ArrayRecord`` would check and rebuild each one."""
+    record = ArrayRecord()
+    vars(record)["_data"] = arrays
+    return record
+
+
+class HeldArray(Array):
+    """An ``Array`` for use within one process, which makes its ``data`` only if that is read."""
+
+    values: NDArray[Any]
+
+    @classmethod
+    def of(cls, values: NDArray[Any], dtype: str) -> "HeldArray":
+        """Hold values that nobody will change."""
+        array = object.__new__(cls)
+        vars(array).update(dtype=dtype, shape=values.shape, stype="numpy.ndarray", values=values)
+        return array
+
+    @functools.cached_property
+    def data(self) -> bytes:  # type: ignore[override]
+        """The values in NumPy's format."""
+        return Array(self.values).data
+
+    @property
+    def is_held(self) -> bool:
+        """Whether nobody has read or replaced ``data``."""
+        return "data" not in vars(self)
+
+    def __eq__(self, other: object) -> bool:
+        return array_of(self.dtype, self.shape, self.stype, self.data) == other
 
 
 def in_order(grid: Grid, node_ids: Iterable[int]) -> list[int]:

@@ -107,7 +107,12 @@ COMPATIBLE_WITH_IMAGE: Compatible = {
 
 def mechanism_of(settings: Any) -> Gaussian | Image | None:
     """Return the mechanism that the settings ask for, if any."""
-    return registry.build("privacy", settings.privacy, MECHANISMS)
+    return _mechanism(settings.privacy)
+
+
+@functools.lru_cache(maxsize=1)  # a client asks with each message
+def _mechanism(spec: str) -> Gaussian | Image | None:
+    return registry.build("privacy", spec, MECHANISMS)
 
 
 def image_privacy_of(settings: Any) -> Image | None:

@@ -12,12 +12,18 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ..errors import BadReplyError
-from ..internals import array_of
+from ..internals import HeldArray, array_of, record_of
 from ..rules import Vector
 
 Arrays = dict[str, NDArray[Any]]
 Kind = TypeVar("Kind")
 LONGEST_HEADER, BLOCK = 2**12, 2**15
+
+
+class Checked(Arrays):
+    """Arrays that ``ModelSpec.check`` has passed. No float in them is larger than ``norm``."""
+
+    norm = math.inf
 
 
 class ModelSpec:
@@ -55,9 +61,16 @@ class ModelSpec:
             raise BadReplyError(f"array {missing[0]!r} is missing")
         if extra := [name for name in arrays if name not in self.shapes]:
             raise BadReplyError(f"array {extra[0][:80]!r} is not in the model")
-        return {name: self._conform(name, arrays[name], finite) for name in self.shapes}
+        checked = Checked({name: self._conform(name, arrays[name]) for name in self.shapes})
+        if finite:  # one quick pass spares an ordinary reply the exact checks, here and later
+            floats = [checked[name] for name in self.spans]
+            checked.norm = math.sqrt(sum(float(np.vdot(each, each)) for each in floats))
+            for name in () if checked.norm < math.inf else self.spans:
+                if not np.isfinite(checked[name]).all():
+                    raise BadReplyError(f"array {name!r} has non-finite values (NaN or infinity)")
+        return checked
 
-    def _conform(self, name: str, array: NDArray[Any], finite: bool) -> NDArray[Any]:
+    def _conform(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
         """Check one array against the model. Another width of the same kind is converted."""
         dtype = self.dtypes[name]
         if array.shape != self.shapes[name]:
@@ -68,8 +81,6 @@ class ModelSpec:
         if array.dtype != dtype:
             with np.errstate(over="ignore"):
                 converted = array.astype(dtype)
-        if finite and not (is_within(converted, math.inf) or np.isfinite(converted).all()):
-            raise BadReplyError(f"array {name!r} has non-finite values (NaN or infinity)")
         if name not in self.spans and not np.array_equal(converted, array):
             raise BadReplyError(f"array {name!r} has values that do not fit {dtype}")
         return converted
@@ -101,14 +112,6 @@ class ModelSpec:
             return np.subtract(self.flatten(end), self.flatten(start), dtype=np.float64)
 
 
-def is_within(array: NDArray[Any], norm: float) -> bool:
-    """Tell whether a float array's L2 norm is surely below a bound, and so each of its values.
-
-    One quick pass spares an ordinary reply the exact checks. It says no if the squares overflow.
-    """
-    return array.dtype.kind == "f" and math.sqrt(np.vdot(array, array)) < norm
-
-
 def blocks(length: int) -> Iterator[slice]:
     """Cut a length into pieces whose float64 temporaries stay in the cache."""
     return (slice(start, start + BLOCK) for start in range(0, length, BLOCK))
@@ -129,10 +132,18 @@ def model_record_name(content: RecordDict, usual: str) -> str:
 
 def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
     """Pack named arrays for a message. Those that ``from_record`` gave are not copied."""
-    record = ArrayRecord()  # given a dict, it would build each array again
+    return record_of({name: _encode(np.asarray(array)) for name, array in arrays.items()})
+
+
+def to_local_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
+    """Pack arrays for a message that stays in this process. Read-only ones are not serialised."""
+    packed: dict[str, Array] = {}
     for name, array in arrays.items():
-        record[name] = _encode(np.asarray(array))
-    return record
+        if array.flags.writeable:
+            packed[name] = _encode(array)
+        else:
+            packed[name] = HeldArray.of(array, _header(array.dtype, array.shape)[1])
+    return record_of(packed)
 
 
 def from_record(record: ArrayRecord) -> Arrays:
@@ -147,6 +158,8 @@ def payload_bytes(record: ArrayRecord) -> int:
 
 def decode(name: str, array: Array, *, is_declared: bool = True) -> NDArray[Any]:
     """Return a read-only view of an untrusted array, allocating nothing on its header's word."""
+    if isinstance(array, HeldArray) and array.is_held:
+        return array.values
     data = array.data
     try:
         digits = 2 if data[6:7] == b"\x01" else 4  # of the header's length, by the .npy version

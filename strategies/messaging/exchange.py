@@ -67,6 +67,8 @@ class Exchange(Iterator[Message]):
             left = self._time_left(message_id, sent)
             for reply in self._grid.pull_messages([message_id]):
                 if reply.metadata.reply_to_message_id == message_id:
+                    if reply.metadata.src_node_id == request.metadata.dst_node_id:
+                        return reply
                     # Addressed afresh: Flower reports a lost node under the SuperLink's own id.
                     answer = reply.error if reply.has_error() else reply.content
                     return Message(answer, reply_to=request)

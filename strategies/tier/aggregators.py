@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import BadReplyError, RoundError
 from ..messaging import Arrays
-from ..messaging.arrays import is_within
+from ..messaging.arrays import Checked
 from ..report import Aggregation, Failure, Place, Suspect
 from ..rules import Vector, name_of
 from ..rules.means import Mean
@@ -164,9 +164,10 @@ class RuleAggregator(Aggregator):
         """Under a mean, refuse finite values that would overflow in any model that they enter."""
         if not (growth := self._options.limits.growth) or not is_mean(self._rule.given):
             return
-        usual = SUSPICIOUS_GROWTH * self._scale
-        large = {name: a for name, a in update.payloads[MODEL].items() if not is_within(a, usual)}
-        if (largest := _largest_value(large)) > usual:
+        model, usual = update.payloads[MODEL], SUSPICIOUS_GROWTH * self._scale
+        if isinstance(model, Checked) and model.norm < usual:
+            return
+        if (largest := _largest_value(model)) > usual:
             found = f"values up to {largest:.3g}, where the model's end at {self._scale:.3g}"
             if largest > growth * self._scale:
                 raise BadReplyError(f"it has {found}")

@@ -87,12 +87,14 @@ class RunningMean:
     """A mean in float64, whose memory does not grow with the number of clients.
 
     Narrower models are summed as they are, since float64 has digits to spare for their changes.
+    While all weights are equal, the sum leaves out that common factor, which saves a pass.
     """
 
     def __init__(self, spec: ModelSpec, base: Arrays, *, weighted: bool) -> None:
         self._spec, self._base, self._weighted = spec, base, weighted
         self._sum, self._weight = np.zeros(0), 0.0
         self._sums_changes = spec.dtype.itemsize > 4
+        self._common: float | None = None
 
     def add(self, arrays: Arrays, weight: float) -> None:
         weight = weight if self._weighted else 1
@@ -101,7 +103,12 @@ class RunningMean:
             total = total + weight * self._spec.change(self._base, arrays)
             if not np.isfinite(total).all():
                 raise BadReplyError("its values are so large that they overflow a float64 sum")
+        elif not self._weight or weight == self._common:
+            self._common = weight
+            for name, span in self._spec.spans.items():
+                total[span] += arrays[name].ravel()
         else:
+            self._multiply_out(total)
             for name, span in self._spec.spans.items():
                 values, sums = arrays[name].ravel(), total[span]
                 for block in blocks(len(values)):
@@ -110,8 +117,14 @@ class RunningMean:
                     sums[block] += weighted
         self._sum, self._weight = total, self._weight + weight
 
+    def _multiply_out(self, total: Vector) -> None:
+        if self._common is not None:
+            total *= self._common
+            self._common = None
+
     def finish(self, rule: TierRule, senders: Sequence[Update]) -> Reduced:
         mean, self._sum = self._sum, np.zeros(0)
+        self._multiply_out(mean)
         mean /= self._weight
         for name, span in () if self._sums_changes else self._spec.spans.items():
             mean[span] -= self._base[name].ravel()
