@@ -33,7 +33,7 @@ LEARNING = "training and labelling"
 PARTS: dict[str, list[tuple[Any, str]]] = {
     LEARNING: [
         (training, "train"),
-        (training, "take_steps"),
+        (training, "summed_loss"),
         (ClientTrainer, "_receive"),  # which makes the pseudo-labels, and any features
         (GaussianMixture, "on_train_end"),
         (GaussianMixture, "update_server_state"),

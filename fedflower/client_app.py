@@ -3,6 +3,7 @@
 import functools
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from flwr.app import (
@@ -26,6 +27,7 @@ from fedflower.core.files import absolute
 from fedflower.core.stages import Stages, completed
 from fedflower.deployment import discovery
 from fedflower.engines.internals import telemetry
+from fedflower.engines.internals.flower_messages import copy_of
 from fedflower.errors import InputError, RunError, setting_error
 from fedflower.experiment.components import Experiment
 from fedflower.learning.devices import Weights
@@ -127,17 +129,19 @@ def prepare(context: Context) -> ClientTrainer:
 def answer_in_stages(message: Message, context: Context) -> Stages[Message]:
     """Answer as ``app`` does, for an engine that takes many clients through each stage together."""
     if message.metadata.message_type != MessageType.TRAIN or secure.RECORD in message.content:
-        return app(message, context)
-    reply = yield from _train_in_stages(message, context)
+        return app(copy_of(message), context)  # its records are shared, and a mod may change them
+    reply = yield from _train_in_stages(message, context, messaging.to_local_record)
     return compression_mod(message, context, lambda *_: reply)
 
 
 def _train(message: Message, context: Context) -> Message:
-    return completed(_train_in_stages(message, context))
+    return completed(_train_in_stages(message, context, messaging.to_record))
 
 
-def _train_in_stages(message: Message, context: Context) -> Stages[Message]:
-    """Other clients use the same model at each ``yield``, so no stage relies on its weights."""
+def _train_in_stages(
+    message: Message, context: Context, pack: Callable[[Weights], ArrayRecord]
+) -> Stages[Message]:
+    """Other clients use the same model at each ``yield``. All may be prepared before any trains."""
     trainer, weights, client_id = _unpack(message, context)
     configs = messaging.records_of(message.content, ConfigRecord)
     config = configs["config"]
@@ -164,7 +168,7 @@ def _train_in_stages(message: Message, context: Context) -> Stages[Message]:
     began, training = time.monotonic(), trainer.prepare(task, edge_round, proximal_mu)
     yield
     trained_weights, trained = training()
-    arrays = messaging.to_record(trained_weights if trained.metrics["num-examples"] else {})
+    arrays = pack(trained_weights if trained.metrics["num-examples"] else {})
     yield
     metrics = trained.metrics
     if run_spec.RECORD in message.content:

@@ -1,71 +1,149 @@
-"""Clients that train a dense network on their labels, where a step is the least of the work."""
+"""Clients that train a dense network on their labels by SGD, many of them in one step."""
 
-import itertools
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from numpy.random import Generator
+from torch import Tensor
 
+from fedflower.core.import_paths import is_plugin
 from fedflower.experiment.components import Experiment
 from fedflower.experiment.learner import Learner
 from fedflower.learning import training
-from fedflower.learning.devices import Weights, seed_of
-from fedflower.learning.objectives import CrossEntropy
+from fedflower.learning.dense import DenseStack, stacks_exactly
+from fedflower.learning.devices import Weights, out_of_memory_advice, seed_of
+from fedflower.learning.objectives import Batch, CrossEntropy
+from fedflower.learning.optimizers import LocalSGD
 from fedflower.methods.base import LocalData
 from fedflower.methods.hooks import LocalResult
 from fedflower.methods.supervised import LabelsOnly, Supervised
 
-Training = Callable[[], tuple[Weights, LocalResult]]
+# A stack of larger networks leaves the processor's caches, and is no quicker than one at a time.
+MOST_BYTES, MOST_MEMBERS = 2**19, 16
+Trained = tuple[Weights, LocalResult]
+Training = Callable[[], Trained]
+
+
+class _Member(NamedTuple):
+    data: LocalData
+    rng: Generator
+
+
+@dataclasses.dataclass
+class _Group:
+    """Clients that take the same steps from the same weights, and then their results."""
+
+    weights: Weights
+    steps: int
+    rate: Callable[[float], float]
+    members: list[_Member] = dataclasses.field(default_factory=list)
+    results: list[Trained] | Exception | None = None
 
 
 class DenseTrainer:
-    """Does once what is the same for all such clients. Their methods have no hooks to call."""
+    """Gathers the clients that ``prepare`` before any of them trains, and trains them as a stack.
+
+    Each gets the bits that it would get alone, so an engine may group clients as it likes.
+    """
 
     def __init__(
-        self, learner: Learner, recipe: training.Recipe, new_step: Callable[[], training.Step]
+        self, learner: Learner, recipe: training.Recipe, parameters: dict[str, Tensor]
     ) -> None:
-        self._learner, self._recipe, self._new_step = learner, recipe, new_step
-        self._arrays = learner.weights(copy=False)  # the model's own memory
-        self._shapes = _shapes(self._arrays)
+        self._views, self._recipe = learner.training.views, recipe
+        self._shapes = {name: each.shape for name, each in parameters.items()}
         self._threads = torch.get_num_threads()
+        is_small = sum(each.nbytes for each in parameters.values()) <= MOST_BYTES
+        # Several threads would split a product in one way for a stack, and in another for one.
+        self._most = MOST_MEMBERS if is_small and self._threads == 1 else 1
+        self._open: dict[tuple[int, ...], _Group] = {}
 
     @classmethod
     def of(
         cls, experiment: Experiment, learner: Learner, recipe: training.Recipe
     ) -> "DenseTrainer | None":
         """Return the trainer, if the run's clients are of this kind. A GPU has its graphs."""
-        if type(experiment.method) not in (Supervised, LabelsOnly):
+        has_hooks = type(experiment.method) not in (Supervised, LabelsOnly) or recipe.needs_autograd
+        if has_hooks or is_plugin(experiment.settings.augment):
             return None
-        if experiment.device.type != "cpu" or recipe.needs_autograd:
+        if experiment.device.type != "cpu" or recipe.optimizer is not LocalSGD:
             return None
         model = learner.training.model
         input_dims = 1 + len(experiment.dataset.shape) if model is learner.model else 2
-        new_step = training.dense_steps(model, recipe, input_dims, experiment.device)
-        return new_step and cls(learner, recipe, new_step)
+        parameters = training.trains_densely(model, recipe, input_dims, experiment.device)
+        return cls(learner, recipe, parameters) if parameters else None
 
     def prepare(
-        self, weights: Weights, data: LocalData, rng: Generator, rate: Callable[[float], float]
+        self,
+        weights: Weights,
+        data: LocalData,
+        rng: Generator,
+        rate: Callable[[float], float],
+        turn: tuple[int, int],
     ) -> Training | None:
-        """Make a client's first views, and return what trains it, unless it has nothing to do."""
-        recipe, size = self._recipe, len(data.labelled)
-        if not (steps := recipe.steps_for(size)) or _shapes(weights) != self._shapes:
+        """Return what trains a client, unless it has nothing to do or another model's weights.
+
+        Clients of one ``turn``, a cloud round and an edge round, have the same ``rate``. Those
+        of one edge have views of the same read-only bytes as their ``weights``.
+        """
+        steps = self._recipe.steps_for(len(data.labelled))
+        if not steps or {name: each.shape for name, each in weights.items()} != self._shapes:
             return None
-        objective = CrossEntropy(data.labelled, data.targets, self._learner.training.views.weak)
-        seed_of(rng)  # unused, but a method with hooks draws it and should get the same batches
-        later = training.batches(objective, steps, recipe.batch_size, rng)
-        batches = itertools.chain([next(later)], later)
+        key = (steps, *turn, *(each.ctypes.data for each in weights.values()))
+        group = self._open.get(key)
+        if group is None or len(group.members) == self._most:
+            group = self._open[key] = _Group(weights, steps, rate)
+        group.members.append(_Member(data, rng))
+        place = len(group.members) - 1
+        return lambda: self._results(group)[place]
 
-        def train() -> tuple[Weights, LocalResult]:
-            torch.set_num_threads(self._threads)
-            for name, array in self._arrays.items():
-                np.copyto(array, weights[name], casting="unsafe")
-            with torch.inference_mode():
-                metrics = training.take_steps(self._new_step(), batches, steps, recipe.lr, rate)
-            return dict(self._arrays), LocalResult(metrics | {"num-examples": size}, {}, None, None)
+    def _results(self, group: _Group) -> list[Trained]:
+        self._open.clear()
+        if group.results is None:
+            try:
+                group.results = [x for part in self._parts(group) for x in self._train(group, part)]
+            except Exception as error:  # its members have drawn from their streams, so none retries
+                group.results = error
+        if isinstance(group.results, Exception):
+            raise group.results
+        return group.results
 
-        return train
+    def _parts(self, group: _Group) -> list[list[_Member]]:
+        torch.set_num_threads(self._threads)
+        members, shapes, recipe = group.members, tuple(self._shapes.values()), self._recipe
+        if len(members) > 1 and stacks_exactly(
+            shapes, len(members), recipe.batch_size, recipe.options
+        ):
+            return [members]
+        return [[each] for each in members]
 
+    @out_of_memory_advice()
+    @torch.inference_mode()
+    def _train(self, group: _Group, members: Sequence[_Member]) -> list[Trained]:
+        start = [torch.tensor(group.weights[name], dtype=torch.float32) for name in self._shapes]
+        stack = DenseStack.of_copies(start, len(members))
+        step, batches = stack.sgd(self._recipe.options), self._batches(members, group.steps)
+        losses = training.summed_loss(step, batches, group.steps, self._recipe.lr, group.rate)
+        arrays = {name: x.numpy() for name, x in zip(self._shapes, stack.parameters, strict=True)}
+        for array in arrays.values():
+            array.flags.writeable = False  # so that a reply need not copy it
+        results = []
+        for k, (member, loss) in enumerate(zip(members, losses.tolist(), strict=True)):
+            metrics = {"steps": group.steps, "loss": loss / group.steps}
+            metrics["num-examples"] = len(member.data.labelled)
+            weights = {name: array[k] for name, array in arrays.items()}
+            results.append((weights, LocalResult(metrics, {}, None, None)))
+        return results
 
-def _shapes(weights: Weights) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in weights.items()}
+    def _batches(self, members: Sequence[_Member], steps: int) -> Iterator[Batch]:
+        """Yield the batches that a method with hooks would get, stacked."""
+        each_clients = []
+        for data, rng in members:
+            seed_of(rng)  # unused, but such a method draws it
+            objective = CrossEntropy(data.labelled, data.targets, self._views.moved)
+            each_clients.append(training.batches(objective, steps, self._recipe.batch_size, rng))
+        for batches in zip(*each_clients, strict=True):
+            images, labels = zip(*batches, strict=True)
+            views = self._views.plain(torch.cat(images))
+            yield views.reshape(len(members), self._recipe.batch_size, -1), torch.stack(labels)

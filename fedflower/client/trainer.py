@@ -82,14 +82,12 @@ class ClientTrainer:
         )
 
     def prepare(self, task: Task, edge_round: int, proximal_mu: float = 0.0) -> Training:
-        """Do any work that needs no model, and return the rest of ``train``.
-
-        Other clients may train in between.
-        """
+        """Return what trains the client. Those prepared before any is called may train together."""
         prepared = None
         if self._dense and not proximal_mu:
             rng, rate = self._rng_and_rate(task, edge_round)
-            prepared = self._dense.prepare(task.weights, self.local_data(task.client_id), rng, rate)
+            data, turn = self.local_data(task.client_id), (task.server_round, edge_round)
+            prepared = self._dense.prepare(task.weights, data, rng, rate, turn)
         return prepared or functools.partial(self.train, task, edge_round, proximal_mu)
 
     @out_of_memory_advice()

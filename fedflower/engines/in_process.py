@@ -1,4 +1,4 @@
-"""Grids that run one client after another in this process."""
+"""Grids that run the clients in this process."""
 
 import itertools
 import logging
@@ -79,8 +79,8 @@ class InProcessGrid(BaseGrid):
 class StagedGrid(InProcessGrid):
     """Answers all open messages once a reply is wanted, and takes them through each stage together.
 
-    A small client's time goes mostly to fetching code into the processor's caches, where the next
-    client then finds it. No arithmetic is shared, so no reply depends on the other messages.
+    That keeps each stage's code in the processor's caches, and lets small clients train as a stack.
+    ``in_stages`` must not change its message, whose records other messages share.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class StagedGrid(InProcessGrid):
 
     def _answer_all(self) -> None:
         jobs = deque(
-            (each, self._in_stages(copy_of(each), self._contexts[each.metadata.dst_node_id]))
+            (each, self._in_stages(each, self._contexts[each.metadata.dst_node_id]))
             for each in self._open.values()
         )
         self._open = {}

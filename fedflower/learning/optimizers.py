@@ -63,11 +63,11 @@ class LocalOptimizer(ABC):
         if gradients := {p: p.grad for p in self._parameters if p.grad is not None}:
             if self._options.clip_norm:
                 nn.utils.clip_grad_norm_(list(gradients), self._options.clip_norm)
-            self._move(list(gradients), list(gradients.values()), lr)
+            self.move(list(gradients), list(gradients.values()), lr)
 
     @abstractmethod
-    def _move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
-        """Change the parameters that have a gradient."""
+    def move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
+        """Change these parameters by their gradients, which are not clipped here."""
 
 
 class LocalSGD(LocalOptimizer):
@@ -85,7 +85,8 @@ class LocalSGD(LocalOptimizer):
         if self._anchors:
             torch._foreach_copy_(self._anchors, list(self._parameters))
 
-    def _move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
+    def move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
+        """Take SGD's step on these gradients."""
         options, fused = self._options, isinstance(lr, Tensor)
         if fused and options.momentum:  # the fused kernel starts all velocities or none
             self._velocities |= {
@@ -115,7 +116,7 @@ class _AdamW(LocalOptimizer):
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
         self._new = set(new_parameters(model, options.classes))
 
-    def _move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
+    def move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
         self._move_group([p for p in parameters if p in self._new], lr)
         self._move_group([p for p in parameters if p not in self._new], lr * self._adam.backbone)
 
@@ -187,7 +188,7 @@ class _PluginOptimizer(LocalOptimizer):
     def optimized(self) -> set[Tensor]:
         return {p for group in self._optimizer.param_groups for p in group["params"]}
 
-    def _move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
+    def move(self, parameters: list[Tensor], gradients: list[Tensor], lr: float | Tensor) -> None:
         for group, factor in zip(self._optimizer.param_groups, self._factors, strict=True):
             group["lr"] = lr * factor
         try:

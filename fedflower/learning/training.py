@@ -1,6 +1,5 @@
 """The one training loop, for clients and the server alike."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -12,7 +11,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedflower.learning import cuda_graphs
-from fedflower.learning.dense import DenseNetwork
+from fedflower.learning.dense import DenseStack, dense_parameters
 from fedflower.learning.devices import Precision, Weights, autocast, repeatable, to_device
 from fedflower.learning.kept_classes import KEPT_CLASSES, TEACHER
 from fedflower.learning.objectives import Batch, Objective, cross_entropy
@@ -89,17 +88,16 @@ def train(
 
     with repeatable(objective.images.device, rng):
         inputs = batches(objective, steps, recipe.batch_size, rng)
-        return take_steps(observed, inputs, steps, recipe.lr, rate) | objective.metrics()
+        loss = float(summed_loss(observed, inputs, steps, recipe.lr, rate)) / steps
+        return {"steps": steps, "loss": loss} | objective.metrics()
 
 
-def take_steps(
+def summed_loss(
     step: Step, inputs: Iterator[Batch], steps: int, lr: float, rate: Callable[[float], float]
-) -> dict[str, float]:
-    """Take a step on each of so many batches, and return their number and their mean loss."""
-    total: Tensor | float = 0.0
-    for number, batch in enumerate(inputs):
-        total = step(batch, lr * rate(number / steps)) + total
-    return {"steps": steps, "loss": float(total) / steps}
+) -> Tensor:
+    """Take a step on each of so many batches, one at least, and return the sum of their losses."""
+    losses = (step(batch, lr * rate(number / steps)) for number, batch in enumerate(inputs))
+    return sum(losses, next(losses) + 0)  # a CUDA graph's next replay overwrites its loss
 
 
 def gradient(model: nn.Module, objective: Objective, size: int, rng: Generator) -> Weights:
@@ -127,22 +125,20 @@ def batches(objective: Objective, steps: int, size: int, rng: Generator) -> Iter
     for start in range(0, len(order), at_once):
         index = to_device(order[start : start + at_once], images.device)
         inputs = objective.inputs(index, rng)
-        for first in range(0, len(index), size):
-            yield tuple(tensor[first : first + size] for tensor in inputs)
+        if steps == 1:
+            yield inputs
+        else:
+            yield from zip(*(torch.split(tensor, size) for tensor in inputs), strict=True)
 
 
-def dense_steps(
+def trains_densely(
     model: nn.Module, recipe: Recipe, input_dims: int, device: torch.device
-) -> Callable[[], Step] | None:
-    """Return what makes steps on the cross-entropy, with a fresh optimiser and no autograd."""
+) -> dict[str, Tensor] | None:
+    """Return the model's parameters, if a ``DenseStack`` can take its steps on labels."""
     has_more_terms = recipe.proximal_mu or getattr(model, KEPT_CLASSES, 0)
     if has_more_terms or not isinstance(autocast(recipe.precision, device), nullcontext):
         return None
-    if not (network := DenseNetwork.of(model, input_dims)):
-        return None
-    if recipe.optimizer is LocalSGD and not (recipe.momentum or recipe.clip_norm):
-        return lambda: functools.partial(network.plain_step, recipe.weight_decay)
-    return lambda: functools.partial(network.step, recipe.optimizer(model, recipe.options))
+    return dense_parameters(model, input_dims)
 
 
 def _stepper(model: nn.Module, objective: Objective, recipe: Recipe) -> Step:
@@ -172,10 +168,26 @@ def _replayed_step(model: nn.Module, objective: Objective, recipe: Recipe) -> St
 
 
 def _dense_step(model: nn.Module, objective: Objective, recipe: Recipe) -> Step | None:
+    """Return the step of a stack of one network, which shares the model's memory."""
+    images = objective.images
     if objective.loss_function() is not cross_entropy:
         return None
-    new_step = dense_steps(model, recipe, len(objective.images.shape), objective.images.device)
-    return new_step() if new_step else None
+    if not (parameters := trains_densely(model, recipe, len(images.shape), images.device)):
+        return None
+    stack = DenseStack([each.detach()[None] for each in parameters.values()])
+    if recipe.optimizer is LocalSGD:
+        sgd_step = stack.sgd(recipe.options)
+        return lambda batch, lr: sgd_step(tuple(each[None] for each in batch), lr)[0]
+    optimizer = recipe.optimizer(model, recipe.options)
+
+    def step(batch: Batch, lr: float) -> Tensor:
+        losses, gradients = stack.gradients(tuple(each[None] for each in batch))
+        for parameter, stacked in zip(parameters.values(), gradients, strict=True):
+            parameter.grad = stacked[0]
+        optimizer.descend(lr)
+        return losses[0]
+
+    return step
 
 
 def _autograd_step(model: nn.Module, objective: Objective, recipe: Recipe) -> Step:

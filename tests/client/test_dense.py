@@ -14,7 +14,7 @@ def trainer_and_task(**changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"momentum": 0, "clip_norm": 0, "local_steps": 3}, {"optimizer": "adamw", "lr": 0.01}],
+    [{}, {"momentum": 0, "clip_norm": 0, "local_steps": 3}],
 )
 def test_a_prepared_client_trains_as_any_other_whoever_comes_between(changes, monkeypatch):
     trainer, task = trainer_and_task(**changes)
@@ -27,6 +27,16 @@ def test_a_prepared_client_trains_as_any_other_whoever_comes_between(changes, mo
     assert result == expected
     np.testing.assert_equal(weights, usual)
     assert not np.array_equal(weights["output.bias"], task.weights["output.bias"])
+
+
+def test_only_clients_with_the_same_weights_and_turn_share_a_stack():
+    trainer, task = trainer_and_task(edge_rounds=2, lr_schedule="cosine")
+    halved = {name: array / 2 for name, array in task.weights.items()}
+    jobs = [(task, 1), (task._replace(weights=halved), 1), (task, 2)]
+    jobs += [(task._replace(server_round=1), 1), (task._replace(client_id=1), 1)]
+    prepared = [trainer.prepare(*job) for job in jobs]
+    together = [each() for each in prepared]
+    np.testing.assert_equal(together, [trainer.prepare(*job)() for job in jobs])
 
 
 def test_a_proximal_term_is_not_left_out():

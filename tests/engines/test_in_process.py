@@ -1,14 +1,16 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
 from flwr.app import Array, ConfigRecord, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedflower.client import dense
 from fedflower.engines import launch
 from fedflower.engines.in_process import InProcessGrid, StagedGrid
 from fedflower.engines.internals.flower_messages import copy_of
-from strategies.messaging import Exchange, to_record
+from strategies.messaging import Exchange, from_record, to_local_record, to_record
 from tests.helpers import model_bytes, tiny_run
 
 
@@ -89,3 +91,60 @@ def test_stages_give_the_model_that_the_app_gives_one_message_at_a_time(changes,
     monkeypatch.setattr(launch, "StagedGrid", lambda app, _, *rest: InProcessGrid(app, *rest))
     alone = tiny_run(rounds=1, pretrain_steps=2, **changes)
     assert model_bytes(alone.path) == model_bytes(staged.path)
+
+
+DENSE = {"method": "supervised", "model": "mlp,hidden=9", "clients": 20, "fraction_train": 1}
+
+
+@pytest.fixture
+def stacks(monkeypatch):
+    """The size of each stack that trains, and of the group that it is part of."""
+    sizes, train = [], dense.DenseTrainer._train
+
+    def noting(self, group, members):
+        sizes.append((len(members), len(group.members)))
+        return train(self, group, members)
+
+    monkeypatch.setattr(dense.DenseTrainer, "_train", noting)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"edges": 2, "edge_rounds": 2},
+        {"momentum": 0, "clip_norm": 0, "augment": "none", "local_steps": 1},
+        {"local_steps": None, "local_epochs": 1, "batch_size": 32},
+        {"schedule": "buffered,size=3", "client_speeds": "lognormal", "edge_rounds": 3},
+    ],
+)
+def test_stacked_clients_get_the_bits_that_they_get_alone(changes, stacks, monkeypatch):
+    together = tiny_run(rounds=1, **DENSE | changes)
+    assert max(group for _, group in stacks) > 1
+    stacks.clear()
+    monkeypatch.setattr(dense, "stacks_exactly", lambda *_: False)
+    alone = tiny_run(rounds=1, **DENSE | changes)
+    assert {stack for stack, _ in stacks} == {1}
+    assert model_bytes(alone.path) == model_bytes(together.path)
+    assert alone.metrics[0]["participants"] == together.metrics[0]["participants"]
+
+
+def test_a_held_array_serves_wherever_flowers_does():
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    plain, writable = Array(values), values.copy()
+    values.flags.writeable = False
+
+    def held():
+        return to_local_record({"w": values})
+
+    assert from_record(held())["w"] is values
+    assert held()["w"] == plain == held()["w"] == held()["w"]
+    assert held().count_bytes() == len(plain.data) + 1
+    for record in (held(), copy.deepcopy(held()), pickle.loads(pickle.dumps(held()))):
+        np.testing.assert_array_equal(record.to_numpy_ndarrays(), [values])
+    changed = held()
+    changed["w"].data = Array(values + 1).data
+    np.testing.assert_array_equal(from_record(changed)["w"], values + 1)
+    copied = to_local_record({"w": writable})
+    writable += 1
+    assert copied["w"] == plain

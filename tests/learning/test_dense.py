@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from fedflower.learning.augment.views import Views
-from fedflower.learning.dense import DenseNetwork
+from fedflower.learning.dense import DenseStack, dense_parameters, stacks_exactly
 from fedflower.learning.devices import weights_of
 from fedflower.learning.kept_classes import KEPT_CLASSES
 from fedflower.learning.objectives import CrossEntropy
-from fedflower.learning.optimizers import AdamW
+from fedflower.learning.optimizers import AdamW, StepOptions
 from fedflower.learning.training import Recipe, train
 
 
@@ -85,13 +85,55 @@ def test_any_other_model_takes_autograd(change, monkeypatch):
 
 def test_a_hook_on_a_gradient_takes_autograd():
     model = mlp()
-    assert DenseNetwork.of(model, input_dims=4)
+    assert dense_parameters(model, input_dims=4)
     model[3].weight.register_hook(torch.zeros_like)
-    assert not DenseNetwork.of(model, input_dims=4)
+    assert not dense_parameters(model, input_dims=4)
 
 
 def test_a_linear_layer_counts_only_on_flat_inputs():
     head = nn.Sequential(nn.Sequential(nn.Linear(4, 2)))
-    assert DenseNetwork.of(head, input_dims=2)
-    assert not DenseNetwork.of(head, input_dims=4)
-    assert not DenseNetwork.of(nn.Sequential(nn.Flatten(2), head), input_dims=4)
+    assert dense_parameters(head, input_dims=2)
+    assert not dense_parameters(head, input_dims=4)
+    assert not dense_parameters(nn.Sequential(nn.Flatten(2), head), input_dims=4)
+
+
+SHAPES = tuple(each.shape for each in mlp().parameters())
+OPTIONS = [StepOptions(0, 0.1, 0, 0), StepOptions(0.9, 0.1, 0.3, 0)]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_each_network_of_a_stack_learns_from_its_own_batches_alone(options):
+    start = [each.detach() for each in mlp().parameters()]
+    images, labels = torch.randn(3, 4, 5, 12), torch.randint(4, (3, 4, 5))
+    images[:, 1] *= 0.01  # so that the networks' gradients are clipped by different factors
+    images[1, 3] = torch.nan
+    stack = DenseStack.of_copies(start, 4)
+    step = stack.sgd(options)
+    losses = [step(batch, 0.1) for batch in zip(images, labels, strict=True)]
+    for k in range(3):
+        model = mlp()
+        given = {"momentum": options.momentum, "nesterov": bool(options.momentum)}
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1, **given)
+        for x, y, found in zip(images[:, k], labels[:, k], losses, strict=True):
+            optimizer.zero_grad()
+            (loss := nn.functional.cross_entropy(model(x), y)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), options.clip_norm or torch.inf)
+            optimizer.step()
+            assert found[k].item() == pytest.approx(loss.item(), rel=1e-5)
+        torch.testing.assert_close([each[k] for each in stack.parameters], [*model.parameters()])
+    assert stack.parameters[0][3].isnan().any()
+    torch.testing.assert_close(start, [*mlp().parameters()])
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_kernel_whose_last_bit_depends_on_the_stack_is_found(options, monkeypatch):
+    def product(a, b):
+        return torch.stack([x.clone() @ y.clone() for x, y in zip(a, b, strict=True)])
+
+    def reversed_in_a_stack(a, b):
+        return product(a, b) if len(a) == 1 else product(a.flip(2), b.flip(1))
+
+    monkeypatch.setattr(torch, "bmm", product)
+    assert stacks_exactly.__wrapped__(SHAPES, 2, 4, options)
+    monkeypatch.setattr(torch, "bmm", reversed_in_a_stack)
+    assert not stacks_exactly.__wrapped__(SHAPES, 2, 4, options)

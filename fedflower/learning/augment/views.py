@@ -28,7 +28,11 @@ class Views:
 
     def weak(self, images: Tensor, rng: Generator) -> Tensor:
         """Return a view that is as easy to classify as the image."""
-        return self.plain(images)
+        return self.plain(self.moved(images, rng))
+
+    def moved(self, images: Tensor, rng: Generator) -> Tensor:
+        """Return the 8-bit images of a weak view."""
+        return images
 
     def strong(self, images: Tensor, rng: Generator) -> Tensor:
         """Return a distorted view."""
@@ -63,14 +67,10 @@ class RandomViews(Views):
         if not (0 <= self.chance <= 1 and 0 <= self.cutout <= 1):
             raise ValueError("chance and cutout must be from 0 to 1.")
 
-    def weak(self, images: Tensor, rng: Generator) -> Tensor:
-        """Return the images shifted by up to an eighth of a side, and flipped if they may be."""
-        return self.plain(self._shift(images, rng))
-
     def strong(self, images: Tensor, rng: Generator) -> Tensor:
         """Return a weak view with random operations and a grey square."""
         count, _, height, width = images.shape
-        images = _floats(self._shift(images, rng))
+        images = _floats(self.moved(images, rng))
         for _ in range(self.operations):
             sampled = rng.integers(len(OPERATIONS), size=count)
             applied = rng.random(count) < self.chance
@@ -80,7 +80,8 @@ class RandomViews(Views):
         side = int(self.cutout * min(height, width))
         return self._normalise(geometry.cut_out(images, row, column, side))
 
-    def _shift(self, images: Tensor, rng: Generator) -> Tensor:
+    def moved(self, images: Tensor, rng: Generator) -> Tensor:
+        """Return the images shifted by up to an eighth of a side, and flipped if they may be."""
         count, _, height, width = images.shape
         down, right = (rng.integers(-(n // 8), n // 8 + 1, count) for n in (height, width))
         allowed = self.mirror if self.flip == "auto" else self.flip == "yes"
