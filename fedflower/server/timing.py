@@ -65,16 +65,20 @@ class Timing:
         return ConfigRecord({tier.WAIT_FOR_ALL: True} if is_last else {})
 
     def left_out(self, state: tier.RoundState, lines: Sequence[Record]) -> list[str]:
-        """Return a note that names the clients of which no round has used a reply."""
+        """Return notes that name the clients of which no round has used a reply."""
         if not (self.schedule and state.topology and lines[-1]["participants"]):
             return []
         heard = {each["party"] for x in lines for each in x["participants"] + x["abstained"]}
-        if not (names := [each.name for each in state.topology.clients if each.name not in heard]):
-            return []
-        more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+        failed = {each["party"] for x in lines for each in x["dropped"] if each["edge_round"]}
+        unheard = [each.name for each in state.topology.clients if each.name not in heard]
+        causes = {
+            "which no edge round had among its first replies": set(unheard) - failed,
+            "whose training failed: see dropped in metrics.jsonl": set(unheard) & failed,
+        }
         return [
-            f"the model has learnt nothing from {', '.join(names[:NAMES_SHOWN])}{more}, "
-            "which no edge round had among its first replies"
+            f"the model has learnt nothing from {_some([n for n in unheard if n in names])}, {why}"
+            for why, names in causes.items()
+            if names
         ]
 
     def _waiting_for_all(self, report: tier.RoundReport) -> float:
@@ -95,3 +99,8 @@ class Timing:
             edges[place.tier] = edges.get(place.tier, 0) + wait
         meetings = 1 if self._has_edges else self._settings.edge_rounds
         return max(edges.values()) + meetings * self._settings.cloud_delay if edges else 0.0
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more

@@ -61,6 +61,15 @@ def test_the_last_round_names_the_clients_that_were_always_too_slow():
     assert f"nothing from client-{first}, client-{3 + second}," in run.metrics[1]["notes"][0]
 
 
+def test_a_client_whose_replies_fail_is_not_said_to_be_slow():
+    run = tiny_run(
+        **UNEQUAL, schedule="over-select", rounds=1, attack="nan", fraction_attackers=0.2
+    )
+    [bad] = {each["party"] for each in run.metrics[0]["dropped"]}
+    [note] = [note for note in run.metrics[0]["notes"] if bad in note]
+    assert note.startswith(f"the model has learnt nothing from {bad}, whose training failed")
+
+
 def test_a_run_that_stops_early_names_them_too(capsys):
     settings = {"method": "supervised", "rounds": 30, "early_stop": 1, "fraction_validation": 0.2}
     run = tiny_run(**UNEQUAL, **settings, schedule="over-select")
