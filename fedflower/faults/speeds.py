@@ -61,15 +61,14 @@ class SimulatedClock(tier.Clock):
         self._now: defaultdict[str, float] = defaultdict(float)  # by edge
         self._free_at: dict[str, float] = {}  # when each client ends a job that was dropped
 
-    def hold(self, edge: str, update: tier.Update | tier.NoUpdate) -> None:
-        """Keep a reply until its client, once free, would have made it."""
-        super().hold(edge, update)
+    def due(self, edge: str, update: tier.Update | tier.NoUpdate) -> float:
+        """Return when the client, once free, would have made this reply."""
         name, takes = update.sender, 0.0
         if isinstance(update, tier.NoUpdate):
             takes = self._times.of_failure(update.reason)
         elif name not in self._attackers:
             takes = self._times.of_reply(name, update.metrics)
-        self.jobs[edge][name].due = max(self._now[edge], self._free_at.get(name, 0)) + takes
+        return max(self._now[edge], self._free_at.get(name, 0)) + takes
 
     def arrivals(self, clients: tier.Clients) -> Iterator[tuple[str, tier.Job]]:
         """Move the edge's time on to the end of each job in turn."""
@@ -83,6 +82,11 @@ class SimulatedClock(tier.Clock):
             job = self.jobs[edge].pop(name)
             if self._free_at.get(name, 0) < self._now[edge]:
                 self._free_at[name] = job.due
+
+    def busy(self, clients: tier.Clients) -> set[int]:
+        """Return the nodes that are still at work on a job that was dropped."""
+        now, members = self._now[clients.tier], clients.members.items()
+        return {node for node, client in members if self._free_at.get(client.name, 0) > now}
 
     def end_round(self, cloud_delay: float) -> float:
         """Return the time of a cloud round. Clients work on while their edges wait."""

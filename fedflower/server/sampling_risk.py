@@ -42,7 +42,8 @@ def _with_edges(
     }
     if all(pool == size for pool, size in edges) or not (at_cloud or any(at_edges.values())):
         return None
-    can_gather = isinstance(strategy.schedule, tier.Buffered)  # by holding their replies back
+    # By holding their replies back, or by being free when the honest clients are busy.
+    can_gather = strategy.schedule is not None
     once = {
         (pool, size): chance_of_excess(
             pool, _bad(share, pool), [(pool if can_gather else size, at_edges[size])]

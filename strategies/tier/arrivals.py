@@ -28,15 +28,26 @@ class Quota(NamedTuple):
     replies: int
     updates: int
 
+    def is_met(self, updates: int, abstentions: int) -> bool:
+        """Tell whether these replies end the step."""
+        return updates >= self.updates and updates + abstentions >= self.replies
+
 
 class ScheduledClients(EdgeClients):
     """An edge's clients, of which some may still be at work on an earlier step's model."""
 
     def __init__(
-        self, context: RoundContext, topology: Topology, edge: str, schedule: Schedule, clock: Clock
+        self,
+        context: RoundContext,
+        topology: Topology,
+        edge: str,
+        schedule: Schedule,
+        clock: Clock,
+        quota: Callable[[Step], Quota],
     ) -> None:
         super().__init__(context, topology, edge)
         self._schedule, self._clock, self._jobs = schedule, clock, clock.jobs[edge]
+        self.quota = quota
         self._by_name = {client.name: client for client in self.members.values()}
 
     def carried_over(self, step: Step) -> list[Client]:
@@ -55,6 +66,20 @@ class ScheduledClients(EdgeClients):
             self._clock.hold(self.tier, update)
         for name, job in self._clock.arrivals(self):
             yield self._update_of(name, job, step, tasks[0].model)
+
+    def would_take(
+        self, step: Step, model: Arrays, updates: Sequence[Update | NoUpdate]
+    ) -> list[Update | NoUpdate]:
+        new, jobs, quota = {each.sender: each for each in updates}, self._jobs, self.quota(step)
+        due = {name: job.due for name, job in jobs.items()}
+        due |= {name: self._clock.due(self.tier, update) for name, update in new.items()}
+        taken: list[Update | NoUpdate] = []
+        for name in sorted(due, key=due.__getitem__):
+            taken.append(new.get(name) or self._update_of(name, jobs[name], step, model))
+            weights = [each.weight for each in taken if isinstance(each, Update)]
+            if quota.is_met(len(weights) - weights.count(0), weights.count(0)):
+                break
+        return taken
 
     def end_step(self) -> None:
         """Give up the jobs that are left, unless a later step can use them."""
@@ -92,17 +117,15 @@ class FirstReplies(RuleAggregator):
         children: ScheduledClients,
         rule: Callable[[], TierRule],
         quorum: int,
-        quota: Quota,
         step: Step,
         model: Arrays,
     ) -> None:
         super().__init__(children, rule, quorum, step, model)
-        self._clients, self._quota = children, quota
+        self._clients, self._quota = children, children.quota(step)
 
     @property
     def is_full(self) -> bool:
-        updates = len(self._senders)
-        return updates >= self._quota.updates and updates + self._abstentions >= self._quota.replies
+        return self._quota.is_met(len(self._senders), self._abstentions)
 
     def finish(self) -> Aggregate:
         self._clients.end_step()

@@ -106,6 +106,12 @@ class Nodes(Children):
         """Return the children whose work from an earlier step this one may use."""
         return []
 
+    def would_take(
+        self, step: Step, model: Arrays, updates: Sequence[Update | NoUpdate]
+    ) -> list[Update | NoUpdate]:
+        """Return what a step from ``model`` would aggregate, if its tasks gave these updates."""
+        return list(updates)
+
     def to_send(self, messages: list[Message]) -> list[Message]:
         """Return those of a step's messages that the tier's owner is to send, and to wait for."""
         return messages

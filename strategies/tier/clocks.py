@@ -45,7 +45,12 @@ class Clock(ABC):
     def hold(self, edge: str, update: Update | NoUpdate) -> None:
         """Keep the reply to one of those messages until it is due."""
         outcome = update.reason if isinstance(update, NoUpdate) else update
-        self.jobs[edge][update.sender].outcome = outcome
+        job = self.jobs[edge][update.sender]
+        job.outcome, job.due = outcome, self.due(edge, update)
+
+    def due(self, edge: str, update: Update | NoUpdate) -> float:
+        """Return when the reply to one of those messages arrives, if the clock decides that."""
+        return self.jobs[edge][update.sender].due
 
     @abstractmethod
     def arrivals(self, clients: Clients) -> Iterator[tuple[str, Job]]:
@@ -54,6 +59,10 @@ class Clock(ABC):
     @abstractmethod
     def drop(self, edge: str, names: Iterable[str]) -> None:
         """Give up these clients' jobs. A client that has begun its job still finishes it."""
+
+    @abstractmethod
+    def busy(self, clients: Clients) -> set[int]:
+        """Return the nodes that are still at work on a job that was dropped."""
 
     def of_idle_clients(self, grid: ManagedGrid, messages: list[Message]) -> list[Message]:
         """Return the messages that would not have to wait for a client's training."""
@@ -107,6 +116,10 @@ class WallClock(Clock):
     def drop(self, edge: str, names: Iterable[str]) -> None:
         dropped = {self.jobs[edge].pop(name) for name in list(names)}
         self._unsent = {node: x for node, x in self._unsent.items() if x[0] not in dropped}
+
+    def busy(self, clients: Clients) -> set[int]:
+        self._poll(clients)
+        return self._open.keys() & clients.members.keys()
 
     def of_idle_clients(self, grid: ManagedGrid, messages: list[Message]) -> list[Message]:
         self._collect(grid)

@@ -76,7 +76,9 @@ def _edge(
     if has_masks:
         clients = MaskingClients(context, name, clients.members)
     elif options.schedule:
-        clients = ScheduledClients(context, topology, name, options.schedule, clock)
+        clients = ScheduledClients(
+            context, topology, name, options.schedule, clock, lambda step: quotas(step)[name]
+        )
 
     def rule() -> TierRule:
         return context.rule(name, options.edge_rule)
@@ -88,7 +90,7 @@ def _edge(
         if options.edge_privacy:
             return PrivateAggregator(clients, rule, options.edge_privacy, step, model)
         if isinstance(clients, ScheduledClients):
-            return FirstReplies(clients, rule, options.edge_quorum, quotas(step)[name], step, model)
+            return FirstReplies(clients, rule, options.edge_quorum, step, model)
         return RuleAggregator(clients, rule, options.edge_quorum, step, model)
 
     def schedule(step: Step) -> list[Client]:
@@ -102,7 +104,12 @@ def _edge(
             return at_work
         # Where nobody is free, the messages fail at once and say why.
         wanted = max(0, clients.sample_size - len(at_work))
-        return at_work + edge_sample(free or everyone, wanted, options.seed, step)
+        pool, behind = free or everyone, clock.busy(clients) if options.schedule else None
+        if not behind:
+            return at_work + edge_sample(pool, wanted, options.seed, step)
+        # One that is finishing a dropped job would begin late, so it is drawn only if need be.
+        shuffled = edge_sample(pool, len(pool), options.seed, step)
+        return at_work + sorted(shuffled, key=lambda client: client.node_id in behind)[:wanted]
 
     rounds, observers = options.edge_rounds, context.observers
     return Tier(name, everyone[0].id, clients, schedule, aggregator, rounds, observers=observers)

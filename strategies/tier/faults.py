@@ -11,7 +11,7 @@ from ..messaging import Arrays
 from ..rules import Vector
 from ..rules.means import Mean
 from ..rules.traits import updates_needed
-from .children import Batch, Children, Tiers, Updates
+from .children import Batch, Children, Nodes, Tiers, Updates
 from .options import EdgeOptions
 from .privacy import clipped
 from .update import MODEL, NoUpdate, Step, Task, Update
@@ -48,12 +48,21 @@ def with_faulty_clients(
             nodes.read(client, reply, models.get(client.name, tasks[-1].model))
             for client, reply in zip(clients, held, strict=True)
         ]
-        attacks = _attacks(nodes, step, updates)
+        attacks = _attacks(nodes, step, _aimed_at(nodes, step, tasks[0].model, updates))
         updates.clear()
         for client in clients:
             if client.name in attacks:
                 held[0].content = attacks.pop(client.name)
             yield held.pop(0)
+
+
+def _aimed_at(
+    nodes: Nodes, step: Step, model: Arrays, updates: Sequence[Update | NoUpdate]
+) -> list[Update | NoUpdate]:
+    """Return the updates that the step will take, and those of any attackers that it will not."""
+    taken = {each.sender: each for each in nodes.would_take(step, model, updates)}
+    attackers = {u.sender: u for u in updates if nodes.context.faults.is_attacker(u.sender)}
+    return list((taken | attackers).values())
 
 
 class HostileTiers(Tiers):

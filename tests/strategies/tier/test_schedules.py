@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fedflower.strategies.messaging import FlowerGrid
-from fedflower.strategies.tier import WAIT_FOR_ALL, Buffered, OverSelect, RoundState
+from fedflower.strategies.tier import WAIT_FOR_ALL, Buffered, FaultInjector, OverSelect, RoundState
 
 from fedflower.engines.in_process import InProcessGrid
 from fedflower.faults.speeds import SimulatedClock
@@ -82,6 +82,43 @@ def test_a_client_whose_job_was_dropped_first_finishes_it():
     assert strategy.clock.end_round(1) == 2
     assert senders(one_round(strategy, adding(np.nan, 1))[1]) == [[1]]
     assert strategy.clock.end_round(0) == 3 + 5
+
+
+def test_a_client_that_is_finishing_a_dropped_job_is_not_drawn():
+    options = {"edge_rounds": 30, "fraction_train": 0.2}  # 2 of 6 are drawn, and 1 is taken
+    strategy = scheduled(OverSelect(), [1, 1, 1, 1, 1, 999], **options)
+    late = adding(*[1] * 6, grid=Late)
+    one_round(strategy, late)
+    assert [each.dst_node_id for each in late.sent].count(7) == 1
+
+
+def test_a_real_client_that_is_finishing_a_dropped_job_takes_no_place():
+    late = adding(*[1] * 6, grid=Late)
+    late.slow = {7}
+    one_round(scheduled(OverSelect(), edge_rounds=30, fraction_train=0.2), FlowerGrid(late))
+    assert len(late.sent) == 2 * 30
+
+
+class Watching(FaultInjector):
+    """Node 2 attacks, and changes nothing. It notes the result that it expects of each step."""
+
+    def __init__(self):
+        self.expected = []
+
+    def is_attacker(self, name):
+        return name == "node 2"
+
+    def attack(self, server_round, place, payload, claims, trial):
+        self.expected.append(trial({}).item())
+        return {}
+
+
+@pytest.mark.parametrize("schedule", [OverSelect(), Buffered(size=3)])
+def test_attackers_aim_at_the_updates_that_are_taken(schedule):
+    strategy, faults = scheduled(schedule, [0, 9, 2, 3, 4], ["node 2"], edge_rounds=4), Watching()
+    start, grid = RoundState(0, {"w": f32(0)}), adding(1, 1000, 100, 10, 5)
+    state, _ = strategy.train_round(grid, start, None, 60, faults=faults)
+    assert sum(faults.expected) == pytest.approx(state.arrays["w"])
 
 
 def test_a_buffer_scales_a_stale_change_and_takes_each_client_once():
