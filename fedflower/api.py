@@ -10,6 +10,7 @@ from fedflower.core.memo import remembering
 from fedflower.engines.fallback import with_available_engine
 from fedflower.engines.internals import telemetry
 from fedflower.errors import InputError
+from fedflower.experiment.decoding_ahead import decoding_ahead
 from fedflower.runs.deployment import Deployment
 from fedflower.runs.result import Run
 from fedflower.runs.settings import resumed_settings
@@ -107,11 +108,12 @@ def _simulate(
     stated: Collection[str] | None = None,
 ) -> Run:
     telemetry.switch_off_reporting()
-    # Imported late, so that a wrong key is refused at once: Flower and torch take seconds.
-    from fedflower.callbacks.terminal import Terminal
-    from fedflower.launch import Launcher
+    with decoding_ahead(settings):
+        # Imported late, so that a wrong key is refused at once: Flower and torch take seconds.
+        from fedflower.callbacks.terminal import Terminal
+        from fedflower.launch import Launcher
 
-    terminal = Terminal(quiet=quiet)
-    settings = with_available_engine(settings, terminal.warn, stated)
-    launcher = Launcher(settings, terminal, settings.engine, folder)
+        terminal = Terminal(quiet=quiet)
+        settings = with_available_engine(settings, terminal.warn, stated)
+        launcher = Launcher(settings, terminal, settings.engine, folder)
     return launcher.run(launcher.engine(verbose=verbose))

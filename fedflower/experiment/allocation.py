@@ -97,23 +97,33 @@ def start_shape(settings: Settings) -> Shape | None:
 
 def side_of(settings: Settings) -> int | None:
     """Return the side to decode images at. A timm model enlarges a named set's itself."""
-    if name_of(settings.model) != "timm":
+    if name_of(settings.model) != "timm" or (settings.image_size and settings.has_user_data):
         return settings.image_size
     from fedflower.learning.models.pretrained import timm_model  # late, since it imports torch
 
     named = timm_model(settings.model)
-    return settings.image_size or named.side if named and settings.has_user_data else None
+    return named.side if named and settings.has_user_data else None
 
 
 def allocate(settings: Settings) -> tuple[Settings, Dataset, Partition]:
     """Return the settings completed from the data, the data set, and its partition."""
+    settings, dataset, partition = _partitioned(*simulated_data(settings))
+    if _hides_pixels(settings):
+        mean, std = moments_of(dataset.train.take(partition.server).images)
+        dataset = dataclasses.replace(dataset, mean=mean, std=std)
+    return settings, dataset, partition
+
+
+def simulated_data(settings: Settings) -> tuple[Settings, Dataset]:
+    """Return the settings with the reader of any saved partition, and the data set to divide."""
     settings = with_reader_of_partition(settings)
-    if not (settings.is_private and settings.has_user_data and settings.data_reader == READER):
-        return _partitioned(settings, dataset_of(settings))
-    # No noise covers the scale and the normalisation, so the clients' pixels must not set them.
-    settings, dataset, partition = _partitioned(settings, dataset_of(settings, fits_range=False))
-    mean, std = moments_of(dataset.train.take(partition.server).images)
-    return settings, dataclasses.replace(dataset, mean=mean, std=std), partition
+    changes = {"fits_range": False} if _hides_pixels(settings) else {}
+    return settings, dataset_of(settings, **changes)
+
+
+def _hides_pixels(settings: Settings) -> bool:
+    """No noise covers the scale and the normalisation, so the clients' pixels must not set them."""
+    return settings.is_private and settings.has_user_data and settings.data_reader == READER
 
 
 def _partitioned(settings: Settings, dataset: Dataset) -> tuple[Settings, Dataset, Partition]:
