@@ -51,14 +51,14 @@ class _FoldedBlock(nn.Module):
         return functional.layer_norm(x, self._ones.shape, self._ones, self._ones, self._eps)
 
     def _attention(self, x: Tensor) -> Tensor:
-        qkv = (x @ self._qkv).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = torch.unflatten(x @ self._qkv, 2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
         return functional.scaled_dot_product_attention(*qkv.unbind()).transpose(1, 2)
 
 
 class _ClassTokenBlock(_FoldedBlock):
     def _attention(self, x: Tensor) -> Tensor:
         """With one query, the key and value matrices are applied to it, and not to every token."""
-        to_query, to_key, to_value = self._qkv.unflatten(1, (3, self._heads, -1)).unbind(1)
+        to_query, to_key, to_value = torch.unflatten(self._qkv, 1, (3, self._heads, -1)).unbind(1)
         query = torch.einsum("bc,chd->bhd", x[:, 0], to_query) / to_query.shape[2] ** 0.5
         scores = torch.einsum("bhd,chd->bhc", query, to_key) @ x.mT
         return torch.einsum("bhc,chd->bhd", scores.softmax(dim=2) @ x, to_value)[:, None]
@@ -69,7 +69,8 @@ def _with_norm(norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
 
     The entries of n sum to 0, so a constant in a column of M meets only the 1: it is the bias.
     """
-    matrix, bias = (linear.weight * norm.weight).T, linear(norm.bias)
+    matrix = (linear.weight * norm.weight).T
+    bias: Tensor = linear(norm.bias)
     return (matrix - matrix.mean(dim=0) + bias / len(matrix)).contiguous()
 
 
