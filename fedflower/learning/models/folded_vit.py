@@ -51,8 +51,9 @@ class _FoldedBlock(nn.Module):
         return functional.layer_norm(x, self._ones.shape, self._ones, self._ones, self._eps)
 
     def _attention(self, x: Tensor) -> Tensor:
-        qkv = torch.unflatten(x @ self._qkv, 2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-        return functional.scaled_dot_product_attention(*qkv.unbind()).transpose(1, 2)
+        qkv = torch.unflatten(x @ self._qkv, 2, (3, self._heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
 
 
 class _ClassTokenBlock(_FoldedBlock):
