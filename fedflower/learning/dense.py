@@ -155,6 +155,8 @@ def stacks_exactly(
     """
     generator, steps = torch.Generator().manual_seed(0), 3
     start = [torch.randn(shape, generator=generator) / (9 * shape[-1]) ** 0.5 for shape in shapes]
+    for bias in (each for each in start if each.dim() == 1):
+        bias += 2 / len(bias)  # or a narrow layer's ReLUs may all be off, and hide the kernels
     inputs = torch.randn(steps, networks, batch_size, shapes[0][1], generator=generator)
     labels = torch.randint(shapes[-1][0], inputs.shape[:3], generator=generator)
     # Clipping must act, and a step must be large enough to show the last bit of its gradient.

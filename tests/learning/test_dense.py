@@ -137,3 +137,14 @@ def test_a_kernel_whose_last_bit_depends_on_the_stack_is_found(options, monkeypa
     assert stacks_exactly.__wrapped__(SHAPES, 2, 4, options)
     monkeypatch.setattr(torch, "bmm", reversed_in_a_stack)
     assert not stacks_exactly.__wrapped__(SHAPES, 2, 4, options)
+
+
+@pytest.mark.parametrize("inputs", [3, 12, 17, 64])
+def test_the_trial_of_a_stack_reaches_the_first_layer_of_a_narrow_network(inputs, monkeypatch):
+    def differs_in_the_first_layer(a, b):
+        exact = torch.stack([x.clone() @ y.clone() for x, y in zip(a, b, strict=True)])
+        return exact * 1.001 if len(a) > 1 and a.shape[1:] == (4, inputs) else exact
+
+    monkeypatch.setattr(torch, "bmm", differs_in_the_first_layer)
+    shapes = tuple(map(torch.Size, [(1, inputs), (1,), (1, 1), (1,), (6, 1), (6,)]))
+    assert not stacks_exactly.__wrapped__(shapes, 2, 4, OPTIONS[0])
