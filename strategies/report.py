@@ -82,11 +82,16 @@ class RoundReport:
     statistics: dict[str, NDArray[Any]] = field(default_factory=dict)
     withheld: list[Failure] = field(default_factory=list)
 
+    @property
+    def all_abstained(self) -> bool:
+        """Whether every client has replied that it has no example."""
+        return bool(self.results) and not (self.failures or any(a.examples for a in self.results))
+
     def warnings(self) -> list[str]:
         """Return a sentence for each drop and each note."""
         failures = self.failures + self.withheld
         drops = [f"{drop.place}: dropped {drop.party}: {drop.reason}" for drop in failures]
-        if self.results and not self.failures and not any(a.examples for a in self.results):
+        if self.all_abstained:
             others = [note for note in self.notes if "abstained" not in note]
             return ["every client abstained, with 0 examples to train or evaluate on", *others]
         return drops + self.notes

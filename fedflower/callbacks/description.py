@@ -8,6 +8,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from fedflower.callbacks import guarantees
+from fedflower.config.paths import NO_DATA
 from fedflower.data.dataset import UNLABELLED
 from fedflower.errors import first_few, plain
 from fedflower.experiment.components import Experiment
@@ -24,7 +25,8 @@ def headline(server: Server, engine: str) -> str:
     if trainer.sent < trainer.parameters:
         size += f", of which {trainer.sent:,} travel"
     where = f"{experiment.device.type}, {engine if experiment.clients_train else 'no clients'}"
-    return f"{settings.dataset}: {settings.method} with {settings.model} ({size}) on {where}"
+    data = "The clients' images" if settings.dataset == NO_DATA else settings.dataset
+    return f"{data}: {settings.method} with {settings.model} ({size}) on {where}"
 
 
 def inputs(server: Server) -> Iterator[str]:
@@ -35,11 +37,10 @@ def inputs(server: Server) -> Iterator[str]:
     if server.settings.has_user_data:
         held_out = len(experiment.partition.validation)
         validation = f", {held_out:,} validation" if held_out else ""
-        yield (
-            f"{len(data.train) - held_out:,} training{validation} and {len(data.test):,} test "
-            f"images of {'x'.join(map(str, data.shape))} in {len(data.classes)} classes: "
-            f"{names(data.classes)}"
-        )
+        counts = f"{len(data.train) - held_out:,} training{validation} and {len(data.test):,} test"
+        images = "Images" if server.settings.dataset == NO_DATA else f"{counts} images"
+        shape = "x".join(map(str, data.shape))
+        yield f"{images} of {shape} in {len(data.classes)} classes: {names(data.classes)}"
         if unused := _unused_labels(experiment):
             yield f"An experiment: num-labels and labels-at leave {counted(unused, 'label')} unused"
         if data.pixel_range:

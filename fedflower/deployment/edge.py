@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from flwr.app import ConfigRecord, Message
+from flwr.app import ConfigRecord, Message, MessageType
 
 from fedflower.client import closing
 from fedflower.client.run_spec import GridWithRecords, NodeSpec
@@ -119,6 +119,8 @@ class _Edge:
 
     def _run_round(self, message: Message) -> Message:
         reply, report = self._server.answer(self._clients, message)
+        if message.metadata.message_type == MessageType.EVALUATE and report.all_abstained:
+            return reply  # clients need not have test images
         for warning in report.warnings():
             self._say(f"Warning: {warning}")
         return reply

@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from PIL import Image
 
 import fedflower
-from fedflower import InputError, RunError, client_app, launch, server_app
+from fedflower import InputError, RunError, api, client_app, launch, server_app
 from fedflower.callbacks.terminal import Terminal
 from fedflower.client import run_spec
 from fedflower.config.resolution import resolve
@@ -130,6 +130,21 @@ def test_a_cloud_without_data_reports_the_clients_evaluation():
     assert evaluate(SavedModel(run.path, None, "cpu"), {"dataset": "./a"})["examples"] == 20
     with pytest.raises(InputError, match="only a deployed cloud"):
         tiny_run(**given)
+
+
+def test_a_run_without_any_test_image_or_data_at_the_cloud_reads_as_normal(capsys):
+    data = photos("a", 2, dark=0, red=220)
+    given = {"dataset": "none", "classes": "red,dark", "method": "supervised", "fraction_test": 0}
+    port, edge_port = free_port(), free_port()
+    nodes = [threads.edge(0, port, edge_port), threads.client(0, edge_port, data=data)]
+    settings = LIGHT | given | {"clients": 1, "edges": 1}
+    run = api.deploy(settings, None, str(port), None, quiet=False)
+    assert [node.result(30) for node in nodes] == [None, None]
+    assert run.accuracy is None
+    said = "".join(capsys.readouterr())
+    assert "The clients' images: supervised" in said
+    assert "0 training" not in said
+    assert "abstained" not in said
 
 
 @pytest.mark.parametrize(("first", "is_sent"), [("all", "yes"), ("head", "no")])
