@@ -20,8 +20,8 @@ from fedflower.methods.base import LocalData
 from fedflower.methods.hooks import LocalResult
 from fedflower.methods.supervised import LabelsOnly, Supervised
 
-# A stack of larger networks leaves the processor's caches, and is no quicker than one at a time.
-MOST_BYTES, MOST_MEMBERS = 2**19, 16
+# Of one network's weights, and of a stack's. Larger ones leave the processor's caches.
+NETWORK_BYTES, STACK_BYTES = 2**19, 2**23
 Trained = tuple[Weights, LocalResult]
 Training = Callable[[], Trained]
 
@@ -54,9 +54,9 @@ class DenseTrainer:
         self._views, self._recipe = learner.training.views, recipe
         self._shapes = {name: each.shape for name, each in parameters.items()}
         self._threads = torch.get_num_threads()
-        is_small = sum(each.nbytes for each in parameters.values()) <= MOST_BYTES
+        size = sum(each.nbytes for each in parameters.values())
         # Several threads would split a product in one way for a stack, and in another for one.
-        self._most = MOST_MEMBERS if is_small and self._threads == 1 else 1
+        self._most = STACK_BYTES // size if size <= NETWORK_BYTES and self._threads == 1 else 1
         self._open: dict[tuple[int, ...], _Group] = {}
 
     @classmethod

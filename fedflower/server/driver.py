@@ -28,6 +28,8 @@ from fedflower.strategies import base, errors, sampling, tier
 
 # Queued work keeps workers busy while a slow client holds up the head of the window.
 WINDOW_PER_WORKER, WINDOW_BYTES = 8, 2**27
+# In-process, a window's clients take each stage together, which pays while their replies are small.
+STAGED_WINDOW, STAGED_BYTES = 64, 2**25
 SETTING_OF = {"group_rule": "edge-rule", "groups": "edges", "inner": "strategy"}
 
 Outcome = tuple[tier.RoundState, tier.RoundReport]
@@ -218,13 +220,22 @@ class RoundDriver(ABC):
 
     def _shared_options(self) -> dict[str, Any]:
         settings = self._settings
-        workers, fitting = settings.num_workers, WINDOW_BYTES // 4 // self._trainer.sent
-        window = max(workers + 1, min(WINDOW_PER_WORKER * workers, fitting))
         return tier_options(settings, self._trainer.buffers) | {
             "fraction_evaluate": settings.fraction_evaluate,
             "cloud_quorum": settings.cloud_quorum,
-            "window": settings.clients if self._deployed else window,  # real ones all work at once
+            "window": self._window(),
         }
+
+    def _window(self) -> int:
+        """Return how many messages may be open at once. No result depends on it."""
+        settings, model_bytes = self._settings, 4 * self._trainer.sent
+        if self._deployed:
+            return settings.clients
+        workers = settings.num_workers
+        window = max(workers + 1, min(WINDOW_PER_WORKER * workers, WINDOW_BYTES // model_bytes))
+        if settings.engine == "in-process" and not self._method.statistics:
+            return max(window, min(STAGED_WINDOW, STAGED_BYTES // model_bytes))
+        return window
 
     def _require_unused(self, reasons: Mapping[str, tuple[object, str]]) -> None:
         """Refuse settings that this strategy has no use for, unless at their neutral value."""
