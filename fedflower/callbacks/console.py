@@ -8,6 +8,7 @@ from fedflower.callbacks import description, guarantees
 from fedflower.callbacks.terminal import Terminal
 from fedflower.core.class_metrics import shown_accuracy, shown_gain, shown_means
 from fedflower.core.files import Record
+from fedflower.core.specs import name_of
 from fedflower.errors import plain
 from fedflower.runs.contents import REPORT
 from fedflower.runs.figures import shown_suspects
@@ -123,7 +124,8 @@ class Console(Callback):
             split = " on validation" if summary["split"] == "validation" else ""
             self._out.print(
                 f"{labels} reach {shown_accuracy(alone, summary['examples'])}{split} by "
-                f"{summary['baseline_method']}. This run: {shown_gain(run.accuracy, alone)}"
+                f"{name_of(summary['baseline_method'])}. "
+                f"This run: {shown_gain(run.accuracy, alone, summary['examples'])}"
             )
         for line in guarantees.closing_lines(self._server, run):
             self._out.print(line)

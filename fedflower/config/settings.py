@@ -490,7 +490,7 @@ class EngineSettings(FederationSettings):
     """Where the clients train."""
 
     engine: Annotated[Literal["simulation", "in-process"], SIMULATION | RESUMABLE] = _setting(
-        "simulation", "Flower's simulation engine, or one client after another in this process."
+        "simulation", "Flower's simulation engine, or this process alone, without Ray."
     )
     workers: Annotated[int | None, SIMULATION | RESUMABLE] = _setting(
         None,

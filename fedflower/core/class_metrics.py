@@ -91,9 +91,11 @@ def shown_accuracy(
     return f"{share} ({bounds})" if bounds else share
 
 
-def shown_gain(accuracy: float, baseline: float) -> str:
-    """Return the difference between two accuracies."""
-    return f"{100 * (accuracy - baseline):+.1f} points"
+def shown_gain(accuracy: float, baseline: float, examples: int | None = None) -> str:
+    """Return the difference between two accuracies, and say if so few images leave it in doubt."""
+    gain, ends = f"{100 * (accuracy - baseline):+.1f} points", interval(baseline, examples)
+    is_in_doubt = ends is not None and ends[0] <= accuracy <= ends[1]
+    return f"{gain}, which is within that interval" if is_in_doubt else gain
 
 
 def shown_means(metrics: Record) -> str:

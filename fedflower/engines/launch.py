@@ -41,8 +41,8 @@ def launch(
     if settings.engine == "in-process" and (settings.workers or 1) > 1:
         # Threads would share torch's one random generator, so the model would depend on timing.
         warn(
-            f"workers = {settings.workers} has no effect, as the in-process engine trains one "
-            "client after another. engine = 'simulation' gives the same model on several cores"
+            f"workers = {settings.workers} has no effect, as the in-process engine has no "
+            "workers. engine = 'simulation' gives the same model on several cores"
         )
     if address:
         import_ray()

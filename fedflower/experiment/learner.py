@@ -78,9 +78,8 @@ class Learner:
         self._shared = features.head if features else self.model
         if experiment.method.works_on_features:
             self._require_linear_head(features)
-        self.shared_features: FrozenFeatures | None = (
-            None  # if threads can compute all it trains on
-        )
+        # Set if clients train on features alone, and threads can compute those for all of them.
+        self.shared_features: FrozenFeatures | None = None
         if features:
             is_threadsafe = experiment.device.type == "cpu" and not is_plugin(settings.model)
             threads = math.ceil(cores() / settings.threads / processes) if is_threadsafe else 1

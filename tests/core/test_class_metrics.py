@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
 
-from fedflower.core.class_metrics import class_metrics, interval, shown_accuracy
+from fedflower.core.class_metrics import class_metrics, interval, shown_accuracy, shown_gain
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -49,3 +49,8 @@ def test_the_commonest_mistakes_come_first():
         [1, 2, 3],
         [0, 1, 1],
     ]
+
+
+def test_a_gain_on_few_images_is_said_to_be_in_doubt():
+    assert shown_gain(0.75, 1.0, 8) == "-25.0 points, which is within that interval"
+    assert shown_gain(0.75, 1.0, 80) == shown_gain(0.75, 1.0) == "-25.0 points"

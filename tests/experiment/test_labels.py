@@ -106,6 +106,7 @@ def test_the_server_and_the_clients_both_learn_and_so_does_the_baseline(capsys):
     shown = capsys.readouterr().out
     assert "Test accuracy 100% (95% CI 84-100%, n=20)" in shown
     assert "alone reach 100% (95% CI 84-100%, n=20) by labels-only" in shown
+    assert "+0.0 points, which is within that interval" in " ".join(shown.split())
     assert "unused" not in shown
     tiny_run(**given, num_labels=4, quiet=False)
     assert "leave 56 labels unused" in capsys.readouterr().out
